@@ -1,0 +1,69 @@
+# `make demo` and `make test` do all the set-up. docs/development.md lists the other targets.
+PYTHON ?= python3
+BUILD ?= build
+CMAKE_ARGS ?=
+# A compiler process takes up to 1 GB.
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+
+# Looked up before .venv is on the path: its packages are the ones to reuse.
+OUTER_PYTHON := $(shell command -v $(PYTHON))
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+MAKEFLAGS += --no-print-directory
+
+RUNTIME := 'torch>=2.10' numpy
+TESTING := pytest hypothesis
+LINTERS := 'clang-format==23.*' 'clang-tidy==23.*' 'ruff==0.17.*' 'mypy==2.5.*'
+NATIVE_FILES = $(shell find bindings include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+
+# $(call compile,<requirements>,<CMake options>)
+define compile
+	@"$(OUTER_PYTHON)" tools/setup_env.py $(1)
+	@env cmake -S . -B $(BUILD) -DHYPERFUSE_TORCH=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" $(2) $(CMAKE_ARGS)
+	@env cmake --build $(BUILD) --parallel $(JOBS)
+	@env cmake --install $(BUILD) --component python --prefix python --strip
+endef
+
+.PHONY: demo test build build-tests bench pack lint format clean
+.NOTPARALLEL:
+
+demo: build
+	.venv/bin/python -m hyperfuse demo
+
+test: build-tests
+	$(BUILD)/tests/cpp/core_tests --gtest_brief=1
+	.venv/bin/python -m pytest
+
+bench: build
+	.venv/bin/python -m hyperfuse bench
+
+build:
+	$(call compile,$(RUNTIME),)
+
+build-tests:
+	$(call compile,$(RUNTIME) $(TESTING),-DHYPERFUSE_TESTS=ON)
+
+pack: build-tests
+	rm -rf dist/hyperfuse
+	mkdir -p dist/hyperfuse/tests
+	cp -R python/hyperfuse LICENSE README.md docs pyproject.toml tools/run_tests.sh dist/hyperfuse
+	cp -R tests/python dist/hyperfuse/tests
+	strip -o dist/hyperfuse/tests/core_tests $(BUILD)/tests/cpp/core_tests
+	tar -czf dist/hyperfuse.tar.gz --exclude=__pycache__ -C dist hyperfuse
+	rm -rf dist/hyperfuse
+
+lint: build-tests
+	@"$(OUTER_PYTHON)" tools/setup_env.py $(LINTERS)
+	.venv/bin/python -m ruff format --check .
+	.venv/bin/python -m ruff check .
+	.venv/bin/python -m mypy
+	@env clang-format --dry-run --Werror $(NATIVE_FILES)
+	tools/tidy.sh $(BUILD) $(JOBS)
+
+format:
+	@"$(OUTER_PYTHON)" tools/setup_env.py $(LINTERS)
+	.venv/bin/python -m ruff format .
+	.venv/bin/python -m ruff check --fix .
+	@env clang-format -i $(NATIVE_FILES)
+
+clean:
+	rm -rf $(BUILD) dist python/hyperfuse/_kernels.so

@@ -1,0 +1,85 @@
+#include "call.hpp"
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <utility>
+
+#include "core/check.hpp"
+#include "core/portable.hpp"
+
+// Weak, because a CPU build of torch lacks it.
+// NOLINTNEXTLINE(readability-redundant-declaration)
+extern "C" __attribute__((weak)) AOTITorchError
+aoti_torch_get_current_cuda_stream(std::int32_t device_index, void** ret_stream);
+
+namespace hyperfuse::binding {
+namespace {
+
+// PyTorch's code for each DType, in that enum's order.
+const auto& dtype_codes() {
+  static const std::array codes{aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float16(),
+                                aoti_torch_dtype_float32(),  aoti_torch_dtype_float64(),
+                                aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
+  return codes;
+}
+
+DType dtype_of(std::string_view argument, const Tensor& tensor) {
+  std::int32_t code = 0;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
+  const auto* found = std::ranges::find(dtype_codes(), code);
+  if (found == dtype_codes().end()) {
+    reject(argument, "dtype bfloat16, float16, float32 or float64 (for offsets, int32 or int64)",
+           torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code)));
+  }
+  return static_cast<DType>(found - dtype_codes().begin());
+}
+
+}  // namespace
+
+Input input(std::string_view argument, const Tensor& tensor) {
+  const auto sizes = tensor.sizes();
+  const auto strides = tensor.strides();
+  // The operators are registered for these two kinds of device only.
+  const Device device =
+      tensor.is_cuda() ? Device{DeviceKind::cuda, tensor.get_device_index()} : Device{};
+  return {.data = tensor.const_data_ptr(),
+          .dtype = dtype_of(argument, tensor),
+          .sizes = {sizes.begin(), sizes.end()},
+          .device = device,
+          .strides = {strides.begin(), strides.end()}};
+}
+
+Tensor allocate(Output& view, Device device, DType dtype, Shape sizes) {
+  Shape strides(sizes.size(), 1);
+  for (std::size_t axis = sizes.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
+  }
+  const bool on_gpu = device.kind == DeviceKind::cuda;
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+      std::ssize(sizes), sizes.data(), strides.data(),
+      dtype_codes().at(static_cast<std::size_t>(dtype)),
+      on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index,
+      &handle));
+  Tensor tensor(handle);
+  view = {.data = tensor.mutable_data_ptr(),
+          .dtype = dtype,
+          .sizes = std::move(sizes),
+          .device = device};
+  return tensor;
+}
+
+CallContext::CallContext(Device device, std::size_t workspace_bytes) {
+  if (device.kind == DeviceKind::cuda) {
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &context_.stream));
+  }
+  if (workspace_bytes == 0) return;
+  Output view;
+  const auto words = static_cast<std::int64_t>(ceil_div(workspace_bytes, sizeof(float)));
+  workspace_ = allocate(view, device, DType::float32, {words});
+  context_.workspace = view.data;
+  context_.workspace_bytes = workspace_bytes;
+}
+
+}  // namespace hyperfuse::binding

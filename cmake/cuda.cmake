@@ -1,0 +1,33 @@
+# Adds the GPU back ends to the `hyperfuse` target.
+find_package(CUDAToolkit REQUIRED)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+
+# No contraction: a formula must give the same bits in every kernel that inlines it.
+set(kernel_options -fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage)
+
+# add_kernels(<target> <nvcc's -gencode values> <sources>...)
+function(add_kernels target architectures)
+  add_library(${target} OBJECT ${ARGN})
+  list(TRANSFORM architectures PREPEND "-gencode=")
+  target_compile_options(${target} PRIVATE ${architectures} ${kernel_options})
+  target_link_libraries(${target} PRIVATE hyperfuse_internal)
+  target_sources(hyperfuse PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+# The PTX for later GPUs is Hopper's: launches there rely on its `griddepcontrol`.
+add_kernels(hyperfuse_cuda
+  "arch=compute_80,code=sm_80;arch=compute_90,code=sm_90;arch=compute_90,code=compute_90"
+  src/gpu/gather.cu
+  src/hstu/cuda/forward.cu
+  src/hstu/schedule.cu
+  src/mhc/cuda/mix.cu
+  src/mhc/cuda/project.cu
+  src/mhc/cuda/step.cu)
+add_kernels(hyperfuse_sm90
+  "arch=compute_90a,code=sm_90a"
+  src/hstu/sm90/forward.cu
+  src/mhc/sm90/step.cu)
+
+target_sources(hyperfuse PRIVATE src/gpu/runtime.cpp src/gpu/tensor_map.cpp)
+target_link_libraries(hyperfuse PRIVATE CUDA::cudart_static)

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstdint>
+#include <string_view>
+#include <vector>
+
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse {
+
+enum class Backend : std::uint8_t { reference, cuda, sm90 };
+
+std::string_view name(Backend backend);
+
+// The back ends compiled into this library.
+std::vector<Backend> built_backends();
+
+// The best back end for `device` that HYPERFUSE_BACKEND allows. An operator takes the next best
+// for a shape or type that this one does not serve.
+Backend active_backend(Device device);
+
+}  // namespace hyperfuse

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <cstddef>
+
+namespace hyperfuse {
+
+// Where an operator runs and the scratch memory that it may use.
+struct Context {
+  void* stream = nullptr;  // A cudaStream_t of the tensors' device; unused on the CPU.
+
+  // On the tensors' device, 16-byte aligned, and at least the operator's `workspace_bytes` long.
+  // It needs no initial contents, and is free again once the operator has run.
+  void* workspace = nullptr;
+  std::size_t workspace_bytes = 0;
+};
+
+}  // namespace hyperfuse

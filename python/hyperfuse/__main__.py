@@ -1,0 +1,50 @@
+"""`python -m hyperfuse info | demo | bench`"""
+
+import argparse
+import sys
+from pathlib import Path
+
+from hyperfuse._bench.run import PEERS, run_bench
+from hyperfuse._demo import run_demo
+from hyperfuse._info import print_info
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="python -m hyperfuse")
+    commands = parser.add_subparsers(dest="command", required=True)
+    commands.add_parser("info", help="show the back ends that were built and are in use")
+    commands.add_parser("demo", help="run mHC and HSTU attention beside plain PyTorch")
+    bench = commands.add_parser("bench", help="time the operators beside their peers")
+    bench.add_argument(
+        "--cases",
+        nargs="+",
+        default=["*"],
+        metavar="PATTERN",
+        help="shell-style patterns of the cases' names, such as 'mhc.pre/*' (default: all)",
+    )
+    bench.add_argument(
+        "--peers", nargs="*", choices=PEERS, default=PEERS, help="the peers to time (default: all)"
+    )
+    bench.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
+    bench.add_argument(
+        "--json", type=Path, metavar="FILE", help="a new file (default: bench-<time>.json)"
+    )
+    return parser
+
+
+def _main() -> int:
+    parser = _parser()
+    args = parser.parse_args()
+    try:
+        if args.command == "info":
+            print_info()
+            return 0
+        if args.command == "demo":
+            return 0 if run_demo() else 1
+        return 0 if run_bench(args.cases, args.peers, args.device, args.json) else 1
+    except ValueError as error:
+        parser.error(str(error))
+
+
+if __name__ == "__main__":
+    sys.exit(_main())

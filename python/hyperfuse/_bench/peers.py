@@ -1,0 +1,95 @@
+"""Other implementations, each called in the way that is fastest for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from importlib import import_module
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+Results = Tensor | tuple[Tensor, ...]
+
+GPU_ONLY = frozenset({"cudnn", "liger", "meta"})
+# A fault in a kernel ends its process's CUDA context, and this peer has such faults.
+ISOLATED = frozenset({"meta"})
+
+
+@dataclass(frozen=True)
+class Contender:
+    run: Callable[..., Results]
+    # From the case's inputs to this contender's own layouts and types. It is not timed.
+    prepare: Callable[..., tuple[Tensor, ...]] = lambda *inputs: inputs
+    # Its formula, if that is not the case's.
+    exact: Callable[..., Results] | None = None
+
+
+def compiled(function: Callable[..., Results]) -> Contender:
+    torch.compiler.reset()  # Past a few shapes of one function, it would fall back to eager.
+    return Contender(torch.compile(function, fullgraph=True, dynamic=False))
+
+
+def liger_pre() -> Contender:
+    liger = import_module("liger_kernel.transformers.functional")
+
+    def prepare(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, ...]:
+        return x, fn.T.to(x.dtype).contiguous(), base, *(part.clone() for part in scale)
+
+    def run(x: Tensor, *weights: Tensor) -> Results:
+        gate, post, comb = liger.liger_mhc_coeffs(x, *weights, pre_eps=1e-6)
+        return liger.liger_mhc_pre(x, gate).to(x.dtype), post, comb
+
+    return Contender(run, prepare)
+
+
+def liger_post() -> Contender:
+    liger = import_module("liger_kernel.transformers.functional")
+    return Contender(
+        lambda *inputs: liger.liger_mhc_post_res(*inputs).to(inputs[0].dtype),
+        prepare=lambda h, x, post, comb: (x, h, post, comb.mT.contiguous()),
+    )
+
+
+def cudnn_attention(length: int) -> Contender:
+    """Softmax attention of the same shape: another formula, but the same products."""
+
+    def batched(rows: Tensor) -> Tensor:
+        return rows.unflatten(0, (-1, length)).transpose(1, 2)
+
+    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+            return scaled_dot_product_attention(q, k, v, is_causal=True)
+
+    def exact(*inputs: Tensor) -> Tensor:
+        sequences = zip(*map(batched, inputs[:3]), strict=True)
+        return torch.stack(
+            [scaled_dot_product_attention(*qkv, is_causal=True) for qkv in sequences]
+        )
+
+    return Contender(run, prepare=lambda *inputs: tuple(map(batched, inputs[:3])), exact=exact)
+
+
+def meta_attention(max_seq_len: int, alpha: float) -> Contender:
+    """Meta's Triton kernel, with whichever of its two switches make it fastest on these inputs."""
+    meta = import_module("generative_recommenders.ops.triton.triton_hstu_attention")
+    do_bench = import_module("triton.testing").do_bench
+    switches: dict[str, bool] = {}
+
+    def run(*inputs: Tensor, **trial: bool) -> Tensor:
+        out: Tensor = meta.triton_hstu_mha(max_seq_len, alpha, *inputs, **(trial or switches))
+        return out
+
+    def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+        if not switches:
+            timed = []
+            for tma in (False, True):
+                meta._hstu_attn_fwd.cache.clear()  # Its tuning is not keyed by the switches.
+                for sort in (True, False):
+                    trial = {"sort_by_length": sort, "enable_tma": tma}
+                    timed.append((do_bench(lambda trial=trial: run(*inputs, **trial)), trial))
+            switches.update(min(timed, key=lambda entry: entry[0])[1])
+            meta._hstu_attn_fwd.cache.clear()
+        return inputs
+
+    return Contender(run, prepare)

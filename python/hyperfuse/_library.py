@@ -1,0 +1,41 @@
+"""Loads the compiled operators."""
+
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+
+_PATH = Path(__file__).with_name("_kernels.so")
+if not _PATH.exists():
+    raise ImportError(f"hyperfuse is not built: {_PATH} is missing. Run `make build`.")
+torch.ops.load_library(_PATH)
+
+ops: Any = torch.ops.hyperfuse
+
+
+def built_backends() -> list[str]:
+    return str(ops.built_backends()).split()
+
+
+def active_backend(device: torch.device) -> str:
+    if device.type == "cpu":
+        return str(ops.active_backend(None))
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return str(ops.active_backend(index))
+
+
+def default_device() -> torch.device:
+    """The GPU if both PyTorch and this build can use one."""
+    usable = "cuda" in built_backends() and torch.cuda.is_available()
+    return torch.device(
+        "cuda" if usable and torch.cuda.get_device_capability() >= (8, 0) else "cpu"
+    )
+
+
+def refuse_backward(operator: str, public_name: str) -> None:
+    """Without this, PyTorch would only warn and leave the inputs without gradients."""
+
+    def backward(*_: Any) -> NoReturn:
+        raise NotImplementedError(f"{public_name} has no backward")
+
+    torch.library.register_autograd(operator, backward)

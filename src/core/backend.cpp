@@ -1,0 +1,77 @@
+#include "hyperfuse/backend.hpp"
+
+#include <array>
+#include <cstdlib>
+#include <optional>
+#include <string>
+
+#include "core/check.hpp"
+#include "core/portable.hpp"
+#include "gpu/runtime.hpp"
+
+namespace hyperfuse {
+namespace {
+
+constexpr std::array kBackends{Backend::reference, Backend::cuda, Backend::sm90};
+
+// Empty if no built back end runs on that GPU.
+std::optional<Backend> best_for_gpu(int index) {
+  if constexpr (kCudaBuilt) {
+    if (index >= 0 && index < std::ssize(gpu::devices())) {
+      const int capability = gpu::devices()[index].capability;
+      if (capability >= 80) return capability == 90 ? Backend::sm90 : Backend::cuda;
+    }
+  }
+  return std::nullopt;
+}
+
+bool is_available(Backend backend) {
+  if (backend == Backend::reference) return true;
+  if constexpr (kCudaBuilt) {
+    for (int index = 0; index < std::ssize(gpu::devices()); ++index) {
+      if (best_for_gpu(index) >= backend) return true;
+    }
+  }
+  return false;
+}
+
+std::optional<Backend> requested_cap() {
+  const char* setting = std::getenv("HYPERFUSE_BACKEND");
+  if (setting == nullptr || *setting == '\0') return std::nullopt;
+  for (const Backend backend : kBackends) {
+    if (name(backend) == setting && is_available(backend)) return backend;
+  }
+  std::string names;
+  for (const Backend backend : kBackends) {
+    if (is_available(backend)) names.append(names.empty() ? "" : ", ").append(name(backend));
+  }
+  reject("HYPERFUSE_BACKEND", "a back end available here (" + names + ")", setting);
+}
+
+}  // namespace
+
+std::string_view name(Backend backend) {
+  constexpr std::array kNames{"reference", "cuda", "sm90"};
+  return kNames.at(static_cast<std::size_t>(backend));
+}
+
+std::vector<Backend> built_backends() {
+  if (kCudaBuilt) return {kBackends.begin(), kBackends.end()};
+  return {Backend::reference};
+}
+
+Backend active_backend(Device device) {
+  const std::optional<Backend> cap = requested_cap();
+  if (device.kind == DeviceKind::cpu) return Backend::reference;
+  const std::optional<Backend> best = best_for_gpu(device.index);
+  if (!best) {
+    reject("device",
+           kCudaBuilt ? "the CPU, or a GPU of compute capability 8.0 or later with a driver for "
+                        "the CUDA version that built hyperfuse"
+                      : "the CPU, since hyperfuse was built without CUDA",
+           to_string(device));
+  }
+  return cap == Backend::cuda ? Backend::cuda : *best;
+}
+
+}  // namespace hyperfuse

@@ -1,0 +1,51 @@
+// Argument checks. Every message reads "<argument>: expected <this>, got <that>".
+#pragma once
+
+#include <cstdint>
+#include <initializer_list>
+#include <string>
+#include <string_view>
+
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse {
+
+std::string to_string(DType dtype);
+std::string to_string(Device device);
+std::string to_string(const Shape& sizes);
+
+[[noreturn]] void reject(std::string_view argument, std::string_view expected,
+                         std::string_view got);
+
+void check_range(std::string_view argument, std::int64_t value, std::int64_t low,
+                 std::int64_t high);
+void check_finite(std::string_view argument, double value);
+void check_epsilon(std::string_view argument, double value);
+
+// Whether HYPERFUSE_CHECK asks for the values in GPU tensors to be checked too.
+bool checks_gpu_values();
+
+// Checks one tensor; the calls chain.
+class Check {
+ public:
+  // The view must describe memory on `device`, which is that of the operator's first input.
+  Check(std::string_view argument, const Input& tensor, Device device);
+
+  const Check& dtype(std::initializer_list<DType> allowed) const;
+  // Any floating-point type that the device computes in.
+  const Check& floating() const;
+  // A floating-point type that converts to `wide` exactly.
+  const Check& widens_to(DType wide) const;
+  // `axes` names them for the message, as in "[..., n, d]".
+  const Check& shape(std::string_view axes, const Shape& expected) const;
+  const Check& shape_if(bool holds, std::string_view expected) const;
+
+ private:
+  std::string_view argument_;
+  const Input* tensor_;
+};
+
+void check_output(std::string_view argument, const Output& tensor, Device device, DType dtype,
+                  std::string_view axes, const Shape& sizes);
+
+}  // namespace hyperfuse

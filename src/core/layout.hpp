@@ -1,0 +1,50 @@
+// Questions about a tensor's sizes and strides.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <numeric>
+
+#include "core/portable.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse {
+
+inline std::int64_t element_count(const Shape& sizes) {
+  return std::reduce(sizes.begin(), sizes.end(), std::int64_t{1}, std::multiplies{});
+}
+
+inline bool is_aligned(const void* pointer) {
+  return reinterpret_cast<std::uintptr_t>(pointer) % kAlignment == 0;
+}
+
+template <class Void>
+std::int64_t stride_of(const BasicTensor<Void>& tensor, std::size_t axis) {
+  if (!tensor.strides.empty()) return tensor.strides[axis];
+  std::int64_t stride = 1;
+  while (++axis < tensor.sizes.size()) stride *= tensor.sizes[axis];
+  return stride;
+}
+
+template <class Void>
+bool is_contiguous(const BasicTensor<Void>& tensor) {
+  std::int64_t expected = 1;
+  for (std::size_t axis = tensor.strides.size(); axis-- > 0;) {
+    if (tensor.sizes[axis] != 1 && tensor.strides[axis] != expected) {
+      return element_count(tensor.sizes) == 0;
+    }
+    expected *= tensor.sizes[axis];
+  }
+  return true;
+}
+
+// `sizes` with its last `dropped` axes replaced by `tail`.
+inline Shape with_tail(const Shape& sizes, int dropped, std::initializer_list<std::int64_t> tail) {
+  Shape result;
+  result.reserve(sizes.size() + tail.size());
+  result.assign(sizes.begin(), sizes.end() - dropped);
+  result.insert(result.end(), tail);
+  return result;
+}
+
+}  // namespace hyperfuse

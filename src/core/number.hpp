@@ -1,0 +1,79 @@
+// The element types on the host.
+#pragma once
+
+#include <bit>
+#include <cmath>
+#include <cstdint>
+
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse {
+
+class BFloat16 {
+ public:
+  BFloat16() = default;
+
+  explicit BFloat16(double value) {
+    const auto wide = std::bit_cast<std::uint32_t>(static_cast<float>(value));
+    const std::uint32_t nearest_even = wide + 0x7FFFU + ((wide >> 16U) & 1U);
+    bits_ = std::isnan(value) ? 0x7FC0U : nearest_even >> 16U;
+  }
+
+  explicit operator double() const { return std::bit_cast<float>(std::uint32_t{bits_} << 16U); }
+
+ private:
+  std::uint16_t bits_;
+};
+
+class Float16 {
+ public:
+  Float16() = default;
+
+  explicit Float16(double value) {
+    const double size = std::fabs(value);
+    unsigned magnitude = std::isnan(value) ? 0x7E00U : kInfinity;
+    if (size < 65520.0) {
+      // Counts units in the last place. A carry out of the fraction lands in the exponent.
+      const int exponent = size < 0x1p-14 ? -14 : std::ilogb(size);
+      magnitude = (exponent + 14) * 1024 + std::lrint(std::ldexp(size, 10 - exponent));
+    }
+    bits_ = magnitude | (std::signbit(value) ? kSign : 0U);
+  }
+
+  explicit operator double() const {
+    const std::uint32_t magnitude = bits_ & (kSign - 1U);
+    const std::uint32_t rebias = magnitude >= kInfinity ? 255U - 31U : 127U - 15U;
+    const double size = magnitude < 1024U
+                            ? magnitude * 0x1p-24
+                            : std::bit_cast<float>((magnitude << 13U) + (rebias << 23U));
+    return (bits_ & kSign) != 0 ? -size : size;
+  }
+
+ private:
+  static constexpr unsigned kSign = 0x8000U;
+  static constexpr unsigned kInfinity = 0x7C00U;
+
+  std::uint16_t bits_;
+};
+
+constexpr int size_of(DType dtype) {
+  if (dtype == DType::bfloat16 || dtype == DType::float16) return 2;
+  return dtype == DType::float32 || dtype == DType::int32 ? 4 : 8;
+}
+
+// Calls body<T>() with the host type of a floating-point `dtype`.
+template <class Body>
+void with_host_type(DType dtype, Body body) {
+  switch (dtype) {
+    case DType::bfloat16:
+      return body.template operator()<BFloat16>();
+    case DType::float16:
+      return body.template operator()<Float16>();
+    case DType::float32:
+      return body.template operator()<float>();
+    default:
+      return body.template operator()<double>();
+  }
+}
+
+}  // namespace hyperfuse

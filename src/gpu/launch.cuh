@@ -1,0 +1,99 @@
+// Every kernel is launched so that it may start while the one before it in the stream drains
+// (programmatic dependent launch, from Hopper on), and so must call `await_previous_kernel` before
+// it touches global memory.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <array>
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "gpu/error.hpp"
+#include "gpu/runtime.hpp"
+
+namespace hyperfuse::gpu {
+
+inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+
+HF_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
+
+// Through a shuffle, so that the compiler knows it is the same across the warp.
+HF_DEVICE int warp_index() {
+  return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
+}
+
+HF_DEVICE void await_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Brings an address into L2. That is safe before `await_previous_kernel`: all writes go through L2.
+HF_DEVICE void prefetch(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+struct Launch {
+  std::int64_t blocks;
+  int threads;
+  void* stream;
+  int shared_bytes = 0;
+  int cluster_blocks = 0;  // 0 launches without clusters.
+
+  using Attributes = std::array<cudaLaunchAttribute, 2>;
+
+  cudaLaunchConfig_t config(Attributes& attributes) const {
+    if (blocks > INT32_MAX) check(cudaErrorInvalidConfiguration);
+    unsigned count = 0;
+    if (current_device_info().capability >= 90) {
+      attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+      attributes[count++].val.programmaticStreamSerializationAllowed = 1;
+    }
+    if (cluster_blocks > 0) {
+      attributes[count].id = cudaLaunchAttributeClusterDimension;
+      attributes[count++].val.clusterDim = {static_cast<unsigned>(cluster_blocks), 1, 1};
+    }
+    return {.gridDim = dim3(blocks),
+            .blockDim = dim3(threads),
+            .dynamicSmemBytes = static_cast<std::size_t>(shared_bytes),
+            .stream = static_cast<cudaStream_t>(stream),
+            .attrs = attributes.data(),
+            .numAttrs = count};
+  }
+
+  // Lifts the default limits on shared memory and cluster size, where this launch passes them.
+  template <class Kernel>
+  void allow(Kernel kernel) const {
+    if (shared_bytes > 48 * 1024) {
+      check(
+          cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));
+    }
+    if (cluster_blocks > 8) {
+      check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    }
+  }
+
+  template <class... Params>
+  void operator()(void (*kernel)(Params...), const std::type_identity_t<Params>&... args) const {
+    allow(kernel);
+    Attributes attributes{};
+    const cudaLaunchConfig_t settings = config(attributes);
+    check(cudaLaunchKernelEx(&settings, kernel, args...));
+  }
+
+  // How many of this launch's clusters the device holds at once.
+  template <class Kernel>
+  int resident_clusters(Kernel kernel) const {
+    allow(kernel);
+    Attributes attributes{};
+    const cudaLaunchConfig_t settings = config(attributes);
+    int clusters = 0;
+    check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &settings));
+    return clusters;
+  }
+};
+
+}  // namespace hyperfuse::gpu

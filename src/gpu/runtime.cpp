@@ -1,0 +1,63 @@
+#include "gpu/runtime.hpp"
+
+#include "gpu/error.hpp"
+
+namespace hyperfuse::gpu {
+namespace {
+
+int attribute(cudaDeviceAttr which, int device) {
+  int value = 0;
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
+std::vector<DeviceInfo> query_devices() {
+  int count = 0;
+  if (cudaGetDeviceCount(&count) != cudaSuccess) return {};
+  std::vector<DeviceInfo> found;
+  found.reserve(count);
+  for (int device = 0; device < count; ++device) {
+    found.push_back({.capability = 10 * attribute(cudaDevAttrComputeCapabilityMajor, device) +
+                                   attribute(cudaDevAttrComputeCapabilityMinor, device),
+                     .multiprocessors = attribute(cudaDevAttrMultiProcessorCount, device)});
+  }
+  return found;
+}
+
+}  // namespace
+
+const std::vector<DeviceInfo>& devices() {
+  static const std::vector<DeviceInfo> found = query_devices();
+  return found;
+}
+
+int current_device() {
+  int index = 0;
+  check(cudaGetDevice(&index));
+  return index;
+}
+
+const DeviceInfo& current_device_info() { return devices().at(current_device()); }
+
+int exchange_device(int index) {
+  const int previous = current_device();
+  // Even if it is the same: a new thread has no context yet, and encoding a tensor map needs one.
+  check(cudaSetDevice(index));
+  return previous;
+}
+
+void restore_device(int index) noexcept { cudaSetDevice(index); }
+
+bool is_capturing(void* stream) {
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
+  return status != cudaStreamCaptureStatusNone;
+}
+
+void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream) {
+  auto* const queue = static_cast<cudaStream_t>(stream);
+  check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, queue));
+  check(cudaStreamSynchronize(queue));
+}
+
+}  // namespace hyperfuse::gpu

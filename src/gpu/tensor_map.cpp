@@ -1,0 +1,50 @@
+#include "gpu/tensor_map.hpp"
+
+#include <cudaTypedefs.h>
+
+#include <array>
+
+#include "gpu/error.hpp"
+
+namespace hyperfuse::gpu {
+namespace {
+
+// Looked up rather than linked, so that the library loads on a machine with no driver.
+PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
+                                         cudaEnableDefault, nullptr));
+  if (address == nullptr) check(cudaErrorSymbolNotFound);
+  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(address);
+}
+
+}  // namespace
+
+CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns) {
+  static const auto encode = find_encoder();
+  constexpr cuuint64_t kBytes = 2;
+  const cuuint64_t row_bytes = tensor.row_stride * kBytes;
+
+  // A tile's two row coordinates add up to its row plus `tile_rows`, so the base is that far back.
+  const auto base = reinterpret_cast<std::uintptr_t>(tensor.data) - tile_rows * row_bytes;
+  const std::array sizes{cuuint64_t(tensor.width), cuuint64_t(tile_rows),
+                         cuuint64_t(tensor.rows + 1), cuuint64_t(tensor.heads)};
+  const std::array strides{row_bytes, row_bytes, tensor.head_stride * kBytes};
+  const std::array box{cuuint32_t(tile_columns), cuuint32_t(tile_rows), 1U, 1U};
+  const std::array steps{1U, 1U, 1U, 1U};
+  const CUtensorMapSwizzle swizzle =
+      tile_columns * kBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
+
+  CUtensorMap map;
+  const CUresult status =
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(),
+             reinterpret_cast<void*>(base),  // NOLINT(performance-no-int-to-ptr)
+             sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+             swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  if (status != CUDA_SUCCESS) {
+    throw std::runtime_error("cuTensorMapEncodeTiled failed with error " + std::to_string(status));
+  }
+  return map;
+}
+
+}  // namespace hyperfuse::gpu

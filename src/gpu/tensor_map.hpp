@@ -1,0 +1,40 @@
+// Tensor maps whose tiles stop at the end of a sequence.
+//
+// The copy engine bounds a tile by the tensor's extent only, but the rows after a sequence belong
+// to the next one: they may hold NaN, and must not be stored to. So the rows get two axes with the
+// same stride. The first is only `tile_rows` long, and a tile that starts at `tile_rows - valid` on
+// it runs off its end after `valid` rows; the second makes up the position. Rows past that bound
+// load as zeros and are not stored, and so are columns past `width`.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+
+namespace hyperfuse::gpu {
+
+// 16-bit elements, [rows, heads, width]. Strides are in elements and 16-byte aligned.
+struct JaggedRows {
+  const void* data;
+  std::int64_t rows, heads, width;
+  std::int64_t row_stride, head_stride;
+};
+
+// A tile's rows are 64 or 128 bytes long, and are swizzled at that length in shared memory.
+CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns);
+
+struct TileCoordinates {
+  int column, skipped_rows, row_end, head;
+};
+
+// The tile that starts at `row`, of which at most `rows_left` rows exist (at least one).
+HF_HOST_DEVICE TileCoordinates jagged_tile(int tile_rows, int row, int rows_left, int head,
+                                           int column) {
+  const int valid = rows_left < tile_rows ? rows_left : tile_rows;
+  return {
+      .column = column, .skipped_rows = tile_rows - valid, .row_end = row + valid, .head = head};
+}
+
+}  // namespace hyperfuse::gpu

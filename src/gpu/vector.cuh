@@ -1,0 +1,132 @@
+// The element types on the GPU, and runs of them that move in one instruction.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/portable.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse::gpu {
+
+using bf16 = __nv_bfloat16;
+using fp16 = __half;
+
+// These call body<T>() with the device type of `dtype`.
+template <class Body>
+void with_16_bit_type(DType dtype, Body body) {
+  if (dtype == DType::bfloat16) return body.template operator()<bf16>();
+  return body.template operator()<fp16>();
+}
+
+template <class Body>
+void with_device_type(DType dtype, Body body) {
+  if (dtype == DType::float32) return body.template operator()<float>();
+  return with_16_bit_type(dtype, body);
+}
+
+// Rounds two values into one register, `low` at the lower address.
+template <class T>
+HF_DEVICE std::uint32_t pack(float low, float high) {
+  std::uint32_t word;
+  if constexpr (std::is_same_v<T, bf16>) {
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  } else {
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
+  }
+  return word;
+}
+
+template <class T>
+HF_DEVICE float unpack(std::uint32_t word, int half) {
+  if constexpr (std::is_same_v<T, bf16>) {
+    return __uint_as_float(half == 0 ? word << 16U : word & 0xFFFF0000U);
+  } else {
+    return __half2float(__ushort_as_half(half == 0 ? word : word >> 16U));
+  }
+}
+
+// `kCount` elements, kept as registers hold them and read as floats.
+template <class T, int kCount>
+struct alignas(sizeof(T) * kCount < kAlignment ? sizeof(T) * kCount : kAlignment) Vector {
+  static constexpr int kWords = kCount * sizeof(T) / 4;
+
+  std::uint32_t words[kWords];
+
+  HF_DEVICE float operator[](int i) const {
+    if constexpr (sizeof(T) == 4) {
+      return __uint_as_float(words[i]);
+    } else {
+      return unpack<T>(words[i / 2], i % 2);
+    }
+  }
+
+  static HF_DEVICE Vector rounded(const float (&values)[kCount]) {
+    Vector result;
+    HF_UNROLL
+    for (int i = 0; i < kWords; ++i) {
+      if constexpr (sizeof(T) == 4) {
+        result.words[i] = __float_as_uint(values[i]);
+      } else {
+        result.words[i] = pack<T>(values[2 * i], values[2 * i + 1]);
+      }
+    }
+    return result;
+  }
+};
+
+// For rows whose length leaves them unaligned.
+template <class T>
+struct Vector<T, 1> {
+  T value;
+
+  HF_DEVICE float operator[](int /*i*/) const { return static_cast<float>(value); }
+  static HF_DEVICE Vector rounded(const float (&values)[1]) { return {static_cast<T>(values[0])}; }
+};
+
+// The elements in the widest load.
+template <class T>
+inline constexpr int kFullVector = kAlignment / sizeof(T);
+
+template <int kCount, class T>
+HF_DEVICE Vector<T, kCount> load(const T* address) {
+  return *reinterpret_cast<const Vector<T, kCount>*>(address);
+}
+
+// To global memory.
+template <int kCount, class T>
+HF_DEVICE void store(T* address, const Vector<T, kCount>& vector) {
+  if constexpr (sizeof(vector) == sizeof(uint4)) {
+    // The compiler sometimes splits the store of a struct.
+    const auto& words = vector.words;
+    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
+                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  } else {
+    *reinterpret_cast<Vector<T, kCount>*>(address) = vector;
+  }
+}
+
+// Fills an array by loads of `kRun` floats.
+template <int kRun, int kCount>
+HF_DEVICE void load_floats(float (&values)[kCount], const float* address) {
+  HF_UNROLL
+  for (int first = 0; first < kCount; first += kRun) {
+    const Vector<float, kRun> run = load<kRun>(address + first);
+    HF_UNROLL
+    for (int i = 0; i < kRun; ++i) values[first + i] = run[i];
+  }
+}
+
+// Calls body<T, kCount>() with the longest vector that divides rows of `width` elements.
+template <class Body>
+void with_vector_type(DType dtype, std::int64_t width, Body body) {
+  with_device_type(dtype, [&]<class T>() {
+    if (width % kFullVector<T> == 0) return body.template operator()<T, kFullVector<T>>();
+    return body.template operator()<T, 1>();
+  });
+}
+
+}  // namespace hyperfuse::gpu

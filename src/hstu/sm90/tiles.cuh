@@ -1,0 +1,107 @@
+// Tiles of q, k, v and out in shared memory, and each head size's tile shapes.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "gpu/launch.cuh"
+#include "ptx/tma.cuh"
+#include "ptx/wgmma.cuh"
+
+namespace hyperfuse::hstu::sm90 {
+
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kWarpRows = 16;
+inline constexpr int kProductDepth = 16;  // The values that one wgmma sums over.
+
+struct TileShape {
+  int consumers;  // Warpgroups, of 64 queries each.
+  int keys;
+  int key_value_slots;
+  int query_slots;
+  int out_columns;  // Staged for the copy engine at a time.
+  bool queries_in_registers;
+  bool take_turns;
+};
+
+#ifndef HF_S32
+#define HF_S32 2, 128, 8, 2, 32, true, true
+#endif
+#ifndef HF_S64
+#define HF_S64 2, 128, 8, 2, 64, true, true
+#endif
+#ifndef HF_S128
+#define HF_S128 2, 128, 5, 1, 128, true, true
+#endif
+#ifndef HF_S256
+#define HF_S256 2, 64, 4, 1, 128, false, true
+#endif
+constexpr TileShape tile_shape(int head_size) {
+  if (head_size == 32) return {HF_S32};
+  if (head_size == 64) return {HF_S64};
+  if (head_size == 128) return {HF_S128};
+  return {HF_S256};
+}
+
+// 16-bit values in *panels* of at most 64 columns, each swizzled as the copy engine writes it.
+template <int kRows, int kColumns>
+struct alignas(1024) Tile {
+  static constexpr int kPanelColumns = kColumns < 64 ? kColumns : 64;
+  static constexpr int kPanels = kColumns / kPanelColumns;
+  static constexpr int kRowBytes = 2 * kPanelColumns;
+  static constexpr int kPanelBytes = kRows * kRowBytes;
+
+  std::byte panels[kPanels][kPanelBytes];
+
+  static CUtensorMap map_of(const gpu::JaggedRows& tensor) {
+    return gpu::make_jagged_map(tensor, kRows, kPanelColumns);
+  }
+
+  HF_DEVICE void load(const CUtensorMap& map, int row, int rows_left, int head,
+                      ptx::Barrier& loaded) {
+    loaded.arrive_expecting(sizeof(panels));
+    HF_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::load_tile(panels[panel], map,
+                     gpu::jagged_tile(kRows, row, rows_left, head, panel * kPanelColumns), loaded);
+    }
+  }
+
+  HF_DEVICE void store(const CUtensorMap& map, int row, int rows_left, int head, int column) const {
+    HF_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::store_tile(map,
+                      gpu::jagged_tile(kRows, row, rows_left, head, column + panel * kPanelColumns),
+                      panels[panel]);
+    }
+    ptx::commit_stores();
+  }
+
+  // This lane's address for load_matrices or store_matrices on the 16 x 16 block there.
+  HF_DEVICE std::uint32_t block_address(int first_row, int first_column) const {
+    const int lane = gpu::lane_index();
+    const int row = first_row + lane % 16;
+    const int unit = first_column % kPanelColumns / 8 + lane / 16;
+    const int swizzle = kRowBytes == 128 ? lane % 8 : lane / 2 % 4;
+    return ptx::shared_address(panels[first_column / kPanelColumns]) + row * kRowBytes +
+           (unit ^ swizzle) * 16;
+  }
+
+  HF_DEVICE std::uint64_t descriptor(int first_row = 0) const {
+    return ptx::matrix_descriptor<kRowBytes>(ptx::shared_address(panels) + first_row * kRowBytes,
+                                             kPanelBytes);
+  }
+
+  // A descriptor moved along the axis that a product sums over.
+  static HF_DEVICE std::uint64_t at_column(std::uint64_t descriptor, int column) {
+    return ptx::advanced(descriptor,
+                         column / kPanelColumns * kPanelBytes + column % kPanelColumns * 2);
+  }
+
+  static HF_DEVICE std::uint64_t at_row(std::uint64_t descriptor, int row) {
+    return ptx::advanced(descriptor, row * kRowBytes);
+  }
+};
+
+}  // namespace hyperfuse::hstu::sm90

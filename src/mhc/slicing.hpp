@@ -1,0 +1,46 @@
+// How the GPU splits a token's projection. It depends on d alone, and every kernel adds the parts
+// in the same order, so a token's bits do not depend on the batch or on the kernel that ran.
+//
+// The d columns fall into *groups*. One stream's half of a group is a *slice*, which one warp sums
+// in *chunks*. A group's 2 n slices are added in order, and then the groups in order.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "mhc/problem.hpp"
+
+namespace hyperfuse::mhc {
+
+inline constexpr int kChunkColumns = 32;
+inline constexpr int kMaxSliceChunks = 8;
+inline constexpr int kMaxGroupColumns = 2 * kMaxSliceChunks * kChunkColumns;
+
+// The shape of one matrix instruction's result: rows of `fn` by tokens.
+inline constexpr int kRowsPerTile = 8;
+inline constexpr int kTokensPerTile = 8;
+
+// A token's M dot products and its sum of squares, padded to whole float4s.
+HF_HOST_DEVICE constexpr int sums_stride(int streams) {
+  return round_up(mix_count(streams) + 1, 4);
+}
+
+struct Slicing {
+  int groups;
+  int slice_columns;  // Whole chunks. The last group's slices may end early or be empty.
+
+  explicit constexpr Slicing(std::int64_t width) {
+    std::int64_t wanted = ceil_div(width, kMaxGroupColumns);
+    // On Hopper a group is a block of a cluster, and only one cluster of 9 to 16 fits in each
+    // part of the chip. It might as well be the largest.
+    if (wanted > 8 && wanted < 16) wanted = 16;
+    slice_columns = static_cast<int>(round_up(ceil_div(width, 2 * wanted), kChunkColumns));
+    groups = static_cast<int>(ceil_div(width, 2 * slice_columns));
+  }
+
+  HF_HOST_DEVICE constexpr std::int64_t first_column(int group, int half = 0) const {
+    return (2 * std::int64_t{group} + half) * slice_columns;
+  }
+};
+
+}  // namespace hyperfuse::mhc

@@ -1,0 +1,133 @@
+// Barriers, clusters and register budgets (sm_90). Shared memory is named by 32-bit addresses.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+
+namespace hyperfuse::ptx {
+
+HF_DEVICE std::uint32_t shared_address(const void* pointer) {
+  return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// An mbarrier. A phase ends when all its arrivals and all the bytes it expects have come.
+class Barrier {
+ public:
+  HF_DEVICE std::uint32_t address() const { return shared_address(&state_); }
+
+  HF_DEVICE void init(int arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
+                 : "memory");
+  }
+
+  HF_DEVICE void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
+  }
+
+  HF_DEVICE void arrive_expecting(int bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
+                 "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of phase number `phase`, of which only the parity counts. Phase -1 has
+  // always ended.
+  HF_DEVICE void wait(int phase) const {
+    asm volatile(
+        "{\n"
+        ".reg .pred done;\n"
+        "retry:\n"
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+        "@!done bra retry;\n"
+        "}" ::"r"(address()),
+        "r"(phase & 1)
+        : "memory");
+  }
+
+ private:
+  std::uint64_t state_;
+};
+
+template <int kCount>
+HF_DEVICE void init_all(Barrier (&barriers)[kCount], int arrivals) {
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
+}
+
+// A position in a ring of `kSlots` buffers, each with its own barriers.
+template <int kSlots>
+struct RingCursor {
+  int slot = 0;
+  int lap = 0;
+
+  HF_DEVICE void advance() {
+    if (++slot == kSlots) {
+      slot = 0;
+      ++lap;
+    }
+  }
+};
+
+// Publishes initialised barriers to the copy engine and to the cluster.
+HF_DEVICE void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Orders this thread's shared-memory stores before later work of the copy engine or of wgmma.
+HF_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Named barriers: `threads` counts those that wait and those that only arrive. 0 is __syncthreads.
+HF_DEVICE void named_wait(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+HF_DEVICE void named_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+HF_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+}
+
+// Stores into the shared memory of the cluster's block `rank`, and counts the 16 bytes on its
+// barrier. `target` and `barrier` are the corresponding objects in this block.
+HF_DEVICE void send(int rank, float4* target, float4 value, Barrier& barrier) {
+  asm volatile(
+      "{\n"
+      ".reg .b32 target, barrier;\n"
+      "mapa.shared::cluster.u32 target, %0, %2;\n"
+      "mapa.shared::cluster.u32 barrier, %1, %2;\n"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
+      " [target], {%3, %4, %5, %6}, [barrier];\n"
+      "}" ::"r"(shared_address(target)),
+      "r"(barrier.address()), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+      : "memory");
+}
+
+// True in one lane of a converged warp. Unlike a test of the lane, it lets the compiler issue the
+// copy engine's instructions from uniform registers without a loop over lanes.
+HF_DEVICE bool elect_one() {
+  std::uint32_t elected;
+  asm volatile(
+      "{\n"
+      ".reg .pred elected;\n"
+      "elect.sync _|elected, 0xFFFFFFFF;\n"
+      "selp.u32 %0, 1, 0, elected;\n"
+      "}"
+      : "=r"(elected));
+  return elected != 0;
+}
+
+// Every thread of a warpgroup calls one of these together.
+template <int kRegisters>
+HF_DEVICE void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+HF_DEVICE void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace hyperfuse::ptx

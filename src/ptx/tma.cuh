@@ -1,0 +1,51 @@
+// Hopper's copy engine. One thread issues each copy.
+#pragma once
+
+#include <cstdint>
+
+#include "gpu/tensor_map.hpp"
+#include "ptx/barrier.cuh"
+
+namespace hyperfuse::ptx {
+
+// `bytes` and both addresses are multiples of 16.
+HF_DEVICE void load_bytes(void* target, const void* source, int bytes, Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(target)),
+      "l"(source), "r"(bytes), "r"(barrier.address())
+      : "memory");
+}
+
+// The barrier counts the whole tile's bytes, zero fill included.
+HF_DEVICE void load_tile(void* target, const CUtensorMap& map, gpu::TileCoordinates at,
+                         Barrier& barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(at.head),
+      "r"(barrier.address())
+      : "memory");
+}
+
+HF_DEVICE void store_tile(const CUtensorMap& map, gpu::TileCoordinates at, const void* source) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
+          &map),
+      "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(at.head),
+      "r"(shared_address(source))
+      : "memory");
+}
+
+HF_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until this thread's committed stores have read their shared memory.
+HF_DEVICE void wait_store_sources() {
+  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+HF_DEVICE void prefetch_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+
+}  // namespace hyperfuse::ptx

@@ -1,0 +1,49 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from hyperfuse._library import default_device
+from hyperfuse._samples import Sampler
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("helpers")
+
+
+def _select(backend, monkeypatch):
+    if backend != "reference":
+        if default_device().type != "cuda":
+            pytest.skip("needs a GPU and a CUDA build")
+        if backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+            pytest.skip("needs a Hopper GPU")
+    monkeypatch.setenv("HYPERFUSE_BACKEND", backend)
+    monkeypatch.delenv("HYPERFUSE_CHECK", raising=False)
+    return torch.device("cpu" if backend == "reference" else "cuda")
+
+
+@pytest.fixture(params=["reference", "cuda", "sm90"])
+def device(request, monkeypatch):
+    """Runs a test on each back end."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=["cuda", "sm90"])
+def gpu(request, monkeypatch):
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture
+def hopper(monkeypatch):
+    return _select("sm90", monkeypatch)
+
+
+@pytest.fixture
+def sampler(device):
+    return Sampler(device)

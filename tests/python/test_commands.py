@@ -1,0 +1,88 @@
+"""`python -m hyperfuse`, and the benchmark's handling of its contenders."""
+
+import json
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+
+from hyperfuse import mhc
+from hyperfuse._bench import cases
+from hyperfuse._bench.measure import measure_case
+from hyperfuse._bench.peers import Contender
+from hyperfuse._bench.run import run_bench
+
+CPU = torch.device("cpu")
+pytestmark = pytest.mark.large
+
+
+def command(*arguments):
+    line = [sys.executable, "-m", "hyperfuse", *map(str, arguments)]
+    return subprocess.run(line, capture_output=True, text=True, check=False)
+
+
+def test_info():
+    done = command("info")
+    assert done.returncode == 0
+    assert "built back ends: reference" in done.stdout
+
+
+def test_demo():
+    done = command("demo")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for work in ("mhc.pre/d4096/t16", "mhc.post/d4096/t512", "hstu.attention"):
+        assert work in done.stdout
+
+
+def test_bench_saves_what_it_prints(tmp_path):
+    path = tmp_path / "result.json"
+    name = "mhc.pre/d4096/t1"
+    done = command(
+        "bench", "--device=cpu", "--cases", name, "--peers", "eager", "liger", "--json", path
+    )
+    assert done.returncode == 0, done.stderr
+    record = json.loads(path.read_text())
+    assert (record["format_version"], record["versions"]["torch"]) == (1, torch.__version__)
+    (case,) = record["cases"]
+    ours, eager, liger = case["measurements"]
+    assert f"[1/1] {name}" in done.stderr
+    assert f"{ours['microseconds']:.1f}" in done.stdout
+    assert (eager["status"], liger["status"]) == ("ok", "needs a GPU")
+
+
+def test_bench_never_overwrites(tmp_path):
+    path = tmp_path / "result.json"
+    path.write_text("earlier")
+    with pytest.raises(ValueError, match=r"--json: expected a new file, got .*result\.json"):
+        run_bench(["*"], [], "cpu", path)
+    assert path.read_text() == "earlier"
+
+
+def test_bench_refuses_a_pattern_that_matches_nothing(tmp_path):
+    with pytest.raises(ValueError, match=r"--cases: expected .*mhc\.pre/d4096/t1, .*got 'pre'"):
+        run_bench(["pre"], [], "cpu", tmp_path / "result.json")
+    assert not list(tmp_path.iterdir())
+
+
+class Troubled(cases.Post):
+    def contenders(self):
+        return {
+            "right": lambda: Contender(mhc.post),
+            "wrong": lambda: Contender(lambda h, x, post, comb: mhc.post(h, x, post, comb.mT)),
+            "nan": lambda: Contender(lambda h, x, post, comb: x * torch.nan),
+            "absent": lambda: __import__("no_such_peer"),
+            "raises": lambda: Contender(lambda *_: 1 / 0),
+            "crashes": lambda: os._exit(1),
+        }
+
+
+def test_only_right_results_are_timed(monkeypatch):
+    monkeypatch.setattr("hyperfuse._bench.measure.ISOLATED", {"crashes"})
+    case = Troubled(3, 64)
+    right, *others = measure_case(case, CPU, list(case.contenders()))
+    assert right.microseconds > 0
+    assert [other.microseconds for other in others] == [None] * 5
+    kinds = [other.status.partition(" (")[0] for other in others]
+    assert kinds == ["wrong", "wrong", "not installed", "failed", "crashed"]

@@ -1,0 +1,115 @@
+"""A wrong argument is a ValueError that names it, what was expected and what came."""
+
+import re
+
+import pytest
+import torch
+
+from helpers import BF16
+from hyperfuse import hstu, mhc
+from hyperfuse._library import active_backend
+from hyperfuse._samples import Sampler
+
+
+def good_call(name, sampler):
+    if name == "attention":
+        inputs = sampler.attention_inputs([4, 6], 2, 16, 8, BF16)
+        arguments = dict(zip(["q", "k", "v", "seq_offsets"], inputs, strict=True))
+        return hstu.attention, arguments | {"max_seq_len": 6}
+    names = {"pre": ["x", "fn", "scale", "base"], "post": ["h", "x", "post", "comb"]}[name]
+    inputs = getattr(sampler, f"{name}_inputs")(5, 4, 16, BF16)
+    return getattr(mhc, name), dict(zip(names, inputs, strict=True))
+
+
+def sized(*shape):
+    return lambda tensor: tensor.new_zeros(()).expand(shape)
+
+
+# The operator, the argument, its wrong value or how to make one, and two parts of the message.
+WRONG = [
+    ("pre", "x", sized(16), "[..., n, d]", "[16]"),
+    ("pre", "x", sized(5, 9, 16), "n from 1 to 8", "[5, 9, 16]"),
+    ("pre", "x", sized(5, 0, 16), "n from 1 to 8", "[5, 0, 16]"),
+    ("pre", "x", sized(5, 4, 0), "d at least 1", "[5, 4, 0]"),
+    ("pre", "x", torch.Tensor.int, "bfloat16, float16", "int32"),
+    ("pre", "x", torch.Tensor.bool, "bfloat16, float16", "Bool"),
+    ("pre", "fn", torch.Tensor.t, "[24, 64]", "[64, 24]"),
+    ("pre", "fn", torch.Tensor.double, "float32", "float64"),
+    ("pre", "scale", sized(), "[3]", "[]"),
+    ("pre", "base", sized(25), "[24]", "[25]"),
+    ("pre", "sinkhorn_iters", 0, "1 to 100", "0"),
+    ("pre", "sinkhorn_iters", 101, "1 to 100", "101"),
+    ("pre", "sinkhorn_iters", 2**32 + 5, "1 to 100", "4294967301"),
+    ("pre", "eps", -1.0, "at least 0", "-1"),
+    ("pre", "norm_eps", float("nan"), "finite", "nan"),
+    ("pre", "post_mult", 1e300, "finite", "1e+300"),
+    ("post", "h", sized(4, 16), "[5, 16]", "[4, 16]"),
+    ("post", "h", torch.Tensor.float, "bfloat16", "float32"),
+    ("post", "post", sized(5, 4, 1), "[5, 4]", "[5, 4, 1]"),
+    ("post", "comb", sized(5, 16), "[5, 4, 4]", "[5, 16]"),
+    ("post", "comb", torch.Tensor.long, "float32", "int64"),
+    ("attention", "q", sized(10, 32), "[total, H, Dqk]", "[10, 32]"),
+    ("attention", "q", sized(10, 2, 257), "1 to 256", "[10, 2, 257]"),
+    ("attention", "q", sized(2**30, 2, 16), "at most 2^30", "[1073741824, 2, 16]"),
+    ("attention", "k", sized(9, 2, 16), "[10, 2, 16]", "[9, 2, 16]"),
+    ("attention", "k", torch.Tensor.half, "bfloat16", "float16"),
+    ("attention", "v", sized(10, 1, 8), "[10, 2, 8]", "[10, 1, 8]"),
+    ("attention", "v", sized(10, 2, 0), "1 to 256", "[10, 2, 0]"),
+    ("attention", "seq_offsets", sized(0), "[B + 1]", "[0]"),
+    ("attention", "seq_offsets", sized(1, 3), "[B + 1]", "[1, 3]"),
+    ("attention", "seq_offsets", torch.Tensor.float, "int32 or int64", "float32"),
+    ("attention", "max_seq_len", 0, "at least 1", "0"),
+    ("attention", "alpha", float("inf"), "finite", "inf"),
+    ("attention", "scale", float("nan"), "finite", "nan"),
+    ("attention", "scale", torch.ones(1), "a float", "a tensor"),
+]
+
+
+@pytest.mark.parametrize(("name", "argument", "wrong", "expected", "got"), WRONG)
+def test_wrong_argument(sampler, name, argument, wrong, expected, got):
+    operator, arguments = good_call(name, sampler)
+    arguments[argument] = wrong(arguments[argument]) if callable(wrong) else wrong
+    message = f"^{argument}: expected .*{re.escape(expected)}.*, got {re.escape(got)}"
+    with pytest.raises(ValueError, match=message):
+        operator(**arguments)
+
+
+@pytest.mark.parametrize(
+    ("name", "argument"), [("pre", "base"), ("post", "h"), ("attention", "seq_offsets")]
+)
+def test_wrong_device(gpu, name, argument):
+    operator, arguments = good_call(name, Sampler(gpu))
+    arguments[argument] = arguments[argument].cpu()
+    with pytest.raises(
+        ValueError, match=f"{argument}: expected a tensor on cuda:0, got one on cpu"
+    ):
+        operator(**arguments)
+
+
+def test_float64_is_refused_on_the_gpu(gpu):
+    operator, arguments = good_call("pre", Sampler(gpu))
+    with pytest.raises(ValueError, match=r"x: expected .* or float32, got float64"):
+        operator(**arguments | {"x": arguments["x"].double()})
+
+
+@pytest.mark.parametrize("backend", ["fastest", "SM90", "avx512"])
+@pytest.mark.parametrize("name", ["pre", "post", "attention"])
+def test_unknown_back_end(name, backend, monkeypatch):
+    operator, arguments = good_call(name, Sampler("cpu"))
+    monkeypatch.setenv("HYPERFUSE_BACKEND", backend)
+    with pytest.raises(ValueError, match=f"HYPERFUSE_BACKEND: expected .*reference.*got {backend}"):
+        operator(**arguments)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_unavailable_back_end(monkeypatch):
+    monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
+    with pytest.raises(ValueError, match=r"available here \(reference\), got cuda"):
+        active_backend(torch.device("cpu"))
+
+
+def test_a_cap_holds_for_its_own_kind_of_device(hopper, monkeypatch):
+    for cap, on_gpu in (("sm90", "sm90"), ("cuda", "cuda"), ("reference", "sm90"), ("", "sm90")):
+        monkeypatch.setenv("HYPERFUSE_BACKEND", cap)
+        assert active_backend(hopper) == on_gpu
+        assert active_backend(torch.device("cpu")) == "reference"

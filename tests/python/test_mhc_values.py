@@ -1,0 +1,113 @@
+"""mHC against float64, and against values worked out by hand."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+from helpers import BF16, FP16, FP32, assert_accurate, each_dtype
+from hyperfuse import _plain, mhc
+from hyperfuse._samples import Sampler, in_float64
+
+
+def pre_of_logits(device, base, **settings):
+    """With `fn` = 0 the logits are `base`. Enough tokens for every back end's own kernel."""
+    x = torch.ones(513, 4, 1024, dtype=BF16, device=device)
+    fn = torch.zeros(24, 4096, device=device)
+    return mhc.pre(x, fn, torch.ones(3, device=device), base.to(device), **settings)
+
+
+@pytest.mark.parametrize("tokens", [16, 512])
+def test_pre_meets_the_stated_tolerances(sampler, tokens):
+    x = sampler.uniform(tokens, 4, 4096, low=-1).to(BF16)
+    inputs = [x, *(sampler.uniform(*shape, low=-1) for shape in [(24, 16384), (3,), (24,)])]
+    y, post, comb = mhc.pre(*inputs)
+    true_y, true_post, true_comb = _plain.pre(*in_float64(inputs))
+    assert_close(y.double(), true_y, atol=1e-4, rtol=2**-7)
+    assert_close(post.double(), true_post, atol=2.5e-5, rtol=5e-3)
+    assert_close(comb.double(), true_comb, atol=2.5e-5, rtol=5e-3)
+
+
+@pytest.mark.parametrize("tokens", [1, 17, 513])
+@pytest.mark.parametrize("d", [*range(2048, 8193, 1024), 1, 7, 100, 4100])
+def test_no_width_or_batch_size_is_special(sampler, d, tokens):
+    assert_accurate(mhc.pre, *sampler.pre_inputs(tokens, 4, d, BF16))
+    assert_accurate(mhc.post, *sampler.post_inputs(tokens, 4, d, BF16))
+
+
+@each_dtype
+@pytest.mark.parametrize("d", [8, 200, 768, 1544, 2560, 4096, 4104, 7168, 8200])
+def test_many_tiles_of_tokens(gpu, d, dtype):
+    inputs = Sampler(gpu).pre_inputs(2**23 // d + 3, 4, d, dtype)
+    assert_accurate(mhc.pre, *inputs)
+
+
+@each_dtype
+@pytest.mark.parametrize("n", range(1, 9))
+@pytest.mark.parametrize("d", [37, 1000])
+def test_every_stream_count(sampler, n, d, dtype):
+    assert_accurate(mhc.pre, *sampler.pre_inputs(19, n, d, dtype))
+    assert_accurate(mhc.post, *sampler.post_inputs(19, n, d, dtype))
+
+
+@given(
+    tokens=st.integers(1, 600),
+    n=st.integers(1, 8),
+    d=st.integers(1, 300) | st.sampled_from([1024, 1096]),
+    dtype=st.sampled_from([BF16, FP16, FP32]),
+    sinkhorn_iters=st.integers(1, 100),
+    eps=st.sampled_from([0.0, 1e-6, 1e-2]),
+    norm_eps=st.sampled_from([1e-6, 0.5]),
+    post_mult=st.sampled_from([2.0, -0.5]),
+)
+def test_any_shape_and_settings(device, tokens, n, d, dtype, **settings):
+    assert_accurate(mhc.pre, *Sampler(device).pre_inputs(tokens, n, d, dtype), **settings)
+
+
+def test_small_weights_do_not_underflow_beside_fp16(sampler):
+    x, fn, scale, base = sampler.pre_inputs(513, 4, 1024, FP16)
+    assert_accurate(mhc.pre, x, fn * 1e-6, scale * 1e6, base)
+
+
+def test_float64_on_the_cpu():
+    sampler = Sampler("cpu")
+    for name in ("pre", "post"):
+        inputs = in_float64(getattr(sampler, f"{name}_inputs")(5, 3, 40, FP32))
+        results, truths = getattr(mhc, name)(*inputs), getattr(_plain, name)(*inputs)
+        assert_close(results, truths, rtol=1e-12, atol=1e-12)
+
+
+def test_comb_is_applied_transposed(device):
+    x = torch.tensor([1.0, 2, 3, 4], device=device).reshape(1, 4, 1).expand(1, 4, 64)
+    comb = torch.eye(4, device=device).roll(1, dims=1)[None]  # comb[i, i + 1] = 1
+    x_new = mhc.post(x.new_zeros(1, 64), x, x.new_ones(1, 4), comb)
+    assert x_new[0].T.tolist() == [[4, 1, 2, 3]] * 64
+
+
+def test_coefficients_never_pass_through_bf16(device):
+    base = torch.zeros(24)
+    base[4:8] = 2**-8
+    _, post, _ = pre_of_logits(device, base)
+    assert_close(post, torch.full_like(post, 1.001953), rtol=0, atol=1e-6)
+
+
+def test_each_epsilon_has_its_own_purpose(device):
+    x = torch.full((3, 4, 4096), 2**-10, device=device)
+    fn = torch.full((24, 16384), 1 / 16384, device=device)
+    y, _, _ = mhc.pre(x, fn, x.new_ones(3), x.new_zeros(24), norm_eps=1e-5)
+    assert_close(256 * y, torch.full_like(y, 0.5732), rtol=0, atol=1e-4)
+
+
+def test_sinkhorn_survives_empty_columns(device):
+    logits = torch.full((4, 4), -100.0)
+    logits[:, 0] = 100
+    _, _, comb = pre_of_logits(device, torch.cat([torch.zeros(8), logits.flatten()]))
+    assert_close(comb, torch.full_like(comb, 0.25), rtol=0, atol=5e-5)
+
+
+def test_sinkhorn_stops_before_it_converges(device):
+    logits = torch.full((4, 4), 30.0).triu()
+    _, _, comb = pre_of_logits(device, torch.cat([torch.zeros(8), logits.flatten()]))
+    sums = comb.new_tensor([1.0627, 1.0193, 0.9782, 0.9398]).expand(len(comb), 4)
+    assert_close(comb.sum(-1), sums, rtol=0, atol=1e-4)
