@@ -1,5 +1,6 @@
 """Loads the compiled operators."""
 
+import re
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,15 +14,25 @@ torch.ops.load_library(_PATH)
 ops: Any = torch.ops.hyperfuse
 
 
+def call(operator: Any, *arguments: object) -> Any:
+    """Recent versions of PyTorch turn the core's std::invalid_argument into a RuntimeError."""
+    try:
+        return operator(*arguments)
+    except RuntimeError as error:
+        if re.match(r"\w+: expected .*, got ", str(error)):
+            raise ValueError(str(error)) from None
+        raise
+
+
 def built_backends() -> list[str]:
     return str(ops.built_backends()).split()
 
 
 def active_backend(device: torch.device) -> str:
     if device.type == "cpu":
-        return str(ops.active_backend(None))
+        return str(call(ops.active_backend, None))
     index = torch.cuda.current_device() if device.index is None else device.index
-    return str(ops.active_backend(index))
+    return str(call(ops.active_backend, index))
 
 
 def default_device() -> torch.device:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 class Sampler:
     def __init__(self, device: torch.device | str, seed: int = 0) -> None:
-        self.device = device
+        self.device = torch.device(device)
         self._generator = torch.Generator(device).manual_seed(seed)
 
     def normal(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from hyperfuse import _library
+from hyperfuse._library import call, ops, refuse_backward
 
 __all__ = ["attention"]
 
@@ -27,8 +27,16 @@ def attention(
     """
     if isinstance(scale, Tensor):  # PyTorch would read its value, and so wait for the GPU.
         raise ValueError("scale: expected a float or None, got a tensor")
-    out: Tensor = _library.ops.hstu_attention.default(
-        _autocast(q), _autocast(k), _autocast(v), seq_offsets, max_seq_len, alpha, scale, causal
+    out: Tensor = call(
+        ops.hstu_attention.default,
+        _autocast(q),
+        _autocast(k),
+        _autocast(v),
+        seq_offsets,
+        max_seq_len,
+        alpha,
+        scale,
+        causal,
     )
     return out
 
@@ -47,4 +55,4 @@ def _attention_shapes(_q: Tensor, _k: Tensor, v: Tensor, *_: object) -> Tensor:
     return v.new_empty(v.shape)
 
 
-_library.refuse_backward("hyperfuse::hstu_attention", "hstu.attention")
+refuse_backward("hyperfuse::hstu_attention", "hstu.attention")

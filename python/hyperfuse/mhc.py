@@ -6,7 +6,7 @@ Below, `...` is any number of leading dimensions, and `M = (2 + n) n`.
 import torch
 from torch import Tensor
 
-from hyperfuse import _library
+from hyperfuse._library import call, ops, refuse_backward
 
 __all__ = ["post", "pre"]
 
@@ -27,8 +27,8 @@ def pre(
     Takes `x [..., n, d]`, `fn [M, n d]`, `scale [3]` and `base [M]`. Returns `y [..., d]` in the
     type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32.
     """
-    results: tuple[Tensor, Tensor, Tensor] = _library.ops.mhc_pre.default(
-        x, fn, scale, base, sinkhorn_iters, eps, norm_eps, post_mult
+    results: tuple[Tensor, Tensor, Tensor] = call(
+        ops.mhc_pre.default, x, fn, scale, base, sinkhorn_iters, eps, norm_eps, post_mult
     )
     return results
 
@@ -41,7 +41,7 @@ def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     # Autocast gives a sublayer's output its own type, whatever the streams have.
     if h.dtype != x.dtype and h.is_floating_point() and torch.is_autocast_enabled(x.device.type):
         h = h.to(x.dtype)
-    x_new: Tensor = _library.ops.mhc_post.default(h, x, post, comb)
+    x_new: Tensor = call(ops.mhc_post.default, h, x, post, comb)
     return x_new
 
 
@@ -63,5 +63,5 @@ def _post_shapes(_h: Tensor, x: Tensor, *_: object) -> Tensor:
     return x.new_empty(x.shape)
 
 
-_library.refuse_backward("hyperfuse::mhc_pre", "mhc.pre")
-_library.refuse_backward("hyperfuse::mhc_post", "mhc.post")
+refuse_backward("hyperfuse::mhc_pre", "mhc.pre")
+refuse_backward("hyperfuse::mhc_post", "mhc.post")

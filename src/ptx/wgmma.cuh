@@ -42,6 +42,8 @@ HF_DEVICE void wgmma_wait() {
 HF_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
 HF_DEVICE void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
+HF_DEVICE void pin(std::uint64_t& value) { asm volatile("" : "+l"(value)::"memory"); }
+
 template <class T, int kCount>
 HF_DEVICE void pin(T (&values)[kCount]) {
   HF_UNROLL

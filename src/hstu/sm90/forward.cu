@@ -256,8 +256,9 @@ class Consumer {
   // scores = q k^T
   HF_DEVICE void start_scores(int slot) {
     const std::uint64_t keys = shared_.slots[slot].descriptor();
-    const std::uint64_t queries =
-        shared_.queries[queries_.slot].descriptor(warpgroup() * kWarpgroupRows);
+    std::uint64_t queries = shared_.queries[queries_.slot].descriptor(warpgroup() * kWarpgroupRows);
+    // Or each step's descriptor would be hoisted out of the main loop, into registers of its own.
+    if constexpr (!C::kQueriesInRegisters) ptx::pin(queries);
     ptx::wgmma_fence();
     HF_UNROLL
     for (int step = 0; step < kScoreSteps; ++step) {

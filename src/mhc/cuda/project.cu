@@ -67,7 +67,7 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
     float dots[1][4] = {};
     float squares = 0;
     // As many loads in flight as there are registers for.
-    constexpr int kBatch = kAligned ? 16 / sizeof(T) : 1;
+    constexpr int kBatch = !kAligned ? 1 : std::is_same_v<T, gpu::bf16> ? 8 : 4;
     HF_UNROLL
     for (int first = 0; first < kMaxSliceChunks; first += kBatch) {
       if (first * kChunkColumns >= slicing.slice_columns) break;
