@@ -27,10 +27,12 @@ CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_co
 
   // A tile's two row coordinates add up to its row plus `tile_rows`, so the base is that far back.
   const auto base = reinterpret_cast<std::uintptr_t>(tensor.data) - tile_rows * row_bytes;
-  const std::array sizes{cuuint64_t(tensor.width), cuuint64_t(tile_rows),
-                         cuuint64_t(tensor.rows + 1), cuuint64_t(tensor.heads)};
+  const std::array sizes{static_cast<cuuint64_t>(tensor.width), static_cast<cuuint64_t>(tile_rows),
+                         static_cast<cuuint64_t>(tensor.rows + 1),
+                         static_cast<cuuint64_t>(tensor.heads)};
   const std::array strides{row_bytes, row_bytes, tensor.head_stride * kBytes};
-  const std::array box{cuuint32_t(tile_columns), cuuint32_t(tile_rows), 1U, 1U};
+  const std::array box{static_cast<cuuint32_t>(tile_columns), static_cast<cuuint32_t>(tile_rows),
+                       1U, 1U};
   const std::array steps{1U, 1U, 1U, 1U};
   const CUtensorMapSwizzle swizzle =
       tile_columns * kBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;

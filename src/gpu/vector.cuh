@@ -96,17 +96,27 @@ HF_DEVICE Vector<T, kCount> load(const T* address) {
   return *reinterpret_cast<const Vector<T, kCount>*>(address);
 }
 
-// To global memory.
+// To global memory. Written out because the compiler may split the store of a struct, and turns a
+// condition into a branch around all the arithmetic that feeds it.
 template <int kCount, class T>
-HF_DEVICE void store(T* address, const Vector<T, kCount>& vector) {
+HF_DEVICE void store_if(bool condition, T* address, const Vector<T, kCount>& vector) {
   if constexpr (sizeof(vector) == sizeof(uint4)) {
-    // The compiler sometimes splits the store of a struct.
     const auto& words = vector.words;
-    asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words[0]),
-                 "r"(words[1]), "r"(words[2]), "r"(words[3]));
-  } else {
+    asm volatile(
+        "{\n"
+        ".reg .pred wanted;\n"
+        "setp.ne.b32 wanted, %0, 0;\n"
+        "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};\n"
+        "}" ::"r"(static_cast<int>(condition)),
+        "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+  } else if (condition) {
     *reinterpret_cast<Vector<T, kCount>*>(address) = vector;
   }
+}
+
+template <int kCount, class T>
+HF_DEVICE void store(T* address, const Vector<T, kCount>& vector) {
+  store_if(true, address, vector);
 }
 
 // Fills an array by loads of `kRun` floats.

@@ -95,8 +95,7 @@ Plan make_plan(const AttentionArgs& args, Workspace& workspace) {
   if constexpr (kCudaBuilt) {
     if (backend != Backend::reference) {
       plan.schedule = reserve_schedule(
-          plan.problem,
-          backend == Backend::sm90 ? sm90::queries_per_tile(plan.problem) : cuda::kQueriesPerTile,
+          plan.problem, backend == Backend::sm90 ? sm90::kQueriesPerTile : cuda::kQueriesPerTile,
           workspace);
     }
   }

@@ -16,8 +16,8 @@ void forward(const Attention& problem, const Schedule& schedule, void* stream);
 }  // namespace cuda
 
 namespace sm90 {
+inline constexpr int kQueriesPerTile = 128;
 // For 16-bit types, and q, k and v whose rows are whole 16-byte units, aligned.
-int queries_per_tile(const Attention& problem);
 void forward(const Attention& problem, const Schedule& schedule, void* stream);
 }  // namespace sm90
 

@@ -53,7 +53,7 @@ struct Attention {
 
 // Calls body<kSize>() with the least of the four head sizes that holds both of the call's.
 template <int kSize = 32, class Body>
-auto with_padded_size(const Attention& problem, Body body) {
+void with_padded_size(const Attention& problem, Body body) {
   if constexpr (kSize < kMaxHeadSize) {
     if (problem.qk_size > kSize || problem.v_size > kSize) {
       return with_padded_size<2 * kSize>(problem, body);

@@ -25,6 +25,12 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
+  // One arrival, once all lanes have come this far.
+  HF_DEVICE void arrive_for_warp() {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0) arrive();
+  }
+
   HF_DEVICE void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
@@ -90,19 +96,43 @@ HF_DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
-// Stores into the shared memory of the cluster's block `rank`, and counts the 16 bytes on its
-// barrier. `target` and `barrier` are the corresponding objects in this block.
-HF_DEVICE void send(int rank, float4* target, float4 value, Barrier& barrier) {
-  asm volatile(
-      "{\n"
-      ".reg .b32 target, barrier;\n"
-      "mapa.shared::cluster.u32 target, %0, %2;\n"
-      "mapa.shared::cluster.u32 barrier, %1, %2;\n"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32"
-      " [target], {%3, %4, %5, %6}, [barrier];\n"
-      "}" ::"r"(shared_address(target)),
-      "r"(barrier.address()), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
-      : "memory");
+HF_DEVICE int rank_in_cluster() {
+  int rank;
+  asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
+  return rank;
+}
+
+HF_DEVICE int cluster_index() {
+  int index;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+// The address, in the cluster's block `rank`, of what is at `address` in this block.
+HF_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
+// Stores a float, float2 or float4 into the shared memory of the cluster's block `rank`, and counts
+// the bytes on its barrier. `target` and `barrier` are the corresponding objects in this block.
+template <class Value>
+HF_DEVICE void send(int rank, float* target, Value value, Barrier& barrier) {
+  const std::uint32_t to = in_block(rank, shared_address(target));
+  const std::uint32_t counter = in_block(rank, barrier.address());
+#define HF_SEND(type, operands, ...)                                              \
+  asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type \
+               " [%0], " operands ", [%1];" ::"r"(to),                            \
+               "r"(counter), __VA_ARGS__                                          \
+               : "memory")
+  if constexpr (sizeof(Value) == sizeof(float4)) {
+    HF_SEND("v4.f32", "{%2, %3, %4, %5}", "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w));
+  } else if constexpr (sizeof(Value) == sizeof(float2)) {
+    HF_SEND("v2.f32", "{%2, %3}", "f"(value.x), "f"(value.y));
+  } else {
+    HF_SEND("f32", "%2", "f"(value));
+  }
+#undef HF_SEND
 }
 
 // True in one lane of a converged warp. Unlike a test of the lane, it lets the compiler issue the

@@ -85,6 +85,7 @@ def test_views_of_one_projection(sampler):
     assert_same_bits(attend(*parts, [0, 170, 300]), attend(*copies, [0, 170, 300]))
 
 
+@pytest.mark.large
 def test_views_of_one_projection_are_not_copied(gpu):
     q, k, v = split_projection(Sampler(gpu), 4096)
     before = torch.cuda.memory_allocated()

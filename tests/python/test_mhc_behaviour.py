@@ -24,9 +24,9 @@ def test_the_same_bits_on_every_run(sampler, tokens):
 @each_dtype
 @pytest.mark.parametrize("d", [1000, 4096, 5120])
 def test_a_token_does_not_depend_on_its_batch(sampler, d, dtype):
-    x, *weights = sampler.pre_inputs(600, 4, d, dtype)
+    x, *weights = sampler.pre_inputs(1700 if sampler.device.type == "cuda" else 60, 4, d, dtype)
     whole = mhc.pre(x, *weights)
-    for rows in (slice(0, 1), slice(3, 20), slice(45, 600)):
+    for rows in (slice(0, 1), slice(3, 20), slice(45, None)):
         assert_same_bits(mhc.pre(x[rows], *weights), rows_of(whole, rows))
 
 
@@ -40,11 +40,11 @@ def test_both_gpu_back_ends_give_the_same_bits(hopper, monkeypatch):
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("d", [100, 1000])
 def test_a_bad_token_reaches_no_other(sampler, d, poison):
-    x, *weights = sampler.pre_inputs(1203, 4, d, BF16)
-    h = sampler.normal(1203, d, dtype=BF16)
+    x, *weights = sampler.pre_inputs(1803, 4, d, BF16)
+    h = sampler.normal(1803, d, dtype=BF16)
     clean = mhc.pre(x, *weights)
     clean_streams = mhc.post(h, x, *clean[1:])
-    bad = torch.arange(1203, device=x.device) % 7 == 0
+    bad = torch.arange(1803, device=x.device) % 7 == 0
     x[bad] = h[bad] = poison
     results = mhc.pre(x, *weights)
     assert_same_bits(rows_of(results, ~bad), rows_of(clean, ~bad))
@@ -56,7 +56,9 @@ def test_a_bad_token_reaches_no_other(sampler, d, poison):
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 @pytest.mark.parametrize("name", ["pre", "post"])
 def test_any_layout(sampler, name, dtype, layout):
-    inputs = getattr(sampler, f"{name}_inputs")(520, 4, 1024, dtype)
+    inputs = getattr(sampler, f"{name}_inputs")(
+        400, 4, 4096 if sampler.device.type == "cuda" else 64, dtype
+    )
     operator = getattr(mhc, name)
     assert_same_bits(operator(*map(layout, inputs)), operator(*inputs))
 

@@ -13,8 +13,8 @@ from hyperfuse._samples import Sampler, in_float64
 
 def pre_of_logits(device, base, **settings):
     """With `fn` = 0 the logits are `base`. Enough tokens for every back end's own kernel."""
-    x = torch.ones(513, 4, 1024, dtype=BF16, device=device)
-    fn = torch.zeros(24, 4096, device=device)
+    x = torch.ones(513, 4, 4096, dtype=BF16, device=device)
+    fn = torch.zeros(24, 16384, device=device)
     return mhc.pre(x, fn, torch.ones(3, device=device), base.to(device), **settings)
 
 
@@ -66,7 +66,7 @@ def test_any_shape_and_settings(device, tokens, n, d, dtype, **settings):
 
 
 def test_small_weights_do_not_underflow_beside_fp16(sampler):
-    x, fn, scale, base = sampler.pre_inputs(513, 4, 1024, FP16)
+    x, fn, scale, base = sampler.pre_inputs(400, 4, 4096, FP16)
     assert_accurate(mhc.pre, x, fn * 1e-6, scale * 1e6, base)
 
 

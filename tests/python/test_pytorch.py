@@ -20,7 +20,7 @@ def block(x, fn, scale, base, offsets, max_seq_len):
 
 
 def block_inputs(sampler, tokens, dtype=BF16):
-    d = 1024 if sampler.device.type == "cuda" else 128
+    d = 4096 if sampler.device.type == "cuda" else 128
     offsets = torch.tensor([0, tokens // 3, tokens], device=sampler.device)
     return [*sampler.pre_inputs(tokens, 4, d, dtype), offsets, tokens]
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 
 import torch
@@ -54,18 +55,17 @@ def liger_post() -> Contender:
 def cudnn_attention(length: int) -> Contender:
     """Softmax attention of the same shape: another formula, but the same products."""
 
+    attend = partial(scaled_dot_product_attention, is_causal=True)
+
     def batched(rows: Tensor) -> Tensor:
-        return rows.unflatten(0, (-1, length)).transpose(1, 2)
+        return torch.unflatten(rows, 0, (-1, length)).transpose(1, 2)
 
     def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
-            return scaled_dot_product_attention(q, k, v, is_causal=True)
+            return attend(q, k, v)
 
     def exact(*inputs: Tensor) -> Tensor:
-        sequences = zip(*map(batched, inputs[:3]), strict=True)
-        return torch.stack(
-            [scaled_dot_product_attention(*qkv, is_causal=True) for qkv in sequences]
-        )
+        return torch.stack(list(map(attend, *map(batched, inputs[:3]))))
 
     return Contender(run, prepare=lambda *inputs: tuple(map(batched, inputs[:3])), exact=exact)
 

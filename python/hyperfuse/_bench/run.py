@@ -37,18 +37,16 @@ def run_bench(
     record = report.new_record(device, copy_rate(device))
     path = path or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
     try:
-        file = path.open("x", encoding="utf-8")
+        path.touch(exist_ok=False)
     except OSError as error:
         raise ValueError(f"--json: expected a new file, got {path} ({error.strerror})") from error
 
-    with file:
-        try:
-            for number, case in enumerate(cases, 1):
-                print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
-                measurements = measure_case(case, device, ["hyperfuse", *dict.fromkeys(peers)])
-                record["cases"].append(report.case_record(case, measurements))
-        finally:  # An interrupted run keeps what it has.
-            json.dump(record, file, indent=1)
-            print(report.table(record))
-            print(f"Saved {path}")
+    for number, case in enumerate(cases, 1):
+        print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
+        measurements = measure_case(case, device, ["hyperfuse", *dict.fromkeys(peers)])
+        record["cases"].append(report.case_record(case, measurements))
+        # After every case, so that an interrupted run keeps what it has.
+        path.write_text(json.dumps(record, indent=1), encoding="utf-8")
+    print(report.table(record))
+    print(f"Saved {path}")
     return all(case["measurements"][0]["status"] == "ok" for case in record["cases"])

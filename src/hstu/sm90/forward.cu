@@ -15,6 +15,12 @@
 namespace hyperfuse::hstu::sm90 {
 namespace {
 
+constexpr int kConsumers = kQueriesPerTile / kWarpgroupRows;
+constexpr int kConsumerWarps = 4 * kConsumers;
+constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
+constexpr int kConsumerRegisters = 240;
+constexpr int kProducerRegisters = 24;
+
 struct alignas(kAlignment) Item {
   int first_row, length, first_query, head;
   Range keys;  // Empty when the schedule is used up.
@@ -27,20 +33,13 @@ struct Config {
   using T = Element;
   static constexpr int kSize = kHeadSize;
   static constexpr TileShape kShape = tile_shape(kSize);
-  static constexpr int kConsumers = kShape.consumers;
-  static constexpr int kConsumerWarps = 4 * kConsumers;
-  static constexpr int kQueries = kConsumers * kWarpgroupRows;
   static constexpr int kKeys = kShape.keys;
   static constexpr int kSlots = kShape.key_value_slots;
   static constexpr int kQuerySlots = kShape.query_slots;
   static constexpr int kOutColumns = kShape.out_columns;
   static constexpr bool kQueriesInRegisters = kShape.queries_in_registers;
-  static constexpr bool kTakeTurns = kShape.take_turns;
-  static constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-  static constexpr int kConsumerRegisters = kConsumers == 2 ? 240 : 160;
-  static constexpr int kProducerRegisters = kConsumers == 2 ? 24 : 32;
 
-  using Queries = Tile<kQueries, kSize>;
+  using Queries = Tile<kQueriesPerTile, kSize>;
   using KeysOrValues = Tile<kKeys, kSize>;
   using OutRows = Tile<kWarpRows, kOutColumns>;
 };
@@ -49,7 +48,7 @@ template <class C>
 struct Shared {
   typename C::Queries queries[C::kQuerySlots];
   typename C::KeysOrValues slots[C::kSlots];
-  typename C::OutRows out[C::kConsumerWarps];
+  typename C::OutRows out[kConsumerWarps];
   Item items[C::kQuerySlots];  // Each travels with its queries.
   ptx::Barrier queries_loaded[C::kQuerySlots], queries_free[C::kQuerySlots];
   ptx::Barrier slot_loaded[C::kSlots], slot_free[C::kSlots];
@@ -102,7 +101,7 @@ class Producer {
 
   HF_DEVICE Item look_up(int number) const {
     const QueryTile tile = params_.schedule.tiles[number / params_.heads];
-    const Range queries{tile.first_query, tile.first_query + C::kQueries};
+    const Range queries{tile.first_query, tile.first_query + kQueriesPerTile};
     return {tile.first_row, tile.length, tile.first_query, number % params_.heads,
             params_.modifier.visibility.visible_key_range(queries, tile.length)};
   }
@@ -144,7 +143,6 @@ class Consumer {
 
   HF_DEVICE void run() {
     if (!begin_item()) return;
-    if (warpgroup() == C::kConsumers - 1) pass_turn();
     const int first_keys = await_slot();
     start_scores(first_keys);
     ptx::wgmma_wait<0>();
@@ -159,7 +157,7 @@ class Consumer {
     while (true) {
       ptx::wgmma_wait<0>();
       ptx::pin(out_);
-      if (values >= 0) release(shared_.slot_free[values]);
+      if (values >= 0) shared_.slot_free[values].arrive_for_warp();
       round_weights();
       if (item_ended) write_out(place);
       const bool accumulate = values >= 0 && !item_ended;
@@ -168,20 +166,16 @@ class Consumer {
       key_ += C::kKeys;
       item_ended = key_ >= item_.keys.end;
       if (item_ended && !begin_item()) {
-        await_turn();
         start_values(await_slot(), accumulate);
-        if (warpgroup() != C::kConsumers - 1) pass_turn();
         ptx::wgmma_wait<0>();
         write_out(place);
         break;
       }
 
       const int keys = await_slot();
-      await_turn();
       start_scores(keys);
       values = await_slot();
       start_values(values, accumulate);
-      pass_turn();
       ptx::wgmma_wait<1>();
       activate_scores(keys);
     }
@@ -203,24 +197,8 @@ class Consumer {
     return {item_.first_row + first_query(), item_.length - first_query(), item_.head};
   }
 
-  // The warpgroups issue their products in turn, so that one's SiLU meets another's products.
-  HF_DEVICE void await_turn() const {
-    if constexpr (C::kTakeTurns) ptx::named_wait(1 + warpgroup(), 2 * kWarpgroupThreads);
-  }
-
-  HF_DEVICE void pass_turn() const {
-    if constexpr (C::kTakeTurns) {
-      ptx::named_arrive(1 + (warpgroup() + 1) % C::kConsumers, 2 * kWarpgroupThreads);
-    }
-  }
-
-  static HF_DEVICE void release(ptx::Barrier& free) {
-    __syncwarp();
-    if (gpu::lane_index() == 0) free.arrive();
-  }
-
   HF_DEVICE void release_queries() {
-    release(shared_.queries_free[queries_.slot]);
+    shared_.queries_free[queries_.slot].arrive_for_warp();
     queries_.advance();
   }
 
@@ -275,7 +253,7 @@ class Consumer {
 
   HF_DEVICE void activate_scores(int slot) {
     ptx::pin(scores_);
-    release(shared_.slot_free[slot]);
+    shared_.slot_free[slot].arrive_for_warp();
     if constexpr (!C::kQueriesInRegisters) {
       if (key_ + C::kKeys >= item_.keys.end) release_queries();
     }
@@ -346,28 +324,28 @@ class Consumer {
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kThreads, 1)
+__global__ void __launch_bounds__(kThreads, 1)
     forward_kernel(const __grid_constant__ Params<typename C::T> params) {
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = gpu::warp_index();
   if (warp == 0 && ptx::elect_one()) {
     ptx::init_all(shared.queries_loaded, 1);
-    ptx::init_all(shared.queries_free, C::kConsumerWarps);
+    ptx::init_all(shared.queries_free, kConsumerWarps);
     ptx::init_all(shared.slot_loaded, 1);
-    ptx::init_all(shared.slot_free, C::kConsumerWarps);
+    ptx::init_all(shared.slot_free, kConsumerWarps);
     for (const CUtensorMap* map : {&params.q, &params.k, &params.v, &params.out})
       ptx::prefetch_map(*map);
   }
   ptx::fence_barrier_init();
   __syncthreads();
   gpu::await_previous_kernel();
-  if (warp < C::kConsumerWarps) {
-    ptx::grow_registers<C::kConsumerRegisters>();
+  if (warp < kConsumerWarps) {
+    ptx::grow_registers<kConsumerRegisters>();
     Consumer<C>(params, shared, warp).run();
   } else {
-    ptx::shrink_registers<C::kProducerRegisters>();
-    if (warp == C::kConsumerWarps && ptx::elect_one()) Producer<C>(params, shared).run();
+    ptx::shrink_registers<kProducerRegisters>();
+    if (warp == kConsumerWarps && ptx::elect_one()) Producer<C>(params, shared).run();
   }
 }
 
@@ -390,16 +368,12 @@ void launch_forward(const Attention& problem, const Schedule& schedule, void* st
       .heads = problem.heads};
   gpu::Launch{.blocks = std::clamp(schedule.capacity * problem.heads, 1,
                                    gpu::current_device_info().multiprocessors),
-              .threads = C::kThreads,
+              .threads = kThreads,
               .stream = stream,
               .shared_bytes = sizeof(Shared<C>)}(forward_kernel<C>, params);
 }
 
 }  // namespace
-
-int queries_per_tile(const Attention& problem) {
-  return with_padded_size(problem, [&]<int kSize>() { return Config<gpu::bf16, kSize>::kQueries; });
-}
 
 void forward(const Attention& problem, const Schedule& schedule, void* stream) {
   with_padded_size(problem, [&]<int kSize>() {

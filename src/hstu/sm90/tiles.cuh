@@ -16,32 +16,17 @@ inline constexpr int kWarpRows = 16;
 inline constexpr int kProductDepth = 16;  // The values that one wgmma sums over.
 
 struct TileShape {
-  int consumers;  // Warpgroups, of 64 queries each.
   int keys;
   int key_value_slots;
   int query_slots;
   int out_columns;  // Staged for the copy engine at a time.
   bool queries_in_registers;
-  bool take_turns;
 };
 
-#ifndef HF_S32
-#define HF_S32 2, 128, 8, 2, 32, true, true
-#endif
-#ifndef HF_S64
-#define HF_S64 2, 128, 8, 2, 64, true, true
-#endif
-#ifndef HF_S128
-#define HF_S128 2, 128, 5, 1, 128, true, true
-#endif
-#ifndef HF_S256
-#define HF_S256 2, 64, 4, 1, 128, false, true
-#endif
 constexpr TileShape tile_shape(int head_size) {
-  if (head_size == 32) return {HF_S32};
-  if (head_size == 64) return {HF_S64};
-  if (head_size == 128) return {HF_S128};
-  return {HF_S256};
+  if (head_size <= 64) return {128, 8, 2, head_size, true};
+  if (head_size == 128) return {128, 5, 1, 128, true};
+  return {64, 4, 1, 128, false};
 }
 
 // 16-bit values in *panels* of at most 64 columns, each swizzled as the copy engine writes it.

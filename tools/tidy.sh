@@ -1,0 +1,16 @@
+#!/bin/sh
+# clang-tidy on every C++ and CUDA file that is built. Usage: tidy.sh <build folder> <jobs>
+set -eu
+build=$1
+jobs=$2
+
+sed -n "s|^ *\"file\": \"$PWD/\(.*\.cpp\)\".*|\1|p" "$build/compile_commands.json" |
+  grep -E '^(bindings|src|tests)/' | xargs -P "$jobs" -n 1 clang-tidy --quiet -p "$build"
+
+grep -q '\.cu"' "$build/compile_commands.json" || exit 0
+# nvcc's flags mean nothing to clang, so CUDA files get their own.
+toolkit=$(dirname "$(sed -n 's/^CUDAToolkit_BIN_DIR:PATH=//p' "$build/CMakeCache.txt")")
+find src -name '*.cu' | xargs -P "$jobs" -I {} clang-tidy --quiet {} -- \
+  -x cuda --cuda-path="$toolkit" --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
+  -Wno-unknown-cuda-version -std=c++20 -Iinclude -Isrc -isystem "$toolkit/include/cccl" \
+  -DHYPERFUSE_CUDA=1
