@@ -5,6 +5,7 @@
 // in *chunks*. A group's 2 n slices are added in order, and then the groups in order.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "core/portable.hpp"
@@ -30,9 +31,9 @@ struct Slicing {
   int slice_columns;  // Whole chunks. The last group's slices may end early or be empty.
 
   explicit constexpr Slicing(std::int64_t width) {
-    std::int64_t wanted = ceil_div(width, kMaxGroupColumns);
-    // On Hopper a group is a block of a cluster, and only one cluster of 9 to 16 fits in each
-    // part of the chip. It might as well be the largest.
+    // On Hopper a group is a block of a cluster, which needs at least two. Only one cluster of 9 to
+    // 16 fits in each part of the chip, so it might as well be the largest.
+    std::int64_t wanted = std::max<std::int64_t>(ceil_div(width, kMaxGroupColumns), 2);
     if (wanted > 8 && wanted < 16) wanted = 16;
     slice_columns = static_cast<int>(round_up(ceil_div(width, 2 * wanted), kChunkColumns));
     groups = static_cast<int>(ceil_div(width, 2 * slice_columns));

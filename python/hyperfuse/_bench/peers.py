@@ -52,9 +52,13 @@ def liger_post() -> Contender:
     )
 
 
+def _milliseconds(call: Callable[[], object]) -> float:
+    """A quick look, to choose between a peer's ways of being called."""
+    return float(import_module("triton.testing").do_bench(call))
+
+
 def cudnn_attention(length: int) -> Contender:
     """Softmax attention of the same shape: another formula, but the same products."""
-
     attend = partial(scaled_dot_product_attention, is_causal=True)
 
     def batched(rows: Tensor) -> Tensor:
@@ -64,16 +68,20 @@ def cudnn_attention(length: int) -> Contender:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return attend(q, k, v)
 
+    def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+        views = tuple(map(batched, inputs[:3]))
+        layouts = (views, tuple(view.contiguous() for view in views))
+        return min(layouts, key=lambda layout: _milliseconds(partial(run, *layout)))
+
     def exact(*inputs: Tensor) -> Tensor:
         return torch.stack(list(map(attend, *map(batched, inputs[:3]))))
 
-    return Contender(run, prepare=lambda *inputs: tuple(map(batched, inputs[:3])), exact=exact)
+    return Contender(run, prepare, exact)
 
 
 def meta_attention(max_seq_len: int, alpha: float) -> Contender:
     """Meta's Triton kernel, with whichever of its two switches make it fastest on these inputs."""
     meta = import_module("generative_recommenders.ops.triton.triton_hstu_attention")
-    do_bench = import_module("triton.testing").do_bench
     switches: dict[str, bool] = {}
 
     def run(*inputs: Tensor, **trial: bool) -> Tensor:
@@ -81,15 +89,16 @@ def meta_attention(max_seq_len: int, alpha: float) -> Contender:
         return out
 
     def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
-        if not switches:
-            timed = []
-            for tma in (False, True):
-                meta._hstu_attn_fwd.cache.clear()  # Its tuning is not keyed by the switches.
-                for sort in (True, False):
-                    trial = {"sort_by_length": sort, "enable_tma": tma}
-                    timed.append((do_bench(lambda trial=trial: run(*inputs, **trial)), trial))
-            switches.update(min(timed, key=lambda entry: entry[0])[1])
-            meta._hstu_attn_fwd.cache.clear()
+        if switches:
+            return inputs
+        trials = []
+        for tma in (False, True):
+            tuning = meta._hstu_attn_fwd.cache = {}  # It is not keyed by the switches.
+            for sort in (True, False):
+                trial = {"sort_by_length": sort, "enable_tma": tma}
+                trials.append((_milliseconds(partial(run, *inputs, **trial)), trial, tuning))
+        _, best, meta._hstu_attn_fwd.cache = min(trials, key=lambda entry: entry[0])
+        switches.update(best)
         return inputs
 
     return Contender(run, prepare)

@@ -44,7 +44,7 @@ template <class T>
 struct Block {
   const Params<T>& params;
   Shared<T>& shared;
-  int rank, cluster, tiles;
+  int rank, cluster;
   int first_column, columns;
 
   HF_DEVICE Block(const Params<T>& params, Shared<T>& shared)
@@ -52,8 +52,7 @@ struct Block {
         shared(shared),
         rank(ptx::rank_in_cluster()),
         cluster(ptx::cluster_index()),
-        tiles(ceil_div(ceil_div(static_cast<int>(params.tokens), kTokensPerTile) - cluster,
-                       params.clusters)),
+
         first_column(static_cast<int>(params.slicing.first_column(rank))),
         columns(
             min(static_cast<int>(params.width) - first_column, 2 * params.slicing.slice_columns)) {}
@@ -63,6 +62,8 @@ struct Block {
   }
 
   HF_DEVICE bool exists(int token) const { return token < static_cast<int>(params.tokens); }
+
+  HF_DEVICE bool has_tile(int tile) const { return exists(token(tile, 0)); }
 
   // The block that finishes `post` and `comb` for a place in a tile.
   HF_DEVICE int owner_of(int place) const { return place % params.slicing.groups; }

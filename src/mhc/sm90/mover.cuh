@@ -13,31 +13,30 @@ class Mover {
   HF_DEVICE Mover(const Block<T>& block, int mover) : block_(block), mover_(mover) {}
 
   HF_DEVICE void run() const {
-    const int tiles = block_.tiles;
     HF_NO_UNROLL
-    for (int tile = 0; tile < min(kStages, tiles); ++tile) load(tile, tile);
+    for (int tile = 0; tile < kStages && block_.has_tile(tile); ++tile) load(tile, tile);
     const Exchange<T> exchange(block_, mover_);
     ptx::RingCursor<kStages> arriving;
     ptx::RingCursor<kStages> leaving;
 
     // Tile i + 1 is projected, and tile i's sums cross the cluster, while tile i - 1 is collapsed.
     HF_NO_UNROLL
-    for (int tile = -1; tile <= tiles; ++tile) {
-      if (tile + 1 < tiles) {
+    for (int tile = -1; block_.has_tile(tile - 1); ++tile) {
+      if (block_.has_tile(tile + 1)) {
         block_.shared.loaded[arriving.slot][mover_].wait(arriving.lap);
         block_.shared.ready[(tile + 1) & 1].arrive_for_warp();
         arriving.advance();
       }
       float gate[kStreams];
       if (tile > 0) exchange.receive(tile - 1, gate);
-      if (tile == tiles) {
+      if (!block_.has_tile(tile)) {
         ptx::named_arrive(kSumsWritten, kThreads);
       } else if (tile >= 0) {
         exchange.send(tile);
       }
       if (tile > 0) {
         collapse(tile - 1, leaving.slot, gate);
-        if (tile - 1 + kStages < tiles) load(tile - 1 + kStages, leaving.slot);
+        if (block_.has_tile(tile - 1 + kStages)) load(tile - 1 + kStages, leaving.slot);
         leaving.advance();
       }
     }

@@ -30,7 +30,7 @@ HF_DEVICE void project_tiles(const Block<T>& block, int slice) {
 
   ptx::RingCursor<kStages> stage;
   HF_NO_UNROLL
-  for (int tile = 0; tile < block.tiles; ++tile, stage.advance()) {
+  for (int tile = 0; block.has_tile(tile); ++tile, stage.advance()) {
     const T* x = &block.shared.x[stage.slot][g][slice / 2 * kMaxGroupColumns + column];
     float dots[kRowTiles][4] = {};
     float squares = 0;
@@ -60,10 +60,10 @@ template <class T>
 HF_DEVICE void finish_owned_tokens(const Block<T>& block) {
   const int groups = block.params.slicing.groups;
   const int owned_places = ceil_div(kTokensPerTile - block.rank, groups);
-  for (int i = static_cast<int>(threadIdx.x); i < block.tiles * owned_places;
-       i += kProjectorThreads) {
+  if (owned_places <= 0) return;
+  for (int i = static_cast<int>(threadIdx.x);; i += kProjectorThreads) {
     const int token = block.token(i / owned_places, block.rank + i % owned_places * groups);
-    if (!block.exists(token)) continue;
+    if (!block.exists(token)) return;
     float sums[kSums];
     gpu::load_floats<4>(sums, block.params.sums + std::int64_t{token} * kSums);
     write_coefficients<kStreams>(block.params, token, sums);

@@ -90,10 +90,11 @@ int resident_clusters(int device, int groups) {
 
 }  // namespace
 
+// st.async is undefined in a cluster of one block.
 bool suits_step(const Extent& extent, int device) {
   const int groups = Slicing(extent.width).groups;
   return size_of(extent.dtype) == 2 && extent.streams == kStreams &&
-         extent.width % kLaneColumns == 0 && groups <= kMaxCluster &&
+         extent.width % kLaneColumns == 0 && groups >= 2 && groups <= kMaxCluster &&
          extent.tokens * extent.width >= kMinElements && extent.tokens <= INT32_MAX / 2 &&
          resident_clusters(device, groups) > 0;
 }
@@ -104,8 +105,8 @@ std::int64_t step_scratch_floats(const Extent& extent) {
 
 void step(const Step<>& step, float* scratch, void* stream) {
   const Slicing slicing(step.width);
-  const int clusters = std::min(resident_clusters(gpu::current_device(), slicing.groups),
-                                ceil_div(static_cast<int>(step.tokens), kTokensPerTile));
+  const int tiles = ceil_div(static_cast<int>(step.tokens), kTokensPerTile);
+  const int clusters = std::min(resident_clusters(gpu::current_device(), slicing.groups), tiles);
   gpu::with_16_bit_type(step.dtype, [&]<class T>() {
     launch_of(clusters, slicing.groups, stream)(
         step_kernel<T>, Params<T>{step.as<T, float, float>(), slicing, clusters, scratch});
