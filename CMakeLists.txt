@@ -38,15 +38,24 @@ target_compile_options(hyperfuse_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-W
 
 add_library(hyperfuse STATIC
   src/core/backend.cpp
+  src/core/call.cpp
   src/core/check.cpp
   src/core/gather.cpp
   src/core/workspace.cpp
   src/hstu/attention.cpp
   src/hstu/offsets.cpp
   src/hstu/reference.cpp
-  src/mhc/post.cpp
-  src/mhc/pre.cpp
-  src/mhc/reference.cpp)
+  src/mhc/arguments.cpp
+  src/mhc/plan_fan.cpp
+  src/mhc/plan_post.cpp
+  src/mhc/plan_sinkhorn.cpp
+  src/mhc/plan_step.cpp
+  src/mhc/reference/fan.cpp
+  src/mhc/reference/mix.cpp
+  src/mhc/reference/sinkhorn.cpp
+  src/mhc/reference/step.cpp
+  src/mhc/reference/step_backward.cpp
+  src/operators.cpp)
 add_library(hyperfuse::hyperfuse ALIAS hyperfuse)
 target_include_directories(hyperfuse PUBLIC include)
 target_compile_features(hyperfuse PUBLIC cxx_std_20)

@@ -1,13 +1,11 @@
-#include "hyperfuse/hstu.hpp"
-
-#include "call.hpp"
+#include "torch_call.hpp"
 
 namespace hyperfuse::binding {
 namespace {
 
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& seq_offsets,
                  std::int64_t max_seq_len, double alpha, std::optional<double> scale, bool causal) {
-  hstu::AttentionArgs args{.q = input("q", q),
+  const hstu::AttentionArgs args{.q = input("q", q),
                            .k = input("k", k),
                            .v = input("v", v),
                            .seq_offsets = input("seq_offsets", seq_offsets),
@@ -15,13 +13,10 @@ Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor
                            .alpha = alpha,
                            .scale = scale,
                            .causal = causal};
-  const CallContext context(args.q.device, hstu::workspace_bytes(args));
-  Tensor out = allocate(args.out, args.q.device, args.q.dtype, args.v.sizes);
-  hstu::attention(args, context.get());
-  return out;
+  return run(args, args.out);
 }
 
-void implement(torch::stable::detail::StableLibrary& library) {
+void implement(Library& library) {
   library.impl("hstu_attention", TORCH_BOX(&attention));
 }
 

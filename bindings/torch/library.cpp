@@ -1,7 +1,7 @@
 // The library's questions about itself.
 #include <string>
 
-#include "call.hpp"
+#include "torch_call.hpp"
 #include "hyperfuse/backend.hpp"
 
 namespace hyperfuse::binding {

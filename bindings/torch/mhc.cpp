@@ -1,61 +1,93 @@
-#include "hyperfuse/mhc.hpp"
-
-#include <tuple>
-
-#include "call.hpp"
-#include "core/layout.hpp"
+// The mHC operators that have no projection.
+#include "torch_call.hpp"
 
 namespace hyperfuse::binding {
 namespace {
 
-// Each asks for its workspace first: that checks the inputs whose sizes the outputs take.
+using TwoTensors = std::tuple<Tensor, Tensor>;
 
-std::tuple<Tensor, Tensor, Tensor> pre(const Tensor& x, const Tensor& fn, const Tensor& scale,
-                                       const Tensor& base, std::int64_t sinkhorn_iters, double eps,
-                                       double norm_eps, double post_mult) {
-  mhc::PreArgs args{.x = input("x", x),
-                    .fn = input("fn", fn),
-                    .scale = input("scale", scale),
-                    .base = input("base", base),
-                    .sinkhorn_iters = sinkhorn_iters,
-                    .eps = eps,
-                    .norm_eps = norm_eps,
-                    .post_mult = post_mult};
-  const Device device = args.x.device;
-  const CallContext context(device, mhc::workspace_bytes(args));
-  const Shape& sizes = args.x.sizes;
-  const std::int64_t n = sizes.end()[-2];
-  const DType real = mhc::coefficient_dtype(args.x.dtype);
-  std::tuple results{allocate(args.y, device, args.x.dtype, with_tail(sizes, 2, {sizes.back()})),
-                     allocate(args.post, device, real, with_tail(sizes, 2, {n})),
-                     allocate(args.comb, device, real, with_tail(sizes, 2, {n, n}))};
-  mhc::pre(args, context.get());
-  return results;
+mhc::PostArgs post_args(const Tensor& h, const Tensor& x, const Tensor& post, const Tensor& comb) {
+  return {input("h", h), input("x", x), input("post", post), input("comb", comb)};
 }
 
 Tensor post(const Tensor& h, const Tensor& x, const Tensor& post, const Tensor& comb) {
-  mhc::PostArgs args{.h = input("h", h),
-                     .x = input("x", x),
-                     .post = input("post", post),
-                     .comb = input("comb", comb)};
-  const CallContext context(args.x.device, mhc::workspace_bytes(args));
-  Tensor x_new = allocate(args.x_new, args.x.device, args.x.dtype, args.x.sizes);
-  mhc::post(args, context.get());
-  return x_new;
+  const mhc::PostArgs args = post_args(h, x, post, comb);
+  return run(args, args.x_new);
 }
 
-void implement(torch::stable::detail::StableLibrary& library) {
-  library.impl("mhc_pre", TORCH_BOX(&pre));
+std::tuple<Tensor, Tensor, Tensor, Tensor> post_backward(const Tensor& grad, const Tensor& h, const Tensor& x,
+                                                         const Tensor& post, const Tensor& comb) {
+  const mhc::PostBackwardArgs args{post_args(h, x, post, comb), input("grad_x_new", grad)};
+  return TorchCall(args).results(args.grad_h, args.grad_x, args.grad_post, args.grad_comb);
+}
+
+Tensor collapse(const Tensor& x, const Tensor& gate) {
+  const mhc::CollapseArgs args{input("x", x), input("gate", gate)};
+  return run(args, args.y);
+}
+
+TwoTensors collapse_backward(const Tensor& grad, const Tensor& x, const Tensor& gate) {
+  const mhc::CollapseBackwardArgs args{{input("x", x), input("gate", gate)}, input("grad_y", grad)};
+  return TorchCall(args).results(args.grad_x, args.grad_gate);
+}
+
+Tensor distribute(const Tensor& h, const Tensor& post) {
+  const mhc::DistributeArgs args{input("h", h), input("post", post)};
+  return run(args, args.out);
+}
+
+TwoTensors distribute_backward(const Tensor& grad, const Tensor& h, const Tensor& post) {
+  const mhc::DistributeBackwardArgs args{{input("h", h), input("post", post)}, input("grad_out", grad)};
+  return TorchCall(args).results(args.grad_h, args.grad_post);
+}
+
+Tensor broadcast(const Tensor& x, const Tensor& weights) {
+  const mhc::BroadcastArgs args{input("x", x), input("weights", weights)};
+  return run(args, args.out);
+}
+
+TwoTensors broadcast_backward(const Tensor& grad, const Tensor& x, const Tensor& weights) {
+  const mhc::BroadcastBackwardArgs args{{input("x", x), input("weights", weights)}, input("grad_out", grad)};
+  return TorchCall(args).results(args.grad_x, args.grad_weights);
+}
+
+Tensor sinkhorn(const Tensor& logits, std::int64_t iters, double eps) {
+  const mhc::SinkhornArgs args{.logits = input("logits", logits), .iters = iters, .eps = eps};
+  return run(args, args.comb);
+}
+
+Tensor sinkhorn_backward(const Tensor& grad, const Tensor& logits, std::int64_t iters, double eps) {
+  const mhc::SinkhornBackwardArgs args{{.logits = input("logits", logits), .iters = iters, .eps = eps},
+                                       input("grad_comb", grad)};
+  return run(args, args.grad_logits);
+}
+
+void implement(Library& library) {
   library.impl("mhc_post", TORCH_BOX(&post));
+  library.impl("mhc_post_backward", TORCH_BOX(&post_backward));
+  library.impl("mhc_collapse", TORCH_BOX(&collapse));
+  library.impl("mhc_collapse_backward", TORCH_BOX(&collapse_backward));
+  library.impl("mhc_distribute", TORCH_BOX(&distribute));
+  library.impl("mhc_distribute_backward", TORCH_BOX(&distribute_backward));
+  library.impl("mhc_broadcast", TORCH_BOX(&broadcast));
+  library.impl("mhc_broadcast_backward", TORCH_BOX(&broadcast_backward));
+  library.impl("mhc_sinkhorn", TORCH_BOX(&sinkhorn));
+  library.impl("mhc_sinkhorn_backward", TORCH_BOX(&sinkhorn_backward));
 }
 
 }  // namespace
 
+// A backward takes the result's gradient, then the forward's arguments.
 STABLE_TORCH_LIBRARY_FRAGMENT(hyperfuse, library) {
-  library.def(
-      "mhc_pre(Tensor x, Tensor fn, Tensor scale, Tensor base, int sinkhorn_iters, float eps, "
-      "float norm_eps, float post_mult) -> (Tensor, Tensor, Tensor)");
-  library.def("mhc_post(Tensor h, Tensor x, Tensor post, Tensor comb) -> Tensor");
+  const auto define = [&](const std::string& name, const std::string& arguments, const std::string& gradients) {
+    library.def((name + "(" + arguments + ") -> Tensor").c_str());
+    library.def((name + "_backward(Tensor grad, " + arguments + ") -> " + gradients).c_str());
+  };
+  define("mhc_post", "Tensor h, Tensor x, Tensor post, Tensor comb", "(Tensor, Tensor, Tensor, Tensor)");
+  define("mhc_collapse", "Tensor x, Tensor gate", "(Tensor, Tensor)");
+  define("mhc_distribute", "Tensor h, Tensor post", "(Tensor, Tensor)");
+  define("mhc_broadcast", "Tensor x, Tensor weights", "(Tensor, Tensor)");
+  define("mhc_sinkhorn", "Tensor logits, int iters, float eps", "Tensor");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CPU, library) { implement(library); }

@@ -15,8 +15,7 @@ def run_demo() -> bool:
     print("The error is the largest against float64, as a share of the largest result.\n")
     tokens = (16, 512, 8192) if on_gpu else (16, 512)
     work = [
-        *(cases.Pre(count) for count in tokens),
-        *(cases.Post(count) for count in tokens),
+        *(cases.Mhc(name, count) for name in ("pre", "post") for count in tokens),
         cases.Attention(64, tokens=32768 if on_gpu else 2048, longest=2048 if on_gpu else 512),
     ]
     print(f"{'work':<44}{'error':>9}{'hyperfuse':>14}{'PyTorch':>14}{'speed-up':>10}")

@@ -5,6 +5,7 @@ are what a model without this library runs: mHC in fp32, attention in the inputs
 """
 
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,8 +25,24 @@ def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
     return comb
 
 
-def pre(
+def _mixes(x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
+    flat = _widened(x).flatten(-2)
+    return flat @ fn.T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
+
+
+def collapse(x: Tensor, gate: Tensor) -> Tensor:
+    return (gate.unsqueeze(-1) * _widened(x)).sum(-2).to(x.dtype)
+
+
+def head(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, norm_eps: float = 1e-6
+) -> Tensor:
+    return collapse(x, torch.sigmoid(_mixes(x, fn, norm_eps) * scale + base) + eps)
+
+
+def pre_shifted(
     x: Tensor,
+    gate: Tensor | None,
     fn: Tensor,
     scale: Tensor,
     base: Tensor,
@@ -34,21 +51,49 @@ def pre(
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
     post_mult: float = 2.0,
-) -> tuple[Tensor, Tensor, Tensor]:
+    out_norm_weight: Tensor | None = None,
+    out_norm_eps: float = 1e-6,
+) -> tuple[Tensor, ...]:
+    """Without a `gate`, `y` uses the one computed here."""
     n = x.shape[-2]
     streams = _widened(x)
-    flat = streams.flatten(-2)
-    mixes = flat @ fn.T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
-    gate = torch.sigmoid(mixes[..., :n] * scale[0] + base[:n]) + eps
+    mixes = _mixes(streams, fn, norm_eps)
+    next_gate = torch.sigmoid(mixes[..., :n] * scale[0] + base[:n]) + eps
     post = post_mult * torch.sigmoid(mixes[..., n : 2 * n] * scale[1] + base[n : 2 * n])
     logits = (mixes[..., 2 * n :] * scale[2] + base[2 * n :]).unflatten(-1, (n, n))
-    y = (gate.unsqueeze(-1) * streams).sum(-2).to(x.dtype)
-    return y, post, sinkhorn(logits, iters=sinkhorn_iters, eps=eps)
+    y = collapse(streams, next_gate if gate is None else gate).to(x.dtype)
+    if out_norm_weight is not None:
+        y = _widened(y)
+        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + out_norm_eps)
+        y = (y * out_norm_weight).to(x.dtype)
+    return y, post, sinkhorn(logits, iters=sinkhorn_iters, eps=eps), next_gate
+
+
+def pre(x: Tensor, *weights: Tensor, **settings: Any) -> tuple[Tensor, ...]:
+    return pre_shifted(x, None, *weights, **settings)[:3]
+
+
+def distribute(h: Tensor, post: Tensor) -> Tensor:
+    return post.unsqueeze(-1) * _widened(h).unsqueeze(-2)
 
 
 def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     mixed = (comb.unsqueeze(-1) * _widened(x).unsqueeze(-2)).sum(-3)
-    return (post.unsqueeze(-1) * _widened(h).unsqueeze(-2) + mixed).to(x.dtype)
+    return (distribute(h, post) + mixed).to(x.dtype)
+
+
+def post_pre(*inputs: Tensor, **settings: Any) -> tuple[Tensor, ...]:
+    x_new = post(*inputs[:4])
+    return x_new, *pre(x_new, *inputs[4:], **settings)
+
+
+def post_pre_shifted(*inputs: Tensor, **settings: Any) -> tuple[Tensor, ...]:
+    x_new = post(*inputs[:4])
+    return x_new, *pre_shifted(x_new, *inputs[4:], **settings)
+
+
+def broadcast(x: Tensor, weights: Tensor) -> Tensor:
+    return (_widened(x).unsqueeze(1) * weights.reshape(-1, 1, 1)).flatten(0, 1).to(x.dtype)
 
 
 def dense_attention(

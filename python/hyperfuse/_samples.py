@@ -1,10 +1,18 @@
 """Seeded inputs with the sizes that values have in a model, for benchmarks and tests."""
 
+import inspect
 from collections.abc import Sequence
 from itertools import accumulate
 
 import torch
 from torch import Tensor
+
+from hyperfuse import mhc
+
+
+def tensor_names(operator: str) -> list[str]:
+    parameters = inspect.signature(getattr(mhc, operator)).parameters.values()
+    return [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
 
 
 class Sampler:
@@ -19,16 +27,31 @@ class Sampler:
         """In (`low`, 1)."""
         return torch.empty(shape, device=self.device).uniform_(low, 1, generator=self._generator)
 
-    def pre_inputs(self, tokens: int, n: int, d: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """`x, fn, scale, base`."""
-        mixes = (2 + n) * n
-        fn = self.normal(mixes, n * d) * (n * d) ** -0.5
-        return self.normal(tokens, n, d, dtype=dtype), fn, self.normal(3), self.normal(mixes)
+    def mhc_inputs(
+        self, operator: str, tokens: int, n: int, d: int, dtype: torch.dtype
+    ) -> tuple[Tensor, ...]:
+        """The tensors that a function of `hyperfuse.mhc` takes by position."""
+        rows = n if operator == "head" else (2 + n) * n
+        shapes = {
+            "x": (min(tokens, 2), -(-tokens // 2), d)
+            if operator == "broadcast"
+            else (tokens, n, d),
+            "h": (tokens, d),
+            "fn": (rows, n * d),
+            "scale": (1 if operator == "head" else 3,),
+            "base": (rows,),
+            "weights": (n,),
+            **dict.fromkeys(("post", "gate"), (tokens, n)),
+            **dict.fromkeys(("comb", "logits"), (tokens, n, n)),
+        }
 
-    def post_inputs(self, tokens: int, n: int, d: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """`h, x, post, comb`."""
-        h, x = self.normal(tokens, d, dtype=dtype), self.normal(tokens, n, d, dtype=dtype)
-        return h, x, self.normal(tokens, n), self.normal(tokens, n, n)
+        def sample(name: str) -> Tensor:
+            values = self.normal(
+                *shapes[name], dtype=dtype if name in ("x", "h") else torch.float32
+            )
+            return values * (n * d) ** -0.5 if name == "fn" else values
+
+        return tuple(map(sample, tensor_names(operator)))
 
     def attention_inputs(
         self, lengths: Sequence[int], heads: int, qk_size: int, v_size: int, dtype: torch.dtype
@@ -41,3 +64,7 @@ class Sampler:
 
 def in_float64(tensors: Sequence[Tensor]) -> list[Tensor]:
     return [tensor.double() if tensor.is_floating_point() else tensor for tensor in tensors]
+
+
+def as_tuple(results: Tensor | tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    return results if isinstance(results, tuple) else (results,)

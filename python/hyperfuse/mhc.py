@@ -1,14 +1,29 @@
 """Manifold-constrained hyper-connections: `n` residual streams of width `d` a token.
 
-Below, `...` is any number of leading dimensions, and `M = (2 + n) n`.
+Below, `...` is any number of leading dimensions, and `M = (2 + n) n`. Every function is
+differentiable in every tensor.
 """
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from hyperfuse._library import call, ops, refuse_backward
+from hyperfuse import _mhc_ops  # noqa: F401 (registers shapes and gradients)
+from hyperfuse._library import call, ops
 
-__all__ = ["post", "pre"]
+__all__ = [
+    "broadcast",
+    "collapse",
+    "distribute",
+    "head",
+    "post",
+    "post_pre",
+    "post_pre_shifted",
+    "pre",
+    "pre_shifted",
+    "sinkhorn",
+]
 
 
 def pre(
@@ -21,16 +36,20 @@ def pre(
     eps: float = 1e-6,
     norm_eps: float = 1e-6,
     post_mult: float = 2.0,
+    out_norm_weight: Tensor | None = None,
+    out_norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Collapses the streams into a sublayer's input, and computes the coefficients for `post`.
 
     Takes `x [..., n, d]`, `fn [M, n d]`, `scale [3]` and `base [M]`. Returns `y [..., d]` in the
-    type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32.
+    type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32. With `out_norm_weight [d]`, `y`
+    goes through an RMS norm with that weight.
     """
-    results: tuple[Tensor, Tensor, Tensor] = call(
-        ops.mhc_pre.default, x, fn, scale, base, sinkhorn_iters, eps, norm_eps, post_mult
+    y, post, comb, _, _, _ = _step(
+        (x, fn, scale, base, None, None, None, None, out_norm_weight),
+        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
     )
-    return results
+    return y, post, comb
 
 
 def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
@@ -38,30 +57,121 @@ def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
 
     Returns `x_new[j] = post[j] h + sum over i of comb[i, j] x[i]`, shaped and typed as `x`.
     """
-    # Autocast gives a sublayer's output its own type, whatever the streams have.
-    if h.dtype != x.dtype and h.is_floating_point() and torch.is_autocast_enabled(x.device.type):
-        h = h.to(x.dtype)
-    x_new: Tensor = call(ops.mhc_post.default, h, x, post, comb)
-    return x_new
+    return _tensor(ops.mhc_post.default, _as_streams(h, x), x, post, comb)
 
 
-@torch.library.register_fake("hyperfuse::mhc_pre")
-def _pre_shapes(x: Tensor, *_: object) -> tuple[Tensor, Tensor, Tensor]:
-    if x.dim() < 2:
-        raise ValueError(f"x: expected shape [..., n, d], got {list(x.shape)}")
-    *leading, n, d = x.shape
-    real = torch.promote_types(x.dtype, torch.float32)
-    return (
-        x.new_empty((*leading, d)),
-        x.new_empty((*leading, n), dtype=real),
-        x.new_empty((*leading, n, n), dtype=real),
+def post_pre(
+    h: Tensor,
+    x: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    post_mult: float = 2.0,
+    out_norm_weight: Tensor | None = None,
+    out_norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
+    y, post, comb, x_new, _, _ = _step(
+        (x, fn, scale, base, _as_streams(h, x), post, comb, None, out_norm_weight),
+        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
     )
+    return x_new, y, post, comb
 
 
-@torch.library.register_fake("hyperfuse::mhc_post")
-def _post_shapes(_h: Tensor, x: Tensor, *_: object) -> Tensor:
-    return x.new_empty(x.shape)
+def pre_shifted(
+    x: Tensor,
+    gate: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    post_mult: float = 2.0,
+    out_norm_weight: Tensor | None = None,
+    out_norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """`pre` with `y` collapsed by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
+    y, post, comb, _, next_gate, _ = _step(
+        (x, fn, scale, base, None, None, None, gate, out_norm_weight),
+        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
+    )
+    return y, post, comb, next_gate
 
 
-refuse_backward("hyperfuse::mhc_pre", "mhc.pre")
-refuse_backward("hyperfuse::mhc_post", "mhc.post")
+def post_pre_shifted(
+    h: Tensor,
+    x: Tensor,
+    post: Tensor,
+    comb: Tensor,
+    gate: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    sinkhorn_iters: int = 20,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    post_mult: float = 2.0,
+    out_norm_weight: Tensor | None = None,
+    out_norm_eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """`post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
+    y, post, comb, x_new, next_gate, _ = _step(
+        (x, fn, scale, base, _as_streams(h, x), post, comb, gate, out_norm_weight),
+        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
+    )
+    return x_new, y, post, comb, next_gate
+
+
+def collapse(x: Tensor, gate: Tensor) -> Tensor:
+    """Returns `y = sum over i of gate[i] x[i]`, for `x [..., n, d]` and `gate [..., n]`."""
+    return _tensor(ops.mhc_collapse.default, x, gate)
+
+
+def head(
+    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, norm_eps: float = 1e-6
+) -> Tensor:
+    """The `y` of `pre` alone, for after the last layer: `fn [n, n d]`, `scale [1]`, `base [n]`."""
+    y: Tensor = call(ops.mhc_head.default, x, fn, scale, base, eps, norm_eps)[0]
+    return y
+
+
+def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
+    """Turns `logits [..., n, n]` into nearly doubly stochastic fp32 matrices."""
+    return _tensor(ops.mhc_sinkhorn.default, logits, iters, eps)
+
+
+def distribute(h: Tensor, post: Tensor) -> Tensor:
+    """Returns `out[..., j, :] = post[..., j] h` in fp32, for `h [..., d]` and `post [..., n]`."""
+    return _tensor(ops.mhc_distribute.default, h, post)
+
+
+def broadcast(x: Tensor, weights: Tensor) -> Tensor:
+    """Returns `out[b N + j] = x[b] weights[j]`, for `x [B, S, d]` and `weights [N]`."""
+    return _tensor(ops.mhc_broadcast.default, x, weights)
+
+
+def _tensor(operator: Any, *arguments: object) -> Tensor:
+    result: Tensor = call(operator, *arguments)
+    return result
+
+
+def _step(tensors: tuple[Tensor | None, ...], settings: tuple[float, ...]) -> Any:
+    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
+    operator = ops.mhc_pre if trains else ops.mhc_pre_inference
+    return call(operator.default, *tensors, *settings)
+
+
+def _as_streams(h: Tensor, x: Tensor) -> Tensor:
+    """Autocast gives a sublayer's output its own type, whatever the streams have."""
+    if h.dtype != x.dtype and h.is_floating_point() and torch.is_autocast_enabled(x.device.type):
+        return h.to(x.dtype)
+    return h

@@ -1,47 +1,41 @@
-// Each operator has one `plan` that checks its inputs and lays out its workspace. The size query
-// runs it on a workspace that only counts, so the query and the call cannot disagree.
+// The calls of the public C++ interface, whose memory is the caller's.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
-#include <vector>
-
+#include "core/call.hpp"
 #include "hyperfuse/context.hpp"
-#include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse {
 
-class Workspace {
+// Only counts. Its addresses are never used, but a plan may test them for null.
+class CountingCall : public Call {
  public:
-  Workspace() = default;
-  explicit Workspace(const Context& context) : context_(context) {}
-
-  template <class T>
-  T* take(std::int64_t count) {
-    return static_cast<T*>(take_bytes(count * sizeof(T)));
-  }
-
-  // The floating-point `input` as a contiguous array of `dtype`, aligned for its device's kernels.
-  // That is its own memory if possible, and otherwise a copy that `prepare` will make.
-  const void* dense(const Input& input, DType dtype);
-
-  // Throws unless the caller's memory holds all that was taken, then makes the copies.
-  void prepare() const;
+  Out output(std::string_view argument, const Output& given, DType dtype, std::string_view axes,
+             const Shape& sizes) override;
 
   std::size_t bytes() const { return used_; }
 
+ protected:
+  void* take_bytes(std::size_t bytes) override;
+
  private:
-  struct Copy {
-    const Input* source;
-    void* target;
-    DType dtype;
-  };
-
-  void* take_bytes(std::size_t bytes);
-
-  Context context_;
   std::size_t used_ = 0;
-  std::vector<Copy> copies_;
+};
+
+class WorkspaceCall final : public CountingCall {
+ public:
+  explicit WorkspaceCall(const Context& context) : context_(context) {}
+
+  Out output(std::string_view argument, const Output& given, DType dtype, std::string_view axes,
+             const Shape& sizes) override;
+
+  // Throws unless the workspace holds all that was taken.
+  void finish() const;
+
+ protected:
+  void* take_bytes(std::size_t bytes) override;
+
+ private:
+  Context context_;
 };
 
 }  // namespace hyperfuse

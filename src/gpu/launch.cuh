@@ -8,6 +8,7 @@
 #include <array>
 #include <cstdint>
 
+#include "core/call.hpp"
 #include "core/portable.hpp"
 #include "gpu/error.hpp"
 #include "gpu/runtime.hpp"
@@ -24,6 +25,13 @@ HF_DEVICE int warp_index() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
+// The value, hidden from the compiler. In a loop, what depends on it is then computed where it is
+// used, rather than hoisted into registers of its own.
+HF_DEVICE int opaque(int value) {
+  asm volatile("" : "+r"(value));
+  return value;
+}
+
 HF_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -36,16 +44,20 @@ HF_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Whole warps for `items` pieces of work, up to `most` threads.
+inline int threads_for(std::int64_t items, int most) {
+  return items < most ? round_up(static_cast<int>(items), kWarpSize) : most;
+}
+
 struct Launch {
   std::int64_t blocks;
   int threads;
-  void* stream;
   int shared_bytes = 0;
   int cluster_blocks = 0;  // 0 launches without clusters.
 
   using Attributes = std::array<cudaLaunchAttribute, 2>;
 
-  cudaLaunchConfig_t config(Attributes& attributes) const {
+  cudaLaunchConfig_t config(void* stream, Attributes& attributes) const {
     if (blocks > INT32_MAX) check(cudaErrorInvalidConfiguration);
     unsigned count = 0;
     if (current_device_info().capability >= 90) {
@@ -77,11 +89,16 @@ struct Launch {
   }
 
   template <class... Params>
-  void operator()(void (*kernel)(Params...), const std::type_identity_t<Params>&... args) const {
+  void now(void* stream, void (*kernel)(Params...), const std::type_identity_t<Params>&... args) const {
     allow(kernel);
     Attributes attributes{};
-    const cudaLaunchConfig_t settings = config(attributes);
+    const cudaLaunchConfig_t settings = config(stream, attributes);
     check(cudaLaunchKernelEx(&settings, kernel, args...));
+  }
+
+  template <class... Params>
+  void enqueue(Call& call, void (*kernel)(Params...), const std::type_identity_t<Params>&... args) const {
+    call.enqueue([launch = *this, kernel, args...](void* stream) { launch.now(stream, kernel, args...); });
   }
 
   // How many of this launch's clusters the device holds at once.
@@ -89,7 +106,7 @@ struct Launch {
   int resident_clusters(Kernel kernel) const {
     allow(kernel);
     Attributes attributes{};
-    const cudaLaunchConfig_t settings = config(attributes);
+    const cudaLaunchConfig_t settings = config(nullptr, attributes);
     int clusters = 0;
     check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &settings));
     return clusters;

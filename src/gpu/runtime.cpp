@@ -24,17 +24,17 @@ std::vector<DeviceInfo> query_devices() {
   return found;
 }
 
+int current_device() {
+  int index = 0;
+  check(cudaGetDevice(&index));
+  return index;
+}
+
 }  // namespace
 
 const std::vector<DeviceInfo>& devices() {
   static const std::vector<DeviceInfo> found = query_devices();
   return found;
-}
-
-int current_device() {
-  int index = 0;
-  check(cudaGetDevice(&index));
-  return index;
 }
 
 const DeviceInfo& current_device_info() { return devices().at(current_device()); }
@@ -52,6 +52,10 @@ bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
   return status != cudaStreamCaptureStatusNone;
+}
+
+void fill_zeros(void* target, std::size_t bytes, void* stream) {
+ check(cudaMemsetAsync(target, 0, bytes, static_cast<cudaStream_t>(stream)));
 }
 
 void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream) {

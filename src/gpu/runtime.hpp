@@ -17,7 +17,8 @@ struct DeviceInfo {
 // By ordinal; empty without a usable driver.
 const std::vector<DeviceInfo>& devices();
 
-int current_device();
+inline int multiprocessors(Device device) { return devices()[device.index].multiprocessors; }
+
 const DeviceInfo& current_device_info();
 
 // Makes `index` the calling thread's device, and returns the one that was.
@@ -25,6 +26,8 @@ int exchange_device(int index);
 void restore_device(int index) noexcept;
 
 bool is_capturing(void* stream);
+
+void fill_zeros(void* target, std::size_t bytes, void* stream);
 
 // Waits for the stream.
 void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream);

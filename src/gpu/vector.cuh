@@ -49,6 +49,16 @@ HF_DEVICE float unpack(std::uint32_t word, int half) {
   }
 }
 
+// Two floats to 16 significant bits, as the sum of two pairs of bf16.
+struct alignas(8) BFloat16Parts {
+  std::uint32_t high, low;
+};
+
+HF_DEVICE BFloat16Parts split(float first, float second) {
+  const std::uint32_t high = pack<bf16>(first, second);
+  return {high, pack<bf16>(first - unpack<bf16>(high, 0), second - unpack<bf16>(high, 1))};
+}
+
 // `kCount` elements, kept as registers hold them and read as floats.
 template <class T, int kCount>
 struct alignas(sizeof(T) * kCount < kAlignment ? sizeof(T) * kCount : kAlignment) Vector {
@@ -96,6 +106,12 @@ HF_DEVICE Vector<T, kCount> load(const T* address) {
   return *reinterpret_cast<const Vector<T, kCount>*>(address);
 }
 
+// Zeros if not.
+template <int kCount, class T>
+HF_DEVICE Vector<T, kCount> load_if(bool condition, const T* address) {
+  return condition ? load<kCount>(address) : Vector<T, kCount>{};
+}
+
 // To global memory. Written out because the compiler may split the store of a struct, and turns a
 // condition into a branch around all the arithmetic that feeds it.
 template <int kCount, class T>
@@ -128,6 +144,12 @@ HF_DEVICE void load_floats(float (&values)[kCount], const float* address) {
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) values[first + i] = run[i];
   }
+}
+
+template <class T, int kCount>
+HF_DEVICE void add_products(float& sum, const Vector<T, kCount>& a, const auto& b) {
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) sum = fmaf(a[i], b[i], sum);
 }
 
 // Calls body<T, kCount>() with the longest vector that divides rows of `width` elements.

@@ -1,22 +1,16 @@
 // Checks and dispatch of `attention`.
+#include <algorithm>
+#include <functional>
+
 #include "core/check.hpp"
 #include "core/layout.hpp"
 #include "core/number.hpp"
-#include "core/workspace.hpp"
-#include "gpu/runtime.hpp"
 #include "hstu/backends.hpp"
 #include "hstu/offsets.hpp"
-#include "hyperfuse/backend.hpp"
-#include "hyperfuse/hstu.hpp"
+#include "operators.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
-
-struct Plan {
-  Backend backend;
-  Attention problem;
-  Schedule schedule = {};
-};
 
 bool has_head_size(const Shape& sizes) {
   return sizes.size() == 3 && sizes[2] >= 1 && sizes[2] <= kMaxHeadSize;
@@ -53,7 +47,7 @@ bool suits_sm90(const AttentionArgs& args) {
 }
 
 // Copies only if the back end cannot read the rows where they are.
-HeadRows head_rows(const Input& tensor, Backend backend, Workspace& workspace) {
+HeadRows head_rows(const Input& tensor, Backend backend, Call& call) {
   const std::int64_t width = tensor.sizes[2];
   const HeadRows packed{
       .data = nullptr, .row_stride = tensor.sizes[1] * width, .head_stride = width};
@@ -68,64 +62,39 @@ HeadRows head_rows(const Input& tensor, Backend backend, Workspace& workspace) {
   if ((width == 1 || stride_of(tensor, 2) == 1) && (backend != Backend::sm90 || mappable)) {
     return given;
   }
-  return {workspace.dense(tensor, tensor.dtype), packed.row_stride, packed.head_stride};
-}
-
-Plan make_plan(const AttentionArgs& args, Workspace& workspace) {
-  check_inputs(args);
-  Backend backend = active_backend(args.q.device);
-  if (backend == Backend::sm90 && !suits_sm90(args)) backend = Backend::cuda;
-  const double default_scale =
-      1.0 / static_cast<double>(std::max<std::int64_t>(args.max_seq_len, 1));
-  Plan plan{.backend = backend,
-            .problem = {.dtype = args.q.dtype,
-                        .rows = static_cast<int>(args.q.sizes[0]),
-                        .heads = static_cast<int>(args.q.sizes[1]),
-                        .qk_size = static_cast<int>(args.q.sizes[2]),
-                        .v_size = static_cast<int>(args.v.sizes[2]),
-                        .sequences = static_cast<int>(args.seq_offsets.sizes[0] - 1),
-                        .q = head_rows(args.q, backend, workspace),
-                        .k = head_rows(args.k, backend, workspace),
-                        .v = head_rows(args.v, backend, workspace),
-                        .seq_offsets = integers_of(args.seq_offsets),
-                        .out = args.out.data,
-                        .alpha = args.alpha,
-                        .scale = args.scale.value_or(default_scale),
-                        .visibility = {.causal = args.causal}}};
-  if constexpr (kCudaBuilt) {
-    if (backend != Backend::reference) {
-      plan.schedule = reserve_schedule(
-          plan.problem, backend == Backend::sm90 ? sm90::kQueriesPerTile : cuda::kQueriesPerTile,
-          workspace);
-    }
-  }
-  return plan;
+  return {call.dense(tensor, tensor.dtype).address, packed.row_stride, packed.head_stride};
 }
 
 }  // namespace
 
-std::size_t workspace_bytes(const AttentionArgs& args) {
-  Workspace counter;
-  make_plan(args, counter);
-  return counter.bytes();
-}
-
-void attention(const AttentionArgs& args, const Context& context) {
-  Workspace workspace(context);
-  const auto [backend, problem, schedule] = make_plan(args, workspace);
-  check_output("out", args.out, args.q.device, args.q.dtype, "[total, H, Dv]", args.v.sizes);
-  const gpu::DeviceGuard guard(args.q.device);
-  check_offset_values(args.seq_offsets, problem.rows, context.stream);
+void plan(const AttentionArgs& args, Call& call) {
+  check_inputs(args);
+  call.run_on(args.q.device);
+  const Backend backend = call.backend() == Backend::sm90 && !suits_sm90(args) ? Backend::cuda : call.backend();
+  const std::int64_t rows = args.q.sizes[0];
+  call.enqueue(std::bind_front(check_offset_values, args.seq_offsets, rows));
+  const double default_scale = 1.0 / static_cast<double>(std::max<std::int64_t>(args.max_seq_len, 1));
+  const Attention problem{
+      .dtype = args.q.dtype,
+      .rows = static_cast<int>(rows),
+      .heads = static_cast<int>(args.q.sizes[1]),
+      .qk_size = static_cast<int>(args.q.sizes[2]),
+      .v_size = static_cast<int>(args.v.sizes[2]),
+      .sequences = static_cast<int>(args.seq_offsets.sizes[0] - 1),
+      .q = head_rows(args.q, backend, call),
+      .k = head_rows(args.k, backend, call),
+      .v = head_rows(args.v, backend, call),
+      .seq_offsets = integers_of(args.seq_offsets),
+      .out = call.output("out", args.out, args.q.dtype, "[total, H, Dv]", args.v.sizes).address,
+      .alpha = args.alpha,
+      .scale = args.scale.value_or(default_scale),
+      .visibility = {.causal = args.causal}};
   if (problem.rows == 0 || problem.heads == 0) return;
-  workspace.prepare();
   if constexpr (kCudaBuilt) {
-    if (backend != Backend::reference) {
-      plan_schedule(problem, schedule, context.stream);
-      return (backend == Backend::sm90 ? sm90::forward : cuda::forward)(problem, schedule,
-                                                                        context.stream);
-    }
+    if (backend == Backend::sm90) return sm90::run(problem, call);
+    if (backend == Backend::cuda) return cuda::run(problem, call);
   }
-  reference::forward(problem);
+  reference::run(problem, call);
 }
 
 }  // namespace hyperfuse::hstu

@@ -1,24 +1,23 @@
-// What each back end offers to the dispatch. Every call has at least one row and one head.
+// What each back end offers to the dispatch. Each function queues its work on the call, and has at
+// least one row and one head.
 #pragma once
 
+#include "core/call.hpp"
 #include "hstu/problem.hpp"
-#include "hstu/schedule.hpp"
 
 namespace hyperfuse::hstu {
 
 namespace reference {
-void forward(const Attention& problem);
+void run(const Attention& problem, Call& call);
 }  // namespace reference
 
 namespace cuda {
-inline constexpr int kQueriesPerTile = 32;
-void forward(const Attention& problem, const Schedule& schedule, void* stream);
+void run(const Attention& problem, Call& call);
 }  // namespace cuda
 
 namespace sm90 {
-inline constexpr int kQueriesPerTile = 128;
 // For 16-bit types, and q, k and v whose rows are whole 16-byte units, aligned.
-void forward(const Attention& problem, const Schedule& schedule, void* stream);
+void run(const Attention& problem, Call& call);
 }  // namespace sm90
 
 }  // namespace hyperfuse::hstu

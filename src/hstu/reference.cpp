@@ -32,8 +32,6 @@ void attend(const Attention& problem, std::int64_t first_row, int length, int he
   for (int i = 0; i < problem.v_size; ++i) out[i] = static_cast<T>(problem.scale * sum[i]);
 }
 
-}  // namespace
-
 void forward(const Attention& problem) {
   with_host_type(problem.dtype, [&]<class T>() {
     const Integers& offsets = problem.seq_offsets;
@@ -50,6 +48,12 @@ void forward(const Attention& problem) {
       }
     }
   });
+}
+
+}  // namespace
+
+void run(const Attention& problem, Call& call) {
+ call.enqueue([problem](void* /*stream*/) { forward(problem); });
 }
 
 }  // namespace hyperfuse::hstu::reference

@@ -1,6 +1,8 @@
 // Block 0 sorts the sequences by their number of tiles, by counting. The others zero the padding.
 #include "hstu/schedule.hpp"
 
+#include <algorithm>
+
 #include "core/number.hpp"
 #include "gpu/launch.cuh"
 
@@ -107,13 +109,18 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void plan_schedule(const Attention& problem, const Schedule& schedule, void* stream) {
+Schedule plan_schedule(const Attention& problem, int queries_per_tile, Call& call) {
+  const int capacity = std::clamp(problem.rows / queries_per_tile + problem.sequences, 1, problem.rows);
+  const Schedule schedule{.queries_per_tile = queries_per_tile,
+                          .capacity = capacity,
+                          .state = call.scratch<ScheduleState>(1),
+                          .tiles = call.scratch<QueryTile>(capacity)};
   // Two items a multiprocessor: a long one and a short one.
-  const int mingled_tiles = ceil_div(2 * gpu::current_device_info().multiprocessors, problem.heads);
+  const int mingled_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
   const std::int64_t row_bytes =
       std::int64_t{problem.heads} * problem.v_size * size_of(problem.dtype);
-  gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads, .stream = stream}(
-      schedule_kernel, problem, schedule, mingled_tiles, row_bytes);
+  gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(call, schedule_kernel, problem, schedule, mingled_tiles, row_bytes);
+return schedule;
 }
 
 }  // namespace hyperfuse::hstu

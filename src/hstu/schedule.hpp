@@ -1,10 +1,8 @@
 // The GPU kernels' list of work, planned on the device because that is where the lengths are.
 #pragma once
 
-#include <algorithm>
-
+#include "core/call.hpp"
 #include "core/portable.hpp"
-#include "core/workspace.hpp"
 #include "hstu/problem.hpp"
 
 namespace hyperfuse::hstu {
@@ -29,15 +27,6 @@ struct Schedule {
   QueryTile* tiles;
 };
 
-inline Schedule reserve_schedule(const Attention& problem, int queries_per_tile,
-                                 Workspace& workspace) {
-  const int capacity = std::min(problem.rows / queries_per_tile + problem.sequences, problem.rows);
-  return {.queries_per_tile = queries_per_tile,
-          .capacity = capacity,
-          .state = workspace.take<ScheduleState>(1),
-          .tiles = workspace.take<QueryTile>(capacity)};
-}
-
 // The place of a sequence's tile among those of `count` sequences of `tiles` tiles each.
 //
 // Later queries have more keys, so they go first. Sequences follow each other, so that their keys
@@ -50,8 +39,8 @@ HF_HOST_DEVICE int tile_place(int sequence, int tile, int count, int tiles, int 
                           : alone * tiles + order * turns + (sequence - alone);
 }
 
-// Fills the schedule, longest sequences first, and zeroes the rows of `out` that are in none.
+// Queues a kernel that fills the schedule, longest sequences first, and zeroes the rows of `out` that are in none.
 // Offsets that fall or leave the rows give an empty schedule, so no kernel goes out of bounds.
-void plan_schedule(const Attention& problem, const Schedule& schedule, void* stream);
+Schedule plan_schedule(const Attention& problem, int queries_per_tile, Call& call);
 
 }  // namespace hyperfuse::hstu

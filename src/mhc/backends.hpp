@@ -1,28 +1,49 @@
-// What each back end offers to the dispatch. Every call has at least one token.
+// What each back end offers to the dispatch. Each function queues its work on the call, and has at
+// least one token.
 #pragma once
 
-#include <cstdint>
-
+#include "core/call.hpp"
 #include "mhc/problem.hpp"
 
 namespace hyperfuse::mhc {
 
 namespace reference {
-void step(const Step<>& step);
-void mix(const Mix<>& mix);
+void run(const Step& step, Call& call);
+void run(const StepBackward& backward, Call& call);
+void run(const Mix& mix, Call& call);
+void run(const MixBackward& backward, Call& call);
+void run(const Fan& fan, Call& call);
+void run(const Sinkhorn& problem, Call& call);
 }  // namespace reference
 
 namespace cuda {
-std::int64_t step_scratch_floats(const Extent& extent);
-void step(const Step<>& step, float* scratch, void* stream);
-void mix(const Mix<>& mix, void* stream);
+void run(const Step& step, Call& call);
+void run(const StepBackward& backward, Call& call);
+void run(const Mix& mix, Call& call);
+void run(const MixBackward& backward, Call& call);
+void run(const Fan& fan, Call& call);
+void run(const Sinkhorn& problem, Call& call);
+
+// Whether the backward of post_pre can run with no x_new and no gradient of it in memory.
+bool fuses_backward(const Extent& extent);
+// `backward` has no x and no grad_x, and `previous` no grad_x_new.
+void run_fused(const StepBackward& backward, const MixBackward& previous, Call& call);
 }  // namespace cuda
 
 namespace sm90 {
 // Where it does not, the `cuda` step is the faster or the only one. Both give the same bits.
 bool suits_step(const Extent& extent, int device);
-std::int64_t step_scratch_floats(const Extent& extent);
-void step(const Step<>& step, float* scratch, void* stream);
+// With `previous`, the step's x is what that writes.
+void run(const Step& step, const Mix* previous, Call& call);
 }  // namespace sm90
+
+// On the `cuda` or the `reference` back end, whichever serves the call's device.
+template <class Problem>
+void run_portably(const Problem& problem, Call& call) {
+  if constexpr (kCudaBuilt) {
+    if (call.on_gpu()) return cuda::run(problem, call);
+  }
+  reference::run(problem, call);
+}
 
 }  // namespace hyperfuse::mhc

@@ -1,91 +1,84 @@
-// One token's arithmetic, shared by every back end. N is the number of streams.
+// One token's arithmetic, shared by every back end. N is the number of streams, `Stored` the type of
+// the coefficients in memory, and `Real` the type to compute in.
 #pragma once
 
 #include "core/math.hpp"
 #include "mhc/problem.hpp"
+#include "mhc/sinkhorn.hpp"
 
 namespace hyperfuse::mhc {
 
 template <class Real>
-HF_FORMULA Real inverse_rms(Real squares, std::int64_t count, Real eps) {
-  return math::rsqrt(math::multiply_add(squares, math::reciprocal(static_cast<Real>(count)), eps));
+HF_FORMULA Real inverse_rms(Real squares, std::int64_t count, Scalar eps) {
+  return math::rsqrt(math::multiply_add(squares, math::reciprocal(static_cast<Real>(count)), eps.as<Real>()));
 }
 
 // `dot` is a row of `fn` times the token.
 template <class Real>
-HF_FORMULA Real logit(Real dot, Real inverse_rms, Real scale, Real base) {
+HF_FORMULA Real logit_of(Real dot, Real inverse_rms, Real scale, Real base) {
   return math::multiply_add(dot * inverse_rms, scale, base);
 }
 
 template <class Real>
-HF_FORMULA Real gate_of(Real logit, Real eps) {
-  return math::sigmoid(logit) + eps;
+HF_FORMULA Real gate_of(Real logit, Scalar eps) {
+  return math::sigmoid(logit) + eps.as<Real>();
 }
 
-// Divides each of N lines by its sum plus `eps`. Line a's entry b is at a kAcross + b kAlong.
-template <int N, int kAcross, int kAlong, class Real>
-HF_FORMULA void normalise_lines(Real (&matrix)[N * N], Real eps) {
-  HF_UNROLL
-  for (int a = 0; a < N; ++a) {
-    // Two sums halve the chain of dependent additions, which is what a decoding step waits for.
-    Real sums[2] = {matrix[a * kAcross], eps};
-    HF_UNROLL
-    for (int b = 1; b < N; ++b) sums[b % 2] += matrix[a * kAcross + b * kAlong];
-    const Real factor = math::reciprocal(sums[0] + sums[1]);
-    HF_UNROLL
-    for (int b = 0; b < N; ++b) matrix[a * kAcross + b * kAlong] *= factor;
+// A token's logits, from its sums.
+template <class Stored, class Real, class Sum = Real>
+class Logits {
+ public:
+  HF_FORMULA Logits(const Step& step, int streams, const Sum* sums)
+      : step_(step),
+        streams_(streams),
+        sums_(sums),
+        factor_(inverse_rms<Real>(sums[mix_count(streams)], streams * step.width, step.norm_eps)) {}
+
+  // 0 for the gate's rows, 1 for those of `post`, 2 for those of `comb`.
+  HF_FORMULA int part_of(int row) const { return row < 2 * streams_ ? row / streams_ : 2; }
+  HF_FORMULA Real factor() const { return factor_; }
+  HF_FORMULA Real dot(int row) const { return sums_[row]; }
+  HF_FORMULA Real scale(int row) const { return step_.scale.as<Stored>()[part_of(row)]; }
+
+  HF_FORMULA Real operator()(int row) const {
+    return logit_of<Real>(dot(row), factor_, scale(row), step_.base.as<Stored>()[row]);
   }
-}
 
-template <int N, class Real>
-HF_FORMULA void softmax_rows(Real (&matrix)[N * N]) {
-  HF_UNROLL
-  for (int row = 0; row < N * N; row += N) {
-    Real largest = matrix[row];
-    HF_UNROLL
-    for (int j = 1; j < N; ++j) largest = math::max(largest, matrix[row + j]);
-    HF_UNROLL
-    for (int j = 0; j < N; ++j) matrix[row + j] = math::exp(matrix[row + j] - largest);
+  // The one that y uses.
+  HF_FORMULA Real gate(std::int64_t token, int i) const {
+    return step_.given_gate ? step_.given_gate.as<Stored>()[token * streams_ + i]
+                            : gate_of((*this)(i), step_.eps);
   }
-  normalise_lines<N, N, 1>(matrix, Real{0});
-}
 
-// Turns row-major logits into a nearly doubly stochastic matrix.
-template <int N, class Real>
-HF_FORMULA void sinkhorn(Real (&matrix)[N * N], int iters, Real eps) {
-  softmax_rows<N>(matrix);
-  HF_UNROLL
-  for (Real& entry : matrix) entry += eps;
-  normalise_lines<N, 1, N>(matrix, eps);
-  HF_NO_UNROLL
-  for (int iter = 1; iter < iters; ++iter) {
-    normalise_lines<N, N, 1>(matrix, eps);
-    normalise_lines<N, 1, N>(matrix, eps);
-  }
-}
+ private:
+  const Step& step_;
+  int streams_;
+  const Sum* sums_;
+  Real factor_;
+};
 
-// Writes a token's `post` and `comb`. `sums` holds its M dot products, then its sum of squares.
-template <int N, class T, class Stored, class Real>
-HF_FORMULA void write_coefficients(const Step<T, Stored, Real>& step, std::int64_t token,
-                                   const Real* sums) {
-  const Settings<Real>& settings = step.settings;
-  const Real factor = inverse_rms(sums[mix_count(N)], N * step.width, settings.norm_eps);
+// Writes a token's `post`, `comb` and `next_gate`.
+template <int N, class Stored, class Real>
+HF_FORMULA void write_coefficients(const Step& step, std::int64_t token, const Real* sums) {
+  if (step.is_head) return;
+  const Logits<Stored, Real> logits(step, N, sums);
+  // All loads come first: for all the compiler knows, a store could change `base`.
+  Real gate[N];
   Real post[N];
   Real comb[N * N];
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
-    post[j] = settings.post_mult *
-              math::sigmoid(logit<Real>(sums[N + j], factor, step.scale[1], step.base[N + j]));
+    gate[j] = gate_of(logits(j), step.eps);
+    post[j] = step.post_mult.as<Real>() * math::sigmoid(logits(N + j));
+  }
+  run_sinkhorn<N>(comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters, step.eps.as<Real>());
+  HF_UNROLL
+  for (int j = 0; j < N; ++j) {
+    if (step.next_gate) step.next_gate.as<Stored>()[token * N + j] = static_cast<Stored>(gate[j]);
+    step.post.as<Stored>()[token * N + j] = static_cast<Stored>(post[j]);
   }
   HF_UNROLL
-  for (int j = 0; j < N * N; ++j) {
-    comb[j] = logit<Real>(sums[2 * N + j], factor, step.scale[2], step.base[2 * N + j]);
-  }
-  sinkhorn<N>(comb, settings.sinkhorn_iters, settings.eps);
-  HF_UNROLL
-  for (int j = 0; j < N; ++j) step.post[token * N + j] = static_cast<Stored>(post[j]);
-  HF_UNROLL
-  for (int j = 0; j < N * N; ++j) step.comb[token * N * N + j] = static_cast<Stored>(comb[j]);
+  for (int j = 0; j < N * N; ++j) step.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
 }
 
 // One column of y, from that column of the streams.
@@ -104,6 +97,11 @@ HF_FORMULA Real mixed(int j, const Stored* post, const Stored* comb, Real h, con
   HF_UNROLL
   for (int i = 0; i < N; ++i) sum = math::multiply_add(Real{comb[i * N + j]}, x[i], sum);
   return sum;
+}
+
+template <class Real>
+HF_FORMULA Real normalised(Real y, Real inverse_rms, Real weight) {
+  return y * inverse_rms * weight;
 }
 
 }  // namespace hyperfuse::mhc

@@ -1,8 +1,10 @@
 // Checked mHC calls as the back ends see them: contiguous arrays, the leading axes flattened.
+// Arrays with a d axis hold `dtype`, and the others its coefficient type.
 #pragma once
 
 #include <cstdint>
 
+#include "core/address.hpp"
 #include "core/portable.hpp"
 #include "hyperfuse/tensor.hpp"
 
@@ -14,6 +16,9 @@ inline constexpr int kMaxSinkhornIters = 100;
 // M, the rows of `fn`: n for the gate, n for `post`, n n for `comb`.
 HF_HOST_DEVICE constexpr int mix_count(int streams) { return (2 + streams) * streams; }
 
+// A token's *sums* are its M dot products with `fn`, then its sum of squares, in whole float4s.
+HF_HOST_DEVICE constexpr int sums_stride(int streams) { return round_up(mix_count(streams) + 1, 4); }
+
 struct Extent {
   DType dtype;
   std::int64_t tokens;
@@ -21,62 +26,65 @@ struct Extent {
   std::int64_t width;
 };
 
-template <class Real>
-struct Settings {
-  int sinkhorn_iters;
-  Real eps, norm_eps, post_mult;
-};
-
-// Projection, coefficients and collapse. `T` is the streams' type and `Real` the coefficients';
-// both are void until a back end has dispatched on `dtype`.
-template <class T = void, class Real = void, class Scalar = double>
-struct Step : Extent {
-  const T* x;
-  const Real* fn;
-  const Real* scale;
-  const Real* base;
-  T* y;
-  Real* post;
-  Real* comb;
-  Settings<Scalar> settings;
-
-  template <class NewT, class NewReal, class NewScalar>
-  Step<NewT, NewReal, NewScalar> as() const {
-    return {
-        *this,
-        static_cast<const NewT*>(x),
-        static_cast<const NewReal*>(fn),
-        static_cast<const NewReal*>(scale),
-        static_cast<const NewReal*>(base),
-        static_cast<NewT*>(y),
-        static_cast<NewReal*>(post),
-        static_cast<NewReal*>(comb),
-        {settings.sinkhorn_iters, static_cast<NewScalar>(settings.eps),
-         static_cast<NewScalar>(settings.norm_eps), static_cast<NewScalar>(settings.post_mult)}};
-  }
-};
-
-template <class T>
-using GpuStep = Step<T, float, float>;
-
 // `post`.
-template <class T = void, class Real = void>
 struct Mix : Extent {
-  const T* h;
-  const T* x;
-  const Real* post;
-  const Real* comb;
-  T* x_new;
+  In h, x, post, comb;
+  Out x_new = {};
+};
 
-  template <class NewT, class NewReal>
-  Mix<NewT, NewReal> as() const {
-    return {*this,
-            static_cast<const NewT*>(h),
-            static_cast<const NewT*>(x),
-            static_cast<const NewReal*>(post),
-            static_cast<const NewReal*>(comb),
-            static_cast<NewT*>(x_new)};
-  }
+struct MixBackward {
+  Mix mix;
+  In grad_x_new;
+  Out grad_h, grad_x, grad_post, grad_comb;
+};
+
+// Projection, coefficients and collapse: every form of `pre`, and `head`.
+struct Step : Extent {
+  In x = {}, fn = {}, scale = {}, base = {};
+  bool is_head = false;  // Then `fn` and `base` have only the gate's rows.
+  In given_gate = {};
+  In norm_weight = {};
+  bool norm_weight_is_narrow = false;  // It holds `dtype`.
+  Out y = {}, post = {}, comb = {}, next_gate = {};
+  Out saved = {};  // The sums.
+  int sinkhorn_iters = 1;
+  Scalar eps = {}, norm_eps = {}, post_mult = {}, out_norm_eps = {};
+
+  HF_HOST_DEVICE int rows() const { return is_head ? streams : mix_count(streams); }
+  HF_HOST_DEVICE int scales() const { return is_head ? 1 : 3; }
+};
+
+struct StepBackward {
+  Step step;
+  In saved = {}, grad_y = {}, grad_post = {}, grad_comb = {}, grad_next_gate = {};
+  In grad_x_from_later = {};  // Added to grad_x.
+  Out grad_x = {}, grad_fn = {}, grad_scale = {}, grad_base = {};
+  Out grad_given_gate = {}, grad_norm_weight = {};
+};
+
+// Weighted traffic between a token's *one* row and its *many*: `collapse`, `distribute`, `broadcast`
+// and their gradients. Each result is optional.
+struct Fan {
+  DType one_dtype, many_dtype;
+  std::int64_t tokens, count, width;
+  In weights;                   // [tokens, count]
+  bool shared_weights = false;  // Then they and `dots` have no token axis.
+  In one = {};                  // [tokens, width]
+  In many = {};                 // [tokens, count, width]
+  Out copies = {};              // weights[j] one
+  Out sum = {};                 // The sum over j of weights[j] many[j].
+  Out dots = {};                // many[j] . one
+};
+
+// The forward, or with `grad_comb` the backward.
+struct Sinkhorn {
+  DType dtype;
+  std::int64_t matrices;
+  int streams, iters;
+  Scalar eps;
+  In logits;
+  In grad_comb = {};
+  Out result = {};
 };
 
 // Calls body<N>() with N = `streams`.

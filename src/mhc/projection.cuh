@@ -8,8 +8,9 @@
 
 #include <cstdint>
 
-#include "gpu/launch.cuh"
+#include "gpu/reduce.cuh"
 #include "gpu/vector.cuh"
+#include "mhc/problem.hpp"
 #include "mhc/slicing.hpp"
 #include "ptx/mma.cuh"
 
@@ -24,7 +25,7 @@ using LaneChunk = gpu::Vector<T, kLaneColumns>;
 template <bool kAligned, class T>
 HF_DEVICE LaneChunk<T> load_lane_chunk(const T* address, int columns_left) {
   if constexpr (kAligned) {
-    return columns_left > 0 ? gpu::load<kLaneColumns>(address) : LaneChunk<T>{};
+    return gpu::load_if<kLaneColumns>(columns_left > 0, address);
   } else {
     float values[kLaneColumns];
     HF_UNROLL
@@ -35,17 +36,6 @@ HF_DEVICE LaneChunk<T> load_lane_chunk(const T* address, int columns_left) {
   }
 }
 
-struct BFloat16Parts {
-  std::uint32_t high, low;  // Two values each.
-};
-
-HF_DEVICE BFloat16Parts split(float first, float second) {
-  using gpu::bf16;
-  const std::uint32_t high = gpu::pack<bf16>(first, second);
-  return {high,
-          gpu::pack<bf16>(first - gpu::unpack<bf16>(high, 0), second - gpu::unpack<bf16>(high, 1))};
-}
-
 // For 16-bit streams: bf16 parts, since fp16 ones of small weights would underflow.
 template <class T, int kRowTiles>
 class ChunkWeights {
@@ -53,7 +43,7 @@ class ChunkWeights {
   HF_DEVICE void set(int rows, const LaneChunk<float>& weights) {
     HF_UNROLL
     for (int pair = 0; pair < 4; ++pair) {
-      const auto [high, low] = split(weights[2 * pair], weights[2 * pair + 1]);
+      const auto [high, low] = gpu::split(weights[2 * pair], weights[2 * pair + 1]);
       parts_[pair / 2][rows][pair % 2 * 2] = high;
       parts_[pair / 2][rows][pair % 2 * 2 + 1] = low;
     }
@@ -72,8 +62,8 @@ class ChunkWeights {
         multiply(x.words[2 * i], x.words[2 * i + 1]);
       } else {
         // Two bf16 parts hold an fp16 value exactly.
-        const BFloat16Parts first = split(x[4 * i], x[4 * i + 1]);
-        const BFloat16Parts second = split(x[4 * i + 2], x[4 * i + 3]);
+        const gpu::BFloat16Parts first = gpu::split(x[4 * i], x[4 * i + 1]);
+        const gpu::BFloat16Parts second = gpu::split(x[4 * i + 2], x[4 * i + 3]);
         multiply(first.high, second.high);
         multiply(first.low, second.low);
       }
@@ -116,37 +106,7 @@ class ChunkWeights<float, 1> {
 // Row g's dot product with token 2 t + `odd`, from an accumulator of `multiply_into`.
 HF_DEVICE float slice_dot(const float (&sum)[4], int odd) { return sum[odd] + sum[2 + odd]; }
 
-template <class T>
-HF_DEVICE void add_squares(float& squares, const LaneChunk<T>& x) {
-  HF_UNROLL
-  for (int i = 0; i < kLaneColumns; ++i) squares = fmaf(x[i], x[i], squares);
-}
-
-// Token g's sum of squares, from its four lanes' `add_squares`.
-HF_DEVICE float slice_squares(float squares) {
-  squares += __shfl_xor_sync(gpu::kAllLanes, squares, 1);
-  return squares + __shfl_xor_sync(gpu::kAllLanes, squares, 2);
-}
-
-HF_DEVICE void operator+=(float4& sum, float4 term) {
-  sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
-}
-
-// Adds `count` parts, `stride` apart, first to last. `kBatch` loads are in flight together.
-template <int kBatch, class Value>
-HF_DEVICE Value add_in_order(const Value* parts, int count, int stride) {
-  Value sum{};
-  HF_NO_UNROLL
-  for (int first = 0; first < count; first += kBatch) {
-    Value batch[kBatch];
-    HF_UNROLL
-    for (int i = 0; i < kBatch; ++i) {
-      batch[i] = first + i < count ? parts[(first + i) * stride] : Value{};
-    }
-    HF_UNROLL
-    for (const Value& part : batch) sum += part;
-  }
-  return sum;
-}
+// Token g's sum of squares, from its four lanes' sums.
+HF_DEVICE float slice_squares(float squares) { return gpu::lanes_sum<4>(squares); }
 
 }  // namespace hyperfuse::mhc

@@ -9,7 +9,6 @@
 #include <cstdint>
 
 #include "core/portable.hpp"
-#include "mhc/problem.hpp"
 
 namespace hyperfuse::mhc {
 
@@ -20,11 +19,6 @@ inline constexpr int kMaxGroupColumns = 2 * kMaxSliceChunks * kChunkColumns;
 // The shape of one matrix instruction's result: rows of `fn` by tokens.
 inline constexpr int kRowsPerTile = 8;
 inline constexpr int kTokensPerTile = 8;
-
-// A token's M dot products and its sum of squares, padded to whole float4s.
-HF_HOST_DEVICE constexpr int sums_stride(int streams) {
-  return round_up(mix_count(streams) + 1, 4);
-}
 
 struct Slicing {
   int groups;

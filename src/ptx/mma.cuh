@@ -37,6 +37,14 @@ HF_DEVICE void load_matrices(std::uint32_t (&words)[4], std::uint32_t row_addres
                : "memory");
 }
 
+// The same, with each matrix transposed.
+HF_DEVICE void load_transposed(std::uint32_t (&words)[4], const void* shared_row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(shared_row)))
+               : "memory");
+}
+
 // sm_90 and later.
 HF_DEVICE void store_matrices(std::uint32_t row_address, const std::uint32_t (&words)[4]) {
   asm volatile(

@@ -17,6 +17,12 @@ HF_DEVICE void load_bytes(void* target, const void* source, int bytes, Barrier& 
       : "memory");
 }
 
+HF_DEVICE void store_bytes(void* target, const void* source, int bytes) {
+  asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
+               "r"(shared_address(source)), "r"(bytes)
+               : "memory");
+}
+
 // The barrier counts the whole tile's bytes, zero fill included.
 HF_DEVICE void load_tile(void* target, const CUtensorMap& map, gpu::TileCoordinates at,
                          Barrier& barrier) {
@@ -39,9 +45,10 @@ HF_DEVICE void store_tile(const CUtensorMap& map, gpu::TileCoordinates at, const
 
 HF_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
-// Waits until this thread's committed stores have read their shared memory.
+// Waits until all but `kPending` of this thread's groups of stores have read their shared memory.
+template <int kPending = 0>
 HF_DEVICE void wait_store_sources() {
-  asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
 HF_DEVICE void prefetch_map(const CUtensorMap& map) {

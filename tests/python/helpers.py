@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from hyperfuse import _plain
-from hyperfuse._samples import in_float64
+from hyperfuse import _plain, mhc
+from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "fp16", "fp32"])
@@ -13,27 +13,82 @@ each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "
 ROUNDING = {BF16: 2**-8, FP16: 2**-11, FP32: 2e-5}
 
 
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
+STEPS = ["pre", "post_pre", "pre_shifted", "post_pre_shifted"]
+each_mhc_operator = pytest.mark.parametrize("name", mhc.__all__)
 
 
 def largest(tensor):
     return float(tensor.abs().max()) if tensor.numel() else 0.0
 
 
-def assert_accurate(operator, *inputs, **settings):
-    """The error against float64 is at most twice plain PyTorch's, plus one rounding."""
-    formula = getattr(_plain, operator.__name__)
-    tensors = [value for value in inputs if torch.is_tensor(value)]
-    wide = [*in_float64(tensors), *inputs[len(tensors) :]]
-    ours = as_tuple(operator(*inputs, **settings))
+def widened(values):
+    return [in_float64([value])[0] if torch.is_tensor(value) else value for value in values]
+
+
+def assert_within(factor, labels, ours, plain, truths):
+    """The error against float64 is at most `factor` times plain PyTorch's, plus one rounding."""
+    for label, result, peer, truth in zip(labels, ours, plain, truths, strict=True):
+        assert (result.shape, result.dtype) == (peer.shape, peer.dtype), label
+        bound = factor * largest(peer - truth) + ROUNDING[result.dtype] * largest(truth)
+        assert math.isfinite(bound), label
+        assert largest(result - truth) <= bound, label
+
+
+def assert_results_accurate(results, name, inputs, settings):
+    formula = getattr(_plain, name)
     plain = as_tuple(formula(*inputs, **settings))
-    truths = as_tuple(formula(*wide, **settings))
-    for index, (result, peer, truth) in enumerate(zip(ours, plain, truths, strict=True)):
-        assert (result.shape, result.dtype) == (peer.shape, peer.dtype)
-        bound = 2 * largest(peer - truth) + ROUNDING[result.dtype] * largest(truth)
-        assert math.isfinite(bound)
-        assert largest(result - truth) <= bound, f"result {index}"
+    wide_settings = dict(zip(settings, widened(settings.values()), strict=True))
+    truths = as_tuple(formula(*widened(inputs), **wide_settings))
+    assert_within(2, range(len(plain)), as_tuple(results), plain, truths)
+
+
+def assert_accurate(operator, *inputs, **settings):
+    name = operator.__name__
+    results = operator(*inputs, **settings)
+    if name.startswith("post_pre"):  # The rest is judged on the x_new that was returned.
+        assert_results_accurate(results[0], "post", inputs[:4], {})
+        name, inputs, results = name.removeprefix("post_"), (results[0], *inputs[4:]), results[1:]
+    assert_results_accurate(results, name, inputs, settings)
+
+
+def norm_settings(sampler, d, dtype):
+    return {"out_norm_weight": sampler.normal(d, dtype=dtype), "out_norm_eps": 1e-3}
+
+
+def gradients(function, inputs, grads, out_norm_weight=None, **settings):
+    """Of the inputs, then of the norm's weight if there is one. A `None` leaves a result unused."""
+    leaves = [t.detach().requires_grad_() for t in (*inputs, out_norm_weight) if t is not None]
+    if out_norm_weight is not None:
+        settings["out_norm_weight"] = leaves[-1]
+    results = as_tuple(function(*leaves[: len(inputs)], **settings))
+    used = [pair for pair in zip(results, grads, strict=True) if pair[1] is not None]
+    outputs, grads = zip(*used, strict=True)
+    return torch.autograd.grad(outputs, leaves, grads, materialize_grads=True)
+
+
+def sample_grads(name, inputs, **settings):
+    results = as_tuple(getattr(mhc, name)(*inputs, **settings))
+    sampler = Sampler(results[0].device, seed=1)
+    return [sampler.normal(*result.shape, dtype=result.dtype) for result in results]
+
+
+def assert_gradients_accurate(name, inputs, grads=None, **settings):
+    grads = grads or sample_grads(name, inputs, **settings)
+    wide_settings = dict(zip(settings, widened(settings.values()), strict=True))
+    names = [*tensor_names(name), "out_norm_weight"]
+
+    def labelled(values):
+        found = dict(zip(names, values, strict=False))
+        if "scale" in found:  # These two count as one vector.
+            found["base"] = torch.cat([found.pop("scale"), found["base"]])
+        return found
+
+    ours = labelled(gradients(getattr(mhc, name), inputs, grads, **settings))
+    plain = labelled(gradients(getattr(_plain, name), inputs, grads, **settings))
+    truths = labelled(
+        gradients(getattr(_plain, name), widened(inputs), widened(grads), **wide_settings)
+    )
+    assert_within(3, ours, ours.values(), plain.values(), truths.values())
 
 
 def assert_same_bits(results, expected):

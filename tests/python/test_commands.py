@@ -66,7 +66,7 @@ def test_bench_refuses_a_pattern_that_matches_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-class Troubled(cases.Post):
+class Troubled(cases.Mhc):
     def contenders(self):
         return {
             "right": lambda: Contender(mhc.post),
@@ -80,7 +80,7 @@ class Troubled(cases.Post):
 
 def test_only_right_results_are_timed(monkeypatch):
     monkeypatch.setattr("hyperfuse._bench.measure.ISOLATED", {"crashes"})
-    case = Troubled(3, 64)
+    case = Troubled("post", 3, 64)
     right, *others = measure_case(case, CPU, list(case.contenders()))
     assert right.microseconds > 0
     assert [other.microseconds for other in others] == [None] * 5

@@ -8,7 +8,7 @@ import torch
 from helpers import BF16
 from hyperfuse import hstu, mhc
 from hyperfuse._library import active_backend
-from hyperfuse._samples import Sampler
+from hyperfuse._samples import Sampler, tensor_names
 
 
 def good_call(name, sampler):
@@ -16,9 +16,8 @@ def good_call(name, sampler):
         inputs = sampler.attention_inputs([4, 6], 2, 16, 8, BF16)
         arguments = dict(zip(["q", "k", "v", "seq_offsets"], inputs, strict=True))
         return hstu.attention, arguments | {"max_seq_len": 6}
-    names = {"pre": ["x", "fn", "scale", "base"], "post": ["h", "x", "post", "comb"]}[name]
-    inputs = getattr(sampler, f"{name}_inputs")(5, 4, 16, BF16)
-    return getattr(mhc, name), dict(zip(names, inputs, strict=True))
+    inputs = sampler.mhc_inputs(name, 5, 4, 16, BF16)
+    return getattr(mhc, name), dict(zip(tensor_names(name), inputs, strict=True))
 
 
 def sized(*shape):
@@ -48,6 +47,24 @@ WRONG = [
     ("post", "post", sized(5, 4, 1), "[5, 4]", "[5, 4, 1]"),
     ("post", "comb", sized(5, 16), "[5, 4, 4]", "[5, 16]"),
     ("post", "comb", torch.Tensor.long, "float32", "int64"),
+    ("pre", "out_norm_eps", -1.0, "at least 0", "-1"),
+    ("post_pre", "h", sized(5, 1, 16), "[5, 16]", "[5, 1, 16]"),
+    ("post_pre", "comb", sized(4, 4), "[5, 4, 4]", "[4, 4]"),
+    ("post_pre", "fn", sized(24, 16), "[24, 64]", "[24, 16]"),
+    ("pre_shifted", "gate", sized(4), "[5, 4]", "[4]"),
+    ("post_pre_shifted", "gate", torch.Tensor.int, "float32", "int32"),
+    ("head", "fn", sized(24, 64), "[4, 64]", "[24, 64]"),
+    ("head", "scale", sized(3), "[1]", "[3]"),
+    ("head", "eps", -1.0, "at least 0", "-1"),
+    ("collapse", "gate", sized(5, 3), "[5, 4]", "[5, 3]"),
+    ("sinkhorn", "logits", sized(5, 4, 3), "[..., n, n]", "[5, 4, 3]"),
+    ("sinkhorn", "logits", sized(9, 9), "n from 1 to 8", "[9, 9]"),
+    ("sinkhorn", "iters", 101, "1 to 100", "101"),
+    ("distribute", "h", sized(), "[..., d]", "[]"),
+    ("distribute", "post", sized(5, 9), "n from 1 to 8", "[5, 9]"),
+    ("distribute", "post", sized(6, 4), "[5, 4]", "[6, 4]"),
+    ("broadcast", "x", sized(5, 16), "[B, S, d]", "[5, 16]"),
+    ("broadcast", "weights", sized(0), "N at least 1", "[0]"),
     ("attention", "q", sized(10, 32), "[total, H, Dqk]", "[10, 32]"),
     ("attention", "q", sized(10, 2, 257), "1 to 256", "[10, 2, 257]"),
     ("attention", "q", sized(2**30, 2, 16), "at most 2^30", "[1073741824, 2, 16]"),
@@ -75,7 +92,8 @@ def test_wrong_argument(sampler, name, argument, wrong, expected, got):
 
 
 @pytest.mark.parametrize(
-    ("name", "argument"), [("pre", "base"), ("post", "h"), ("attention", "seq_offsets")]
+    ("name", "argument"),
+    [("pre", "base"), ("post_pre", "h"), ("broadcast", "weights"), ("attention", "seq_offsets")],
 )
 def test_wrong_device(gpu, name, argument):
     operator, arguments = good_call(name, Sampler(gpu))
@@ -84,6 +102,12 @@ def test_wrong_device(gpu, name, argument):
         ValueError, match=f"{argument}: expected a tensor on cuda:0, got one on cpu"
     ):
         operator(**arguments)
+
+
+def test_wrong_norm_weight(sampler):
+    operator, arguments = good_call("pre", sampler)
+    with pytest.raises(ValueError, match=r"out_norm_weight: expected .*\[16\], got \[4, 16\]"):
+        operator(**arguments, out_norm_weight=sampler.normal(4, 16))
 
 
 def test_float64_is_refused_on_the_gpu(gpu):

@@ -3,16 +3,29 @@
 import pytest
 import torch
 
-from helpers import BF16, FP16, FP32, assert_same_bits, each_dtype, each_layout, rows_of
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    STEPS,
+    assert_same_bits,
+    each_dtype,
+    each_layout,
+    each_mhc_operator,
+    gradients,
+    norm_settings,
+    rows_of,
+    sample_grads,
+)
 from hyperfuse import mhc
-from hyperfuse._samples import Sampler
+from hyperfuse._samples import Sampler, as_tuple, tensor_names
 
 
 @pytest.mark.large
 @pytest.mark.parametrize("tokens", [65, 1100])
 def test_the_same_bits_on_every_run(sampler, tokens):
     d = 4096 if sampler.device.type == "cuda" else 32
-    x, *weights = sampler.pre_inputs(tokens, 4, d, BF16)
+    x, *weights = sampler.mhc_inputs("pre", tokens, 4, d, BF16)
     x *= 2 ** (torch.arange(tokens, device=x.device) % 8).reshape(-1, 1, 1)
     first = mhc.pre(x, *weights)
     for _ in range(100):
@@ -21,56 +34,80 @@ def test_the_same_bits_on_every_run(sampler, tokens):
         assert_same_bits(mhc.pre(x[token], *weights), rows_of(first, token))
 
 
+def of_tokens(name, inputs, rows):
+    shared = ("fn", "scale", "base")
+    pairs = zip(tensor_names(name), inputs, strict=True)
+    return [tensor if label in shared else tensor[rows] for label, tensor in pairs]
+
+
 @each_dtype
 @pytest.mark.parametrize("d", [1000, 4096, 5120])
-def test_a_token_does_not_depend_on_its_batch(sampler, d, dtype):
-    x, *weights = sampler.pre_inputs(1700 if sampler.device.type == "cuda" else 60, 4, d, dtype)
-    whole = mhc.pre(x, *weights)
-    for rows in (slice(0, 1), slice(3, 20), slice(45, None)):
-        assert_same_bits(mhc.pre(x[rows], *weights), rows_of(whole, rows))
+@pytest.mark.parametrize("name", [name for name in mhc.__all__ if name != "broadcast"])
+def test_a_token_does_not_depend_on_its_batch(sampler, name, d, dtype):
+    inputs = sampler.mhc_inputs(name, 1700 if sampler.device.type == "cuda" else 24, 4, d, dtype)
+    for settings in [{}, norm_settings(sampler, d, dtype)] if name in STEPS else [{}]:
+        whole = getattr(mhc, name)(*inputs, **settings)
+        for rows in (0, slice(3, 20), slice(21, None)):
+            part = getattr(mhc, name)(*of_tokens(name, inputs, rows), **settings)
+            assert_same_bits(part, rows_of(whole, rows))
 
 
-def test_both_gpu_back_ends_give_the_same_bits(hopper, monkeypatch):
-    inputs = Sampler(hopper).pre_inputs(3001, 4, 4096, BF16)
-    one_pass = mhc.pre(*inputs)
+@pytest.mark.parametrize("name", [*STEPS, "head"])
+def test_both_gpu_back_ends_give_the_same_bits(hopper, name, monkeypatch):
+    inputs = Sampler(hopper).mhc_inputs(name, 3001, 4, 4096, BF16)
+    one_pass = getattr(mhc, name)(*inputs)
     monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
-    assert_same_bits(mhc.pre(*inputs), one_pass)
+    assert_same_bits(getattr(mhc, name)(*inputs), one_pass)
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("d", [100, 1000])
-def test_a_bad_token_reaches_no_other(sampler, d, poison):
-    x, *weights = sampler.pre_inputs(1803, 4, d, BF16)
-    h = sampler.normal(1803, d, dtype=BF16)
-    clean = mhc.pre(x, *weights)
-    clean_streams = mhc.post(h, x, *clean[1:])
-    bad = torch.arange(1803, device=x.device) % 7 == 0
-    x[bad] = h[bad] = poison
-    results = mhc.pre(x, *weights)
-    assert_same_bits(rows_of(results, ~bad), rows_of(clean, ~bad))
-    assert_same_bits(mhc.post(h, x, *results[1:])[~bad], clean_streams[~bad])
-    assert results[0][bad].isnan().all()
+@pytest.mark.parametrize("name", ["pre", "post", "post_pre", "post_pre_shifted", "collapse"])
+def test_a_bad_token_reaches_no_other(sampler, name, d, poison):
+    tokens = 5003 if sampler.device.type == "cuda" else 30
+    inputs = sampler.mhc_inputs(name, tokens, 4, d, BF16)
+    settings = norm_settings(sampler, d, BF16) if "shifted" in name else {}
+    grads = sample_grads(name, inputs, **settings)
+    bad = torch.arange(tokens, device=sampler.device) % 7 == 0
+
+    def of_the_others():
+        operator = getattr(mhc, name)
+        everything = as_tuple(operator(*inputs, **settings)) + gradients(
+            operator, inputs, grads, **settings
+        )
+        return tuple(tensor[~bad] for tensor in everything if len(tensor) == tokens)
+
+    clean = of_the_others()
+    for tensor in (*inputs, *grads):
+        if len(tensor) == tokens:
+            tensor[bad] = poison
+    assert_same_bits(of_the_others(), clean)
+    assert not as_tuple(getattr(mhc, name)(*inputs, **settings))[0][bad].isfinite().any()
 
 
 @each_layout
+@each_mhc_operator
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
-@pytest.mark.parametrize("name", ["pre", "post"])
 def test_any_layout(sampler, name, dtype, layout):
-    inputs = getattr(sampler, f"{name}_inputs")(
-        400, 4, 4096 if sampler.device.type == "cuda" else 64, dtype
-    )
+    tokens, d = (400, 4096) if sampler.device.type == "cuda" else (9, 64)
+    inputs = sampler.mhc_inputs(name, tokens, 4, d, dtype)
+    grads = sample_grads(name, inputs)
     operator = getattr(mhc, name)
-    assert_same_bits(operator(*map(layout, inputs)), operator(*inputs))
+    views = [*map(layout, inputs)]
+    assert_same_bits(operator(*views), operator(*inputs))
+    assert_same_bits(
+        gradients(operator, views, map(layout, grads)), gradients(operator, inputs, grads)
+    )
 
 
 def test_expanded_streams(sampler):
-    x, *weights = sampler.pre_inputs(9, 4, 64, BF16)
+    x, *weights = sampler.mhc_inputs("pre", 9, 4, 64, BF16)
     x = x[:, :1].expand(9, 4, 64)
     assert_same_bits(mhc.pre(x, *weights), mhc.pre(x.contiguous(), *weights))
 
 
 def test_coefficients_sliced_from_one_tensor(sampler):
-    h, x, _, _ = sampler.post_inputs(9, 4, 64, BF16)
+    h, x, _, _ = sampler.mhc_inputs("post", 9, 4, 64, BF16)
     both = sampler.normal(9, 24)
     post, comb = both[:, 4:8], both[:, 8:].unflatten(1, (4, 4))
     for view in (comb, comb.mT):
@@ -81,8 +118,8 @@ def test_coefficients_sliced_from_one_tensor(sampler):
 
 @pytest.mark.parametrize("narrow", [BF16, FP16], ids=str)
 def test_16_bit_weights_and_coefficients_are_widened(sampler, narrow):
-    x, *weights = sampler.pre_inputs(9, 4, 64, BF16)
-    h, _, *coefficients = sampler.post_inputs(9, 4, 64, BF16)
+    x, *weights = sampler.mhc_inputs("pre", 9, 4, 64, BF16)
+    h, _, *coefficients = sampler.mhc_inputs("post", 9, 4, 64, BF16)
     for operator, first, rest in ((mhc.pre, [x], weights), (mhc.post, [h, x], coefficients)):
         rounded = [tensor.to(narrow) for tensor in rest]
         widened = [tensor.float() for tensor in rounded]
@@ -91,7 +128,7 @@ def test_16_bit_weights_and_coefficients_are_widened(sampler, narrow):
 
 @pytest.mark.parametrize("leading", [(), (2, 3), (1, 2, 1, 3, 1, 1, 1, 1, 1), (0,), (2, 0, 3)])
 def test_any_leading_dimensions(sampler, leading):
-    x, *weights = sampler.pre_inputs(torch.Size(leading).numel(), 4, 24, BF16)
+    x, *weights = sampler.mhc_inputs("pre", torch.Size(leading).numel(), 4, 24, BF16)
     flat = mhc.pre(x, *weights)
     flat = (*flat, mhc.post(flat[0], x, *flat[1:]))
     x = x.reshape(*leading, 4, 24)
@@ -100,9 +137,23 @@ def test_any_leading_dimensions(sampler, leading):
     assert_same_bits((y, post, comb, mhc.post(y, x, post, comb)), expected)
 
 
+@each_mhc_operator
+def test_zero_tokens(sampler, name):
+    inputs = sampler.mhc_inputs(name, 0, 4, 64, BF16)
+    settings = norm_settings(sampler, 64, FP32) if name in STEPS else {}
+    grads = sample_grads(name, inputs, **settings)
+    assert [grad.numel() for grad in grads] == [0] * len(grads)
+    for gradient in gradients(getattr(mhc, name), inputs, grads, **settings):
+        assert (gradient == 0).all()
+
+
 @pytest.mark.large
-def test_past_32_bit_offsets(gpu):
-    x, *weights = Sampler(gpu).pre_inputs(131073, 4, 4096, BF16)
-    y, post, comb = results = mhc.pre(x, *weights)
-    assert_same_bits(rows_of(results, -1), mhc.pre(x[-1], *weights))
-    assert_same_bits(mhc.post(y, x, post, comb)[-1], mhc.post(y[-1], x[-1], post[-1], comb[-1]))
+@pytest.mark.parametrize("name", ["pre", "post", "post_pre", "collapse", "distribute"])
+def test_past_32_bit_offsets(gpu, name):
+    inputs = Sampler(gpu).mhc_inputs(name, 131073, 4, 4096, BF16)
+    operator = getattr(mhc, name)
+    last = of_tokens(name, inputs, slice(-1, None))
+    grads = as_tuple(operator(*inputs))
+    assert_same_bits(rows_of(grads, slice(-1, None)), operator(*last))
+    whole = gradients(operator, inputs, grads)[0]
+    assert_same_bits(whole[-1:], gradients(operator, last, rows_of(grads, slice(-1, None)))[0])

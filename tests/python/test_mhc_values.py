@@ -6,7 +6,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from helpers import BF16, FP16, FP32, assert_accurate, each_dtype
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    STEPS,
+    assert_accurate,
+    each_dtype,
+    each_mhc_operator,
+    norm_settings,
+)
 from hyperfuse import _plain, mhc
 from hyperfuse._samples import Sampler, in_float64
 
@@ -32,57 +41,77 @@ def test_pre_meets_the_stated_tolerances(sampler, tokens):
 @pytest.mark.parametrize("tokens", [1, 17, 513])
 @pytest.mark.parametrize("d", [*range(2048, 8193, 1024), 1, 7, 100, 4100])
 def test_no_width_or_batch_size_is_special(sampler, d, tokens):
-    assert_accurate(mhc.pre, *sampler.pre_inputs(tokens, 4, d, BF16))
-    assert_accurate(mhc.post, *sampler.post_inputs(tokens, 4, d, BF16))
+    for name in ("pre", "post_pre"):
+        inputs = sampler.mhc_inputs(name, tokens, 4, d, BF16)
+        assert_accurate(getattr(mhc, name), *inputs)
+        assert_accurate(getattr(mhc, name), *inputs, **norm_settings(sampler, d, BF16))
 
 
 @each_dtype
-@pytest.mark.parametrize("d", [8, 200, 768, 1544, 2560, 4096, 4104, 7168, 8200])
+@pytest.mark.parametrize("d", [8, 72, 200, 768, 1544, 2560, 4096, 4104, 7168, 8200])
 def test_many_tiles_of_tokens(gpu, d, dtype):
-    inputs = Sampler(gpu).pre_inputs(2**23 // d + 3, 4, d, dtype)
-    assert_accurate(mhc.pre, *inputs)
+    sampler = Sampler(gpu)
+    for name in [*STEPS, "head"]:
+        inputs = sampler.mhc_inputs(name, 2**22 // d + 3, 4, d, dtype)
+        assert_accurate(getattr(mhc, name), *inputs)
+        if name != "head":
+            weight_dtype = FP32 if "shifted" in name else dtype
+            assert_accurate(getattr(mhc, name), *inputs, **norm_settings(sampler, d, weight_dtype))
 
 
 @each_dtype
 @pytest.mark.parametrize("n", range(1, 9))
 @pytest.mark.parametrize("d", [37, 1000])
-def test_every_stream_count(sampler, n, d, dtype):
-    assert_accurate(mhc.pre, *sampler.pre_inputs(19, n, d, dtype))
-    assert_accurate(mhc.post, *sampler.post_inputs(19, n, d, dtype))
+def test_every_operator_and_stream_count(sampler, n, d, dtype):
+    for name in mhc.__all__:
+        assert_accurate(getattr(mhc, name), *sampler.mhc_inputs(name, 19, n, d, dtype))
 
 
 @given(
-    tokens=st.integers(1, 600),
+    name=st.sampled_from(STEPS),
+    tokens=st.integers(1, 100),
     n=st.integers(1, 8),
     d=st.integers(1, 300) | st.sampled_from([1024, 1096]),
     dtype=st.sampled_from([BF16, FP16, FP32]),
+    norm_dtype=st.sampled_from([None, BF16, FP16, FP32]),
     sinkhorn_iters=st.integers(1, 100),
     eps=st.sampled_from([0.0, 1e-6, 1e-2]),
     norm_eps=st.sampled_from([1e-6, 0.5]),
     post_mult=st.sampled_from([2.0, -0.5]),
 )
-def test_any_shape_and_settings(device, tokens, n, d, dtype, **settings):
-    assert_accurate(mhc.pre, *Sampler(device).pre_inputs(tokens, n, d, dtype), **settings)
+def test_any_shape_and_settings(device, name, tokens, n, d, dtype, norm_dtype, **settings):
+    sampler = Sampler(device)
+    if norm_dtype:
+        settings |= norm_settings(sampler, d, norm_dtype)
+    assert_accurate(getattr(mhc, name), *sampler.mhc_inputs(name, tokens, n, d, dtype), **settings)
+
+
+@pytest.mark.parametrize(("name", "n"), [("distribute", 4), ("broadcast", 4), ("broadcast", 21)])
+def test_scaling_meets_the_stated_tolerance(sampler, name, n):
+    inputs = sampler.mhc_inputs(name, 50, n, 2056, FP32)
+    truth = getattr(_plain, name)(*in_float64(inputs))
+    assert_close(getattr(mhc, name)(*inputs).double(), truth, rtol=1e-5, atol=1e-5)
 
 
 def test_small_weights_do_not_underflow_beside_fp16(sampler):
-    x, fn, scale, base = sampler.pre_inputs(400, 4, 4096, FP16)
+    x, fn, scale, base = sampler.mhc_inputs("pre", 400, 4, 4096, FP16)
     assert_accurate(mhc.pre, x, fn * 1e-6, scale * 1e6, base)
 
 
-def test_float64_on_the_cpu():
-    sampler = Sampler("cpu")
-    for name in ("pre", "post"):
-        inputs = in_float64(getattr(sampler, f"{name}_inputs")(5, 3, 40, FP32))
-        results, truths = getattr(mhc, name)(*inputs), getattr(_plain, name)(*inputs)
-        assert_close(results, truths, rtol=1e-12, atol=1e-12)
+@each_mhc_operator
+def test_float64_on_the_cpu(name):
+    inputs = in_float64(Sampler("cpu").mhc_inputs(name, 5, 3, 40, FP32))
+    results, truths = getattr(mhc, name)(*inputs), getattr(_plain, name)(*inputs)
+    assert_close(results, truths, rtol=1e-12, atol=1e-12)
 
 
-def test_comb_is_applied_transposed(device):
-    x = torch.tensor([1.0, 2, 3, 4], device=device).reshape(1, 4, 1).expand(1, 4, 64)
-    comb = torch.eye(4, device=device).roll(1, dims=1)[None]  # comb[i, i + 1] = 1
-    x_new = mhc.post(x.new_zeros(1, 64), x, x.new_ones(1, 4), comb)
-    assert x_new[0].T.tolist() == [[4, 1, 2, 3]] * 64
+def test_comb_is_applied_transposed(sampler):
+    h, x, post, _, *weights = sampler.mhc_inputs("post_pre", 400, 4, 4096, BF16)
+    x[:] = x.new_tensor([1, 2, 3, 4]).reshape(4, 1)
+    comb = torch.eye(4, device=x.device).roll(1, dims=1).expand(400, 4, 4)  # comb[i, i + 1] = 1
+    inputs = (h.zero_(), x, post, comb)
+    for x_new in (mhc.post(*inputs), mhc.post_pre(*inputs, *weights)[0]):
+        assert (x_new.mT == x.new_tensor([4, 1, 2, 3])).all()
 
 
 def test_coefficients_never_pass_through_bf16(device):

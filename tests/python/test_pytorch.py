@@ -1,18 +1,19 @@
 """The operators as citizens of PyTorch."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
 
-from helpers import BF16, FP32, assert_same_bits
+from helpers import BF16, FP32, assert_same_bits, gradients, largest
 from hyperfuse import hstu, mhc
 from hyperfuse._library import ops
 from hyperfuse._samples import Sampler
 
 
 def block(x, fn, scale, base, offsets, max_seq_len):
-    """Every operator, each reading what the one before wrote."""
+    """Both families, each operator reading what the one before wrote."""
     y, post, comb = mhc.pre(x, fn, scale, base)
     heads = y.unflatten(-1, (-1, 64))
     h = hstu.attention(heads, heads, heads, offsets, max_seq_len, alpha=0.05)
@@ -22,23 +23,79 @@ def block(x, fn, scale, base, offsets, max_seq_len):
 def block_inputs(sampler, tokens, dtype=BF16):
     d = 4096 if sampler.device.type == "cuda" else 128
     offsets = torch.tensor([0, tokens // 3, tokens], device=sampler.device)
-    return [*sampler.pre_inputs(tokens, 4, d, dtype), offsets, tokens]
+    return [*sampler.mhc_inputs("pre", tokens, 4, d, dtype), offsets, tokens]
+
+
+def mhc_model(x, fn, scale, base, norm_weight):
+    """Every mHC operator that has weights, and the others between them."""
+    weights = (fn, scale, base)
+    y, post, comb = mhc.pre(x, *weights)
+    x, y, post, comb = mhc.post_pre(y, x, post, comb, *weights, out_norm_weight=norm_weight)
+    x, y, post, comb, gate = mhc.post_pre_shifted(y, x, post, comb, post, *weights)
+    x = mhc.post(y, x, post, mhc.sinkhorn(comb))
+    h = mhc.head(x, fn[:4], scale[:1], base[:4])
+    return mhc.distribute(h, gate), mhc.broadcast(mhc.collapse(x, gate)[None], scale)
+
+
+def mhc_model_inputs(sampler, tokens):
+    return [*sampler.mhc_inputs("pre", tokens, 4, 64, BF16), sampler.normal(64, dtype=BF16)]
+
+
+def trained(model, inputs):
+    """The results and the gradients."""
+    results = tuple(result.detach().clone() for result in mhc_model(*inputs))
+    return results + gradients(model, inputs, results)
 
 
 def test_opcheck(sampler):
-    calls = {
-        ops.mhc_pre: (*sampler.pre_inputs(5, 4, 32, BF16), 20, 1e-6, 1e-6, 2.0),
-        ops.mhc_post: sampler.post_inputs(5, 4, 32, BF16),
-        ops.hstu_attention: (
-            *sampler.attention_inputs([3, 9], 2, 32, 16, BF16),
-            9,
-            0.5,
-            None,
-            True,
+    x, fn, scale, base, weight = (t.requires_grad_() for t in mhc_model_inputs(sampler, 5))
+    h, _, post, comb = (t.requires_grad_() for t in sampler.mhc_inputs("post", 5, 4, 64, BF16))
+    settings = (20, 1e-6, 1e-6, 2.0, 1e-6)
+    plain_pre = (x, fn, scale, base, None, None, None, None, None, *settings)
+    calls = [
+        (ops.mhc_pre, plain_pre),
+        (ops.mhc_pre, (x, fn, scale, base, h, post, comb, post, weight, *settings)),
+        (ops.mhc_pre_inference, (*(t.detach() for t in plain_pre[:4]), *plain_pre[4:])),
+        (
+            ops.mhc_head,
+            (*(t.requires_grad_() for t in sampler.mhc_inputs("head", 5, 4, 64, BF16)), 1e-6, 1e-6),
         ),
-    }
-    for operator, arguments in calls.items():
+        (ops.mhc_post, (h, x, post, comb)),
+        (ops.mhc_collapse, (x, post)),
+        (ops.mhc_distribute, (h, post)),
+        (ops.mhc_broadcast, (x, scale)),
+        (ops.mhc_sinkhorn, (comb, 20, 1e-6)),
+        (
+            ops.hstu_attention,
+            (*sampler.attention_inputs([3, 9], 2, 32, 16, BF16), 9, 0.5, None, True),
+        ),
+    ]
+    for operator, arguments in calls:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("options", [{"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
+def test_compiled_training(sampler, options):
+    torch.compiler.reset()
+    compiled = torch.compile(mhc_model, fullgraph=True, **options)
+    for step in range(4):
+        inputs = mhc_model_inputs(sampler, 9 + step * options.get("dynamic", 0))
+        torch.compiler.cudagraph_mark_step_begin()
+        # The compiler may add up a tensor's gradients in another order and precision.
+        for result, expected in zip(
+            trained(compiled, inputs), trained(mhc_model, inputs), strict=True
+        ):
+            assert largest(result - expected) <= 2**-6 * largest(expected)
+
+
+def test_checkpointing_and_autocast_keep_the_gradients(sampler):
+    inputs = mhc_model_inputs(sampler, 9)
+    expected = trained(mhc_model, inputs)
+    checkpointed = partial(torch.utils.checkpoint.checkpoint, mhc_model, use_reentrant=False)
+    assert_same_bits(trained(checkpointed, inputs), expected)
+    with torch.autocast(sampler.device.type, BF16):
+        assert_same_bits(trained(mhc_model, inputs), expected)
 
 
 @pytest.mark.large
@@ -70,8 +127,15 @@ def test_a_missing_backward_is_an_error(sampler):
         block(*inputs).sum().backward()
 
 
+def test_a_second_derivative_is_an_error(sampler):
+    x, gate = (t.requires_grad_() for t in sampler.mhc_inputs("collapse", 3, 4, 8, FP32))
+    (grad,) = torch.autograd.grad(mhc.collapse(x, gate).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match="has no backward"):
+        grad.sum().backward()
+
+
 def test_autocast_does_not_round_mhc(sampler):
-    x, *weights = sampler.pre_inputs(9, 4, 64, FP32)
+    x, *weights = sampler.mhc_inputs("pre", 9, 4, 64, FP32)
     expected = y, post, comb = mhc.pre(x, *weights)
     h = y.to(BF16)
     with torch.autocast(x.device.type, BF16):

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import ClassVar
+from types import ModuleType
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch import Tensor
 from hyperfuse import _plain, hstu, mhc
 from hyperfuse._bench import peers
 from hyperfuse._bench.peers import Contender, Results
-from hyperfuse._samples import Sampler, in_float64
+from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names
 
 DTYPE = torch.bfloat16
 STREAMS = 4
@@ -50,49 +50,84 @@ class Case(ABC):
         return None
 
 
-@dataclass(frozen=True)
-class _MhcCase(Case):
-    tokens: int
-    width: int = 4096
+# The least rows of d bf16 values that a token moves, forward and backward.
+_ROWS_MOVED = {
+    "pre": (5, 9),
+    "post": (9, 14),
+    "post_pre": (10, 15),
+    "post_pre_shifted": (10, 15),
+    "distribute": (9, 10),
+    "broadcast": (5, 6),
+}
 
-    operator: ClassVar[str]
-    rows_moved: ClassVar[int]  # Of `width` values, a token.
+
+def _with_gradients(function: Callable[..., Results], count: int) -> Callable[..., Results]:
+    """From `count` inputs and then the results' gradients, to the inputs' gradients."""
+
+    def run(*tensors: Tensor) -> Results:
+        inputs = [tensor.detach().requires_grad_() for tensor in tensors[:count]]
+        return torch.autograd.grad(function(*inputs), inputs, tensors[count:])
+
+    return run
+
+
+@dataclass(frozen=True)
+class Mhc(Case):
+    """`norm` fuses the output norm, and `trains` runs the forward and then the backward."""
+
+    operator: str
+    tokens: int = 8192
+    width: int = 4096
+    norm: bool = False
+    trains: bool = False
 
     @property
     def name(self) -> str:
-        return f"mhc.{self.operator}/d{self.width}/t{self.tokens}"
+        options = "+norm" * self.norm + "+backward" * self.trains
+        return f"mhc.{self.operator}{options}/d{self.width}/t{self.tokens}"
 
     @property
     def least_bytes(self) -> int:
-        return self.tokens * self.rows_moved * self.width * DTYPE.itemsize
+        forward, backward = _ROWS_MOVED[self.operator]
+        return self.tokens * (forward + backward * self.trains) * self.width * DTYPE.itemsize
+
+    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        inputs = sampler.mhc_inputs(self.operator, self.tokens, STREAMS, self.width, DTYPE)
+        if self.norm:
+            inputs += (sampler.normal(self.width, dtype=DTYPE),)
+        if self.trains:
+            results = as_tuple(self._forward(mhc)(*inputs))
+            inputs += tuple(sampler.normal(*each.shape, dtype=each.dtype) for each in results)
+        return inputs
 
     def exact(self, *inputs: Tensor) -> Results:
-        results: Results = getattr(_plain, self.operator)(*inputs)
-        return results
+        return self._whole(self._forward(_plain))(*inputs)
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
-        return {
-            "hyperfuse": partial(Contender, getattr(mhc, self.operator)),
-            "eager": partial(Contender, getattr(_plain, self.operator)),
-            "compile": partial(peers.compiled, getattr(_plain, self.operator)),
-            "liger": getattr(peers, f"liger_{self.operator}"),
+        plain = self._forward(_plain)
+        found: dict[str, Callable[[], Contender]] = {
+            "hyperfuse": lambda: Contender(self._whole(self._forward(mhc))),
+            "eager": lambda: Contender(self._whole(plain)),
+            "compile": lambda: Contender(self._whole(peers.compiled(plain))),
         }
+        if self.operator in ("pre", "post", "post_pre") and not self.norm:
+            found["liger"] = self._liger
+        return found
 
+    def _liger(self) -> Contender:
+        forward, prepare = peers.liger(self.operator)
+        return Contender(self._whole(forward), prepare)
 
-class Pre(_MhcCase):
-    operator = "pre"
-    rows_moved = STREAMS + 1
+    def _forward(self, module: ModuleType) -> Callable[..., Results]:
+        function: Callable[..., Results] = getattr(module, self.operator)
+        if self.norm:
+            return lambda *inputs: function(*inputs[:-1], out_norm_weight=inputs[-1])
+        return function
 
-    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
-        return sampler.pre_inputs(self.tokens, STREAMS, self.width, DTYPE)
-
-
-class Post(_MhcCase):
-    operator = "post"
-    rows_moved = 2 * STREAMS + 1
-
-    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
-        return sampler.post_inputs(self.tokens, STREAMS, self.width, DTYPE)
+    def _whole(self, forward: Callable[..., Results]) -> Callable[..., Results]:
+        if not self.trains:
+            return forward
+        return _with_gradients(forward, len(tensor_names(self.operator)) + self.norm)
 
 
 @dataclass(frozen=True)
@@ -138,7 +173,7 @@ class Attention(Case):
         found: dict[str, Callable[[], Contender]] = {
             "hyperfuse": partial(Contender, ours),
             "eager": partial(Contender, padded),
-            "compile": partial(peers.compiled, padded),
+            "compile": lambda: Contender(peers.compiled(padded)),
         }
         if self.equal:
             return found | {"cudnn": partial(peers.cudnn_attention, self.longest)}
@@ -148,11 +183,25 @@ class Attention(Case):
 def suite(device: torch.device) -> list[Case]:
     if device.type == "cpu":
         return [
-            *(kind(tokens) for kind in (Pre, Post) for tokens in (1, 16, 512)),
+            *(Mhc(name, tokens) for name in ("pre", "post", "post_pre") for tokens in (1, 16, 512)),
+            Mhc("post_pre", 512, trains=True),
             Attention(64, longest=1024, tokens=8192),
         ]
     return [
-        *(kind(tokens) for kind in (Pre, Post) for tokens in (1, 16, 512, 8192)),
+        *(Mhc(name, tokens) for name in ("pre", "post") for tokens in (1, 16, 512, 8192)),
+        *(Mhc("post_pre", tokens) for tokens in (*(2**power for power in range(16)), 81920)),
+        Mhc("post_pre_shifted"),
+        *(
+            Mhc(name, width=width)
+            for name in ("pre", "post_pre", "post_pre_shifted")
+            for width in (1024, 5120, 7168)
+        ),
+        *(Mhc("post_pre", tokens, norm=True) for tokens in (16, 8192)),
+        *(Mhc(name) for name in ("distribute", "broadcast")),
+        *(
+            Mhc(name, trains=True)
+            for name in ("post_pre", "pre", "post", "distribute", "broadcast")
+        ),
         *(
             Attention(head_size, longest, equal)
             for head_size in (32, 64, 128, 256)

@@ -10,6 +10,8 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
+from hyperfuse._samples import tensor_names
+
 Results = Tensor | tuple[Tensor, ...]
 
 GPU_ONLY = frozenset({"cudnn", "liger", "meta"})
@@ -26,30 +28,41 @@ class Contender:
     exact: Callable[..., Results] | None = None
 
 
-def compiled(function: Callable[..., Results]) -> Contender:
+def compiled(function: Callable[..., Results]) -> Callable[..., Results]:
     torch.compiler.reset()  # Past a few shapes of one function, it would fall back to eager.
-    return Contender(torch.compile(function, fullgraph=True, dynamic=False))
+    return torch.compile(function, fullgraph=True, dynamic=False)
 
 
-def liger_pre() -> Contender:
-    liger = import_module("liger_kernel.transformers.functional")
+def liger(operator: str) -> tuple[Callable[..., Results], Callable[..., tuple[Tensor, ...]]]:
+    """`pre`, `post` or `post_pre`, and its `prepare`. Liger's `fn` and `comb` are ours transposed."""
+    kernels = import_module("liger_kernel.transformers.functional")
+    names = tensor_names(operator)
 
-    def prepare(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, ...]:
-        return x, fn.T.to(x.dtype).contiguous(), base, *(part.clone() for part in scale)
+    def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+        # The shapes stay ours, so that the gradients can be checked, and only the memory moves.
+        tensors = dict(zip(names, inputs, strict=False))
+        if "fn" in tensors:
+            tensors["fn"] = tensors["fn"].to(tensors["x"].dtype)
+            # It takes three separate numbers, and Triton prefers each to be aligned.
+            tensors["scale"] = tensors["scale"].repeat_interleave(4)[::4]
+        for name in tensors.keys() & {"fn", "comb"}:
+            tensors[name] = tensors[name].mT.contiguous().mT
+        return *tensors.values(), *inputs[len(names) :]
 
-    def run(x: Tensor, *weights: Tensor) -> Results:
-        gate, post, comb = liger.liger_mhc_coeffs(x, *weights, pre_eps=1e-6)
-        return liger.liger_mhc_pre(x, gate).to(x.dtype), post, comb
+    def pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, ...]:
+        gate, post, comb = kernels.liger_mhc_coeffs(x, fn.T, base, *scale, pre_eps=1e-6)
+        return kernels.liger_mhc_pre(x, gate).to(x.dtype), post, comb
 
-    return Contender(run, prepare)
+    def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+        x_new: Tensor = kernels.liger_mhc_post_res(x, h, post, comb.mT).to(x.dtype)
+        return x_new
 
+    def post_pre(*inputs: Tensor) -> tuple[Tensor, ...]:
+        x_new = post(*inputs[:4])
+        return x_new, *pre(x_new, *inputs[4:])
 
-def liger_post() -> Contender:
-    liger = import_module("liger_kernel.transformers.functional")
-    return Contender(
-        lambda *inputs: liger.liger_mhc_post_res(*inputs).to(inputs[0].dtype),
-        prepare=lambda h, x, post, comb: (x, h, post, comb.mT.contiguous()),
-    )
+    forwards: dict[str, Callable[..., Results]] = {"pre": pre, "post": post, "post_pre": post_pre}
+    return forwards[operator], prepare
 
 
 def _milliseconds(call: Callable[[], object]) -> float:

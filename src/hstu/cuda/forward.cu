@@ -4,10 +4,12 @@
 #include "gpu/launch.cuh"
 #include "gpu/vector.cuh"
 #include "hstu/backends.hpp"
+#include "hstu/schedule.hpp"
 
 namespace hyperfuse::hstu::cuda {
 namespace {
 
+constexpr int kQueriesPerTile = 32;
 constexpr int kLanesPerQuery = 8;
 constexpr int kThreads = kQueriesPerTile * kLanesPerQuery;
 constexpr int kKeysPerTile = 16;
@@ -87,14 +89,12 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void forward(const Attention& problem, const Schedule& schedule, void* stream) {
-  const gpu::Launch launch{
-      .blocks = std::max<std::int64_t>(std::int64_t{schedule.capacity} * problem.heads, 1),
-      .threads = kThreads,
-      .stream = stream};
+void run(const Attention& problem, Call& call) {
+  const Schedule schedule = plan_schedule(problem, kQueriesPerTile, call);
+  const gpu::Launch launch{.blocks = std::int64_t{schedule.capacity} * problem.heads, .threads = kThreads};
   gpu::with_device_type(problem.dtype, [&]<class T>() {
     with_padded_size(problem,
-                     [&]<int kSize>() { launch(forward_kernel<T, kSize>, problem, schedule); });
+                     [&]<int kSize>() { launch.enqueue(call, forward_kernel<T, kSize>, problem, schedule); });
   });
 }
 

@@ -6,8 +6,10 @@
 // through SiLU, the tensor cores multiply the previous tile's weights by its values, whichever item
 // that belonged to. So the ring of slots holds K0, K1, V0, K2, V1, ...
 #include <algorithm>
+#include <functional>
 
 #include "hstu/backends.hpp"
+#include "hstu/schedule.hpp"
 #include "hstu/sm90/scores.cuh"
 #include "hstu/sm90/tiles.cuh"
 #include "ptx/mma.cuh"
@@ -15,6 +17,7 @@
 namespace hyperfuse::hstu::sm90 {
 namespace {
 
+constexpr int kQueriesPerTile = 128;
 constexpr int kConsumers = kQueriesPerTile / kWarpgroupRows;
 constexpr int kConsumerWarps = 4 * kConsumers;
 constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
@@ -366,19 +369,19 @@ void launch_forward(const Attention& problem, const Schedule& schedule, void* st
       .modifier = {problem.visibility, static_cast<float>(problem.alpha)},
       .scale = static_cast<float>(problem.scale),
       .heads = problem.heads};
-  gpu::Launch{.blocks = std::clamp(schedule.capacity * problem.heads, 1,
+  gpu::Launch{.blocks = std::min(schedule.capacity * problem.heads,
                                    gpu::current_device_info().multiprocessors),
               .threads = kThreads,
-              .stream = stream,
-              .shared_bytes = sizeof(Shared<C>)}(forward_kernel<C>, params);
+              .shared_bytes = sizeof(Shared<C>)}.now(stream,forward_kernel<C>, params);
 }
 
 }  // namespace
 
-void forward(const Attention& problem, const Schedule& schedule, void* stream) {
+void run(const Attention& problem, Call& call) {
+const Schedule schedule = plan_schedule(problem, kQueriesPerTile, call);
   with_padded_size(problem, [&]<int kSize>() {
     gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
-      launch_forward<Config<T, kSize>>(problem, schedule, stream);
+      call.enqueue(std::bind_front(launch_forward<Config<T, kSize>>, problem, schedule));
     });
   });
 }

@@ -7,33 +7,23 @@ namespace hyperfuse::mhc::cuda {
 namespace {
 
 template <int N, class T, int kCount>
-__global__ void __launch_bounds__(kSpanThreads) mix_kernel(const Mix<T, float> mix) {
+__global__ void __launch_bounds__(kSpanThreads) mix_kernel(const Mix mix) {
   const auto [token, column] = lane_place<kCount>(mix, blockIdx.x);
   gpu::await_previous_kernel();
   if (token >= mix.tokens || column >= mix.width) return;
-
-  const std::int64_t first = token * N * mix.width + column;
-  const StreamVectors<N, T, kCount> x(mix.x + first, mix.width);
-  const auto h = gpu::load<kCount>(mix.h + token * mix.width + column);
-  // Before any store, which for all the compiler knows could change them.
-  constexpr int kRun = N % 4 == 0 ? 4 : 1;
-  float post[N];
-  float comb[N * N];
-  gpu::load_floats<kRun>(post, mix.post + token * N);
-  gpu::load_floats<kRun>(comb, mix.comb + token * N * N);
-
+  const auto x_new = mixed_streams<T, kCount>(mix, MixWeights<N>(mix, token), token, column);
   HF_UNROLL
-  for (int j = 0; j < N; ++j)
-    gpu::store(mix.x_new + first + j * mix.width, x.mix(j, post, comb, h));
+  for (int j = 0; j < N; ++j) {
+    gpu::store(mix.x_new.as<T>() + (token * N + j) * mix.width + column, x_new.streams[j]);
+  }
 }
 
 }  // namespace
 
-void mix(const Mix<>& mix, void* stream) {
+void run(const Mix& mix, Call& call) {
   gpu::with_vector_type(mix.dtype, mix.width, [&]<class T, int kCount>() {
     with_streams(mix.streams, [&]<int N>() {
-      gpu::Launch{.blocks = span_blocks<kCount>(mix), .threads = kSpanThreads, .stream = stream}(
-          mix_kernel<N, T, kCount>, mix.as<T, float>());
+      gpu::Launch{.blocks = span_blocks<kCount>(mix), .threads = kSpanThreads}.enqueue(call, mix_kernel<N, T, kCount>, mix);
     });
   });
 }

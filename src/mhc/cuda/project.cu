@@ -1,10 +1,9 @@
 // The first pass of the portable step. A block owns 8 rows of `fn` over one group of columns, a
 // warp a slice, and keeps them in registers while tiles of tokens go by. So even a single token
 // spreads `fn` over many multiprocessors.
-#include "mhc/cuda/project.hpp"
-
 #include <algorithm>
 
+#include "mhc/cuda/passes.hpp"
 #include "mhc/projection.cuh"
 
 namespace hyperfuse::mhc::cuda {
@@ -15,12 +14,12 @@ constexpr int kTileSums = kRowsPerTile + 1;  // A token's 8 dot products, then i
 
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
-    project_kernel(const GpuStep<T> step, const Slicing slicing, float* parts) {
+    project_kernel(const Step step, const Slicing slicing, float* parts) {
   // Two sets, so that one barrier a tile is enough.
   __shared__ float slice_sums[2][kMaxSlices][kTokensPerTile][kTileSums];
 
-  const int mixes = mix_count(step.streams);
-  const unsigned row_tiles = ceil_div(mixes, kRowsPerTile);
+  const int rows = step.rows();
+  const unsigned row_tiles = ceil_div(rows, kRowsPerTile);
   // Blocks that read the same tokens are neighbours, so that they meet in L2.
   const int first_row = static_cast<int>(blockIdx.x % row_tiles) * kRowsPerTile;
   const int group = static_cast<int>(blockIdx.x / row_tiles % slicing.groups);
@@ -35,15 +34,15 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
       t * kLaneColumns;
   const std::int64_t row_length = step.streams * step.width;
   const std::int64_t offset = slice / 2 * step.width + slice_start + t * kLaneColumns;
-  const auto load_chunk = [&](const auto* rows, std::int64_t row, std::int64_t row_count,
+  const auto load_chunk = [&](const auto* matrix, std::int64_t row, std::int64_t row_count,
                               int chunk) {
     const int column = chunk * kChunkColumns;
-    return load_lane_chunk<kAligned>(rows + row * row_length + offset + column,
+    return load_lane_chunk<kAligned>(matrix + row * row_length + offset + column,
                                      (row < row_count ? columns_left : 0) - column);
   };
 
-  if (first_row + g < mixes) {
-    const float* row = step.fn + (first_row + g) * row_length + offset;
+  if (first_row + g < rows) {
+    const float* row = step.fn.as<float>() + (first_row + g) * row_length + offset;
     for (int column = 0; column < columns_left; column += kChunkColumns)
       gpu::prefetch(row + column);
   }
@@ -53,7 +52,7 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
   constexpr bool kWeightsStay = sizeof(T) == 2;
   ChunkWeights<T, 1> weights[kMaxSliceChunks];
   const auto load_weights = [&](int chunk) {
-    weights[chunk].set(0, load_chunk(step.fn, first_row + g, mixes, chunk));
+    weights[chunk].set(0, load_chunk(step.fn.as<float>(), first_row + g, rows, chunk));
   };
   if constexpr (kWeightsStay) {
     HF_UNROLL
@@ -74,13 +73,13 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
       LaneChunk<T> x[kBatch];
       HF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        x[i] = load_chunk(step.x, first_token + g, step.tokens, first + i);
+        x[i] = load_chunk(step.x.as<T>(), first_token + g, step.tokens, first + i);
         if constexpr (!kWeightsStay) load_weights(first + i);
       }
       HF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
         weights[first + i].multiply_into(dots, x[i]);
-        add_squares(squares, x[i]);
+        gpu::add_products(squares, x[i], x[i]);
       }
     }
     auto& mine = slice_sums[set][slice];
@@ -94,10 +93,10 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
       const std::int64_t token = first_token + entry / kTileSums;
       const int index = static_cast<int>(entry % kTileSums);
       const bool is_dot = index < kRowsPerTile;
-      if (token >= step.tokens || (is_dot ? first_row + index >= mixes : first_row > 0)) continue;
+      if (token >= step.tokens || (is_dot ? first_row + index >= rows : first_row > 0)) continue;
       float* group_sums = parts + (token * slicing.groups + group) * sums_stride(step.streams);
-      group_sums[is_dot ? first_row + index : mixes] =
-          add_in_order<8>(&slice_sums[set][0][entry / kTileSums][index], 2 * step.streams,
+      group_sums[is_dot ? first_row + index : mix_count(step.streams)] =
+          gpu::add_in_order<8>(&slice_sums[set][0][entry / kTileSums][index], 2 * step.streams,
                           kTokensPerTile * kTileSums);
     }
   }
@@ -105,21 +104,22 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
 
 }  // namespace
 
-void project(const Step<>& step, float* parts, void* stream) {
-  const Slicing slicing(step.width);
+const float* project(const Step& step, Call& call) {
+const Slicing slicing(step.width);
+auto* parts = call.scratch<float>(step.tokens * slicing.groups * sums_stride(step.streams));
   const int warps = 2 * step.streams;
   const std::int64_t blocks_per_tile =
-      std::int64_t{slicing.groups} * ceil_div(mix_count(step.streams), kRowsPerTile);
-  const int resident_blocks = gpu::current_device_info().multiprocessors * (kMaxSlices / warps);
+      std::int64_t{slicing.groups} * ceil_div(step.rows(), kRowsPerTile);
+  const int resident_blocks = gpu::multiprocessors(call.device()) * (kMaxSlices / warps);
   const std::int64_t tiles_at_once = std::clamp<std::int64_t>(
       resident_blocks / blocks_per_tile, 1, ceil_div(step.tokens, kTokensPerTile));
   const gpu::Launch launch{.blocks = blocks_per_tile * tiles_at_once,
-                           .threads = warps * gpu::kWarpSize,
-                           .stream = stream};
+                           .threads = warps * gpu::kWarpSize};
   gpu::with_device_type(step.dtype, [&]<class T>() {
-    launch(step.width % kLaneColumns == 0 ? project_kernel<T, true> : project_kernel<T, false>,
-           step.as<T, float, float>(), slicing, parts);
-  });
+    launch.enqueue(call, step.width % kLaneColumns == 0 ? project_kernel<T, true> : project_kernel<T, false>,
+           step, slicing, parts);
+});
+return parts;
 }
 
 }  // namespace hyperfuse::mhc::cuda

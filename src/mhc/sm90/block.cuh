@@ -8,7 +8,6 @@ namespace hyperfuse::mhc::sm90 {
 
 inline constexpr int kStreams = 4;
 inline constexpr int kMaxCluster = 16;
-inline constexpr int kStages = 5;
 inline constexpr int kProjectors = 2 * kStreams;
 inline constexpr int kMovers = kTokensPerTile / 2;
 inline constexpr int kProjectorThreads = kProjectors * gpu::kWarpSize;
@@ -19,54 +18,82 @@ inline constexpr int kSumsWritten = 1;  // A named barrier.
 inline constexpr int kSums = sums_stride(kStreams);
 inline constexpr int kSquares = mix_count(kStreams);
 
-template <class T>
-struct Shared {
-  // The padding puts neighbouring tokens, which a projector reads together, in different banks.
-  T x[kStages][kTokensPerTile][kStreams * kMaxGroupColumns + kChunkColumns];
-  // These and the last three barriers alternate between even and odd tiles.
-  float slice_sums[2][kProjectors][kTokensPerTile][kSums];
-  float group_sums[2][kMaxCluster][kTokensPerTile][kSums];  // Zero for absent groups.
-  ptx::Barrier loaded[kStages][kMovers];
-  ptx::Barrier ready[2];
-  ptx::Barrier projected[2];
-  ptx::Barrier exchanged[2][kMovers];
+// With `kMixes`, the step begins with `post`.
+template <class Element, bool kMixes>
+struct Config {
+  using T = Element;
+  static constexpr bool kPost = kMixes;
+  static constexpr int kStages = kPost ? 4 : 5;
+  static constexpr int kTokenRows = kStreams + (kPost ? 1 : 0);  // The last is h.
 };
 
-template <class T>
-struct Params : GpuStep<T> {
+// One tile's inputs. x_new takes the place of x.
+template <class C>
+struct alignas(kAlignment) Stage {
+  // The padding puts neighbouring tokens, which a projector reads together, in different banks.
+  typename C::T rows[kTokensPerTile][C::kTokenRows * kMaxGroupColumns + kChunkColumns];
+  float post[kTokensPerTile][kStreams];
+  float comb[kTokensPerTile][kStreams * kStreams];
+  float given_gate[kTokensPerTile][kStreams];
+};
+
+// Members with a first axis of 2 alternate between even and odd tiles.
+template <class C>
+struct Shared {
+  Stage<C> stages[C::kStages];
+  typename C::T y[kTokensPerTile][kMaxGroupColumns];  // Waiting for its norm.
+  float slice_sums[2][kProjectors][kTokensPerTile][kSums];
+  // What the cluster's blocks sent; zero for absent groups.
+  struct Received {
+    float sums[2][kMaxCluster][kTokensPerTile][kSums];
+    float y_squares[2][kTokensPerTile][kMaxCluster];
+  } received;
+  ptx::Barrier loaded[C::kStages][kMovers];
+  ptx::Barrier ready[2];
+  ptx::Barrier projected[2];
+  ptx::Barrier sums_arrived[2][kMovers];
+  ptx::Barrier y_squares_arrived[2][kMovers];
+};
+
+struct Params {
+  Step step;  // Its `saved` is always there.
+  Mix previous;
   Slicing slicing;
-  int clusters;
-  float* sums;  // [tokens, kSums]
+  int tokens, width, clusters;
+unsigned owners;  // place % groups, in 4 bits a place.
 };
 
 // This block's part of the work: one group of columns of its cluster's tiles, numbered from 0.
-template <class T>
+template <class C>
 struct Block {
-  const Params<T>& params;
-  Shared<T>& shared;
+  const Params& params;
+  Shared<C>& shared;
   int rank, cluster;
   int first_column, columns;
 
-  HF_DEVICE Block(const Params<T>& params, Shared<T>& shared)
+  HF_DEVICE Block(const Params& params, Shared<C>& shared)
       : params(params),
         shared(shared),
         rank(ptx::rank_in_cluster()),
         cluster(ptx::cluster_index()),
-
         first_column(static_cast<int>(params.slicing.first_column(rank))),
-        columns(
-            min(static_cast<int>(params.width) - first_column, 2 * params.slicing.slice_columns)) {}
+        columns(min(params.width - first_column, 2 * params.slicing.slice_columns)) {}
+
+  HF_DEVICE int row_bytes() const { return columns * static_cast<int>(sizeof(typename C::T)); }
+
+  // Of this group in a row of d elements.
+  HF_DEVICE std::int64_t offset(int row) const { return std::int64_t{row} * params.width + first_column; }
 
   HF_DEVICE int token(int tile, int place) const {
     return (tile * params.clusters + cluster) * kTokensPerTile + place;
   }
 
-  HF_DEVICE bool exists(int token) const { return token < static_cast<int>(params.tokens); }
+  HF_DEVICE bool exists(int token) const { return token < params.tokens; }
 
   HF_DEVICE bool has_tile(int tile) const { return exists(token(tile, 0)); }
 
   // The block that finishes `post` and `comb` for a place in a tile.
-  HF_DEVICE int owner_of(int place) const { return place % params.slicing.groups; }
+  HF_DEVICE int owner_of(int place) const { return static_cast<int>(params.owners >> (4 * place) & 15U); }
 };
 
 }  // namespace hyperfuse::mhc::sm90

@@ -20,40 +20,31 @@ constexpr int kMoverRegisters = 56;
 
 // Below this the two short kernels of the portable step win: they spread `fn` more thinly.
 constexpr std::int64_t kMinElements = 384 * 4096;
+constexpr std::int64_t kMaxTokens = 1 << 28;  // Rows are counted in 32 bits.
+constexpr int kSharedBytes = 220 * 1024;
 
-template <class T>
-HF_DEVICE void initialise(const Block<T>& block) {
-  Shared<T>& shared = block.shared;
-  const int thread = static_cast<int>(threadIdx.x);
+template <class C>
+HF_DEVICE void initialise(const Block<C>& block) {
+  Shared<C>& shared = block.shared;
   if (gpu::warp_index() == kProjectors && ptx::elect_one()) {
     for (auto& stage : shared.loaded) ptx::init_all(stage, 1);
-    for (auto& parity : shared.exchanged) ptx::init_all(parity, 1);
+    for (auto& parity : shared.sums_arrived) ptx::init_all(parity, 1);
+    for (auto& parity : shared.y_squares_arrived) ptx::init_all(parity, 1);
     ptx::init_all(shared.ready, kMovers);
     ptx::init_all(shared.projected, kProjectors);
   }
-  for (unsigned i = thread; i < sizeof(shared.group_sums) / sizeof(float4); i += kThreads) {
-    reinterpret_cast<float4*>(shared.group_sums)[i] = {};
-  }
-  // No load ever writes the last group's missing columns, and 0 times a stale NaN is not 0.
-  if (thread < kStages * kTokensPerTile * kStreams) {
-    const int token = thread / kStreams;
-    T* row = &shared.x[token / kTokensPerTile][token % kTokensPerTile]
-                      [thread % kStreams * kMaxGroupColumns];
-    HF_NO_UNROLL
-    for (int column = block.columns; column < 2 * block.params.slicing.slice_columns;
-         column += kLaneColumns) {
-      *reinterpret_cast<uint4*>(row + column) = {};
-    }
+  for (unsigned i = threadIdx.x; i < sizeof(shared.received) / sizeof(float4); i += kThreads) {
+    reinterpret_cast<float4*>(&shared.received)[i] = {};
   }
   ptx::fence_barrier_init();
   ptx::cluster_sync();
 }
 
-template <class T>
-__global__ void __launch_bounds__(kThreads, 1)
-    step_kernel(const __grid_constant__ Params<T> params) {
+template <class C>
+__global__ void __launch_bounds__(kThreads, 1) step_kernel(const __grid_constant__ Params params) {
+  static_assert(sizeof(Shared<C>) <= kSharedBytes);
   extern __shared__ __align__(128) std::byte memory[];
-  const Block<T> block(params, *reinterpret_cast<Shared<T>*>(memory));
+  const Block<C> block(params, *reinterpret_cast<Shared<C>*>(memory));
   initialise(block);
   gpu::await_previous_kernel();
 
@@ -65,16 +56,12 @@ __global__ void __launch_bounds__(kThreads, 1)
     finish_owned_tokens(block);
   } else {
     ptx::shrink_registers<kMoverRegisters>();
-    Mover<T>(block, warp - kProjectors).run();
+    Mover<C>(block, warp - kProjectors).run();
   }
 }
 
-gpu::Launch launch_of(int clusters, int groups, void* stream) {
-  return {.blocks = std::int64_t{clusters} * groups,
-          .threads = kThreads,
-          .stream = stream,
-          .shared_bytes = sizeof(Shared<gpu::bf16>),
-          .cluster_blocks = groups};
+gpu::Launch launch_of(int clusters, int groups) {
+  return {.blocks = std::int64_t{clusters} * groups, .threads = kThreads, .shared_bytes = kSharedBytes, .cluster_blocks = groups};
 }
 
 // A property of the device, and too slow to ask for on every call. 0 on a small partition of one.
@@ -83,7 +70,7 @@ int resident_clusters(int device, int groups) {
   std::atomic<int>& clusters_plus_one = known[device][groups - 1];
   if (clusters_plus_one == 0) {
     const gpu::DeviceGuard guard({.kind = DeviceKind::cuda, .index = device});
-    clusters_plus_one = 1 + launch_of(1, groups, nullptr).resident_clusters(step_kernel<gpu::bf16>);
+    clusters_plus_one = 1 + launch_of(1, groups).resident_clusters(step_kernel<Config<gpu::bf16, false>>);
   }
   return clusters_plus_one - 1;
 }
@@ -93,23 +80,25 @@ int resident_clusters(int device, int groups) {
 // st.async is undefined in a cluster of one block.
 bool suits_step(const Extent& extent, int device) {
   const int groups = Slicing(extent.width).groups;
-  return size_of(extent.dtype) == 2 && extent.streams == kStreams &&
-         extent.width % kLaneColumns == 0 && groups >= 2 && groups <= kMaxCluster &&
-         extent.tokens * extent.width >= kMinElements && extent.tokens <= INT32_MAX / 2 &&
-         resident_clusters(device, groups) > 0;
+  return size_of(extent.dtype) == 2 && extent.streams == kStreams && extent.width % kLaneColumns == 0 && groups >= 2 && groups <= kMaxCluster &&
+         extent.tokens * extent.width >= kMinElements && extent.tokens <= kMaxTokens && resident_clusters(device, groups) > 0;
 }
 
-std::int64_t step_scratch_floats(const Extent& extent) {
-  return extent.tokens * sums_stride(kStreams);
-}
-
-void step(const Step<>& step, float* scratch, void* stream) {
+void run(const Step& step, const Mix* previous, Call& call) {
   const Slicing slicing(step.width);
-  const int tiles = ceil_div(static_cast<int>(step.tokens), kTokensPerTile);
-  const int clusters = std::min(resident_clusters(gpu::current_device(), slicing.groups), tiles);
+  const auto tokens = static_cast<int>(step.tokens);
+  Params params{.step = step,
+                .previous = previous == nullptr ? Mix{} : *previous,
+                .slicing = slicing,
+                .tokens = tokens,
+                .width = static_cast<int>(step.width),
+                .clusters = std::min(resident_clusters(call.device().index, slicing.groups), ceil_div(tokens, kTokensPerTile)),
+.owners = 0};
+for (int place = 0; place < kTokensPerTile; ++place) params.owners |= place % slicing.groups << (4 * place);
+  if (!step.saved) params.step.saved = call.scratch(step.tokens * kSums, DType::float32);
   gpu::with_16_bit_type(step.dtype, [&]<class T>() {
-    launch_of(clusters, slicing.groups, stream)(
-        step_kernel<T>, Params<T>{step.as<T, float, float>(), slicing, clusters, scratch});
+    launch_of(params.clusters, slicing.groups)
+        .enqueue(call, previous == nullptr ? step_kernel<Config<T, false>> : step_kernel<Config<T, true>>, params);
   });
 }
 

@@ -1,4 +1,4 @@
-#include "call.hpp"
+#include "torch_call.hpp"
 
 #include <algorithm>
 #include <array>
@@ -50,36 +50,38 @@ Input input(std::string_view argument, const Tensor& tensor) {
           .strides = {strides.begin(), strides.end()}};
 }
 
-Tensor allocate(Output& view, Device device, DType dtype, Shape sizes) {
+Out TorchCall::output(std::string_view /*argument*/, const Output& given, DType dtype,
+                      std::string_view /*axes*/, const Shape& sizes) {
+  return {allocate(&given, dtype, sizes)};
+}
+
+void* TorchCall::take_bytes(std::size_t bytes) {
+  return allocate(nullptr, DType::float32, {static_cast<std::int64_t>(ceil_div(bytes, sizeof(float)))});
+}
+
+MaybeTensor TorchCall::result(const Output* member) const {
+  for (const auto& [owner, tensor] : allocated_) {
+    if (member != nullptr && owner == member) return tensor;
+  }
+  return std::nullopt;
+}
+
+void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes) {
+  AtenTensorHandle handle = nullptr;
   Shape strides(sizes.size(), 1);
   for (std::size_t axis = sizes.size(); axis-- > 1;) {
     strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
   }
-  const bool on_gpu = device.kind == DeviceKind::cuda;
-  AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      std::ssize(sizes), sizes.data(), strides.data(),
-      dtype_codes().at(static_cast<std::size_t>(dtype)),
-      on_gpu ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device.index,
-      &handle));
-  Tensor tensor(handle);
-  view = {.data = tensor.mutable_data_ptr(),
-          .dtype = dtype,
-          .sizes = std::move(sizes),
-          .device = device};
-  return tensor;
+      std::ssize(sizes), sizes.data(), strides.data(), dtype_codes().at(static_cast<std::size_t>(dtype)),
+      on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index, &handle));
+  return allocated_.emplace_back(member, Tensor(handle)).second.mutable_data_ptr();
 }
 
-CallContext::CallContext(Device device, std::size_t workspace_bytes) {
-  if (device.kind == DeviceKind::cuda) {
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &context_.stream));
-  }
-  if (workspace_bytes == 0) return;
-  Output view;
-  const auto words = static_cast<std::int64_t>(ceil_div(workspace_bytes, sizeof(float)));
-  workspace_ = allocate(view, device, DType::float32, {words});
-  context_.workspace = view.data;
-  context_.workspace_bytes = workspace_bytes;
+void* TorchCall::current_stream() const {
+  void* stream = nullptr;
+  if (on_gpu()) TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device().index, &stream));
+  return stream;
 }
 
 }  // namespace hyperfuse::binding

@@ -1,0 +1,52 @@
+#include "core/call.hpp"
+
+#include <cstring>
+
+#include "core/gather.hpp"
+#include "core/layout.hpp"
+#include "core/number.hpp"
+#include "gpu/runtime.hpp"
+
+namespace hyperfuse {
+
+void Call::run_on(Device device) {
+  backend_ = active_backend(device);
+  device_ = device;
+}
+
+Out Call::scratch(std::int64_t count, DType dtype) {
+  return {scratch<std::byte>(count * size_of(dtype))};
+}
+
+In Call::dense(const Input& input, DType dtype) {
+  const std::int64_t count = element_count(input.sizes);
+  const bool aligned = !on_gpu() || is_aligned(input.data);
+  if (count == 0 || (input.dtype == dtype && aligned && is_contiguous(input))) return {input.data};
+  const Out target = scratch(count, dtype);
+  enqueue([input, target, dtype]([[maybe_unused]] void* stream) {
+    if (input.device.kind == DeviceKind::cpu) {
+      gather_on_cpu(input, target.address, dtype);
+    } else if constexpr (kCudaBuilt) {
+      gather_on_gpu(input, target.address, dtype, stream);
+    }
+  });
+  return target.in();
+}
+
+void Call::enqueue_zeros(Out target, std::int64_t count, DType dtype) {
+  if (count == 0) return;
+  enqueue([this, target, bytes = count * size_of(dtype)]([[maybe_unused]] void* stream) {
+    if (!on_gpu()) {
+      std::memset(target.address, 0, bytes);
+    } else if constexpr (kCudaBuilt) {
+      gpu::fill_zeros(target.address, bytes, stream);
+    }
+  });
+}
+
+void Call::run_queue(void* stream) const {
+  const gpu::DeviceGuard guard(device_);
+  for (const Work& work : queue_) work(stream);
+}
+
+}  // namespace hyperfuse

@@ -1,0 +1,64 @@
+// One call of an operator. The operator's `plan` checks the arguments, asks for memory and queues
+// the work; nothing runs until all of that has succeeded. Subclasses say where the memory comes
+// from: the caller's workspace, PyTorch's allocator, or nowhere when the bytes are only counted. So
+// a size query cannot disagree with the call.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <string_view>
+#include <vector>
+
+#include "core/address.hpp"
+#include "hyperfuse/backend.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse {
+
+class Call {
+ public:
+  using Work = std::function<void(void* stream)>;
+
+  Call() = default;
+  Call(const Call&) = delete;
+  Call& operator=(const Call&) = delete;
+  virtual ~Call() = default;
+
+  // Comes before everything below.
+  void run_on(Device device);
+
+  Device device() const { return device_; }
+  Backend backend() const { return backend_; }
+  bool on_gpu() const { return device_.kind == DeviceKind::cuda; }
+
+  // Uninitialised, and null if `count` is 0.
+  Out scratch(std::int64_t count, DType dtype);
+
+  template <class T>
+  T* scratch(std::int64_t count) {
+    return count == 0 ? nullptr : static_cast<T*>(take_bytes(count * sizeof(T)));
+  }
+
+  // The floating-point `input` as a contiguous array of `dtype`, aligned for the device's kernels.
+  // That is its own memory if possible, and otherwise a queued copy.
+  In dense(const Input& input, DType dtype);
+
+  // The memory for the argument struct's member `given`. `axes` names the sizes in a message.
+  virtual Out output(std::string_view argument, const Output& given, DType dtype,
+                     std::string_view axes, const Shape& sizes) = 0;
+
+  void enqueue(Work work) { queue_.push_back(std::move(work)); }
+  void enqueue_zeros(Out target, std::int64_t count, DType dtype);
+
+ protected:
+  virtual void* take_bytes(std::size_t bytes) = 0;
+  void run_queue(void* stream) const;
+
+ private:
+  Device device_;
+  Backend backend_ = Backend::reference;
+  std::vector<Work> queue_;
+};
+
+}  // namespace hyperfuse

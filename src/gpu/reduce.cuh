@@ -1,0 +1,62 @@
+// Sums in a fixed order, so that results repeat.
+#pragma once
+
+#include "gpu/launch.cuh"
+
+namespace hyperfuse::gpu {
+
+// Over each run of `kLanes` lanes, all of which get the result.
+template <int kLanes = kWarpSize>
+HF_DEVICE float lanes_sum(float value) {
+  HF_UNROLL
+  for (int distance = 1; distance < kLanes; distance *= 2) {
+    value += __shfl_xor_sync(kAllLanes, value, distance);
+  }
+  return value;
+}
+
+HF_DEVICE void operator+=(float4& sum, float4 term) {
+  sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
+}
+
+// Adds `count` parts, `stride` apart, first to last. `kBatch` loads are in flight together.
+template <int kBatch, class Value, class Stride>
+HF_DEVICE Value add_in_order(const Value* parts, int count, Stride stride) {
+  Value sum{};
+  HF_NO_UNROLL
+  for (int first = 0; first < count; first += kBatch) {
+    Value batch[kBatch];
+    HF_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      batch[i] = first + i < count ? parts[(first + i) * stride] : Value{};
+    }
+    HF_UNROLL
+    for (const Value& part : batch) sum += part;
+  }
+  return sum;
+}
+
+// Sums `kCount` values over a block. It lives in shared memory.
+template <int kCount, int kMaxThreads>
+class BlockSums {
+ public:
+  // All threads call this.
+  HF_DEVICE void add(const float* values) {
+    __syncthreads();  // The last totals have been read.
+    HF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const float sum = lanes_sum(values[i]);
+      if (lane_index() == 0) warps_[threadIdx.x / kWarpSize][i] = sum;
+    }
+    __syncthreads();
+  }
+
+  HF_DEVICE float total(int i) const {
+    return add_in_order<kMaxThreads / kWarpSize>(&warps_[0][i], static_cast<int>(blockDim.x / kWarpSize), kCount);
+  }
+
+ private:
+  float warps_[kMaxThreads / kWarpSize][kCount];
+};
+
+}  // namespace hyperfuse::gpu

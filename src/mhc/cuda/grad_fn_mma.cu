@@ -1,0 +1,160 @@
+// The gradient of `fn` for four bf16 streams: the sum over tokens of dots (x) x, on the tensor cores.
+//
+// A block owns a band of 128 columns of every stream, and a share of the tokens. For each tile of 16
+// tokens, a half-warp a token puts the band (with kPost, of x_new) and the high and low parts of
+// `dots` into shared memory. Read transposed, they are the A and the B operands.
+#include <algorithm>
+
+#include "gpu/launch.cuh"
+#include "gpu/sum_parts.hpp"
+#include "mhc/columns.cuh"
+#include "mhc/cuda/passes.hpp"
+#include "mhc/gradients.hpp"
+#include "ptx/mma.cuh"
+
+#ifndef HF_AHEAD
+#define HF_AHEAD 1
+#endif
+
+namespace hyperfuse::mhc::cuda {
+namespace {
+
+using T = gpu::bf16;
+
+constexpr int kStreams = 4;
+constexpr int kRows = mix_count(kStreams);
+constexpr int kRowTiles = kRows / 8;
+constexpr int kTokens = 16;
+constexpr int kLanes = 16;  // A token's.
+constexpr int kCount = gpu::kFullVector<T>;
+constexpr int kBandColumns = kLanes * kCount;
+constexpr int kThreads = kTokens * kLanes;
+constexpr int kWarpColumns = kStreams * kBandColumns / (kThreads / gpu::kWarpSize);
+constexpr int kColumnTiles = kWarpColumns / 16;
+constexpr int kBlocksPerMultiprocessor = 2;
+
+// An odd number of 16-byte units, so that 8 tokens' rows fall in different banks.
+struct alignas(kAlignment) StagedToken {
+  T x[kStreams * kBandColumns];
+  T dots[2][kRows];  // High, low.
+  T padding[8];
+};
+static_assert(sizeof(StagedToken) / 16 % 2 == 1);
+
+struct Params {
+  Step step;
+  Mix previous;
+  const Adjoint<kStreams, float>* adjoints;
+  float* parts;  // [shares, rows, n d]
+  int bands;
+};
+
+template <bool kPost>
+HF_DEVICE void prefetch(const Params& params, std::int64_t token, std::int64_t column) {
+  const std::int64_t width = params.step.width;
+  const T* x = (kPost ? params.previous.x : params.step.x).template as<T>();
+  HF_UNROLL
+  for (int i = 0; i < kStreams; ++i) gpu::prefetch(x + (token * kStreams + i) * width + column);
+  if constexpr (kPost) gpu::prefetch(params.previous.h.as<T>() + token * width + column);
+}
+
+// Zeros for a token or columns past the end.
+template <bool kPost>
+HF_DEVICE void stage(StagedToken& staged, const Params& params, std::int64_t token, std::int64_t column) {
+  const Step& step = params.step;
+  const int lane = static_cast<int>(threadIdx.x % kLanes);
+  const auto two = gpu::load_if<2>(token < step.tokens && 2 * lane < kRows, params.adjoints[token].dots + 2 * lane);
+  StreamVectors<kStreams, T, kCount> x{};
+  if (token < step.tokens && column < step.width) {
+    if constexpr (kPost) {
+      x = mixed_streams<T, kCount>(params.previous, MixWeights<kStreams>(params.previous, token), token, column);
+    } else {
+      x = {step.x.as<T>() + token * kStreams * step.width + column, step.width};
+    }
+  }
+  HF_UNROLL
+  for (int i = 0; i < kStreams; ++i) {
+    reinterpret_cast<gpu::Vector<T, kCount>*>(staged.x)[i * kLanes + lane] = x.streams[i];
+  }
+  if (2 * lane < kRows) {
+    const auto [high, low] = gpu::split(two[0], two[1]);
+    reinterpret_cast<std::uint32_t*>(staged.dots[0])[lane] = high;
+    reinterpret_cast<std::uint32_t*>(staged.dots[1])[lane] = low;
+  }
+}
+
+HF_DEVICE void multiply(float (&sums)[kColumnTiles][kRowTiles][4], const StagedToken (&tile)[kTokens], int warp) {
+  const int matrix = gpu::lane_index() / 8;
+  const int row = gpu::lane_index() % 8;
+  std::uint32_t dots[kRowTiles][4];
+  HF_UNROLL
+  for (int rows = 0; rows < kRowTiles; ++rows) {
+    ptx::load_transposed(dots[rows], &tile[matrix % 2 * 8 + row].dots[matrix / 2][8 * rows]);
+  }
+  HF_UNROLL
+  for (int columns = 0; columns < kColumnTiles; ++columns) {
+    std::uint32_t x[4];
+    ptx::load_transposed(x, &tile[matrix / 2 * 8 + row].x[warp * kWarpColumns + 16 * columns + matrix % 2 * 8]);
+    HF_UNROLL
+    for (int rows = 0; rows < kRowTiles; ++rows) {
+      // Tensor cores truncate their sums, which over thousands of tokens would add up to a bias.
+      float product[4] = {};
+      ptx::mma_bf16(product, x, dots[rows][2], dots[rows][3]);
+      ptx::mma_bf16(product, x, dots[rows][0], dots[rows][1]);
+      HF_UNROLL
+      for (int i = 0; i < 4; ++i) sums[columns][rows][i] += product[i];
+    }
+  }
+}
+
+template <bool kPost>
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) grad_fn_mma_kernel(const __grid_constant__ Params params) {
+  // Two tiles, so that one barrier a tile is enough.
+  __shared__ StagedToken tiles[2][kTokens];
+  const Step& step = params.step;
+  const int warp = gpu::warp_index();
+  const int share = static_cast<int>(blockIdx.x / params.bands);
+  const std::int64_t band_start = std::int64_t{blockIdx.x % params.bands} * kBandColumns;
+  const std::int64_t column = band_start + threadIdx.x % kLanes * kCount;
+  const int place = static_cast<int>(threadIdx.x / kLanes);
+  const int token_stride = static_cast<int>(gridDim.x / params.bands) * kTokens;
+  gpu::await_previous_kernel();
+
+  float sums[kColumnTiles][kRowTiles][4] = {};
+  int set = 0;
+  for (std::int64_t first = share * kTokens; first < step.tokens; first += token_stride, set ^= 1) {
+    const std::int64_t ahead = first + place + HF_AHEAD * token_stride;
+    if (HF_AHEAD && ahead < step.tokens && column < step.width) prefetch<kPost>(params, ahead, column);
+    stage<kPost>(tiles[set][place], params, first + place, column);
+    __syncthreads();
+    multiply(sums, tiles[set], warp);
+  }
+
+  const int stream = warp * kWarpColumns / kBandColumns;
+  HF_UNROLL
+  for (int i = 0; i < kColumnTiles * kRowTiles * 4; ++i) {
+    const int columns = i / 4 / kRowTiles;
+    const int rows = i / 4 % kRowTiles;
+    const int row = 8 * rows + gpu::lane_index() % 4 * 2 + i % 2;
+    const std::int64_t at = band_start + warp * kWarpColumns % kBandColumns + 16 * columns + i / 2 % 2 * 8 + gpu::lane_index() / 4;
+    if (row < step.rows() && at < step.width) {
+      params.parts[((share * step.rows() + row) * kStreams + stream) * step.width + at] = sums[columns][rows][i % 4];
+    }
+  }
+}
+
+}  // namespace
+
+void fn_gradient_mma(const StepBackward& backward, const Mix* previous, In adjoints, Call& call) {
+  const Step& step = backward.step;
+  const auto bands = static_cast<int>(ceil_div(step.width, kBandColumns));
+  const std::int64_t shares = std::clamp<std::int64_t>(kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / bands, 1,
+                                                       ceil_div(step.tokens, 4 * kTokens));
+  const gpu::PartialSums parts(backward.grad_fn, 1, shares, step.rows() * kStreams * step.width, call);
+  const Params params{step, previous == nullptr ? Mix{} : *previous, adjoints.as<Adjoint<kStreams, float>>(), parts.values(), bands};
+  gpu::Launch{.blocks = bands * shares, .threads = kThreads}.enqueue(
+      call, previous == nullptr ? grad_fn_mma_kernel<false> : grad_fn_mma_kernel<true>, params);
+  parts.sum(call);
+}
+
+}  // namespace hyperfuse::mhc::cuda

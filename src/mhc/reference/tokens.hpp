@@ -1,0 +1,37 @@
+// mHC's reference back end is plain loops in double precision, a token at a time.
+#pragma once
+
+#include <cstdint>
+#include <type_traits>
+
+#include "core/call.hpp"
+#include "core/number.hpp"
+#include "mhc/problem.hpp"
+
+namespace hyperfuse::mhc::reference {
+
+template <class T>
+using Coefficient = std::conditional_t<std::is_same_v<T, double>, double, float>;
+
+// Queues body<N, T>() for the call's number of streams and their type.
+template <class Body>
+void enqueue_typed(const Extent& extent, Call& call, Body body) {
+  call.enqueue([extent, body](void* /*stream*/) {
+    with_host_type(extent.dtype, [&]<class T>() {
+      with_streams(extent.streams, [&]<int N>() { body.template operator()<N, T>(); });
+    });
+  });
+}
+
+template <int N, class T>
+void read_column(const T* token, std::int64_t width, std::int64_t column, double (&values)[N]) {
+  for (int i = 0; i < N; ++i) values[i] = static_cast<double>(token[i * width + column]);
+}
+
+template <class T>
+double norm_weight_at(const Step& step, std::int64_t column) {
+  return step.norm_weight_is_narrow ? static_cast<double>(step.norm_weight.as<T>()[column])
+                                    : step.norm_weight.as<Coefficient<T>>()[column];
+}
+
+}  // namespace hyperfuse::mhc::reference

@@ -1,0 +1,20 @@
+// The public C++ functions: each operator, and its workspace query.
+#include "operators.hpp"
+
+#include "core/workspace.hpp"
+
+#define HF_DEFINE_OPERATOR(family, function, Args)          \
+  namespace hyperfuse::family {                             \
+  void function(const Args& args, const Context& context) { \
+    WorkspaceCall call(context);                            \
+    plan(args, call);                                       \
+    call.finish();                                          \
+  }                                                         \
+  std::size_t workspace_bytes(const Args& args) {           \
+    CountingCall call;                                      \
+    plan(args, call);                                       \
+    return call.bytes();                                    \
+  }                                                         \
+  }
+
+HF_FOR_EACH_OPERATOR(HF_DEFINE_OPERATOR)

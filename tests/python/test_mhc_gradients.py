@@ -1,0 +1,154 @@
+"""mHC's gradients against float64 autograd."""
+
+from functools import partial
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    STEPS,
+    assert_gradients_accurate,
+    assert_same_bits,
+    each_dtype,
+    each_mhc_operator,
+    gradients,
+    norm_settings,
+    sample_grads,
+)
+from hyperfuse import mhc
+from hyperfuse._samples import Sampler, in_float64
+
+
+@each_mhc_operator
+@pytest.mark.parametrize("n", [1, 3])
+def test_gradcheck(name, n):
+    sampler = Sampler("cpu")
+    inputs = in_float64(sampler.mhc_inputs(name, 2, n, 5, FP32))
+    operator = getattr(mhc, name)
+    assert torch.autograd.gradcheck(operator, [t.requires_grad_() for t in inputs])
+    if name in STEPS:
+        settings = partial(
+            operator, sinkhorn_iters=3, eps=0.1, norm_eps=0.2, post_mult=1.5, out_norm_eps=0.3
+        )
+        inputs.append(sampler.normal(5).double().requires_grad_())
+        assert torch.autograd.gradcheck(lambda *t: settings(*t[:-1], out_norm_weight=t[-1]), inputs)
+
+
+@each_dtype
+@pytest.mark.parametrize("n", range(1, 9))
+@pytest.mark.parametrize("d", [37, 264])
+def test_every_operator_and_stream_count(sampler, n, d, dtype):
+    for name in mhc.__all__:
+        inputs = sampler.mhc_inputs(name, 70, n, d, dtype)
+        assert_gradients_accurate(name, inputs)
+        if name in STEPS:
+            assert_gradients_accurate(name, inputs, **norm_settings(sampler, d, dtype))
+
+
+@pytest.mark.parametrize("tokens", [1, 17, 513])
+@pytest.mark.parametrize("d", [*range(2048, 8193, 1024), 1, 7, 100, 4100])
+def test_no_width_or_batch_size_is_special(sampler, d, tokens):
+    if sampler.device.type == "cpu" and tokens * d > 2**20:
+        tokens = 33  # The reference has no tiles, and is slow.
+    inputs = sampler.mhc_inputs("post_pre", tokens, 4, d, BF16)
+    assert_gradients_accurate("post_pre", inputs)
+    assert_gradients_accurate("post_pre", inputs, **norm_settings(sampler, d, FP32))
+
+
+@each_dtype
+@each_mhc_operator
+@pytest.mark.parametrize(("tokens", "d"), [(2051, 4096), (20001, 200)])
+def test_many_tiles_of_tokens(gpu, name, tokens, d, dtype):
+    assert_gradients_accurate(name, Sampler(gpu).mhc_inputs(name, tokens, 4, d, dtype))
+
+
+def test_the_norm_over_many_tokens(gpu):
+    sampler = Sampler(gpu)
+    inputs = sampler.mhc_inputs("post_pre", 3001, 4, 1024, BF16)
+    assert_gradients_accurate("post_pre", inputs, **norm_settings(sampler, 1024, FP32))
+
+
+@given(
+    name=st.sampled_from(STEPS),
+    tokens=st.integers(8, 100),
+    n=st.just(4) | st.integers(2, 8),
+    d=st.sampled_from(range(8, 300, 8)) | st.integers(8, 300),
+    dtype=st.sampled_from([BF16, FP16, FP32]),
+    sinkhorn_iters=st.integers(1, 100),
+    eps=st.sampled_from([0.0, 1e-6, 1e-2]),
+    norm_eps=st.sampled_from([1e-6, 0.5]),
+    post_mult=st.sampled_from([2.0, -0.5]),
+)
+def test_any_shape_and_settings(device, name, tokens, n, d, dtype, **settings):
+    assert_gradients_accurate(
+        name, Sampler(device).mhc_inputs(name, tokens, n, d, dtype), **settings
+    )
+
+
+@pytest.mark.parametrize("used", range(5))
+def test_one_result_alone(sampler, used):
+    inputs = sampler.mhc_inputs("post_pre_shifted", 40, 4, 64, BF16)
+    grads = [
+        grad if i == used else None
+        for i, grad in enumerate(sample_grads("post_pre_shifted", inputs))
+    ]
+    assert_gradients_accurate("post_pre_shifted", inputs, grads)
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_frozen_weights(sampler, dtype):
+    inputs = sampler.mhc_inputs("post_pre", 40, 4, 64, dtype)
+    grads = sample_grads("post_pre", inputs)
+    frozen = gradients(lambda *rest: mhc.post_pre(*rest, *inputs[4:]), inputs[:4], grads)
+    assert_same_bits(frozen, gradients(mhc.post_pre, inputs, grads)[:4])
+
+
+def test_broadcast_over_many_weights(sampler):
+    assert_gradients_accurate("broadcast", sampler.mhc_inputs("broadcast", 30, 21, 200, BF16))
+
+
+def test_sinkhorn_with_empty_columns(sampler):
+    logits = torch.full((4, 4), -100.0, device=sampler.device)
+    logits[:, 0] = 100
+    assert (mhc.sinkhorn(logits) - 0.25).abs().max() < 5e-5
+    (grad,) = gradients(mhc.sinkhorn, [logits], [sampler.normal(4, 4)])
+    assert grad.abs().max() < 1e-6
+
+
+def test_sinkhorn_before_it_converges(sampler):
+    logits = torch.full((4, 4), 30.0, device=sampler.device).triu()
+    assert_gradients_accurate("sinkhorn", [logits.expand(20, 4, 4)])
+
+
+@pytest.mark.parametrize("name", [*STEPS, "head"])
+def test_training_gives_the_bits_of_inference(sampler, name):
+    inputs = sampler.mhc_inputs(name, 400, 4, 4096 if sampler.device.type == "cuda" else 8, BF16)
+    inference = getattr(mhc, name)(*inputs)
+    assert_same_bits(getattr(mhc, name)(*(t.requires_grad_() for t in inputs)), inference)
+
+
+@pytest.mark.large
+@each_mhc_operator
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_gradients_repeat(gpu, name, dtype):
+    sampler = Sampler(gpu)
+    inputs = sampler.mhc_inputs(name, 1500, 4, 2048, dtype)
+    settings = norm_settings(sampler, 2048, FP32) if "shifted" in name else {}
+    run = partial(gradients, getattr(mhc, name), inputs, sample_grads(name, inputs), **settings)
+    first = run()
+    for _ in range(10):
+        assert_same_bits(run(), first)
+
+
+def test_only_the_inputs_and_the_sums_are_kept(sampler):
+    inputs = [t.requires_grad_() for t in sampler.mhc_inputs("post_pre", 10, 4, 64, BF16)]
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        mhc.post_pre(*inputs)
+    addresses = {tensor.data_ptr() for tensor in inputs}
+    assert [t.shape for t in kept if t.data_ptr() not in addresses] == [(10, 28)]
