@@ -6,21 +6,21 @@
 #include "hyperfuse/mhc.hpp"
 
 // X(namespace, function, argument struct)
-#define HF_FOR_EACH_OPERATOR(X)                      \
-  X(mhc, pre, PreArgs)                               \
-  X(mhc, pre_backward, PreBackwardArgs)              \
-  X(mhc, head, HeadArgs)                             \
-  X(mhc, head_backward, HeadBackwardArgs)            \
-  X(mhc, post, PostArgs)                             \
-  X(mhc, post_backward, PostBackwardArgs)            \
-  X(mhc, collapse, CollapseArgs)                     \
-  X(mhc, collapse_backward, CollapseBackwardArgs)    \
-  X(mhc, distribute, DistributeArgs)                 \
+#define HF_FOR_EACH_OPERATOR(X)                       \
+  X(mhc, pre, PreArgs)                                \
+  X(mhc, pre_backward, PreBackwardArgs)               \
+  X(mhc, head, HeadArgs)                              \
+  X(mhc, head_backward, HeadBackwardArgs)             \
+  X(mhc, post, PostArgs)                              \
+  X(mhc, post_backward, PostBackwardArgs)             \
+  X(mhc, collapse, CollapseArgs)                      \
+  X(mhc, collapse_backward, CollapseBackwardArgs)     \
+  X(mhc, distribute, DistributeArgs)                  \
   X(mhc, distribute_backward, DistributeBackwardArgs) \
-  X(mhc, broadcast, BroadcastArgs)                   \
-  X(mhc, broadcast_backward, BroadcastBackwardArgs)  \
-  X(mhc, sinkhorn, SinkhornArgs)                     \
-  X(mhc, sinkhorn_backward, SinkhornBackwardArgs)    \
+  X(mhc, broadcast, BroadcastArgs)                    \
+  X(mhc, broadcast_backward, BroadcastBackwardArgs)   \
+  X(mhc, sinkhorn, SinkhornArgs)                      \
+  X(mhc, sinkhorn_backward, SinkhornBackwardArgs)     \
   X(hstu, attention, AttentionArgs)
 
 #define HF_DECLARE_PLAN(family, function, Args) \

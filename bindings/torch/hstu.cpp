@@ -6,19 +6,17 @@ namespace {
 Tensor attention(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& seq_offsets,
                  std::int64_t max_seq_len, double alpha, std::optional<double> scale, bool causal) {
   const hstu::AttentionArgs args{.q = input("q", q),
-                           .k = input("k", k),
-                           .v = input("v", v),
-                           .seq_offsets = input("seq_offsets", seq_offsets),
-                           .max_seq_len = max_seq_len,
-                           .alpha = alpha,
-                           .scale = scale,
-                           .causal = causal};
+                                 .k = input("k", k),
+                                 .v = input("v", v),
+                                 .seq_offsets = input("seq_offsets", seq_offsets),
+                                 .max_seq_len = max_seq_len,
+                                 .alpha = alpha,
+                                 .scale = scale,
+                                 .causal = causal};
   return run(args, args.out);
 }
 
-void implement(Library& library) {
-  library.impl("hstu_attention", TORCH_BOX(&attention));
-}
+void implement(Library& library) { library.impl("hstu_attention", TORCH_BOX(&attention)); }
 
 }  // namespace
 

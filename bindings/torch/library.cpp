@@ -1,8 +1,8 @@
 // The library's questions about itself.
 #include <string>
 
-#include "torch_call.hpp"
 #include "hyperfuse/backend.hpp"
+#include "torch_call.hpp"
 
 namespace hyperfuse::binding {
 namespace {

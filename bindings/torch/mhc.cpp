@@ -15,8 +15,9 @@ Tensor post(const Tensor& h, const Tensor& x, const Tensor& post, const Tensor& 
   return run(args, args.x_new);
 }
 
-std::tuple<Tensor, Tensor, Tensor, Tensor> post_backward(const Tensor& grad, const Tensor& h, const Tensor& x,
-                                                         const Tensor& post, const Tensor& comb) {
+std::tuple<Tensor, Tensor, Tensor, Tensor> post_backward(const Tensor& grad, const Tensor& h,
+                                                         const Tensor& x, const Tensor& post,
+                                                         const Tensor& comb) {
   const mhc::PostBackwardArgs args{post_args(h, x, post, comb), input("grad_x_new", grad)};
   return TorchCall(args).results(args.grad_h, args.grad_x, args.grad_post, args.grad_comb);
 }
@@ -37,7 +38,8 @@ Tensor distribute(const Tensor& h, const Tensor& post) {
 }
 
 TwoTensors distribute_backward(const Tensor& grad, const Tensor& h, const Tensor& post) {
-  const mhc::DistributeBackwardArgs args{{input("h", h), input("post", post)}, input("grad_out", grad)};
+  const mhc::DistributeBackwardArgs args{{input("h", h), input("post", post)},
+                                         input("grad_out", grad)};
   return TorchCall(args).results(args.grad_h, args.grad_post);
 }
 
@@ -47,7 +49,8 @@ Tensor broadcast(const Tensor& x, const Tensor& weights) {
 }
 
 TwoTensors broadcast_backward(const Tensor& grad, const Tensor& x, const Tensor& weights) {
-  const mhc::BroadcastBackwardArgs args{{input("x", x), input("weights", weights)}, input("grad_out", grad)};
+  const mhc::BroadcastBackwardArgs args{{input("x", x), input("weights", weights)},
+                                        input("grad_out", grad)};
   return TorchCall(args).results(args.grad_x, args.grad_weights);
 }
 
@@ -57,8 +60,8 @@ Tensor sinkhorn(const Tensor& logits, std::int64_t iters, double eps) {
 }
 
 Tensor sinkhorn_backward(const Tensor& grad, const Tensor& logits, std::int64_t iters, double eps) {
-  const mhc::SinkhornBackwardArgs args{{.logits = input("logits", logits), .iters = iters, .eps = eps},
-                                       input("grad_comb", grad)};
+  const mhc::SinkhornBackwardArgs args{
+      {.logits = input("logits", logits), .iters = iters, .eps = eps}, input("grad_comb", grad)};
   return run(args, args.grad_logits);
 }
 
@@ -79,11 +82,13 @@ void implement(Library& library) {
 
 // A backward takes the result's gradient, then the forward's arguments.
 STABLE_TORCH_LIBRARY_FRAGMENT(hyperfuse, library) {
-  const auto define = [&](const std::string& name, const std::string& arguments, const std::string& gradients) {
+  const auto define = [&](const std::string& name, const std::string& arguments,
+                          const std::string& gradients) {
     library.def((name + "(" + arguments + ") -> Tensor").c_str());
     library.def((name + "_backward(Tensor grad, " + arguments + ") -> " + gradients).c_str());
   };
-  define("mhc_post", "Tensor h, Tensor x, Tensor post, Tensor comb", "(Tensor, Tensor, Tensor, Tensor)");
+  define("mhc_post", "Tensor h, Tensor x, Tensor post, Tensor comb",
+         "(Tensor, Tensor, Tensor, Tensor)");
   define("mhc_collapse", "Tensor x, Tensor gate", "(Tensor, Tensor)");
   define("mhc_distribute", "Tensor h, Tensor post", "(Tensor, Tensor)");
   define("mhc_broadcast", "Tensor x, Tensor weights", "(Tensor, Tensor)");

@@ -56,7 +56,8 @@ Out TorchCall::output(std::string_view /*argument*/, const Output& given, DType 
 }
 
 void* TorchCall::take_bytes(std::size_t bytes) {
-  return allocate(nullptr, DType::float32, {static_cast<std::int64_t>(ceil_div(bytes, sizeof(float)))});
+  return allocate(nullptr, DType::float32,
+                  {static_cast<std::int64_t>(ceil_div(bytes, sizeof(float)))});
 }
 
 MaybeTensor TorchCall::result(const Output* member) const {
@@ -73,8 +74,10 @@ void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes)
     strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
   }
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      std::ssize(sizes), sizes.data(), strides.data(), dtype_codes().at(static_cast<std::size_t>(dtype)),
-      on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index, &handle));
+      std::ssize(sizes), sizes.data(), strides.data(),
+      dtype_codes().at(static_cast<std::size_t>(dtype)),
+      on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index,
+      &handle));
   return allocated_.emplace_back(member, Tensor(handle)).second.mutable_data_ptr();
 }
 

@@ -20,8 +20,9 @@ using Library = torch::stable::detail::StableLibrary;
 
 Input input(std::string_view argument, const Tensor& tensor);
 
-// Runs an operator on PyTorch's current stream, with outputs and scratch from its allocator. Freeing
-// scratch while kernels are still queued is safe: the allocator reuses memory only in stream order.
+// Runs an operator on PyTorch's current stream, with outputs and scratch from its allocator.
+// Freeing scratch while kernels are still queued is safe: the allocator reuses memory only in
+// stream order.
 class TorchCall final : public Call {
  public:
   template <class Args>

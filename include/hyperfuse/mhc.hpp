@@ -3,7 +3,8 @@
 //
 // Tensors with a d axis have x's type. The others are *coefficients*: as outputs they have
 // `coefficient_dtype`, and as inputs they may be narrower. A gradient has its tensor's shape.
-// A backward's `forward` holds the inputs and settings of the forward call; its outputs are ignored.
+// A backward's `forward` holds the inputs and settings of the forward call; its outputs are
+// ignored.
 //
 // Every function throws std::invalid_argument for a wrong argument before it writes anything.
 // `workspace_bytes` ignores the outputs, so they may be set after it.

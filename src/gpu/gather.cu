@@ -21,9 +21,9 @@ __global__ void gather_kernel(const From* source, To* target, std::int64_t count
 template <class From, class To>
 void gather(const void* source, void* target, std::int64_t count, const StridedIndex& index,
             void* stream) {
-  gpu::Launch{.blocks = ceil_div(count, kThreads), .threads = kThreads}.now(stream,
-      gather_kernel<From, To>, static_cast<const From*>(source), static_cast<To*>(target), count,
-      index);
+  gpu::Launch{.blocks = ceil_div(count, kThreads), .threads = kThreads}.now(
+      stream, gather_kernel<From, To>, static_cast<const From*>(source), static_cast<To*>(target),
+      count, index);
 }
 
 // Restates `index` in 16-byte units, if the view consists of such runs.

@@ -25,13 +25,6 @@ HF_DEVICE int warp_index() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
-// The value, hidden from the compiler. In a loop, what depends on it is then computed where it is
-// used, rather than hoisted into registers of its own.
-HF_DEVICE int opaque(int value) {
-  asm volatile("" : "+r"(value));
-  return value;
-}
-
 HF_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -89,7 +82,8 @@ struct Launch {
   }
 
   template <class... Params>
-  void now(void* stream, void (*kernel)(Params...), const std::type_identity_t<Params>&... args) const {
+  void now(void* stream, void (*kernel)(Params...),
+           const std::type_identity_t<Params>&... args) const {
     allow(kernel);
     Attributes attributes{};
     const cudaLaunchConfig_t settings = config(stream, attributes);
@@ -97,8 +91,10 @@ struct Launch {
   }
 
   template <class... Params>
-  void enqueue(Call& call, void (*kernel)(Params...), const std::type_identity_t<Params>&... args) const {
-    call.enqueue([launch = *this, kernel, args...](void* stream) { launch.now(stream, kernel, args...); });
+  void enqueue(Call& call, void (*kernel)(Params...),
+               const std::type_identity_t<Params>&... args) const {
+    call.enqueue(
+        [launch = *this, kernel, args...](void* stream) { launch.now(stream, kernel, args...); });
   }
 
   // How many of this launch's clusters the device holds at once.

@@ -52,7 +52,8 @@ class BlockSums {
   }
 
   HF_DEVICE float total(int i) const {
-    return add_in_order<kMaxThreads / kWarpSize>(&warps_[0][i], static_cast<int>(blockDim.x / kWarpSize), kCount);
+    return add_in_order<kMaxThreads / kWarpSize>(&warps_[0][i],
+                                                 static_cast<int>(blockDim.x / kWarpSize), kCount);
   }
 
  private:

@@ -55,7 +55,7 @@ bool is_capturing(void* stream) {
 }
 
 void fill_zeros(void* target, std::size_t bytes, void* stream) {
- check(cudaMemsetAsync(target, 0, bytes, static_cast<cudaStream_t>(stream)));
+  check(cudaMemsetAsync(target, 0, bytes, static_cast<cudaStream_t>(stream)));
 }
 
 void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream) {

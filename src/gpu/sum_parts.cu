@@ -12,7 +12,8 @@ constexpr int kThreads = 512;
 constexpr int kBatch = 16;
 
 // `splits` threads share each result, every one taking every `splits`th part.
-__global__ void __launch_bounds__(kThreads) sum_parts_kernel(Parts parts, Segment one, Segment other, int splits) {
+__global__ void __launch_bounds__(kThreads)
+    sum_parts_kernel(Parts parts, Segment one, Segment other, int splits) {
   __shared__ float sums[kThreads];
   const int thread = static_cast<int>(threadIdx.x);
   const int results = kThreads / splits;
@@ -25,7 +26,8 @@ __global__ void __launch_bounds__(kThreads) sum_parts_kernel(Parts parts, Segmen
   await_previous_kernel();
 
   const bool exists = set < parts.sets;
-  const float* first = parts.values + (set * parts.parts + split) * parts.stride + segment.first + index;
+  const float* first =
+      parts.values + (set * parts.parts + split) * parts.stride + segment.first + index;
   const auto count = static_cast<int>(exists ? ceil_div(parts.parts - split, splits) : 0);
   sums[thread] = add_in_order<kBatch>(first, count, splits * parts.stride);
   for (int half = splits / 2; half > 0; half /= 2) {
@@ -38,8 +40,10 @@ __global__ void __launch_bounds__(kThreads) sum_parts_kernel(Parts parts, Segmen
 }  // namespace
 
 void sum_parts(const Parts& parts, Segment one, Segment other, Call& call) {
-  const auto splits = static_cast<int>(std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(parts.parts / kBatch, 1, kThreads)));
-  Launch{.blocks = ceil_div(parts.sets * (one.count + other.count), kThreads / splits), .threads = kThreads}
+  const auto splits = static_cast<int>(
+      std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(parts.parts / kBatch, 1, kThreads)));
+  Launch{.blocks = ceil_div(parts.sets * (one.count + other.count), kThreads / splits),
+         .threads = kThreads}
       .enqueue(call, sum_parts_kernel, parts, one, other, splits);
 }
 

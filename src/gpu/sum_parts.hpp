@@ -21,12 +21,14 @@ struct Parts {
 
 void sum_parts(const Parts& parts, Segment one, Segment other, Call& call);
 
-// Room for `parts` parts of `target [sets, count]`. If there is only one, that is the target itself.
+// Room for `parts` parts of `target [sets, count]`. If there is only one, that is the target
+// itself.
 class PartialSums {
  public:
   PartialSums(Out target, std::int64_t sets, std::int64_t parts, std::int64_t count, Call& call)
       : target_(target),
-        values_(parts == 1 || !target ? target.as<float>() : call.scratch<float>(sets * parts * count)),
+        values_(parts == 1 || !target ? target.as<float>()
+                                      : call.scratch<float>(sets * parts * count)),
         parts_{values_, sets, parts, count} {}
 
   float* values() const { return values_; }

@@ -70,10 +70,12 @@ HeadRows head_rows(const Input& tensor, Backend backend, Call& call) {
 void plan(const AttentionArgs& args, Call& call) {
   check_inputs(args);
   call.run_on(args.q.device);
-  const Backend backend = call.backend() == Backend::sm90 && !suits_sm90(args) ? Backend::cuda : call.backend();
+  const Backend backend =
+      call.backend() == Backend::sm90 && !suits_sm90(args) ? Backend::cuda : call.backend();
   const std::int64_t rows = args.q.sizes[0];
   call.enqueue(std::bind_front(check_offset_values, args.seq_offsets, rows));
-  const double default_scale = 1.0 / static_cast<double>(std::max<std::int64_t>(args.max_seq_len, 1));
+  const double default_scale =
+      1.0 / static_cast<double>(std::max<std::int64_t>(args.max_seq_len, 1));
   const Attention problem{
       .dtype = args.q.dtype,
       .rows = static_cast<int>(rows),

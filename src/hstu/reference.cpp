@@ -53,7 +53,7 @@ void forward(const Attention& problem) {
 }  // namespace
 
 void run(const Attention& problem, Call& call) {
- call.enqueue([problem](void* /*stream*/) { forward(problem); });
+  call.enqueue([problem](void* /*stream*/) { forward(problem); });
 }
 
 }  // namespace hyperfuse::hstu::reference

@@ -110,7 +110,8 @@ __global__ void __launch_bounds__(kThreads)
 }  // namespace
 
 Schedule plan_schedule(const Attention& problem, int queries_per_tile, Call& call) {
-  const int capacity = std::clamp(problem.rows / queries_per_tile + problem.sequences, 1, problem.rows);
+  const int capacity =
+      std::clamp(problem.rows / queries_per_tile + problem.sequences, 1, problem.rows);
   const Schedule schedule{.queries_per_tile = queries_per_tile,
                           .capacity = capacity,
                           .state = call.scratch<ScheduleState>(1),
@@ -119,8 +120,9 @@ Schedule plan_schedule(const Attention& problem, int queries_per_tile, Call& cal
   const int mingled_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
   const std::int64_t row_bytes =
       std::int64_t{problem.heads} * problem.v_size * size_of(problem.dtype);
-  gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(call, schedule_kernel, problem, schedule, mingled_tiles, row_bytes);
-return schedule;
+  gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
+      call, schedule_kernel, problem, schedule, mingled_tiles, row_bytes);
+  return schedule;
 }
 
 }  // namespace hyperfuse::hstu

@@ -39,8 +39,9 @@ HF_HOST_DEVICE int tile_place(int sequence, int tile, int count, int tiles, int 
                           : alone * tiles + order * turns + (sequence - alone);
 }
 
-// Queues a kernel that fills the schedule, longest sequences first, and zeroes the rows of `out` that are in none.
-// Offsets that fall or leave the rows give an empty schedule, so no kernel goes out of bounds.
+// Queues a kernel that fills the schedule, longest sequences first, and zeroes the rows of `out`
+// that are in none. Offsets that fall or leave the rows give an empty schedule, so no kernel goes
+// out of bounds.
 Schedule plan_schedule(const Attention& problem, int queries_per_tile, Call& call);
 
 }  // namespace hyperfuse::hstu

@@ -7,7 +7,8 @@
 namespace hyperfuse::mhc {
 namespace {
 
-static_assert(saved_size(3) == sums_stride(3) && saved_size(kMaxStreams) == sums_stride(kMaxStreams));
+static_assert(saved_size(3) == sums_stride(3) &&
+              saved_size(kMaxStreams) == sums_stride(kMaxStreams));
 
 // The size `back` axes from the end, or 0 if there is none.
 std::int64_t size_from_end(const Input& tensor, int back) {
@@ -18,7 +19,8 @@ bool is_stream_count(std::int64_t n) { return n >= 1 && n <= kMaxStreams; }
 
 }  // namespace
 
-Arguments::Arguments(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width, Call& call)
+Arguments::Arguments(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width,
+                     Call& call)
     : call_(&call),
       leading_(with_tail(first.sizes, tail_axes, {})),
       extent_{first.dtype, element_count(leading_), static_cast<int>(streams), width} {
@@ -28,7 +30,9 @@ Arguments::Arguments(const Input& first, int tail_axes, std::int64_t streams, st
 Arguments Arguments::of_streams(const Input& x, Call& call) {
   const std::int64_t n = size_from_end(x, 2);
   const std::int64_t d = size_from_end(x, 1);
-  Check("x", x, x.device).floating().shape_if(is_stream_count(n) && d >= 1, "[..., n, d] with n from 1 to 8 and d at least 1");
+  Check("x", x, x.device)
+      .floating()
+      .shape_if(is_stream_count(n) && d >= 1, "[..., n, d] with n from 1 to 8 and d at least 1");
   return {x, 2, n, d, call};
 }
 
@@ -44,7 +48,8 @@ Arguments Arguments::of_matrices(const Input& logits, Call& call) {
   const std::int64_t n = size_from_end(logits, 1);
   Check("logits", logits, logits.device)
       .floating()
-      .shape_if(is_stream_count(n) && size_from_end(logits, 2) == n, "[..., n, n] with n from 1 to 8");
+      .shape_if(is_stream_count(n) && size_from_end(logits, 2) == n,
+                "[..., n, n] with n from 1 to 8");
   return {logits, 2, n, 0, call};
 }
 
@@ -70,16 +75,19 @@ Arguments::Form Arguments::form_of(Kind kind) const {
 In Arguments::input(std::string_view name, const Input& tensor, Kind kind) const {
   const Form form = form_of(kind);
   const Check check(name, tensor, call_->device());
-  (form.is_coefficient ? check.widens_to(real()) : check.dtype({extent_.dtype})).shape(form.axes, form.sizes);
+  (form.is_coefficient ? check.widens_to(real()) : check.dtype({extent_.dtype}))
+      .shape(form.axes, form.sizes);
   return call_->dense(tensor, form.is_coefficient ? real() : extent_.dtype);
 }
 
 Out Arguments::output(std::string_view name, const Output& tensor, Kind kind) const {
   const Form form = form_of(kind);
-  return call_->output(name, tensor, form.is_coefficient ? real() : extent_.dtype, form.axes, form.sizes);
+  return call_->output(name, tensor, form.is_coefficient ? real() : extent_.dtype, form.axes,
+                       form.sizes);
 }
 
-Mix mix_inputs(const Arguments& arguments, In x, const Input& h, const Input& post, const Input& comb) {
+Mix mix_inputs(const Arguments& arguments, In x, const Input& h, const Input& post,
+               const Input& comb) {
   return {arguments.extent(), arguments.input("h", h, Kind::row), x,
           arguments.input("post", post, Kind::gate), arguments.input("comb", comb, Kind::matrix)};
 }

@@ -38,7 +38,8 @@ class Arguments {
     bool is_coefficient;
   };
 
-  Arguments(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width, Call& call);
+  Arguments(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width,
+            Call& call);
 
   Form form_of(Kind kind) const;
 
@@ -48,6 +49,7 @@ class Arguments {
 };
 
 // `post`, without its output.
-Mix mix_inputs(const Arguments& arguments, In x, const Input& h, const Input& post, const Input& comb);
+Mix mix_inputs(const Arguments& arguments, In x, const Input& h, const Input& post,
+               const Input& comb);
 
 }  // namespace hyperfuse::mhc

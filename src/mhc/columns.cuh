@@ -33,7 +33,8 @@ struct StreamVectors {
   // Streams from `present` on are zero.
   HF_DEVICE StreamVectors(const T* first, std::int64_t stream_stride, int present = N) {
     HF_UNROLL
-    for (int i = 0; i < N; ++i) streams[i] = gpu::load_if<kCount>(i < present, first + i * stream_stride);
+    for (int i = 0; i < N; ++i)
+      streams[i] = gpu::load_if<kCount>(i < present, first + i * stream_stride);
   }
 
   HF_DEVICE void read_column(int column, float (&values)[N]) const {
@@ -59,7 +60,8 @@ struct StreamVectors {
       float x[N];
       read_column(column, x);
       HF_UNROLL
-      for (int j = 0; j < N; ++j) x_new[j][column] = mixed(j, weights.post, weights.comb, h[column], x);
+      for (int j = 0; j < N; ++j)
+        x_new[j][column] = mixed(j, weights.post, weights.comb, h[column], x);
     }
     StreamVectors result;
     HF_UNROLL
@@ -87,14 +89,12 @@ HF_DEVICE void load_norm_weights(const Step& step, std::int64_t column, float (&
   }
 }
 
-// The output norm of y's vector at `column`.
 template <class T, int kCount>
-HF_DEVICE gpu::Vector<T, kCount> normalised_vector(const Step& step, const gpu::Vector<T, kCount>& y,
-                                                   float factor, std::int64_t column) {
+HF_DEVICE gpu::Vector<T, kCount> normalised_vector(const gpu::Vector<T, kCount>& y, float factor,
+                                                   const float (&weights)[kCount]) {
   float values[kCount];
-  load_norm_weights<T>(step, column, values);
   HF_UNROLL
-  for (int i = 0; i < kCount; ++i) values[i] = normalised(y[i], factor, values[i]);
+  for (int i = 0; i < kCount; ++i) values[i] = normalised(y[i], factor, weights[i]);
   return gpu::Vector<T, kCount>::rounded(values);
 }
 

@@ -1,5 +1,5 @@
-// One token's arithmetic, shared by every back end. N is the number of streams, `Stored` the type of
-// the coefficients in memory, and `Real` the type to compute in.
+// One token's arithmetic, shared by every back end. N is the number of streams, `Stored` the type
+// of the coefficients in memory, and `Real` the type to compute in.
 #pragma once
 
 #include "core/math.hpp"
@@ -10,7 +10,8 @@ namespace hyperfuse::mhc {
 
 template <class Real>
 HF_FORMULA Real inverse_rms(Real squares, std::int64_t count, Scalar eps) {
-  return math::rsqrt(math::multiply_add(squares, math::reciprocal(static_cast<Real>(count)), eps.as<Real>()));
+  return math::rsqrt(
+      math::multiply_add(squares, math::reciprocal(static_cast<Real>(count)), eps.as<Real>()));
 }
 
 // `dot` is a row of `fn` times the token.
@@ -71,14 +72,16 @@ HF_FORMULA void write_coefficients(const Step& step, std::int64_t token, const R
     gate[j] = gate_of(logits(j), step.eps);
     post[j] = step.post_mult.as<Real>() * math::sigmoid(logits(N + j));
   }
-  run_sinkhorn<N>(comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters, step.eps.as<Real>());
+  run_sinkhorn<N>(
+      comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters, step.eps.as<Real>());
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
     if (step.next_gate) step.next_gate.as<Stored>()[token * N + j] = static_cast<Stored>(gate[j]);
     step.post.as<Stored>()[token * N + j] = static_cast<Stored>(post[j]);
   }
   HF_UNROLL
-  for (int j = 0; j < N * N; ++j) step.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
+  for (int j = 0; j < N * N; ++j)
+    step.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
 }
 
 // One column of y, from that column of the streams.

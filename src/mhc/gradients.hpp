@@ -24,13 +24,16 @@ HF_FORMULA void coefficients_backward(const StepBackward& backward, std::int64_t
                                       const Real* grad_gate, History<Real> history,
                                       Adjoint<kRoom, Real>& adjoint, Real* terms) {
   const Step& step = backward.step;
-  const Logits<Stored, Real, Stored> logits(step, N, backward.saved.as<Stored>() + token * sums_stride(N));
+  const Logits<Stored, Real, Stored> logits(step, N,
+                                            backward.saved.as<Stored>() + token * sums_stride(N));
   Real grad_comb[N * N] = {};
   if (!step.is_head) {
     HF_UNROLL
-    for (int j = 0; j < N * N; ++j) grad_comb[j] = backward.grad_comb.as<Stored>()[token * N * N + j];
-    run_sinkhorn_backward<N>(grad_comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters,
-                             step.eps.as<Real>(), history);
+    for (int j = 0; j < N * N; ++j)
+      grad_comb[j] = backward.grad_comb.as<Stored>()[token * N * N + j];
+    run_sinkhorn_backward<N>(
+        grad_comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters,
+        step.eps.as<Real>(), history);
   }
 
   const auto through_sigmoid = [&](int row, Real grad) {
@@ -50,20 +53,24 @@ HF_FORMULA void coefficients_backward(const StepBackward& backward, std::int64_t
   HF_UNROLL
   for (int i = 0; i < N; ++i) {
     adjoint.gate[i] = logits.gate(token, i);
-    if (step.given_gate) backward.grad_given_gate.as<Stored>()[token * N + i] = static_cast<Stored>(grad_gate[i]);
-    take(i, through_sigmoid(i, step.given_gate ? backward.grad_next_gate.as<Stored>()[token * N + i] : grad_gate[i]));
+    if (step.given_gate)
+      backward.grad_given_gate.as<Stored>()[token * N + i] = static_cast<Stored>(grad_gate[i]);
+    take(i, through_sigmoid(i, step.given_gate ? backward.grad_next_gate.as<Stored>()[token * N + i]
+                                               : grad_gate[i]));
   }
   if (!step.is_head) {
     HF_UNROLL
     for (int j = 0; j < N; ++j) {
-      take(N + j, through_sigmoid(N + j, step.post_mult.as<Real>() * backward.grad_post.as<Stored>()[token * N + j]));
+      take(N + j, through_sigmoid(N + j, step.post_mult.as<Real>() *
+                                             backward.grad_post.as<Stored>()[token * N + j]));
     }
     HF_UNROLL
     for (int j = 0; j < N * N; ++j) take(2 * N + j, grad_comb[j]);
   }
   HF_UNROLL
   for (int part = 0; part < 3; ++part) terms[mix_count(N) + part] = grad_scale[part];
-  adjoint.x_factor = -grad_factor * logits.factor() * logits.factor() / static_cast<Real>(N * step.width);
+  adjoint.x_factor =
+      -grad_factor * logits.factor() * logits.factor() / static_cast<Real>(N * step.width);
 }
 
 // The output norm's backward for one token. y is the collapse before the norm.

@@ -104,7 +104,9 @@ void plan(const BroadcastBackwardArgs& args, Call& call) {
   Fan fan = broadcast_inputs(args.forward, call);
   const DType dtype = fan.one_dtype;
   const DType real = coefficient_dtype(dtype);
-  Check("grad_out", args.grad_out, call.device()).dtype({dtype}).shape(kBroadcastAxes, broadcast_sizes(args.forward));
+  Check("grad_out", args.grad_out, call.device())
+      .dtype({dtype})
+      .shape(kBroadcastAxes, broadcast_sizes(args.forward));
   fan.many = call.dense(args.grad_out, dtype);
   fan.sum = call.output("grad_x", args.grad_x, dtype, "[B, S, d]", args.forward.x.sizes);
   fan.dots = call.output("grad_weights", args.grad_weights, real, "[N]", {fan.count});

@@ -19,9 +19,13 @@ WeightForm fn_form(const Step& step) {
   return {step.is_head ? "[n, n d]" : "[(2 + n) n, n d]", {step.rows(), step.streams * step.width}};
 }
 
-WeightForm scale_form(const Step& step) { return {step.is_head ? "[gate]" : "[gate, post, comb]", {step.scales()}}; }
+WeightForm scale_form(const Step& step) {
+  return {step.is_head ? "[gate]" : "[gate, post, comb]", {step.scales()}};
+}
 
-WeightForm base_form(const Step& step) { return {step.is_head ? "[n]" : "[(2 + n) n]", {step.rows()}}; }
+WeightForm base_form(const Step& step) {
+  return {step.is_head ? "[n]" : "[(2 + n) n]", {step.rows()}};
+}
 
 // What `pre` and `head` have in common.
 template <class Args>
@@ -53,10 +57,13 @@ Step pre_inputs(const PreArgs& args, const Arguments& arguments, Call& call) {
   step.out_norm_eps = Scalar(args.out_norm_eps);
   if (args.shift) step.given_gate = arguments.input("gate", args.shift->gate, Kind::gate);
   if (const auto& weight = args.out_norm_weight) {
-    Check("out_norm_weight", *weight, call.device()).widens_to(arguments.real()).shape("[d]", {step.width});
+    Check("out_norm_weight", *weight, call.device())
+        .widens_to(arguments.real())
+        .shape("[d]", {step.width});
     // Models keep it in the streams' type, and widening it would cost decoding a launch.
     step.norm_weight_is_narrow = weight->dtype == step.dtype && size_of(step.dtype) == 2;
-    step.norm_weight = call.dense(*weight, step.norm_weight_is_narrow ? step.dtype : arguments.real());
+    step.norm_weight =
+        call.dense(*weight, step.norm_weight_is_narrow ? step.dtype : arguments.real());
   }
   return step;
 }
@@ -80,22 +87,26 @@ void run_forward(const Step& step, const Mix* previous, Call& call) {
 
 // What the backwards of `pre` and `head` have in common.
 template <class Args>
-StepBackward projection_gradients(const Step& step, const Args& args, const Arguments& arguments, Call& call) {
-  const auto weight_gradient = [&](std::string_view name, const Output& tensor, const WeightForm& form) {
+StepBackward projection_gradients(const Step& step, const Args& args, const Arguments& arguments,
+                                  Call& call) {
+  const auto weight_gradient = [&](std::string_view name, const Output& tensor,
+                                   const WeightForm& form) {
     const Out gradient = call.output(name, tensor, arguments.real(), form.axes, form.sizes);
     if (step.tokens == 0) call.enqueue_zeros(gradient, element_count(form.sizes), arguments.real());
     return gradient;
   };
-  StepBackward backward{.step = step,
-                        .saved = arguments.input("saved", args.saved, Kind::saved),
-                        .grad_y = arguments.input("grad_y", args.grad_y, Kind::row),
-                        .grad_x = arguments.output("grad_x", args.grad_x, Kind::streams),
-                        .grad_scale = weight_gradient("grad_scale", args.grad_scale, scale_form(step)),
-                        .grad_base = weight_gradient("grad_base", args.grad_base, base_form(step))};
+  StepBackward backward{
+      .step = step,
+      .saved = arguments.input("saved", args.saved, Kind::saved),
+      .grad_y = arguments.input("grad_y", args.grad_y, Kind::row),
+      .grad_x = arguments.output("grad_x", args.grad_x, Kind::streams),
+      .grad_scale = weight_gradient("grad_scale", args.grad_scale, scale_form(step)),
+      .grad_base = weight_gradient("grad_base", args.grad_base, base_form(step))};
   if (args.grad_fn) backward.grad_fn = weight_gradient("grad_fn", *args.grad_fn, fn_form(step));
   if constexpr (std::is_same_v<Args, PreBackwardArgs>) {
     if (args.forward.out_norm_weight) {
-      backward.grad_norm_weight = weight_gradient("grad_out_norm_weight", args.grad_out_norm_weight, {"[d]", {step.width}});
+      backward.grad_norm_weight =
+          weight_gradient("grad_out_norm_weight", args.grad_out_norm_weight, {"[d]", {step.width}});
     }
   }
   return backward;
@@ -114,7 +125,9 @@ void run_post_pre_backward(StepBackward backward, MixBackward previous, Call& ca
   const std::int64_t elements = step.tokens * step.streams * step.width;
   previous.mix.x_new = call.scratch(elements, step.dtype);
   step.x = previous.mix.x_new.in();
-  backward.grad_x = call.scratch(elements, step.dtype);
+  // Rounded to 16 bits here, it would be the main error in the gradients of `post` and `comb`.
+  backward.grad_is_wide = previous.grad_is_wide = true;
+  backward.grad_x = call.scratch(elements, coefficient_dtype(step.dtype));
   previous.grad_x_new = backward.grad_x.in();
   run_portably(previous.mix, call);
   run_portably(backward, call);
@@ -167,7 +180,8 @@ void plan(const PreBackwardArgs& args, Call& call) {
     backward.grad_x_from_later = arguments.input("grad_x_new", *args.grad_x_new, Kind::streams);
   }
   const MixBackward previous{
-      .mix = mix_inputs(arguments, step.x, forward.previous->h, forward.previous->post, forward.previous->comb),
+      .mix = mix_inputs(arguments, step.x, forward.previous->h, forward.previous->post,
+                        forward.previous->comb),
       .grad_x_new = {},
       .grad_h = arguments.output("grad_h", args.grad_h, Kind::row),
       .grad_x = backward.grad_x,

@@ -17,7 +17,9 @@ inline constexpr int kMaxSinkhornIters = 100;
 HF_HOST_DEVICE constexpr int mix_count(int streams) { return (2 + streams) * streams; }
 
 // A token's *sums* are its M dot products with `fn`, then its sum of squares, in whole float4s.
-HF_HOST_DEVICE constexpr int sums_stride(int streams) { return round_up(mix_count(streams) + 1, 4); }
+HF_HOST_DEVICE constexpr int sums_stride(int streams) {
+  return round_up(mix_count(streams) + 1, 4);
+}
 
 struct Extent {
   DType dtype;
@@ -36,6 +38,7 @@ struct MixBackward {
   Mix mix;
   In grad_x_new;
   Out grad_h, grad_x, grad_post, grad_comb;
+  bool grad_is_wide = false;  // `grad_x_new` holds the coefficient type.
 };
 
 // Projection, coefficients and collapse: every form of `pre`, and `head`.
@@ -60,10 +63,11 @@ struct StepBackward {
   In grad_x_from_later = {};  // Added to grad_x.
   Out grad_x = {}, grad_fn = {}, grad_scale = {}, grad_base = {};
   Out grad_given_gate = {}, grad_norm_weight = {};
+  bool grad_is_wide = false;  // `grad_x` holds the coefficient type.
 };
 
-// Weighted traffic between a token's *one* row and its *many*: `collapse`, `distribute`, `broadcast`
-// and their gradients. Each result is optional.
+// Weighted traffic between a token's *one* row and its *many*: `collapse`, `distribute`,
+// `broadcast` and their gradients. Each result is optional.
 struct Fan {
   DType one_dtype, many_dtype;
   std::int64_t tokens, count, width;

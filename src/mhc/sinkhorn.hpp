@@ -78,7 +78,8 @@ HF_FORMULA Real line_dot(const Real (&matrix)[N * N], const Real (&grad)[N * N],
   Real dot = 0;
   HF_UNROLL
   for (int b = 0; b < N; ++b) {
-    dot = math::multiply_add(grad[entry<N, kLines>(line, b)], matrix[entry<N, kLines>(line, b)], dot);
+    dot =
+        math::multiply_add(grad[entry<N, kLines>(line, b)], matrix[entry<N, kLines>(line, b)], dot);
   }
   return dot;
 }
@@ -100,8 +101,8 @@ HF_FORMULA void undo_normalise(Real (&matrix)[N * N], Real (&grad)[N * N], Histo
   }
 }
 
-// Turns the gradient of `comb` into that of the logits, through the finite iteration. Multiplying by
-// the recorded divisors restores each earlier matrix, so none is stored.
+// Turns the gradient of `comb` into that of the logits, through the finite iteration. Multiplying
+// by the recorded divisors restores each earlier matrix, so none is stored.
 template <int N, class Real, class Logit>
 HF_FORMULA void run_sinkhorn_backward(Real (&grad)[N * N], Logit logit, int iters, Real eps,
                                       History<Real> history) {
@@ -125,7 +126,8 @@ HF_FORMULA void run_sinkhorn_backward(Real (&grad)[N * N], Logit logit, int iter
 
 // One matrix of the `sinkhorn` operator or of its backward.
 template <int N, class Stored, class Real>
-HF_FORMULA void sinkhorn_matrix(const Sinkhorn& problem, std::int64_t index, History<Real> history) {
+HF_FORMULA void sinkhorn_matrix(const Sinkhorn& problem, std::int64_t index,
+                                History<Real> history) {
   const std::int64_t first = index * N * N;
   const auto logit = [&](int j) { return Real{problem.logits.as<Stored>()[first + j]}; };
   Real result[N * N];
@@ -137,7 +139,8 @@ HF_FORMULA void sinkhorn_matrix(const Sinkhorn& problem, std::int64_t index, His
     run_sinkhorn<N>(result, logit, problem.iters, problem.eps.as<Real>());
   }
   HF_UNROLL
-  for (int j = 0; j < N * N; ++j) problem.result.as<Stored>()[first + j] = static_cast<Stored>(result[j]);
+  for (int j = 0; j < N * N; ++j)
+    problem.result.as<Stored>()[first + j] = static_cast<Stored>(result[j]);
 }
 
 }  // namespace hyperfuse::mhc

@@ -83,13 +83,9 @@ HF_DEVICE void fence_barrier_init() {
 // Orders this thread's shared-memory stores before later work of the copy engine or of wgmma.
 HF_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Named barriers: `threads` counts those that wait and those that only arrive. 0 is __syncthreads.
+// A barrier for some of a block's warps. Number 0 is __syncthreads.
 HF_DEVICE void named_wait(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
-}
-
-HF_DEVICE void named_arrive(int id, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 HF_DEVICE void cluster_sync() {
@@ -114,7 +110,7 @@ HF_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
   return address;
 }
 
-// Stores a float, float2 or float4 into the shared memory of the cluster's block `rank`, and counts
+// Stores a float or a float4 into the shared memory of the cluster's block `rank`, and counts
 // the bytes on its barrier. `target` and `barrier` are the corresponding objects in this block.
 template <class Value>
 HF_DEVICE void send(int rank, float* target, Value value, Barrier& barrier) {
@@ -127,8 +123,6 @@ HF_DEVICE void send(int rank, float* target, Value value, Barrier& barrier) {
                : "memory")
   if constexpr (sizeof(Value) == sizeof(float4)) {
     HF_SEND("v4.f32", "{%2, %3, %4, %5}", "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w));
-  } else if constexpr (sizeof(Value) == sizeof(float2)) {
-    HF_SEND("v2.f32", "{%2, %3}", "f"(value.x), "f"(value.y));
   } else {
     HF_SEND("f32", "%2", "f"(value));
   }

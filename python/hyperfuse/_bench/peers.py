@@ -34,7 +34,7 @@ def compiled(function: Callable[..., Results]) -> Callable[..., Results]:
 
 
 def liger(operator: str) -> tuple[Callable[..., Results], Callable[..., tuple[Tensor, ...]]]:
-    """`pre`, `post` or `post_pre`, and its `prepare`. Liger's `fn` and `comb` are ours transposed."""
+    """The operator and its `prepare`. Liger's `fn` and `comb` are ours transposed."""
     kernels = import_module("liger_kernel.transformers.functional")
     names = tensor_names(operator)
 

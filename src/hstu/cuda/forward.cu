@@ -91,10 +91,12 @@ __global__ void __launch_bounds__(kThreads)
 
 void run(const Attention& problem, Call& call) {
   const Schedule schedule = plan_schedule(problem, kQueriesPerTile, call);
-  const gpu::Launch launch{.blocks = std::int64_t{schedule.capacity} * problem.heads, .threads = kThreads};
+  const gpu::Launch launch{.blocks = std::int64_t{schedule.capacity} * problem.heads,
+                           .threads = kThreads};
   gpu::with_device_type(problem.dtype, [&]<class T>() {
-    with_padded_size(problem,
-                     [&]<int kSize>() { launch.enqueue(call, forward_kernel<T, kSize>, problem, schedule); });
+    with_padded_size(problem, [&]<int kSize>() {
+      launch.enqueue(call, forward_kernel<T, kSize>, problem, schedule);
+    });
   });
 }
 

@@ -370,15 +370,16 @@ void launch_forward(const Attention& problem, const Schedule& schedule, void* st
       .scale = static_cast<float>(problem.scale),
       .heads = problem.heads};
   gpu::Launch{.blocks = std::min(schedule.capacity * problem.heads,
-                                   gpu::current_device_info().multiprocessors),
+                                 gpu::current_device_info().multiprocessors),
               .threads = kThreads,
-              .shared_bytes = sizeof(Shared<C>)}.now(stream,forward_kernel<C>, params);
+              .shared_bytes = sizeof(Shared<C>)}
+      .now(stream, forward_kernel<C>, params);
 }
 
 }  // namespace
 
 void run(const Attention& problem, Call& call) {
-const Schedule schedule = plan_schedule(problem, kQueriesPerTile, call);
+  const Schedule schedule = plan_schedule(problem, kQueriesPerTile, call);
   with_padded_size(problem, [&]<int kSize>() {
     gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
       call.enqueue(std::bind_front(launch_forward<Config<T, kSize>>, problem, schedule));

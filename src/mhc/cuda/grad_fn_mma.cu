@@ -1,7 +1,8 @@
-// The gradient of `fn` for four bf16 streams: the sum over tokens of dots (x) x, on the tensor cores.
+// The gradient of `fn` for four bf16 streams: the sum over tokens of dots (x) x, on the tensor
+// cores.
 //
-// A block owns a band of 128 columns of every stream, and a share of the tokens. For each tile of 16
-// tokens, a half-warp a token puts the band (with kPost, of x_new) and the high and low parts of
+// A block owns a band of 128 columns of every stream, and a share of the tokens. For each tile of
+// 16 tokens, a half-warp a token puts the band (with kPost, of x_new) and the high and low parts of
 // `dots` into shared memory. Read transposed, they are the A and the B operands.
 #include <algorithm>
 
@@ -10,11 +11,8 @@
 #include "mhc/columns.cuh"
 #include "mhc/cuda/passes.hpp"
 #include "mhc/gradients.hpp"
+#include "ptx/async_copy.cuh"
 #include "ptx/mma.cuh"
-
-#ifndef HF_AHEAD
-#define HF_AHEAD 1
-#endif
 
 namespace hyperfuse::mhc::cuda {
 namespace {
@@ -32,6 +30,7 @@ constexpr int kThreads = kTokens * kLanes;
 constexpr int kWarpColumns = kStreams * kBandColumns / (kThreads / gpu::kWarpSize);
 constexpr int kColumnTiles = kWarpColumns / 16;
 constexpr int kBlocksPerMultiprocessor = 2;
+constexpr int kStages = 3;
 
 // An odd number of 16-byte units, so that 8 tokens' rows fall in different banks.
 struct alignas(kAlignment) StagedToken {
@@ -49,41 +48,66 @@ struct Params {
   int bands;
 };
 
-template <bool kPost>
-HF_DEVICE void prefetch(const Params& params, std::int64_t token, std::int64_t column) {
-  const std::int64_t width = params.step.width;
-  const T* x = (kPost ? params.previous.x : params.step.x).template as<T>();
-  HF_UNROLL
-  for (int i = 0; i < kStreams; ++i) gpu::prefetch(x + (token * kStreams + i) * width + column);
-  if constexpr (kPost) gpu::prefetch(params.previous.h.as<T>() + token * width + column);
-}
+// A token's inputs as they come from memory.
+struct alignas(kAlignment) LoadedToken {
+  T x[kStreams][kBandColumns];
+  T h[kBandColumns];
+  float dots[kRows];
+  float post[kStreams];
+  float comb[kStreams * kStreams];
+};
+
+struct Shared {
+  LoadedToken loaded[kStages][kTokens];
+  StagedToken tile[kTokens];
+};
 
 // Zeros for a token or columns past the end.
 template <bool kPost>
-HF_DEVICE void stage(StagedToken& staged, const Params& params, std::int64_t token, std::int64_t column) {
-  const Step& step = params.step;
+HF_DEVICE void start_loading(LoadedToken& loaded, const Params& params, std::int64_t token,
+                             std::int64_t column) {
   const int lane = static_cast<int>(threadIdx.x % kLanes);
-  const auto two = gpu::load_if<2>(token < step.tokens && 2 * lane < kRows, params.adjoints[token].dots + 2 * lane);
-  StreamVectors<kStreams, T, kCount> x{};
-  if (token < step.tokens && column < step.width) {
-    if constexpr (kPost) {
-      x = mixed_streams<T, kCount>(params.previous, MixWeights<kStreams>(params.previous, token), token, column);
-    } else {
-      x = {step.x.as<T>() + token * kStreams * step.width + column, step.width};
+  const std::int64_t width = params.step.width;
+  const bool exists = token < params.step.tokens;
+  const bool in_row = exists && column < width;
+  const T* x = (kPost ? params.previous.x : params.step.x).template as<T>() +
+               token * kStreams * width + column;
+  HF_UNROLL
+  for (int i = 0; i < kStreams; ++i)
+    ptx::copy_or_zero(in_row, &loaded.x[i][lane * kCount], x + i * width);
+  if (4 * lane < kRows)
+    ptx::copy_or_zero(exists, loaded.dots + 4 * lane, params.adjoints[token].dots + 4 * lane);
+  if constexpr (kPost) {
+    const Mix& mix = params.previous;
+    ptx::copy_or_zero(in_row, &loaded.h[lane * kCount], mix.h.as<T>() + token * width + column);
+    if (lane == 0) ptx::copy_or_zero(exists, loaded.post, mix.post.as<float>() + token * kStreams);
+    if (lane < kStreams) {
+      ptx::copy_or_zero(exists, loaded.comb + 4 * lane,
+                        mix.comb.as<float>() + (token * kStreams + lane) * kStreams);
     }
   }
+  ptx::commit_copies();
+}
+
+template <bool kPost>
+HF_DEVICE void stage(StagedToken& staged, const LoadedToken& loaded) {
+  const int lane = static_cast<int>(threadIdx.x % kLanes);
+  StreamVectors<kStreams, T, kCount> x(&loaded.x[0][lane * kCount], kBandColumns);
+  if constexpr (kPost)
+    x = x.mix({loaded.post, loaded.comb}, gpu::load<kCount>(&loaded.h[lane * kCount]));
   HF_UNROLL
   for (int i = 0; i < kStreams; ++i) {
     reinterpret_cast<gpu::Vector<T, kCount>*>(staged.x)[i * kLanes + lane] = x.streams[i];
   }
   if (2 * lane < kRows) {
-    const auto [high, low] = gpu::split(two[0], two[1]);
+    const auto [high, low] = gpu::split(loaded.dots[2 * lane], loaded.dots[2 * lane + 1]);
     reinterpret_cast<std::uint32_t*>(staged.dots[0])[lane] = high;
     reinterpret_cast<std::uint32_t*>(staged.dots[1])[lane] = low;
   }
 }
 
-HF_DEVICE void multiply(float (&sums)[kColumnTiles][kRowTiles][4], const StagedToken (&tile)[kTokens], int warp) {
+HF_DEVICE void multiply(float (&sums)[kColumnTiles][kRowTiles][4],
+                        const StagedToken (&tile)[kTokens], int warp) {
   const int matrix = gpu::lane_index() / 8;
   const int row = gpu::lane_index() % 8;
   std::uint32_t dots[kRowTiles][4];
@@ -94,7 +118,8 @@ HF_DEVICE void multiply(float (&sums)[kColumnTiles][kRowTiles][4], const StagedT
   HF_UNROLL
   for (int columns = 0; columns < kColumnTiles; ++columns) {
     std::uint32_t x[4];
-    ptx::load_transposed(x, &tile[matrix / 2 * 8 + row].x[warp * kWarpColumns + 16 * columns + matrix % 2 * 8]);
+    ptx::load_transposed(
+        x, &tile[matrix / 2 * 8 + row].x[warp * kWarpColumns + 16 * columns + matrix % 2 * 8]);
     HF_UNROLL
     for (int rows = 0; rows < kRowTiles; ++rows) {
       // Tensor cores truncate their sums, which over thousands of tokens would add up to a bias.
@@ -108,9 +133,10 @@ HF_DEVICE void multiply(float (&sums)[kColumnTiles][kRowTiles][4], const StagedT
 }
 
 template <bool kPost>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) grad_fn_mma_kernel(const __grid_constant__ Params params) {
-  // Two tiles, so that one barrier a tile is enough.
-  __shared__ StagedToken tiles[2][kTokens];
+__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+    grad_fn_mma_kernel(const __grid_constant__ Params params) {
+  extern __shared__ __align__(kAlignment) std::byte memory[];
+  Shared& shared = *reinterpret_cast<Shared*>(memory);
   const Step& step = params.step;
   const int warp = gpu::warp_index();
   const int share = static_cast<int>(blockIdx.x / params.bands);
@@ -121,14 +147,21 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) grad_fn_mm
   gpu::await_previous_kernel();
 
   float sums[kColumnTiles][kRowTiles][4] = {};
-  int set = 0;
-  for (std::int64_t first = share * kTokens; first < step.tokens; first += token_stride, set ^= 1) {
-    const std::int64_t ahead = first + place + HF_AHEAD * token_stride;
-    if (HF_AHEAD && ahead < step.tokens && column < step.width) prefetch<kPost>(params, ahead, column);
-    stage<kPost>(tiles[set][place], params, first + place, column);
+  const auto start = [&](int slot, std::int64_t first) {
+    start_loading<kPost>(shared.loaded[slot][place], params, first + place, column);
+  };
+  for (int slot = 0; slot < kStages; ++slot) start(slot, share * kTokens + slot * token_stride);
+  int slot = 0;
+  for (std::int64_t first = share * kTokens; first < step.tokens; first += token_stride) {
+    ptx::wait_copies<kStages - 1>();
     __syncthreads();
-    multiply(sums, tiles[set], warp);
+    stage<kPost>(shared.tile[place], shared.loaded[slot][place]);
+    __syncthreads();
+    start(slot, first + kStages * token_stride);
+    multiply(sums, shared.tile, warp);
+    slot = slot + 1 == kStages ? 0 : slot + 1;
   }
+  ptx::wait_copies<0>();
 
   const int stream = warp * kWarpColumns / kBandColumns;
   HF_UNROLL
@@ -136,9 +169,11 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) grad_fn_mm
     const int columns = i / 4 / kRowTiles;
     const int rows = i / 4 % kRowTiles;
     const int row = 8 * rows + gpu::lane_index() % 4 * 2 + i % 2;
-    const std::int64_t at = band_start + warp * kWarpColumns % kBandColumns + 16 * columns + i / 2 % 2 * 8 + gpu::lane_index() / 4;
+    const std::int64_t at = band_start + warp * kWarpColumns % kBandColumns + 16 * columns +
+                            i / 2 % 2 * 8 + gpu::lane_index() / 4;
     if (row < step.rows() && at < step.width) {
-      params.parts[((share * step.rows() + row) * kStreams + stream) * step.width + at] = sums[columns][rows][i % 4];
+      params.parts[((share * step.rows() + row) * kStreams + stream) * step.width + at] =
+          sums[columns][rows][i % 4];
     }
   }
 }
@@ -148,12 +183,16 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor) grad_fn_mm
 void fn_gradient_mma(const StepBackward& backward, const Mix* previous, In adjoints, Call& call) {
   const Step& step = backward.step;
   const auto bands = static_cast<int>(ceil_div(step.width, kBandColumns));
-  const std::int64_t shares = std::clamp<std::int64_t>(kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / bands, 1,
-                                                       ceil_div(step.tokens, 4 * kTokens));
-  const gpu::PartialSums parts(backward.grad_fn, 1, shares, step.rows() * kStreams * step.width, call);
-  const Params params{step, previous == nullptr ? Mix{} : *previous, adjoints.as<Adjoint<kStreams, float>>(), parts.values(), bands};
-  gpu::Launch{.blocks = bands * shares, .threads = kThreads}.enqueue(
-      call, previous == nullptr ? grad_fn_mma_kernel<false> : grad_fn_mma_kernel<true>, params);
+  const std::int64_t shares = std::clamp<std::int64_t>(
+      kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / bands, 1,
+      ceil_div(step.tokens, 4 * kTokens));
+  const gpu::PartialSums parts(backward.grad_fn, 1, shares, step.rows() * kStreams * step.width,
+                               call);
+  const Params params{step, previous == nullptr ? Mix{} : *previous,
+                      adjoints.as<Adjoint<kStreams, float>>(), parts.values(), bands};
+  gpu::Launch{.blocks = bands * shares, .threads = kThreads, .shared_bytes = sizeof(Shared)}
+      .enqueue(call, previous == nullptr ? grad_fn_mma_kernel<false> : grad_fn_mma_kernel<true>,
+               params);
   parts.sum(call);
 }
 

@@ -1,9 +1,10 @@
 // The gradient of four bf16 streams, and with kPost its way on through `post`, in one pass.
 //
-// A block keeps a band of columns of `fn` in shared memory. Each warp takes tiles of 8 tokens across
-// the band, 32 columns at a time, and lane 4 g + t has token g's columns 8 t to 8 t + 7. The term
-// dots . fn comes from the tensor cores in just that layout: rows 0 to 7 of A are the high parts of
-// the tokens' `dots` and rows 8 to 15 the low parts, and B has 8 rows of `fn`, high then low.
+// A block keeps a band of columns of `fn` in shared memory. Each warp takes tiles of 8 tokens
+// across the band, 32 columns at a time, and lane 4 g + t has token g's columns 8 t to 8 t + 7. The
+// term dots . fn comes from the tensor cores in just that layout: rows 0 to 7 of A are the high
+// parts of the tokens' `dots` and rows 8 to 15 the low parts, and B has 8 rows of `fn`, high then
+// low.
 #include <algorithm>
 
 #include "gpu/sum_parts.hpp"
@@ -11,15 +12,6 @@
 #include "mhc/cuda/passes.hpp"
 #include "mhc/gradients.hpp"
 #include "mhc/projection.cuh"
-
-#ifndef HF_BAND
-#define HF_BAND 4
-#define HF_WARPS 4
-#define HF_BLOCKS 2
-#endif
-#ifndef HF_AHEAD
-#define HF_AHEAD 1
-#endif
 
 namespace hyperfuse::mhc::cuda {
 namespace {
@@ -30,10 +22,9 @@ using Streams = StreamVectors<4, T, kLaneColumns>;
 constexpr int kStreams = 4;
 constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
 constexpr int kPairs = kLaneColumns / 2;
-constexpr int kBandChunks = HF_BAND;
+constexpr int kBandChunks = 8;
 constexpr int kBandColumns = kBandChunks * kChunkColumns;
-constexpr int kWarps = HF_WARPS;
-constexpr int kBlocksPerMultiprocessor = HF_BLOCKS;
+constexpr int kWarps = 8;
 constexpr int kMixWeights = (kStreams + 1) * kStreams;
 
 // The B operands, each lane's two registers side by side.
@@ -56,7 +47,8 @@ HF_DEVICE void load_band(Band& band, const Step& step, std::int64_t first_column
     const int stream = i % kStreams;
     HF_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
-      const std::int64_t column = first_column + chunk * kChunkColumns + g / 2 * kLaneColumns + 2 * pair + g % 2;
+      const std::int64_t column =
+          first_column + chunk * kChunkColumns + g / 2 * kLaneColumns + 2 * pair + g % 2;
       const auto weight = [&](int row) {
         const bool exists = row < step.rows() && column < step.width;
         return exists ? step.fn.as<float>()[(row * kStreams + stream) * step.width + column] : 0.0F;
@@ -64,12 +56,36 @@ HF_DEVICE void load_band(Band& band, const Step& step, std::int64_t first_column
       HF_UNROLL
       for (int rows = 0; rows < kRowTiles; ++rows) {
         const int row = rows * kRowsPerTile + 2 * t;
-        band[chunk][pair][stream][rows][gpu::lane_index()] = gpu::split(weight(row), weight(row + 1));
+        band[chunk][pair][stream][rows][gpu::lane_index()] =
+            gpu::split(weight(row), weight(row + 1));
       }
     }
   }
   __syncthreads();
 }
+
+// A lane's 8 columns of its token; zeros past the end.
+template <bool kPost>
+struct Chunk {
+  Streams x, later;
+  LaneChunk<T> grad_y, h;
+  bool exists;
+
+  static HF_DEVICE Chunk at(const Params& params, std::int64_t token, std::int64_t column) {
+    const StepBackward& backward = params.backward;
+    const std::int64_t width = backward.step.width;
+    const bool exists = token < backward.step.tokens && column < width;
+    const std::int64_t row_at = token * width + column;
+    const std::int64_t streams_at = token * kStreams * width + column;
+    const In x = kPost ? params.previous.mix.x : backward.step.x;
+    const In later = backward.grad_x_from_later;
+    return {{x.as<T>() + streams_at, width, exists ? kStreams : 0},
+            {later.as<T>() + streams_at, width, kPost && exists && later ? kStreams : 0},
+            gpu::load_if<kLaneColumns>(exists, backward.grad_y.as<T>() + row_at),
+            gpu::load_if<kLaneColumns>(kPost && exists, params.previous.mix.h.as<T>() + row_at),
+            exists};
+  }
+};
 
 // One lane's token.
 template <bool kPost>
@@ -79,7 +95,8 @@ class Token {
     const Adjoint<kStreams, float>& adjoint = params.adjoints[token];
     HF_UNROLL
     for (int rows = 0; rows < kRowTiles; ++rows) {
-      const auto two = gpu::load<2>(&adjoint.dots[rows * kRowsPerTile + 2 * (gpu::lane_index() % 4)]);
+      const auto two =
+          gpu::load<2>(&adjoint.dots[rows * kRowsPerTile + 2 * (gpu::lane_index() % 4)]);
       dots_[rows] = gpu::split(two[0], two[1]);
     }
     gpu::load_floats<4>(gate_, adjoint.gate);
@@ -88,36 +105,17 @@ class Token {
       gpu::load_floats<4>(mix_.weights[0], params.previous.mix.post.as<float>() + token * kStreams);
       HF_UNROLL
       for (int i = 0; i < kStreams; ++i) {
-        gpu::load_floats<4>(mix_.weights[1 + i], params.previous.mix.comb.as<float>() + (token * kStreams + i) * kStreams);
+        gpu::load_floats<4>(mix_.weights[1 + i], params.previous.mix.comb.as<float>() +
+                                                     (token * kStreams + i) * kStreams);
       }
     }
   }
 
-  static HF_DEVICE void prefetch(const Params& params, std::int64_t token, std::int64_t column) {
-    const std::int64_t width = params.backward.step.width;
-    const In later = params.backward.grad_x_from_later;
-    gpu::prefetch(params.backward.grad_y.as<T>() + token * width + column);
-    if constexpr (kPost) gpu::prefetch(params.previous.mix.h.as<T>() + token * width + column);
-    HF_UNROLL
-    for (int i = 0; i < kStreams; ++i) {
-      const std::int64_t at = (token * kStreams + i) * width + column;
-      gpu::prefetch(streams_of(params) + at);
-      if (kPost && later) gpu::prefetch(later.as<T>() + at);
-    }
-  }
-
-  template <class Chunk>
-  HF_DEVICE void run_chunk(const Chunk& weights, std::int64_t column, bool exists) {
+  template <class Weights>
+  HF_DEVICE void run_chunk(const Weights& weights, const Chunk<kPost>& chunk, std::int64_t column) {
     const StepBackward& backward = params_.backward;
     const std::int64_t width = backward.step.width;
-    const std::int64_t row_at = token_ * width + column;
-const std::int64_t streams_at = token_ * kStreams * width + column;
-    const Streams x(streams_of(params_) + streams_at, width, exists ? kStreams : 0);
-    const Streams later(backward.grad_x_from_later.as<T>() + streams_at, width,
-                        kPost && exists && backward.grad_x_from_later ? kStreams : 0);
-    const auto grad_y = gpu::load_if<kLaneColumns>(exists, backward.grad_y.as<T>() + row_at);
-    const auto h = gpu::load_if<kLaneColumns>(kPost && exists, params_.previous.mix.h.as<T>() + row_at);
-
+    const auto& [x, later, grad_y, h, exists] = chunk;
     Streams grad_x;
     LaneChunk<T> grad_h;
     HF_UNROLL
@@ -132,7 +130,9 @@ const std::int64_t streams_at = token_ * kStreams * width + column;
         HF_UNROLL
         for (int odd = 0; odd < 2; ++odd) {
           const int c = 2 * pair + odd;
-          const float x_new = kPost ? mixed(j, mix_.weights[0], &mix_.weights[1][0], h[c], sources[odd]) : sources[odd][j];
+          const float x_new =
+              kPost ? mixed(j, mix_.weights[0], &mix_.weights[1][0], h[c], sources[odd])
+                    : sources[odd][j];
           sum[odd] = fmaf(gate_[j], grad_y[c], fmaf(x_factor_, x_new, later.streams[j][c]));
         }
         HF_UNROLL
@@ -157,8 +157,10 @@ const std::int64_t streams_at = token_ * kStreams * width + column;
       }
     }
 
-    if constexpr (kPost) gpu::store_if(exists, params_.previous.grad_h.as<T>() + row_at, grad_h);
-    T* target = (kPost ? params_.previous.grad_x : backward.grad_x).template as<T>() + streams_at;
+    if constexpr (kPost)
+      gpu::store_if(exists, params_.previous.grad_h.as<T>() + token_ * width + column, grad_h);
+    T* target = (kPost ? params_.previous.grad_x : backward.grad_x).template as<T>() +
+                token_ * kStreams * width + column;
     HF_UNROLL
     for (int i = 0; i < kStreams; ++i) gpu::store_if(exists, target + i * width, grad_x.streams[i]);
   }
@@ -171,20 +173,18 @@ const std::int64_t streams_at = token_ * kStreams * width + column;
       // Each exchange halves the columns that a lane is left with.
       const auto exchange = [&](int distance, float first, float second) {
         const bool upper = (t & distance) != 0;
-        return (upper ? second : first) + __shfl_xor_sync(gpu::kAllLanes, upper ? first : second, distance);
+        return (upper ? second : first) +
+               __shfl_xor_sync(gpu::kAllLanes, upper ? first : second, distance);
       };
       const float (&row)[kStreams] = mix_.grad_weights[s];
       const float lower = exchange(1, row[0], row[1]);
       const float sum = exchange(2, lower, exchange(1, row[2], row[3]));
-      if (exists) params_.mix_parts[(token_ * params_.bands + band) * kMixWeights + s * kStreams + t] = sum;
+      if (exists)
+        params_.mix_parts[(token_ * params_.bands + band) * kMixWeights + s * kStreams + t] = sum;
     }
   }
 
  private:
-  static HF_DEVICE const T* streams_of(const Params& params) {
-    return (kPost ? params.previous.mix.x : params.backward.step.x).template as<T>();
-  }
-
   const Params& params_;
   std::int64_t token_;
   gpu::BFloat16Parts dots_[kRowTiles];
@@ -194,7 +194,7 @@ const std::int64_t streams_at = token_ * kStreams * width + column;
 };
 
 template <bool kPost>
-__global__ void __launch_bounds__(kWarps * gpu::kWarpSize, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kWarps* gpu::kWarpSize, 1)
     grad_streams_mma_kernel(const __grid_constant__ Params params) {
   extern __shared__ __align__(kAlignment) std::byte memory[];
   Band& weights = *reinterpret_cast<Band*>(memory);
@@ -202,23 +202,26 @@ __global__ void __launch_bounds__(kWarps * gpu::kWarpSize, kBlocksPerMultiproces
   const int band = static_cast<int>(blockIdx.x % params.bands);
   const std::int64_t band_start = std::int64_t{band} * kBandColumns;
   const std::int64_t first_column = band_start + gpu::lane_index() % 4 * kLaneColumns;
-  const int chunks = static_cast<int>(min(ceil_div(step.width - band_start, kChunkColumns), std::int64_t{kBandChunks}));
+  const int chunks = static_cast<int>(
+      min(ceil_div(step.width - band_start, kChunkColumns), std::int64_t{kBandChunks}));
   const int token_stride = static_cast<int>(gridDim.x / params.bands) * kWarps * kTokensPerTile;
   gpu::await_previous_kernel();
+  std::int64_t first = (blockIdx.x / params.bands * kWarps + gpu::warp_index()) * kTokensPerTile;
+  // Always one chunk is on its way while another is worked on.
+  auto next = Chunk<kPost>::at(params, first + gpu::lane_index() / 4, first_column);
   load_band(weights, step, band_start);
 
-  for (std::int64_t first = (blockIdx.x / params.bands * kWarps + gpu::warp_index()) * kTokensPerTile; first < step.tokens; first += token_stride) {
+  for (; first < step.tokens; first += token_stride) {
     const std::int64_t token = first + gpu::lane_index() / 4;
     Token<kPost> work(params, min(token, step.tokens - 1));
     HF_NO_UNROLL
     for (int chunk = 0; chunk < chunks; ++chunk) {
       const std::int64_t column = first_column + chunk * kChunkColumns;
-      // There are no registers for the next chunk, but L2 can fetch it meanwhile.
       const bool wraps = chunk + 1 == chunks;
-      const std::int64_t next_token = wraps ? token + token_stride : token;
-      const std::int64_t next_column = wraps ? first_column : column + kChunkColumns;
-      if (HF_AHEAD && next_token < step.tokens && next_column < step.width) Token<kPost>::prefetch(params, next_token, next_column);
-      work.run_chunk(weights[chunk], column, token < step.tokens && column < step.width);
+      const Chunk<kPost> current = next;
+      next = Chunk<kPost>::at(params, wraps ? token + token_stride : token,
+                              wraps ? first_column : column + kChunkColumns);
+      work.run_chunk(weights[chunk], current, column);
     }
     if constexpr (kPost) work.store_mix_part(band, token < step.tokens);
   }
@@ -226,20 +229,27 @@ __global__ void __launch_bounds__(kWarps * gpu::kWarpSize, kBlocksPerMultiproces
 
 }  // namespace
 
-void stream_gradients_mma(const StepBackward& backward, const MixBackward* previous, In adjoints, Call& call) {
+void stream_gradients_mma(const StepBackward& backward, const MixBackward* previous, In adjoints,
+                          Call& call) {
   const Step& step = backward.step;
   const auto bands = static_cast<int>(ceil_div(step.width, kBandColumns));
-  const Params params{.backward = backward,
-                      .previous = previous == nullptr ? MixBackward{} : *previous,
-                      .adjoints = adjoints.as<Adjoint<kStreams, float>>(),
-                      .mix_parts = call.scratch<float>(previous == nullptr ? 0 : step.tokens * bands * kMixWeights),
-                      .bands = bands};
-  const std::int64_t shares = std::clamp<std::int64_t>(kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / bands, 1,
-                                                       ceil_div(step.tokens, kWarps * kTokensPerTile));
-  gpu::Launch{.blocks = bands * shares, .threads = kWarps * gpu::kWarpSize, .shared_bytes = sizeof(Band)}.enqueue(
-      call, previous == nullptr ? grad_streams_mma_kernel<false> : grad_streams_mma_kernel<true>, params);
+  const Params params{
+      .backward = backward,
+      .previous = previous == nullptr ? MixBackward{} : *previous,
+      .adjoints = adjoints.as<Adjoint<kStreams, float>>(),
+      .mix_parts = call.scratch<float>(previous == nullptr ? 0 : step.tokens * bands * kMixWeights),
+      .bands = bands};
+  const std::int64_t shares =
+      std::clamp<std::int64_t>(gpu::multiprocessors(call.device()) / bands, 1,
+                               ceil_div(step.tokens, kWarps * kTokensPerTile));
+  gpu::Launch{
+      .blocks = bands * shares, .threads = kWarps * gpu::kWarpSize, .shared_bytes = sizeof(Band)}
+      .enqueue(call,
+               previous == nullptr ? grad_streams_mma_kernel<false> : grad_streams_mma_kernel<true>,
+               params);
   if (previous == nullptr) return;
-  gpu::sum_parts({params.mix_parts, step.tokens, bands, kMixWeights}, {previous->grad_post, 0, kStreams},
+  gpu::sum_parts({params.mix_parts, step.tokens, bands, kMixWeights},
+                 {previous->grad_post, 0, kStreams},
                  {previous->grad_comb, kStreams, kStreams * kStreams}, call);
 }
 

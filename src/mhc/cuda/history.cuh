@@ -14,7 +14,8 @@ inline gpu::Launch history_launch(std::int64_t matrices, int streams, int iters)
   constexpr int kSharedBytes = 48 * 1024;
   const int bytes = history_size(streams, iters) * static_cast<int>(sizeof(float));
   const int threads = std::min(kSharedBytes / bytes, kMaxHistoryThreads);
-  return {.blocks = ceil_div(matrices, threads), .threads = threads, .shared_bytes = threads * bytes};
+  return {
+      .blocks = ceil_div(matrices, threads), .threads = threads, .shared_bytes = threads * bytes};
 }
 
 HF_DEVICE History<float> thread_history() {
@@ -22,6 +23,8 @@ HF_DEVICE History<float> thread_history() {
   return {divisors + threadIdx.x, static_cast<int>(blockDim.x)};
 }
 
-HF_DEVICE std::int64_t thread_matrix() { return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+HF_DEVICE std::int64_t thread_matrix() {
+  return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
+}
 
 }  // namespace hyperfuse::mhc::cuda

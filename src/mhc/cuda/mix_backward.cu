@@ -1,4 +1,5 @@
-// The backward of `post`, a block a token, so that the coefficients' gradients need no second kernel.
+// The backward of `post`, a block a token, so that the coefficients' gradients need no second
+// kernel.
 #include "gpu/reduce.cuh"
 #include "mhc/backends.hpp"
 #include "mhc/columns.cuh"
@@ -10,8 +11,9 @@ namespace {
 
 constexpr int kThreads = 128;
 
-template <int N, class T, int kCount>
-__global__ void __launch_bounds__(kThreads, 1) mix_backward_kernel(const __grid_constant__ MixBackward backward) {
+template <int N, class T, class Grad, int kCount>
+__global__ void __launch_bounds__(kThreads, 1)
+    mix_backward_kernel(const __grid_constant__ MixBackward backward) {
   __shared__ gpu::BlockSums<(N + 1) * N, kThreads> sums;
   const Mix& mix = backward.mix;
   const int n = mix.streams;
@@ -21,10 +23,12 @@ __global__ void __launch_bounds__(kThreads, 1) mix_backward_kernel(const __grid_
   gradient.template load<float>(mix, n, token);
 
   HF_NO_UNROLL
-  for (std::int64_t column = threadIdx.x * kCount; column < mix.width; column += blockDim.x * kCount) {
+  for (std::int64_t column = threadIdx.x * kCount; column < mix.width;
+       column += blockDim.x * kCount) {
     const std::int64_t row_at = token * mix.width + column;
     const std::int64_t streams_at = token * n * mix.width + column;
-    const StreamVectors<N, T, kCount> grad(backward.grad_x_new.as<T>() + streams_at, mix.width, n);
+    const StreamVectors<N, Grad, kCount> grad(backward.grad_x_new.as<Grad>() + streams_at,
+                                              mix.width, n);
     const StreamVectors<N, T, kCount> x(mix.x.as<T>() + streams_at, mix.width, n);
     const auto h = gpu::load<kCount>(mix.h.as<T>() + row_at);
     const auto source_gradient = [&](int s, const gpu::Vector<T, kCount>& source) {
@@ -40,7 +44,8 @@ __global__ void __launch_bounds__(kThreads, 1) mix_backward_kernel(const __grid_
     gpu::store(backward.grad_h.as<T>() + row_at, source_gradient(0, h));
     HF_UNROLL
     for (int i = 0; i < N; ++i) {
-      gpu::store_if(i < n, backward.grad_x.as<T>() + streams_at + i * mix.width, source_gradient(1 + i, x.streams[i]));
+      gpu::store_if(i < n, backward.grad_x.as<T>() + streams_at + i * mix.width,
+                    source_gradient(1 + i, x.streams[i]));
     }
   }
 
@@ -58,8 +63,11 @@ void run(const MixBackward& backward, Call& call) {
     with_stream_room(mix.streams, [&]<int N>() {
       // 8 streams' weights and sums leave no registers for vectors.
       constexpr int kCount = N == 4 ? kWidest : 1;
-      gpu::Launch{.blocks = mix.tokens, .threads = gpu::threads_for(mix.width / kCount, kThreads)}.enqueue(
-          call, mix_backward_kernel<N, T, kCount>, backward);
+      gpu::Launch{.blocks = mix.tokens, .threads = gpu::threads_for(mix.width / kCount, kThreads)}
+          .enqueue(call,
+                   backward.grad_is_wide ? mix_backward_kernel<N, T, float, kCount>
+                                         : mix_backward_kernel<N, T, T, kCount>,
+                   backward);
     });
   });
 }

@@ -41,7 +41,8 @@ void stream_and_fn_gradients(const StepBackward& backward, In adjoints, Call& ca
 
 // The same on the tensor cores, where `fuses_backward` holds. With `previous`, the first goes on
 // through `post` and writes that one's gradients.
-void stream_gradients_mma(const StepBackward& backward, const MixBackward* previous, In adjoints, Call& call);
+void stream_gradients_mma(const StepBackward& backward, const MixBackward* previous, In adjoints,
+                          Call& call);
 void fn_gradient_mma(const StepBackward& backward, const Mix* previous, In adjoints, Call& call);
 
 }  // namespace hyperfuse::mhc::cuda

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
       float* group_sums = parts + (token * slicing.groups + group) * sums_stride(step.streams);
       group_sums[is_dot ? first_row + index : mix_count(step.streams)] =
           gpu::add_in_order<8>(&slice_sums[set][0][entry / kTileSums][index], 2 * step.streams,
-                          kTokensPerTile * kTileSums);
+                               kTokensPerTile * kTileSums);
     }
   }
 }
@@ -105,8 +105,8 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
 }  // namespace
 
 const float* project(const Step& step, Call& call) {
-const Slicing slicing(step.width);
-auto* parts = call.scratch<float>(step.tokens * slicing.groups * sums_stride(step.streams));
+  const Slicing slicing(step.width);
+  auto* parts = call.scratch<float>(step.tokens * slicing.groups * sums_stride(step.streams));
   const int warps = 2 * step.streams;
   const std::int64_t blocks_per_tile =
       std::int64_t{slicing.groups} * ceil_div(step.rows(), kRowsPerTile);
@@ -116,10 +116,11 @@ auto* parts = call.scratch<float>(step.tokens * slicing.groups * sums_stride(ste
   const gpu::Launch launch{.blocks = blocks_per_tile * tiles_at_once,
                            .threads = warps * gpu::kWarpSize};
   gpu::with_device_type(step.dtype, [&]<class T>() {
-    launch.enqueue(call, step.width % kLaneColumns == 0 ? project_kernel<T, true> : project_kernel<T, false>,
-           step, slicing, parts);
-});
-return parts;
+    launch.enqueue(
+        call, step.width % kLaneColumns == 0 ? project_kernel<T, true> : project_kernel<T, false>,
+        step, slicing, parts);
+  });
+  return parts;
 }
 
 }  // namespace hyperfuse::mhc::cuda

@@ -25,7 +25,7 @@ HF_DEVICE void finish_coefficients(const Step& step, int groups, const float* pa
   const int thread = static_cast<int>(threadIdx.x);
 
   gpu::prefetch(step.scale.address);
-gpu::prefetch(step.base.as<float>() + min(thread, step.rows() - 1));
+  gpu::prefetch(step.base.as<float>() + min(thread, step.rows() - 1));
   gpu::await_previous_kernel();
   for (int entry = thread; entry < tokens * kQuads; entry += kSpanThreads) {
     const int token = entry / kQuads;
@@ -42,7 +42,8 @@ gpu::prefetch(step.base.as<float>() + min(thread, step.rows() - 1));
   }
   __syncthreads();
   if (thread < tokens) {
-    write_coefficients<N, float>(step, first_token + thread, reinterpret_cast<const float*>(sums[thread]));
+    write_coefficients<N, float>(step, first_token + thread,
+                                 reinterpret_cast<const float*>(sums[thread]));
   }
 }
 
@@ -55,8 +56,10 @@ HF_DEVICE float lane_gate(const Step& step, std::int64_t token, int groups, cons
   const float scale = step.scale.as<float>()[0];
   const float base = step.base.as<float>()[stream];
   const float sum = gpu::add_in_order<16>(
-      parts + token * groups * sums_stride(N) + (lane < N ? lane : mix_count(N)), groups, sums_stride(N));
-  const float factor = inverse_rms(__shfl_sync(gpu::kAllLanes, sum, N), N * step.width, step.norm_eps);
+      parts + token * groups * sums_stride(N) + (lane < N ? lane : mix_count(N)), groups,
+      sums_stride(N));
+  const float factor =
+      inverse_rms(__shfl_sync(gpu::kAllLanes, sum, N), N * step.width, step.norm_eps);
   return gate_of(logit_of(sum, factor, scale, base), step.eps);
 }
 
@@ -67,7 +70,8 @@ HF_DEVICE void finish_collapse(const Step& step, int groups, const float* parts)
   if (token >= step.tokens) return;
   // Lanes past the end still help with the gate.
   const bool in_row = column < step.width;
-  const StreamVectors<N, T, kCount> x(step.x.as<T>() + token * N * step.width + (in_row ? column : 0), step.width);
+  const StreamVectors<N, T, kCount> x(
+      step.x.as<T>() + token * N * step.width + (in_row ? column : 0), step.width);
   const float own_gate = lane_gate<N>(step, token, groups, parts);
   float gate[N];
   HF_UNROLL
@@ -91,7 +95,8 @@ void run(const Step& step, Call& call) {
   const float* parts = project(step, call);
   gpu::with_vector_type(step.dtype, step.width, [&]<class T, int kCount>() {
     with_streams(step.streams, [&]<int N>() {
-      gpu::Launch{.blocks = coefficient_blocks(step) + span_blocks<kCount>(step), .threads = kSpanThreads}
+      gpu::Launch{.blocks = coefficient_blocks(step) + span_blocks<kCount>(step),
+                  .threads = kSpanThreads}
           .enqueue(call, finish_kernel<N, T, kCount>, step, Slicing(step.width).groups, parts);
     });
   });

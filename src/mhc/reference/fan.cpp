@@ -40,7 +40,8 @@ class TypedFan {
   void write_copies(std::int64_t token) const {
     for (std::int64_t j = 0; j < fan_.count; ++j) {
       for (std::int64_t column = 0; column < fan_.width; ++column) {
-        fan_.copies.as<Many>()[many_index(token, j, column)] = static_cast<Many>(weight(token, j) * one(token, column));
+        fan_.copies.as<Many>()[many_index(token, j, column)] =
+            static_cast<Many>(weight(token, j) * one(token, column));
       }
     }
   }
@@ -48,7 +49,8 @@ class TypedFan {
   void write_sum(std::int64_t token) const {
     for (std::int64_t column = 0; column < fan_.width; ++column) {
       double sum = 0;
-      for (std::int64_t j = 0; j < fan_.count; ++j) sum += weight(token, j) * many(token, j, column);
+      for (std::int64_t j = 0; j < fan_.count; ++j)
+        sum += weight(token, j) * many(token, j, column);
       fan_.sum.as<One>()[token * fan_.width + column] = static_cast<One>(sum);
     }
   }
@@ -58,8 +60,11 @@ class TypedFan {
       double dot = 0;
       for (std::int64_t token = 0; token < fan_.tokens; ++token) {
         if (!fan_.shared_weights) dot = 0;
-        dot += sum_of(fan_.width, [&](std::int64_t column) { return many(token, j, column) * one(token, column); });
-        fan_.dots.as<Stored>()[fan_.shared_weights ? j : token * fan_.count + j] = static_cast<Stored>(dot);
+        dot += sum_of(fan_.width, [&](std::int64_t column) {
+          return many(token, j, column) * one(token, column);
+        });
+        fan_.dots.as<Stored>()[fan_.shared_weights ? j : token * fan_.count + j] =
+            static_cast<Stored>(dot);
       }
     }
   }

@@ -15,12 +15,13 @@ void mix_token(const Mix& mix, std::int64_t token) {
     double streams[N];
     read_column(mix.x.as<T>() + first, mix.width, column, streams);
     for (int j = 0; j < N; ++j) {
-      mix.x_new.as<T>()[first + j * mix.width + column] = static_cast<T>(mixed(j, post, comb, h, streams));
+      mix.x_new.as<T>()[first + j * mix.width + column] =
+          static_cast<T>(mixed(j, post, comb, h, streams));
     }
   }
 }
 
-template <int N, class T>
+template <int N, class T, class Grad>
 void backward_token(const MixBackward& backward, std::int64_t token) {
   using Stored = Coefficient<T>;
   const Mix& mix = backward.mix;
@@ -28,16 +29,19 @@ void backward_token(const MixBackward& backward, std::int64_t token) {
   gradient.template load<Stored>(mix, N, token);
   for (std::int64_t column = 0; column < mix.width; ++column) {
     double grad_x_new[N];
-    read_column(backward.grad_x_new.as<T>() + token * N * mix.width, mix.width, column, grad_x_new);
+    read_column(backward.grad_x_new.as<Grad>() + token * N * mix.width, mix.width, column,
+                grad_x_new);
     for (int s = 0; s <= N; ++s) {
       const std::int64_t at = (s == 0 ? token : token * N + s - 1) * mix.width + column;
       const auto source = static_cast<double>((s == 0 ? mix.h : mix.x).as<T>()[at]);
-      (s == 0 ? backward.grad_h : backward.grad_x).as<T>()[at] = static_cast<T>(gradient.column(s, source, grad_x_new));
+      (s == 0 ? backward.grad_h : backward.grad_x).as<T>()[at] =
+          static_cast<T>(gradient.column(s, source, grad_x_new));
     }
   }
   for (int s = 0; s <= N; ++s) {
     for (int j = 0; j < N; ++j) {
-      grad_weight_at<Stored>(backward, token, s, j) = static_cast<Stored>(gradient.grad_weights[s][j]);
+      grad_weight_at<Stored>(backward, token, s, j) =
+          static_cast<Stored>(gradient.grad_weights[s][j]);
     }
   }
 }
@@ -52,7 +56,9 @@ void run(const Mix& mix, Call& call) {
 
 void run(const MixBackward& backward, Call& call) {
   enqueue_typed(backward.mix, call, [backward]<int N, class T>() {
-    for (std::int64_t token = 0; token < backward.mix.tokens; ++token) backward_token<N, T>(backward, token);
+    const auto one_token =
+        backward.grad_is_wide ? backward_token<N, T, Coefficient<T>> : backward_token<N, T, T>;
+    for (std::int64_t token = 0; token < backward.mix.tokens; ++token) one_token(backward, token);
   });
 }
 

@@ -25,7 +25,8 @@ void step_token(const Step& step, std::int64_t token) {
   double sums[sums_stride(N)] = {};
   for (int row = 0; row < step.rows(); ++row) {
     const Stored* weights = step.fn.as<Stored>() + row * count;
-    sums[row] = sum_of(count, [&](std::int64_t i) { return weights[i] * static_cast<double>(x[i]); });
+    sums[row] =
+        sum_of(count, [&](std::int64_t i) { return weights[i] * static_cast<double>(x[i]); });
   }
   sums[mix_count(N)] = squares_of(x, count);
   if (step.saved) std::ranges::copy(sums, step.saved.as<Stored>() + token * sums_stride(N));
@@ -43,7 +44,8 @@ void step_token(const Step& step, std::int64_t token) {
   if (!step.norm_weight) return;
   const double factor = inverse_rms(squares_of(y, step.width), step.width, step.out_norm_eps);
   for (std::int64_t column = 0; column < step.width; ++column) {
-    y[column] = static_cast<T>(normalised(static_cast<double>(y[column]), factor, norm_weight_at<T>(step, column)));
+    y[column] = static_cast<T>(
+        normalised(static_cast<double>(y[column]), factor, norm_weight_at<T>(step, column)));
   }
 }
 

@@ -9,10 +9,15 @@ namespace hyperfuse::mhc::sm90 {
 inline constexpr int kStreams = 4;
 inline constexpr int kMaxCluster = 16;
 inline constexpr int kProjectors = 2 * kStreams;
-inline constexpr int kMovers = kTokensPerTile / 2;
+inline constexpr int kMixers = kTokensPerTile / 2;
 inline constexpr int kProjectorThreads = kProjectors * gpu::kWarpSize;
-inline constexpr int kThreads = (kProjectors + kMovers) * gpu::kWarpSize;
-inline constexpr int kSumsWritten = 1;  // A named barrier.
+inline constexpr int kMixerThreads = kMixers * gpu::kWarpSize;
+inline constexpr int kThreads = kProjectorThreads + kMixerThreads;
+static_assert(kProjectors == kTokensPerTile, "each projector also looks after one token");
+
+// Named barriers.
+inline constexpr int kProjectorsMet = 1;
+inline constexpr int kMixersMet = 2;
 
 // A token's sums: 4 dot products for the gate, 20 for `post` and `comb`, and the squares.
 inline constexpr int kSums = sums_stride(kStreams);
@@ -24,7 +29,14 @@ struct Config {
   using T = Element;
   static constexpr bool kPost = kMixes;
   static constexpr int kStages = kPost ? 4 : 5;
+  // Turns between sending a tile's sums and reading them. `post` has time to wait, and no stage to
+  // spare.
+  static constexpr int kLag = kPost ? 0 : 1;
   static constexpr int kTokenRows = kStreams + (kPost ? 1 : 0);  // The last is h.
+
+  // A tile's stage, and how many tiles have been there before it.
+  static HF_DEVICE int slot(unsigned tile) { return static_cast<int>(tile % kStages); }
+  static HF_DEVICE int lap(unsigned tile) { return static_cast<int>(tile / kStages); }
 };
 
 // One tile's inputs. x_new takes the place of x.
@@ -34,7 +46,7 @@ struct alignas(kAlignment) Stage {
   typename C::T rows[kTokensPerTile][C::kTokenRows * kMaxGroupColumns + kChunkColumns];
   float post[kTokensPerTile][kStreams];
   float comb[kTokensPerTile][kStreams * kStreams];
-  float given_gate[kTokensPerTile][kStreams];
+  float gate[kTokensPerTile][kStreams];
 };
 
 // Members with a first axis of 2 alternate between even and odd tiles.
@@ -42,17 +54,20 @@ template <class C>
 struct Shared {
   Stage<C> stages[C::kStages];
   typename C::T y[kTokensPerTile][kMaxGroupColumns];  // Waiting for its norm.
+  float norm_weights[kMaxGroupColumns];
   float slice_sums[2][kProjectors][kTokensPerTile][kSums];
   // What the cluster's blocks sent; zero for absent groups.
   struct Received {
     float sums[2][kMaxCluster][kTokensPerTile][kSums];
     float y_squares[2][kTokensPerTile][kMaxCluster];
   } received;
-  ptx::Barrier loaded[C::kStages][kMovers];
-  ptx::Barrier ready[2];
-  ptx::Barrier projected[2];
-  ptx::Barrier sums_arrived[2][kMovers];
-  ptx::Barrier y_squares_arrived[2][kMovers];
+  // A stage passes these in turn.
+  ptx::Barrier loaded[C::kStages];
+  ptx::Barrier mixed[C::kStages];
+  ptx::Barrier gated[C::kStages][kMixers];
+  ptx::Barrier collapsed[C::kStages][kMixers];
+  ptx::Barrier sums_arrived[2][kTokensPerTile];
+  ptx::Barrier y_squares_arrived[2][kMixers];
 };
 
 struct Params {
@@ -60,7 +75,7 @@ struct Params {
   Mix previous;
   Slicing slicing;
   int tokens, width, clusters;
-unsigned owners;  // place % groups, in 4 bits a place.
+  unsigned owners;  // place % groups, in 4 bits a place.
 };
 
 // This block's part of the work: one group of columns of its cluster's tiles, numbered from 0.
@@ -82,7 +97,9 @@ struct Block {
   HF_DEVICE int row_bytes() const { return columns * static_cast<int>(sizeof(typename C::T)); }
 
   // Of this group in a row of d elements.
-  HF_DEVICE std::int64_t offset(int row) const { return std::int64_t{row} * params.width + first_column; }
+  HF_DEVICE std::int64_t offset(int row) const {
+    return std::int64_t{row} * params.width + first_column;
+  }
 
   HF_DEVICE int token(int tile, int place) const {
     return (tile * params.clusters + cluster) * kTokensPerTile + place;
@@ -93,7 +110,9 @@ struct Block {
   HF_DEVICE bool has_tile(int tile) const { return exists(token(tile, 0)); }
 
   // The block that finishes `post` and `comb` for a place in a tile.
-  HF_DEVICE int owner_of(int place) const { return static_cast<int>(params.owners >> (4 * place) & 15U); }
+  HF_DEVICE int owner_of(int place) const {
+    return static_cast<int>(params.owners >> (4 * place) & 15U);
+  }
 };
 
 }  // namespace hyperfuse::mhc::sm90

@@ -1,82 +1,94 @@
-// A projector warp keeps one slice of `fn` in registers, and multiplies every tile by it.
+// A projector warp keeps one slice of `fn` in registers, and multiplies every tile by it. It also
+// looks after one token of each tile: its copies, and its sums on their way to the gate.
 #pragma once
 
-#include "mhc/formulas.hpp"
-#include "mhc/sm90/block.cuh"
-#include "ptx/tma.cuh"
+#include "mhc/sm90/copies.cuh"
+#include "mhc/sm90/exchange.cuh"
 
 namespace hyperfuse::mhc::sm90 {
 
-// Projectors have time to spare, and unlike the movers no pending stores for the fence to wait on.
-template <class C>
-HF_DEVICE void store_x_new(const Block<C>& block, int tile, int stage, int place) {
-  const int token = block.token(tile, place);
-  if (ptx::elect_one()) {
-    ptx::fence_async_proxy();
-    if (block.exists(token)) {
-      auto* x_new = block.params.previous.x_new.template as<typename C::T>() + block.offset(token * kStreams);
+// A constant number of chunks leaves no branch between them, so their loads overlap.
+template <class C, int kChunks>
+class Slice {
+  using T = typename C::T;
+  static constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
+
+ public:
+  HF_DEVICE Slice(const Block<C>& block, int slice) : slice_(slice) {
+    const Step& step = block.params.step;
+    HF_UNROLL
+    for (int rows = 0; rows < kRowTiles; ++rows) {
+      const int row = rows * kRowsPerTile + g();
+      const float* first =
+          step.fn.as<float>() + block.offset(row * kStreams + slice / 2) + column();
+      const int columns_left = row < step.rows() ? block.columns - column() : 0;
       HF_UNROLL
-      for (int j = 0; j < kStreams; ++j) {
-        ptx::store_bytes(x_new + j * block.params.width, &block.shared.stages[stage].rows[place][j * kMaxGroupColumns], block.row_bytes());
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const int skip = chunk * kChunkColumns;
+        weights_[chunk].set(rows, load_lane_chunk<true>(first + skip, columns_left - skip));
       }
     }
-    ptx::commit_stores();
-  }
-  __syncwarp();
-}
-
-// A constant number of chunks leaves no branch between them, so their loads overlap.
-template <int kChunks, class C>
-HF_DEVICE void project_tiles(const Block<C>& block, int slice) {
-  constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
-  using T = typename C::T;
-  const Params& params = block.params;
-  const int g = gpu::lane_index() / 4;
-  const int t = gpu::lane_index() % 4;
-  const int column = slice % 2 * kChunks * kChunkColumns + t * kLaneColumns;
-
-  ChunkWeights<T, kRowTiles> weights[kChunks];
-  HF_UNROLL
-  for (int rows = 0; rows < kRowTiles; ++rows) {
-    const float* row = params.step.fn.as<float>() +
-                       ((rows * kRowsPerTile + g) * kStreams + slice / 2) * params.width +
-                       block.first_column + column;
-    const int columns_left = rows * kRowsPerTile + g < params.step.rows() ? block.columns - column : 0;
-HF_UNROLL
-for (int chunk = 0; chunk < kChunks; ++chunk) {
-const int skip = chunk * kChunkColumns;
-      weights[chunk].set(rows, load_lane_chunk<true>(row + skip, columns_left - skip));
-    }
   }
 
-  ptx::RingCursor<C::kStages> stage;
-  HF_NO_UNROLL
-  for (int tile = 0; block.has_tile(tile); ++tile, stage.advance()) {
-    const T* x = &block.shared.stages[stage.slot].rows[g][slice / 2 * kMaxGroupColumns + column];
+  HF_DEVICE void project(const Stage<C>& stage, float (&sums)[kTokensPerTile][kSums]) const {
+    const T* x = &stage.rows[g()][slice_ / 2 * kMaxGroupColumns + column()];
     float dots[kRowTiles][4] = {};
     float squares = 0;
-    block.shared.ready[tile & 1].wait(tile >> 1);
-if constexpr (C::kPost) store_x_new(block, tile, stage.slot, slice);
     HF_UNROLL
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const LaneChunk<T> values = gpu::load<kLaneColumns>(x + chunk * kChunkColumns);
       gpu::add_products(squares, values, values);
-      weights[chunk].multiply_into(dots, values);
+      weights_[chunk].multiply_into(dots, values);
       // fp16's parts take the registers that the next chunk would be loaded into.
       if constexpr (!std::is_same_v<T, gpu::bf16>) __syncwarp();
     }
-
-    auto& sums = block.shared.slice_sums[tile & 1][slice];
     HF_UNROLL
     for (int rows = 0; rows < kRowTiles; ++rows) {
-      sums[2 * t][rows * kRowsPerTile + g] = slice_dot(dots[rows], 0);
-      sums[2 * t + 1][rows * kRowsPerTile + g] = slice_dot(dots[rows], 1);
+      sums[2 * t()][rows * kRowsPerTile + g()] = slice_dot(dots[rows], 0);
+      sums[2 * t() + 1][rows * kRowsPerTile + g()] = slice_dot(dots[rows], 1);
     }
-    sums[g][kSquares + t] = slice_squares(squares);
-    // The movers refill the previous tile's stage once this one is projected.
-    if constexpr (C::kPost) ptx::wait_store_sources<1>();
-    block.shared.projected[tile & 1].arrive_for_warp();
+    sums[g()][kSquares + t()] = slice_squares(squares);
   }
+
+ private:
+  static HF_DEVICE int g() { return gpu::lane_index() / 4; }
+  static HF_DEVICE int t() { return gpu::lane_index() % 4; }
+  HF_DEVICE int column() const { return slice_ % 2 * kChunks * kChunkColumns + t() * kLaneColumns; }
+
+  ChunkWeights<T, kRowTiles> weights_[kChunks];
+  int slice_;
+};
+
+// `warp` is both the slice and the token's place in a tile.
+template <int kChunks, class C>
+HF_DEVICE void project_tiles(const Block<C>& block, int warp) {
+  Shared<C>& shared = block.shared;
+  const Slice<C, kChunks> slice(block, warp);
+  const auto pass_on_gate = [&](int tile) {
+    receive_sums(block, tile, warp, shared.stages[C::slot(tile)]);
+    shared.gated[C::slot(tile)][warp / 2].arrive_for_warp();
+  };
+
+  int tile = 0;
+  HF_NO_UNROLL
+  for (; block.has_tile(tile); ++tile) {
+    const Stage<C>& stage = shared.stages[C::slot(tile)];
+    (C::kPost ? shared.mixed : shared.loaded)[C::slot(tile)].wait(C::lap(tile));
+    if constexpr (C::kPost) store_x_new(block, tile, warp, stage);
+    slice.project(stage, shared.slice_sums[tile & 1][warp]);
+    if (C::kLag == 1 && tile > 0) pass_on_gate(tile - 1);
+    ptx::named_wait(kProjectorsMet, kProjectorThreads);
+    send_sums(block, tile, warp);
+
+    const int done = tile - C::kLag - 1;
+    if (done >= 0 && block.has_tile(done + C::kStages)) {
+      shared.collapsed[C::slot(done)][warp / 2].wait(C::lap(done));
+      if constexpr (C::kPost) ptx::wait_store_sources<1>();
+      load_token(block, done + C::kStages, warp);
+    }
+    if constexpr (C::kLag == 0) pass_on_gate(tile);
+  }
+  if constexpr (C::kLag == 1) pass_on_gate(tile - 1);
   if constexpr (C::kPost) ptx::wait_store_sources();
 }
 
@@ -90,7 +102,8 @@ HF_DEVICE void finish_owned_tokens(const Block<C>& block) {
     const int token = block.token(i / owned_places, block.rank + i % owned_places * groups);
     if (!block.exists(token)) return;
     float sums[kSums];
-    gpu::load_floats<4>(sums, block.params.step.saved.template as<float>() + std::int64_t{token} * kSums);
+    gpu::load_floats<4>(sums,
+                        block.params.step.saved.template as<float>() + std::int64_t{token} * kSums);
     write_coefficients<kStreams, float>(block.params.step, token, sums);
   }
 }

@@ -1,0 +1,26 @@
+// A thread's asynchronous 16-byte copies from global to shared memory (sm_80 and later).
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+
+namespace hyperfuse::ptx {
+
+// Unless `exists`, it writes zeros and does not read `source`.
+HF_DEVICE void copy_or_zero(bool exists, void* target, const void* source) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
+               "l"(source), "r"(exists ? 16 : 0)
+               : "memory");
+}
+
+HF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until at most `kPending` of this thread's committed groups are unfinished.
+template <int kPending>
+HF_DEVICE void wait_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+}  // namespace hyperfuse::ptx
