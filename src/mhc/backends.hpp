@@ -33,6 +33,8 @@ void run_fused(const StepBackward& backward, const MixBackward& previous, Call& 
 namespace sm90 {
 // Where it does not, the `cuda` step is the faster or the only one. Both give the same bits.
 bool suits_step(const Extent& extent, int device);
+// fp16's two parts leave no registers for `post`.
+constexpr bool fuses_post(DType dtype) { return dtype == DType::bfloat16; }
 // With `previous`, the step's x is what that writes.
 void run(const Step& step, const Mix* previous, Call& call);
 }  // namespace sm90

@@ -78,7 +78,9 @@ void run_forward(const Step& step, const Mix* previous, Call& call) {
   if (step.tokens == 0) return;
   if constexpr (kCudaBuilt) {
     if (call.backend() == Backend::sm90 && sm90::suits_step(step, call.device().index)) {
-      return sm90::run(step, previous, call);
+      if (sm90::fuses_post(step.dtype)) return sm90::run(step, previous, call);
+      if (previous != nullptr) run_portably(*previous, call);
+      return sm90::run(step, nullptr, call);
     }
   }
   if (previous != nullptr) run_portably(*previous, call);

@@ -21,6 +21,7 @@ using T = gpu::bf16;
 
 constexpr int kStreams = 4;
 constexpr int kRows = mix_count(kStreams);
+constexpr int kFloats = kRows + kStreams + kStreams * kStreams;
 constexpr int kRowTiles = kRows / 8;
 constexpr int kTokens = 16;
 constexpr int kLanes = 16;  // A token's.
@@ -31,6 +32,8 @@ constexpr int kWarpColumns = kStreams * kBandColumns / (kThreads / gpu::kWarpSiz
 constexpr int kColumnTiles = kWarpColumns / 16;
 constexpr int kBlocksPerMultiprocessor = 2;
 constexpr int kStages = 3;
+// Tensor cores truncate their sums, which over more tokens would add up to a bias.
+constexpr int kMaxShareTokens = 1024;
 
 // An odd number of 16-byte units, so that 8 tokens' rows fall in different banks.
 struct alignas(kAlignment) StagedToken {
@@ -52,9 +55,7 @@ struct Params {
 struct alignas(kAlignment) LoadedToken {
   T x[kStreams][kBandColumns];
   T h[kBandColumns];
-  float dots[kRows];
-  float post[kStreams];
-  float comb[kStreams * kStreams];
+  float floats[kFloats];  // `dots`, `post`, `comb`
 };
 
 struct Shared {
@@ -62,45 +63,72 @@ struct Shared {
   StagedToken tile[kTokens];
 };
 
-// Zeros for a token or columns past the end.
+// A lane's copies for its place in every tile. Zeros for a token or columns past the end.
 template <bool kPost>
-HF_DEVICE void start_loading(LoadedToken& loaded, const Params& params, std::int64_t token,
-                             std::int64_t column) {
-  const int lane = static_cast<int>(threadIdx.x % kLanes);
-  const std::int64_t width = params.step.width;
-  const bool exists = token < params.step.tokens;
-  const bool in_row = exists && column < width;
-  const T* x = (kPost ? params.previous.x : params.step.x).template as<T>() +
-               token * kStreams * width + column;
-  HF_UNROLL
-  for (int i = 0; i < kStreams; ++i)
-    ptx::copy_or_zero(in_row, &loaded.x[i][lane * kCount], x + i * width);
-  if (4 * lane < kRows)
-    ptx::copy_or_zero(exists, loaded.dots + 4 * lane, params.adjoints[token].dots + 4 * lane);
-  if constexpr (kPost) {
+class Loader {
+ public:
+  HF_DEVICE Loader(const Params& params, std::int64_t token, std::int64_t column)
+      : params_(params),
+        token_(token),
+        column_(column),
+        lane_(static_cast<int>(threadIdx.x % kLanes)) {
+    // The first lanes have 4 floats each of `dots`, then of `post`, then of `comb`.
+    const int first = 4 * lane_;
     const Mix& mix = params.previous;
-    ptx::copy_or_zero(in_row, &loaded.h[lane * kCount], mix.h.as<T>() + token * width + column);
-    if (lane == 0) ptx::copy_or_zero(exists, loaded.post, mix.post.as<float>() + token * kStreams);
-    if (lane < kStreams) {
-      ptx::copy_or_zero(exists, loaded.comb + 4 * lane,
-                        mix.comb.as<float>() + (token * kStreams + lane) * kStreams);
+    if (first < kRows) {
+      floats_ = params.adjoints->dots + first;
+      floats_stride_ = sizeof(*params.adjoints) / sizeof(float);
+    } else if (first < kRows + kStreams) {
+      floats_ = mix.post.as<float>();
+      floats_stride_ = kStreams;
+    } else {
+      floats_ = mix.comb.as<float>() + (first - kRows - kStreams);
+      floats_stride_ = kStreams * kStreams;
     }
   }
-  ptx::commit_copies();
-}
+
+  HF_DEVICE void start(LoadedToken& loaded, int token_stride) {
+    const std::int64_t width = params_.step.width;
+    const bool exists = token_ < params_.step.tokens;
+    const bool in_row = exists && column_ < width;
+    const std::int64_t row_start = token_ * width;
+    const T* x = (kPost ? params_.previous.x : params_.step.x).template as<T>() +
+                 kStreams * row_start + column_;
+    HF_UNROLL
+    for (int i = 0; i < kStreams; ++i, x += width)
+      ptx::copy_or_zero(in_row, &loaded.x[i][lane_ * kCount], x);
+    if constexpr (kPost) {
+      ptx::copy_or_zero(in_row, &loaded.h[lane_ * kCount],
+                        params_.previous.h.as<T>() + row_start + column_);
+    }
+    if (4 * lane_ < (kPost ? kFloats : kRows)) {
+      ptx::copy_or_zero(exists, loaded.floats + 4 * lane_, floats_ + token_ * floats_stride_);
+    }
+    ptx::commit_copies();
+    token_ += token_stride;
+  }
+
+ private:
+  const Params& params_;
+  std::int64_t token_, column_;
+  int lane_;
+  const float* floats_;
+  int floats_stride_;
+};
 
 template <bool kPost>
 HF_DEVICE void stage(StagedToken& staged, const LoadedToken& loaded) {
   const int lane = static_cast<int>(threadIdx.x % kLanes);
   StreamVectors<kStreams, T, kCount> x(&loaded.x[0][lane * kCount], kBandColumns);
   if constexpr (kPost)
-    x = x.mix({loaded.post, loaded.comb}, gpu::load<kCount>(&loaded.h[lane * kCount]));
+    x = x.mix({loaded.floats + kRows, loaded.floats + kRows + kStreams},
+              gpu::load<kCount>(&loaded.h[lane * kCount]));
   HF_UNROLL
   for (int i = 0; i < kStreams; ++i) {
     reinterpret_cast<gpu::Vector<T, kCount>*>(staged.x)[i * kLanes + lane] = x.streams[i];
   }
   if (2 * lane < kRows) {
-    const auto [high, low] = gpu::split(loaded.dots[2 * lane], loaded.dots[2 * lane + 1]);
+    const auto [high, low] = gpu::split(loaded.floats[2 * lane], loaded.floats[2 * lane + 1]);
     reinterpret_cast<std::uint32_t*>(staged.dots[0])[lane] = high;
     reinterpret_cast<std::uint32_t*>(staged.dots[1])[lane] = low;
   }
@@ -122,12 +150,8 @@ HF_DEVICE void multiply(float (&sums)[kColumnTiles][kRowTiles][4],
         x, &tile[matrix / 2 * 8 + row].x[warp * kWarpColumns + 16 * columns + matrix % 2 * 8]);
     HF_UNROLL
     for (int rows = 0; rows < kRowTiles; ++rows) {
-      // Tensor cores truncate their sums, which over thousands of tokens would add up to a bias.
-      float product[4] = {};
-      ptx::mma_bf16(product, x, dots[rows][2], dots[rows][3]);
-      ptx::mma_bf16(product, x, dots[rows][0], dots[rows][1]);
-      HF_UNROLL
-      for (int i = 0; i < 4; ++i) sums[columns][rows][i] += product[i];
+      ptx::mma_bf16(sums[columns][rows], x, dots[rows][2], dots[rows][3]);
+      ptx::mma_bf16(sums[columns][rows], x, dots[rows][0], dots[rows][1]);
     }
   }
 }
@@ -147,17 +171,15 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   gpu::await_previous_kernel();
 
   float sums[kColumnTiles][kRowTiles][4] = {};
-  const auto start = [&](int slot, std::int64_t first) {
-    start_loading<kPost>(shared.loaded[slot][place], params, first + place, column);
-  };
-  for (int slot = 0; slot < kStages; ++slot) start(slot, share * kTokens + slot * token_stride);
+  Loader<kPost> loader(params, share * kTokens + place, column);
+  for (auto& stage : shared.loaded) loader.start(stage[place], token_stride);
   int slot = 0;
   for (std::int64_t first = share * kTokens; first < step.tokens; first += token_stride) {
     ptx::wait_copies<kStages - 1>();
     __syncthreads();
     stage<kPost>(shared.tile[place], shared.loaded[slot][place]);
     __syncthreads();
-    start(slot, first + kStages * token_stride);
+    loader.start(shared.loaded[slot][place], token_stride);
     multiply(sums, shared.tile, warp);
     slot = slot + 1 == kStages ? 0 : slot + 1;
   }
@@ -183,9 +205,10 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
 void fn_gradient_mma(const StepBackward& backward, const Mix* previous, In adjoints, Call& call) {
   const Step& step = backward.step;
   const auto bands = static_cast<int>(ceil_div(step.width, kBandColumns));
-  const std::int64_t shares = std::clamp<std::int64_t>(
-      kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / bands, 1,
-      ceil_div(step.tokens, 4 * kTokens));
+  const int wave =
+      std::max(kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / bands, 1);
+  const std::int64_t shares = std::min(round_up(ceil_div(step.tokens, kMaxShareTokens), wave),
+                                       ceil_div(step.tokens, 4 * kTokens));
   const gpu::PartialSums parts(backward.grad_fn, 1, shares, step.rows() * kStreams * step.width,
                                call);
   const Params params{step, previous == nullptr ? Mix{} : *previous,

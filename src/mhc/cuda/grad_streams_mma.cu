@@ -79,11 +79,19 @@ struct Chunk {
     const std::int64_t streams_at = token * kStreams * width + column;
     const In x = kPost ? params.previous.mix.x : backward.step.x;
     const In later = backward.grad_x_from_later;
-    return {{x.as<T>() + streams_at, width, exists ? kStreams : 0},
-            {later.as<T>() + streams_at, width, kPost && exists && later ? kStreams : 0},
-            gpu::load_if<kLaneColumns>(exists, backward.grad_y.as<T>() + row_at),
-            gpu::load_if<kLaneColumns>(kPost && exists, params.previous.mix.h.as<T>() + row_at),
-            exists};
+    Chunk chunk{};
+    chunk.exists = exists;
+    chunk.grad_y = gpu::load_with_neighbours_if(exists, backward.grad_y.as<T>() + row_at);
+    if constexpr (kPost)
+      chunk.h = gpu::load_with_neighbours_if(exists, params.previous.mix.h.as<T>() + row_at);
+    HF_UNROLL
+    for (int i = 0; i < kStreams; ++i) {
+      const std::int64_t at = streams_at + i * width;
+      chunk.x.streams[i] = gpu::load_with_neighbours_if(exists, x.as<T>() + at);
+      if constexpr (kPost)
+        chunk.later.streams[i] = gpu::load_with_neighbours_if(exists && later, later.as<T>() + at);
+    }
+    return chunk;
   }
 };
 
@@ -221,6 +229,7 @@ __global__ void __launch_bounds__(kWarps* gpu::kWarpSize, 1)
       const Chunk<kPost> current = next;
       next = Chunk<kPost>::at(params, wraps ? token + token_stride : token,
                               wraps ? first_column : column + kChunkColumns);
+      __syncwarp();  // Or the compiler would put those loads after the arithmetic.
       work.run_chunk(weights[chunk], current, column);
     }
     if constexpr (kPost) work.store_mix_part(band, token < step.tokens);

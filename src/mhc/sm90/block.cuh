@@ -23,15 +23,22 @@ inline constexpr int kMixersMet = 2;
 inline constexpr int kSums = sums_stride(kStreams);
 inline constexpr int kSquares = mix_count(kStreams);
 
-// With `kMixes`, the step begins with `post`.
+// A block sends tile i only after it has read tile i - 2. Every other block has then sent that one,
+// and so has read tile i - 4.
+inline constexpr int kExchangeSlots = 4;
+// See exchange.cuh.
+inline constexpr int kInboxRowFloats = 8;
+inline constexpr int kGateRows = kTokensPerTile * kMaxCluster;
+inline constexpr int kOwnerRows = 32;
+inline constexpr int kInboxRows = kGateRows + 3 * kOwnerRows;
+
+// With `kMixes`, the step begins with `post`. That keeps the mixers busy, so the projectors then
+// take over two of their jobs: working out the gates, and refilling the stages.
 template <class Element, bool kMixes>
 struct Config {
   using T = Element;
   static constexpr bool kPost = kMixes;
   static constexpr int kStages = kPost ? 4 : 5;
-  // Turns between sending a tile's sums and reading them. `post` has time to wait, and no stage to
-  // spare.
-  static constexpr int kLag = kPost ? 0 : 1;
   static constexpr int kTokenRows = kStreams + (kPost ? 1 : 0);  // The last is h.
 
   // A tile's stage, and how many tiles have been there before it.
@@ -58,7 +65,7 @@ struct Shared {
   float slice_sums[2][kProjectors][kTokensPerTile][kSums];
   // What the cluster's blocks sent; zero for absent groups.
   struct Received {
-    float sums[2][kMaxCluster][kTokensPerTile][kSums];
+    float sums[kExchangeSlots][kInboxRows * kInboxRowFloats];
     float y_squares[2][kTokensPerTile][kMaxCluster];
   } received;
   // A stage passes these in turn.
@@ -66,7 +73,7 @@ struct Shared {
   ptx::Barrier mixed[C::kStages];
   ptx::Barrier gated[C::kStages][kMixers];
   ptx::Barrier collapsed[C::kStages][kMixers];
-  ptx::Barrier sums_arrived[2][kTokensPerTile];
+  ptx::Barrier sums_arrived[kExchangeSlots][kTokensPerTile];
   ptx::Barrier y_squares_arrived[2][kMixers];
 };
 
@@ -75,7 +82,8 @@ struct Params {
   Mix previous;
   Slicing slicing;
   int tokens, width, clusters;
-  unsigned owners;  // place % groups, in 4 bits a place.
+  // place % groups and place / groups, in 4 bits a place.
+  unsigned owners, owned_before;
 };
 
 // This block's part of the work: one group of columns of its cluster's tiles, numbered from 0.

@@ -3,6 +3,7 @@
 
 #include "mhc/columns.cuh"
 #include "mhc/sm90/copies.cuh"
+#include "mhc/sm90/exchange.cuh"
 
 namespace hyperfuse::mhc::sm90 {
 
@@ -16,20 +17,27 @@ class Mixer {
 
   HF_DEVICE void run() const {
     if (step().norm_weight) stage_norm_weights();
-    // Tile i + 1 is mixed while the projectors work out tile i's gates.
-    int tile = C::kPost ? -1 : 0;
+    if constexpr (C::kPost) mix(0);
+    int tile = 0;
     HF_NO_UNROLL
     for (; block_.has_tile(tile); ++tile) {
-      if (C::kPost && block_.has_tile(tile + 1)) {
-        shared_.loaded[C::slot(tile + 1)].wait(C::lap(tile + 1));
-        if constexpr (C::kPost) mix(shared_.stages[C::slot(tile + 1)]);
-        shared_.mixed[C::slot(tile + 1)].arrive_for_warp();
+      if constexpr (C::kPost) {
+        if (block_.has_tile(tile + 1)) mix(tile + 1);
       }
-      if (tile < 0) continue;
       if (step().norm_weight && tile > 0) normalise(tile - 1);
-      shared_.gated[C::slot(tile)][mixer_].wait(C::lap(tile));
-      collapse(tile, shared_.stages[C::slot(tile)]);
-      shared_.collapsed[C::slot(tile)][mixer_].arrive_for_warp();
+      if constexpr (C::kPost) {
+        shared_.gated[C::slot(tile)][mixer_].wait(C::lap(tile));
+        collapse(tile);
+        shared_.collapsed[C::slot(tile)][mixer_].arrive_for_warp();
+      } else {
+        receive_sums(block_, tile, 2 * mixer_);
+        receive_sums(block_, tile, 2 * mixer_ + 1);
+        collapse(tile);
+        __syncwarp();
+        if (!block_.has_tile(tile + C::kStages)) continue;
+        load_token(block_, tile + C::kStages, 2 * mixer_);
+        load_token(block_, tile + C::kStages, 2 * mixer_ + 1);
+      }
     }
     if (step().norm_weight) normalise(tile - 1);
   }
@@ -56,8 +64,10 @@ class Mixer {
   }
 
   // `post`, in place. Short vectors leave registers for its 20 coefficients.
-  HF_DEVICE void mix(Stage<C>& stage) const {
+  HF_DEVICE void mix(int tile) const {
     constexpr int kShort = kCount / 2;
+    Stage<C>& stage = shared_.stages[C::slot(tile)];
+    shared_.loaded[C::slot(tile)].wait(C::lap(tile));
     const MixWeights<kStreams> weights(stage.post[place()], stage.comb[place()]);
     for_vectors<kShort>([&](int column) {
       T* x = stage.rows[place()] + column;
@@ -70,6 +80,7 @@ class Mixer {
     });
     __syncwarp();
     clear_missing_columns(block_, stage, place(), lane(), kLanes);
+    shared_.mixed[C::slot(tile)].arrive_for_warp();
   }
 
   // Calls make(column) for this lane's vectors of y, and stores them.
@@ -86,7 +97,8 @@ class Mixer {
     return reinterpret_cast<Vector&>(shared_.y[place()][column]);
   }
 
-  HF_DEVICE void collapse(int tile, const Stage<C>& stage) const {
+  HF_DEVICE void collapse(int tile) const {
+    const Stage<C>& stage = shared_.stages[C::slot(tile)];
     float gate[kStreams];
     gpu::load_floats<4>(gate, stage.gate[place()]);
     const auto y_at = [&](int column) {

@@ -64,32 +64,33 @@ template <int kChunks, class C>
 HF_DEVICE void project_tiles(const Block<C>& block, int warp) {
   Shared<C>& shared = block.shared;
   const Slice<C, kChunks> slice(block, warp);
-  const auto pass_on_gate = [&](int tile) {
-    receive_sums(block, tile, warp, shared.stages[C::slot(tile)]);
-    shared.gated[C::slot(tile)][warp / 2].arrive_for_warp();
-  };
-
-  int tile = 0;
   HF_NO_UNROLL
-  for (; block.has_tile(tile); ++tile) {
+  for (int tile = 0; block.has_tile(tile); ++tile) {
     const Stage<C>& stage = shared.stages[C::slot(tile)];
     (C::kPost ? shared.mixed : shared.loaded)[C::slot(tile)].wait(C::lap(tile));
     if constexpr (C::kPost) store_x_new(block, tile, warp, stage);
     slice.project(stage, shared.slice_sums[tile & 1][warp]);
-    if (C::kLag == 1 && tile > 0) pass_on_gate(tile - 1);
+    // See kExchangeSlots.
+    if (!C::kPost && tile >= 2) shared.gated[C::slot(tile - 2)][warp / 2].wait(C::lap(tile - 2));
     ptx::named_wait(kProjectorsMet, kProjectorThreads);
     send_sums(block, tile, warp);
 
-    const int done = tile - C::kLag - 1;
-    if (done >= 0 && block.has_tile(done + C::kStages)) {
-      shared.collapsed[C::slot(done)][warp / 2].wait(C::lap(done));
-      if constexpr (C::kPost) ptx::wait_store_sources<1>();
-      load_token(block, done + C::kStages, warp);
+    if constexpr (C::kPost) {
+      if (tile > 0 && block.has_tile(tile - 1 + C::kStages)) {
+        shared.collapsed[C::slot(tile - 1)][warp / 2].wait(C::lap(tile - 1));
+        ptx::wait_store_sources<1>();
+        load_token(block, tile - 1 + C::kStages, warp);
+      }
+      receive_sums(block, tile, warp);
     }
-    if constexpr (C::kLag == 0) pass_on_gate(tile);
   }
-  if constexpr (C::kLag == 1) pass_on_gate(tile - 1);
-  if constexpr (C::kPost) ptx::wait_store_sources();
+  if constexpr (C::kPost) {
+    ptx::wait_store_sources();
+  } else {
+    const int last =
+        (ceil_div(block.params.tokens, kTokensPerTile) - 1 - block.cluster) / block.params.clusters;
+    shared.gated[C::slot(last)][warp / 2].wait(C::lap(last));
+  }
 }
 
 // Sinkhorn is a long chain, so it waits for the end and then runs a thread a token.

@@ -109,14 +109,17 @@ void run(const Step& step, const Mix* previous, Call& call) {
                 .width = static_cast<int>(step.width),
                 .clusters = std::min(resident_clusters(call.device().index, slicing.groups),
                                      ceil_div(tokens, kTokensPerTile)),
-                .owners = 0};
-  for (int place = 0; place < kTokensPerTile; ++place)
+                .owners = 0,
+                .owned_before = 0};
+  for (int place = 0; place < kTokensPerTile; ++place) {
     params.owners |= place % slicing.groups << (4 * place);
+    params.owned_before |= place / slicing.groups << (4 * place);
+  }
   if (!step.saved) params.step.saved = call.scratch(step.tokens * kSums, DType::float32);
   gpu::with_16_bit_type(step.dtype, [&]<class T>() {
     launch_of(params.clusters, slicing.groups)
         .enqueue(call,
-                 previous == nullptr ? step_kernel<Config<T, false>> : step_kernel<Config<T, true>>,
+                 previous == nullptr ? step_kernel<Config<T, false>> : step_kernel<Config<gpu::bf16, true>>,
                  params);
   });
 }
