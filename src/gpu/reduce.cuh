@@ -15,6 +15,8 @@ HF_DEVICE float lanes_sum(float value) {
   return value;
 }
 
+HF_DEVICE void operator+=(float2& sum, float2 term) { sum = {sum.x + term.x, sum.y + term.y}; }
+
 HF_DEVICE void operator+=(float4& sum, float4 term) {
   sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
 }

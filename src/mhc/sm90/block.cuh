@@ -73,7 +73,7 @@ struct Shared {
   ptx::Barrier mixed[C::kStages];
   ptx::Barrier gated[C::kStages][kMixers];
   ptx::Barrier collapsed[C::kStages][kMixers];
-  ptx::Barrier sums_arrived[kExchangeSlots][kTokensPerTile];
+  ptx::Barrier sums_arrived[kExchangeSlots][kMixers];
   ptx::Barrier y_squares_arrived[2][kMixers];
 };
 

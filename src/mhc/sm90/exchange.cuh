@@ -1,19 +1,11 @@
-// How a token's sums cross the cluster. A warp has a token, and its lane l the sum l. Every block
-// needs the gate's sums and the squares; only the token's owner needs the rest.
+// How a token's sums cross the cluster. Every block needs the gate's sums and the squares; only the
+// token's owner needs the rest.
 #pragma once
 
 #include "mhc/formulas.hpp"
 #include "mhc/sm90/block.cuh"
 
 namespace hyperfuse::mhc::sm90 {
-
-// Read afresh each time, so that nothing derived from it is kept in a projector's few free
-// registers.
-HF_DEVICE int current_lane() {
-  int lane;
-  asm volatile("mov.u32 %0, %%laneid;" : "=r"(lane));
-  return lane;
-}
 
 // Where group 0's part of a sum is in an inbox. The other groups' follow, a row apart.
 //
@@ -30,25 +22,27 @@ HF_DEVICE int inbox_offset(const Params& params, int place, int entry) {
   return static_cast<int>(row * kInboxRowFloats + other % kInboxRowFloats);
 }
 
-template <int kCount, int kStride>
-HF_DEVICE float add_parts(const float* first, float sum) {
+template <int kCount, int kStride, class Value>
+HF_DEVICE void add_parts(Value& sum, const Value* first) {
+  using gpu::operator+=;
   HF_UNROLL
   for (int i = 0; i < kCount; ++i) sum += first[i * kStride];
-  return sum;
 }
 
+// A warp has a token, and its lane l the sum l.
 template <class C>
 HF_DEVICE void send_sums(const Block<C>& block, int tile, int place) {
   Shared<C>& shared = block.shared;
-  const int lane = current_lane();
+  const int lane = gpu::lane_index();
   const int groups = block.params.slicing.groups;
   const int owner = block.owner_of(place);
-  ptx::Barrier& arrived = shared.sums_arrived[tile & (kExchangeSlots - 1)][place];
+  ptx::Barrier& arrived = shared.sums_arrived[tile & (kExchangeSlots - 1)][place / 2];
   const int floats = owner == block.rank ? kSquares + 1 : kStreams + 1;
   if (ptx::elect_one()) arrived.arrive_expecting(groups * floats * static_cast<int>(sizeof(float)));
 
-  const float sum = add_parts<kProjectors, kTokensPerTile * kSums>(
-      &shared.slice_sums[tile & 1][0][place][min(lane, kSums - 1)], 0);
+  float sum = 0;
+  add_parts<kProjectors, kTokensPerTile * kSums>(
+      sum, &shared.slice_sums[tile & 1][0][place][min(lane, kSums - 1)]);
   const auto sum_of = [&](int entry) { return __shfl_sync(gpu::kAllLanes, sum, entry); };
   const float4 gate_dots = {sum_of(0), sum_of(1), sum_of(2), sum_of(3)};
   const float squares = sum_of(kSquares);
@@ -62,32 +56,36 @@ HF_DEVICE void send_sums(const Block<C>& block, int tile, int place) {
   __syncwarp();
 }
 
-// Leaves the token's gate in its stage, unless one was given.
+// Leaves the token's gate in its stage, unless one was given. Here a half-warp is enough for a
+// token, with two sums a lane, so the two halves may have neighbouring places.
 template <class C>
-HF_DEVICE void receive_sums(const Block<C>& block, int tile, int place) {
+HF_DEVICE void receive_sums(const Block<C>& block, int tile, int pair, int place) {
+  constexpr int kLanes = gpu::kWarpSize / 2;
   constexpr int kHalf = kMaxCluster / 2;
   const Step& step = block.params.step;
-  const int lane = current_lane();
+  const int entry = min(gpu::lane_index() % kLanes * 2, kSums - 2);
   const float scale = step.scale.as<float>()[0];
-  const float base = step.base.as<float>()[lane % kStreams];
+  const float2 base = step.base.as<float2>()[entry % kStreams / 2];
   const int slot = tile & (kExchangeSlots - 1);
-  const float* parts =
-      block.shared.received.sums[slot] + inbox_offset(block.params, place, min(lane, kSums - 1));
-  block.shared.sums_arrived[slot][place].wait(tile / kExchangeSlots);
-  float sum = add_parts<kHalf, kInboxRowFloats>(parts, 0);
+  const auto* parts = reinterpret_cast<const float2*>(block.shared.received.sums[slot] +
+                                                      inbox_offset(block.params, place, entry));
+  block.shared.sums_arrived[slot][pair].wait(tile / kExchangeSlots);
+  float2 sum{};
+  add_parts<kHalf, kInboxRowFloats / 2>(sum, parts);
   if (block.params.slicing.groups > kHalf)
-    sum = add_parts<kHalf, kInboxRowFloats>(parts + kHalf * kInboxRowFloats, sum);
+    add_parts<kHalf, kInboxRowFloats / 2>(sum, parts + kHalf * kInboxRowFloats / 2);
 
   const int token = block.token(tile, place);
-  if (block.owner_of(place) == block.rank && lane < kSums && block.exists(token)) {
-    step.saved.as<float>()[std::int64_t{token} * kSums + lane] = sum;
+  if (block.owner_of(place) == block.rank && block.exists(token)) {
+    step.saved.as<float2>()[std::int64_t{token} * (kSums / 2) + entry / 2] = sum;
   }
-  const float factor = inverse_rms(__shfl_sync(gpu::kAllLanes, sum, kSquares),
-                                   kStreams * block.params.width, step.norm_eps);
-  const float gate = gate_of(logit_of(sum, factor, scale, base), step.eps);
-  if (lane < kStreams && !step.given_gate)
-    block.shared.stages[C::slot(tile)].gate[place][lane] = gate;
-  block.shared.gated[C::slot(tile)][place / 2].arrive_for_warp();
+  const float squares = __shfl_sync(gpu::kAllLanes, sum.x, kSquares / 2, kLanes);
+  const float factor = inverse_rms(squares, kStreams * block.params.width, step.norm_eps);
+  const float2 gate = {gate_of(logit_of(sum.x, factor, scale, base.x), step.eps),
+                       gate_of(logit_of(sum.y, factor, scale, base.y), step.eps)};
+  if (entry < kStreams && !step.given_gate)
+    reinterpret_cast<float2&>(block.shared.stages[C::slot(tile)].gate[place][entry]) = gate;
+  block.shared.gated[C::slot(tile)][pair].arrive_for_warp();
 }
 
 }  // namespace hyperfuse::mhc::sm90

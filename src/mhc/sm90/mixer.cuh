@@ -30,8 +30,7 @@ class Mixer {
         collapse(tile);
         shared_.collapsed[C::slot(tile)][mixer_].arrive_for_warp();
       } else {
-        receive_sums(block_, tile, 2 * mixer_);
-        receive_sums(block_, tile, 2 * mixer_ + 1);
+        receive_sums(block_, tile, place());
         collapse(tile);
         __syncwarp();
         if (!block_.has_tile(tile + C::kStages)) continue;

@@ -30,9 +30,9 @@ HF_DEVICE void initialise(const Block<C>& block) {
   if (gpu::warp_index() == kProjectors && ptx::elect_one()) {
     ptx::init_all(shared.loaded, kTokensPerTile);
     ptx::init_all(shared.mixed, kMixers);
-    for (auto& stage : shared.gated) ptx::init_all(stage, 2);
+    for (auto& stage : shared.gated) ptx::init_all(stage, C::kPost ? 2 : 1);
     for (auto& stage : shared.collapsed) ptx::init_all(stage, 1);
-    for (auto& parity : shared.sums_arrived) ptx::init_all(parity, 1);
+    for (auto& slot : shared.sums_arrived) ptx::init_all(slot, 2);
     for (auto& parity : shared.y_squares_arrived) ptx::init_all(parity, 1);
   }
   if (!C::kPost && gpu::warp_index() < C::kStages) {
@@ -119,7 +119,8 @@ void run(const Step& step, const Mix* previous, Call& call) {
   gpu::with_16_bit_type(step.dtype, [&]<class T>() {
     launch_of(params.clusters, slicing.groups)
         .enqueue(call,
-                 previous == nullptr ? step_kernel<Config<T, false>> : step_kernel<Config<gpu::bf16, true>>,
+                 previous == nullptr ? step_kernel<Config<T, false>>
+                                     : step_kernel<Config<gpu::bf16, true>>,
                  params);
   });
 }
