@@ -64,7 +64,7 @@ class Token {
       // Only this thread touches these, whichever token it is at.
       auto& part = reinterpret_cast<gpu::Vector<float, kCount>&>(
           params_.norm_parts[blockIdx.x * step.width + column]);
-      const auto before = token_ == blockIdx.x ? gpu::Vector<float, kCount>{} : part;
+      const auto before = token_ == std::int64_t{blockIdx.x} ? gpu::Vector<float, kCount>{} : part;
       float after[kCount];
       HF_UNROLL
       for (int i = 0; i < kCount; ++i) {

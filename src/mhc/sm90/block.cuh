@@ -26,14 +26,14 @@ inline constexpr int kSquares = mix_count(kStreams);
 // A block sends tile i only after it has read tile i - 2. Every other block has then sent that one,
 // and so has read tile i - 4.
 inline constexpr int kExchangeSlots = 4;
-// See exchange.cuh.
+// See exchange.cuh. The extra rows put a token's four runs of sums in different banks.
 inline constexpr int kInboxRowFloats = 8;
-inline constexpr int kGateRows = kTokensPerTile * kMaxCluster;
-inline constexpr int kOwnerRows = 32;
+inline constexpr int kGateRows = kTokensPerTile * kMaxCluster + 1;
+inline constexpr int kOwnerRows = 32 + 1;
 inline constexpr int kInboxRows = kGateRows + 3 * kOwnerRows;
 
 // With `kMixes`, the step begins with `post`. That keeps the mixers busy, so the projectors then
-// take over two of their jobs: working out the gates, and refilling the stages.
+// take over the refilling of the stages.
 template <class Element, bool kMixes>
 struct Config {
   using T = Element;

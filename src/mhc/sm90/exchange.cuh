@@ -56,10 +56,10 @@ HF_DEVICE void send_sums(const Block<C>& block, int tile, int place) {
   __syncwarp();
 }
 
-// Leaves the token's gate in its stage, unless one was given. Here a half-warp is enough for a
-// token, with two sums a lane, so the two halves may have neighbouring places.
+// Leaves the token's gate in its stage, unless one was given. A half-warp has a token, and its lane
+// l the sums 2 l and 2 l + 1.
 template <class C>
-HF_DEVICE void receive_sums(const Block<C>& block, int tile, int pair, int place) {
+HF_DEVICE void receive_sums(const Block<C>& block, int tile, int mixer, int place) {
   constexpr int kLanes = gpu::kWarpSize / 2;
   constexpr int kHalf = kMaxCluster / 2;
   const Step& step = block.params.step;
@@ -69,7 +69,7 @@ HF_DEVICE void receive_sums(const Block<C>& block, int tile, int pair, int place
   const int slot = tile & (kExchangeSlots - 1);
   const auto* parts = reinterpret_cast<const float2*>(block.shared.received.sums[slot] +
                                                       inbox_offset(block.params, place, entry));
-  block.shared.sums_arrived[slot][pair].wait(tile / kExchangeSlots);
+  block.shared.sums_arrived[slot][mixer].wait(tile / kExchangeSlots);
   float2 sum{};
   add_parts<kHalf, kInboxRowFloats / 2>(sum, parts);
   if (block.params.slicing.groups > kHalf)
@@ -85,7 +85,7 @@ HF_DEVICE void receive_sums(const Block<C>& block, int tile, int pair, int place
                        gate_of(logit_of(sum.y, factor, scale, base.y), step.eps)};
   if (entry < kStreams && !step.given_gate)
     reinterpret_cast<float2&>(block.shared.stages[C::slot(tile)].gate[place][entry]) = gate;
-  block.shared.gated[C::slot(tile)][pair].arrive_for_warp();
+  block.shared.gated[C::slot(tile)][mixer].arrive_for_warp();
 }
 
 }  // namespace hyperfuse::mhc::sm90

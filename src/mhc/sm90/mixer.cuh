@@ -25,13 +25,11 @@ class Mixer {
         if (block_.has_tile(tile + 1)) mix(tile + 1);
       }
       if (step().norm_weight && tile > 0) normalise(tile - 1);
+      receive_sums(block_, tile, mixer_, place());
+      collapse(tile);
       if constexpr (C::kPost) {
-        shared_.gated[C::slot(tile)][mixer_].wait(C::lap(tile));
-        collapse(tile);
         shared_.collapsed[C::slot(tile)][mixer_].arrive_for_warp();
       } else {
-        receive_sums(block_, tile, place());
-        collapse(tile);
         __syncwarp();
         if (!block_.has_tile(tile + C::kStages)) continue;
         load_token(block_, tile + C::kStages, 2 * mixer_);

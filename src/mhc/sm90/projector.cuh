@@ -1,5 +1,5 @@
 // A projector warp keeps one slice of `fn` in registers, and multiplies every tile by it. It also
-// looks after one token of each tile: its copies, and its sums on their way to the gate.
+// looks after one token of each tile: it sends its sums, and with `post` makes its copies.
 #pragma once
 
 #include "mhc/sm90/copies.cuh"
@@ -71,7 +71,7 @@ HF_DEVICE void project_tiles(const Block<C>& block, int warp) {
     if constexpr (C::kPost) store_x_new(block, tile, warp, stage);
     slice.project(stage, shared.slice_sums[tile & 1][warp]);
     // See kExchangeSlots.
-    if (!C::kPost && tile >= 2) shared.gated[C::slot(tile - 2)][warp / 2].wait(C::lap(tile - 2));
+    if (tile >= 2) shared.gated[C::slot(tile - 2)][warp / 2].wait(C::lap(tile - 2));
     ptx::named_wait(kProjectorsMet, kProjectorThreads);
     send_sums(block, tile, warp);
 
@@ -81,16 +81,13 @@ HF_DEVICE void project_tiles(const Block<C>& block, int warp) {
         ptx::wait_store_sources<1>();
         load_token(block, tile - 1 + C::kStages, warp);
       }
-      receive_sums(block, tile, warp);
     }
   }
-  if constexpr (C::kPost) {
-    ptx::wait_store_sources();
-  } else {
-    const int last =
-        (ceil_div(block.params.tokens, kTokensPerTile) - 1 - block.cluster) / block.params.clusters;
-    shared.gated[C::slot(last)][warp / 2].wait(C::lap(last));
-  }
+  if constexpr (C::kPost) ptx::wait_store_sources();
+  // The mixers have then stored the last sums.
+  const int last =
+      (ceil_div(block.params.tokens, kTokensPerTile) - 1 - block.cluster) / block.params.clusters;
+  shared.gated[C::slot(last)][warp / 2].wait(C::lap(last));
 }
 
 // Sinkhorn is a long chain, so it waits for the end and then runs a thread a token.

@@ -30,7 +30,7 @@ HF_DEVICE void initialise(const Block<C>& block) {
   if (gpu::warp_index() == kProjectors && ptx::elect_one()) {
     ptx::init_all(shared.loaded, kTokensPerTile);
     ptx::init_all(shared.mixed, kMixers);
-    for (auto& stage : shared.gated) ptx::init_all(stage, C::kPost ? 2 : 1);
+    for (auto& stage : shared.gated) ptx::init_all(stage, 1);
     for (auto& stage : shared.collapsed) ptx::init_all(stage, 1);
     for (auto& slot : shared.sums_arrived) ptx::init_all(slot, 2);
     for (auto& parity : shared.y_squares_arrived) ptx::init_all(parity, 1);
