@@ -1,5 +1,6 @@
 # Adds the GPU back ends to the `hyperfuse` target.
 find_package(CUDAToolkit REQUIRED)
+set(HYPERFUSE_CUDA_ROOT ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT} CACHE INTERNAL "For tools/tidy.sh")
 set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 

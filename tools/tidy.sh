@@ -3,14 +3,17 @@
 set -eu
 build=$1
 jobs=$2
+status=0
 
 sed -n "s|^ *\"file\": \"$PWD/\(.*\.cpp\)\".*|\1|p" "$build/compile_commands.json" |
-  grep -E '^(bindings|src|tests)/' | xargs -P "$jobs" -n 1 clang-tidy --quiet -p "$build"
+  grep -E '^(bindings|src|tests)/' | xargs -P "$jobs" -n 1 clang-tidy --quiet -p "$build" || status=1
 
-grep -q '\.cu"' "$build/compile_commands.json" || exit 0
-# nvcc's flags mean nothing to clang, so CUDA files get their own.
-toolkit=$(dirname "$(sed -n 's/^CUDAToolkit_BIN_DIR:PATH=//p' "$build/CMakeCache.txt")")
-find src -name '*.cu' | xargs -P "$jobs" -I {} clang-tidy --quiet {} -- \
-  -x cuda --cuda-path="$toolkit" --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
-  -Wno-unknown-cuda-version -std=c++20 -Iinclude -Isrc -isystem "$toolkit/include/cccl" \
-  -DHYPERFUSE_CUDA=1
+if grep -q '\.cu"' "$build/compile_commands.json"; then
+  # nvcc's flags mean nothing to clang, so CUDA files get their own.
+  toolkit=$(sed -n 's/^HYPERFUSE_CUDA_ROOT:INTERNAL=//p' "$build/CMakeCache.txt")
+  find src -name '*.cu' | xargs -P "$jobs" -I {} clang-tidy --quiet {} -- \
+    -x cuda --cuda-path="$toolkit" --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
+    -Wno-unknown-cuda-version -std=c++20 -Iinclude -Isrc -isystem "$toolkit/include/cccl" \
+    -DHYPERFUSE_CUDA=1 || status=1
+fi
+exit $status

@@ -39,6 +39,7 @@ class TorchCall final : public Call {
 
   template <class... Outputs>
   auto results(const Outputs&... members) const {
+    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan allocates these.
     return std::tuple{result(&members).value()...};
   }
 

@@ -52,7 +52,7 @@ HF_DEVICE void list_tiles(const Attention& problem, const Schedule& schedule, in
     const int tiles = ceil_div(static_cast<int>(end - begin), schedule.queries_per_tile);
     atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
   }
-  valid = __syncthreads_and(valid) != 0;
+  valid = __syncthreads_and(valid ? 1 : 0) != 0;
   const int bin_end = inclusive_block_sum(valid ? bin_tiles[thread] : 0);
   if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .items_taken = 0};
   if (!valid) return;

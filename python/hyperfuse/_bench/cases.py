@@ -18,9 +18,12 @@ from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names
 DTYPE = torch.bfloat16
 STREAMS = 4
 HEADS = 4
+_TOKENS_AT_ONCE = 8192
 
 
 class Case(ABC):
+    times_the_host = False  # Otherwise the device's time counts.
+
     @property
     @abstractmethod
     def name(self) -> str: ...
@@ -101,7 +104,16 @@ class Mhc(Case):
         return inputs
 
     def exact(self, *inputs: Tensor) -> Results:
-        return self._whole(self._forward(_plain))(*inputs)
+        formula = self._whole(self._forward(_plain))
+        if self.tokens <= _TOKENS_AT_ONCE:
+            return formula(*inputs)
+        # In float64 the plain formula takes over a megabyte a token.
+        pieces = [
+            as_tuple(formula(*(t[rows] if len(t) == self.tokens else t for t in inputs)))
+            for start in range(0, self.tokens, _TOKENS_AT_ONCE)
+            for rows in [slice(start, start + _TOKENS_AT_ONCE)]
+        ]
+        return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
         plain = self._forward(_plain)
@@ -128,6 +140,25 @@ class Mhc(Case):
         if not self.trains:
             return forward
         return _with_gradients(forward, len(tensor_names(self.operator)) + self.norm)
+
+
+class HostTime(Mhc):
+    """What an eager call costs the host, beside PyTorch's simplest operator."""
+
+    times_the_host = True
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}/host"
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        def add(x: Tensor, *_: Tensor) -> Tensor:
+            return torch.add(x, x)
+
+        return {
+            "hyperfuse": super().contenders()["hyperfuse"],
+            "add": partial(Contender, add, exact=add),
+        }
 
 
 @dataclass(frozen=True)
@@ -191,6 +222,7 @@ def suite(device: torch.device) -> list[Case]:
         *(Mhc(name, tokens) for name in ("pre", "post") for tokens in (1, 16, 512, 8192)),
         *(Mhc("post_pre", tokens) for tokens in (*(2**power for power in range(16)), 81920)),
         Mhc("post_pre_shifted"),
+        HostTime("pre", 16),
         *(
             Mhc(name, width=width)
             for name in ("pre", "post_pre", "post_pre_shifted")

@@ -15,7 +15,7 @@ from torch import Tensor
 from hyperfuse._bench.cases import Case
 from hyperfuse._bench.peers import GPU_ONLY, ISOLATED, Results
 from hyperfuse._bench.timing import Timer, median_times
-from hyperfuse._samples import Sampler
+from hyperfuse._samples import Sampler, as_tuple
 
 # Several bf16 roundings of the largest result. This tells wrong from right; the tests are stricter.
 TOLERANCE = 2**-5
@@ -44,10 +44,11 @@ def measure_case(case: Case, device: torch.device, names: Sequence[str]) -> list
 
 def largest_error(results: Results, truths: Results) -> float:
     """As a share of each result's largest true value. NaN counts as infinite."""
-    if isinstance(results, Tensor) and isinstance(truths, Tensor):
-        share = float((results - truths).abs().max() / truths.abs().max())
-        return math.inf if math.isnan(share) else share
-    return max(largest_error(*pair) for pair in zip(results, truths, strict=True))
+    shares = [
+        float((result - truth).abs_().max() / truth.abs().max())
+        for result, truth in zip(as_tuple(results), as_tuple(truths), strict=True)
+    ]
+    return math.inf if any(map(math.isnan, shares)) else max(shares)
 
 
 def _input_sets(case: Case, device: torch.device) -> list[tuple[Tensor, ...]]:
@@ -96,7 +97,7 @@ def _check(
         measurement.status = f"wrong (error {error:.1e})"
         return None
     measurement.error = error
-    return Timer(calls, device)
+    return Timer(calls[:1], torch.device("cpu")) if case.times_the_host else Timer(calls, device)
 
 
 def _measure_in_child(case: Case, device: torch.device, name: str) -> Measurement:

@@ -15,7 +15,7 @@ from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.timing import copy_rate
 from hyperfuse._library import default_device
 
-PEERS = ("eager", "compile", "cudnn", "liger", "meta")
+PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add")
 
 
 def _select(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:

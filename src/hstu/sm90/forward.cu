@@ -291,7 +291,7 @@ class Consumer {
   HF_DEVICE void write_out(const OutPlace& place) {
     ptx::pin(out_);
     if (place.rows_left <= 0) return;
-    typename C::OutRows& staged = shared_.out[warp_];
+    const typename C::OutRows& staged = shared_.out[warp_];
     HF_UNROLL
     for (int first = 0; first < C::kSize; first += C::kOutColumns) {
       ptx::wait_store_sources();

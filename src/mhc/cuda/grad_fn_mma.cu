@@ -119,6 +119,7 @@ class Loader {
 template <bool kPost>
 HF_DEVICE void stage(StagedToken& staged, const LoadedToken& loaded) {
   const int lane = static_cast<int>(threadIdx.x % kLanes);
+  // NOLINTNEXTLINE(misc-const-correctness): it is written with kPost.
   StreamVectors<kStreams, T, kCount> x(&loaded.x[0][lane * kCount], kBandColumns);
   if constexpr (kPost)
     x = x.mix({loaded.floats + kRows, loaded.floats + kRows + kStreams},

@@ -125,7 +125,7 @@ class Token {
     const std::int64_t width = backward.step.width;
     const auto& [x, later, grad_y, h, exists] = chunk;
     Streams grad_x;
-    LaneChunk<T> grad_h;
+    LaneChunk<T> grad_h;  // NOLINT(misc-const-correctness): it is written with kPost.
     HF_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
       float sources[2][kStreams];

@@ -12,6 +12,25 @@ namespace {
 constexpr int kMaxSlices = 2 * kMaxStreams;
 constexpr int kTileSums = kRowsPerTile + 1;  // A token's 8 dot products, then its squares.
 
+// Loads in flight together: as many as there are registers for.
+template <class T>
+constexpr int kAlignedBatch = std::is_same_v<T, gpu::bf16> ? 8 : 4;
+
+HF_DEVICE void store_group_sums(const Step& step, const Slicing& slicing,
+                                const float (&slice_sums)[kMaxSlices][kTokensPerTile][kTileSums],
+                                std::int64_t first_token, int first_row, int group, float* parts) {
+  for (unsigned entry = threadIdx.x; entry < kTokensPerTile * kTileSums; entry += blockDim.x) {
+    const std::int64_t token = first_token + entry / kTileSums;
+    const int index = static_cast<int>(entry % kTileSums);
+    const bool is_dot = index < kRowsPerTile;
+    if (token >= step.tokens || (is_dot ? first_row + index >= step.rows() : first_row > 0))
+      continue;
+    float* group_sums = parts + (token * slicing.groups + group) * sums_stride(step.streams);
+    group_sums[is_dot ? first_row + index : mix_count(step.streams)] = gpu::add_in_order<8>(
+        &slice_sums[0][entry / kTileSums][index], 2 * step.streams, kTokensPerTile * kTileSums);
+  }
+}
+
 template <class T, bool kAligned>
 __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
     project_kernel(const Step step, const Slicing slicing, float* parts) {
@@ -65,8 +84,7 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
        first_token += gridDim.x / blocks_per_tile * kTokensPerTile, set ^= 1) {
     float dots[1][4] = {};
     float squares = 0;
-    // As many loads in flight as there are registers for.
-    constexpr int kBatch = !kAligned ? 1 : std::is_same_v<T, gpu::bf16> ? 8 : 4;
+    constexpr int kBatch = kAligned ? kAlignedBatch<T> : 1;
     HF_UNROLL
     for (int first = 0; first < kMaxSliceChunks; first += kBatch) {
       if (first * kChunkColumns >= slicing.slice_columns) break;
@@ -89,16 +107,7 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
     if (t == 0) mine[g][kRowsPerTile] = squares;
     __syncthreads();
 
-    for (unsigned entry = threadIdx.x; entry < kTokensPerTile * kTileSums; entry += blockDim.x) {
-      const std::int64_t token = first_token + entry / kTileSums;
-      const int index = static_cast<int>(entry % kTileSums);
-      const bool is_dot = index < kRowsPerTile;
-      if (token >= step.tokens || (is_dot ? first_row + index >= rows : first_row > 0)) continue;
-      float* group_sums = parts + (token * slicing.groups + group) * sums_stride(step.streams);
-      group_sums[is_dot ? first_row + index : mix_count(step.streams)] =
-          gpu::add_in_order<8>(&slice_sums[set][0][entry / kTileSums][index], 2 * step.streams,
-                               kTokensPerTile * kTileSums);
-    }
+    store_group_sums(step, slicing, slice_sums[set], first_token, first_row, group, parts);
   }
 }
 

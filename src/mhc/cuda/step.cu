@@ -20,8 +20,8 @@ HF_DEVICE void finish_coefficients(const Step& step, int groups, const float* pa
   constexpr int kQuads = sums_stride(N) / 4;
   __shared__ float4 sums[kCoefficientTokens][kQuads];
   const std::int64_t first_token = std::int64_t{blockIdx.x} * kCoefficientTokens;
-  const int tokens =
-      static_cast<int>(min(step.tokens - first_token, std::int64_t{kCoefficientTokens}));
+  const std::int64_t left = step.tokens - first_token;
+  const int tokens = left < kCoefficientTokens ? static_cast<int>(left) : kCoefficientTokens;
   const int thread = static_cast<int>(threadIdx.x);
 
   gpu::prefetch(step.scale.address);
@@ -37,8 +37,9 @@ HF_DEVICE void finish_coefficients(const Step& step, int groups, const float* pa
     const auto known = [&](int i, float value) {
       return 4 * quad + i < step.rows() || 4 * quad + i == mix_count(N) ? value : 0.0F;
     };
-    sums[token][quad] = {known(0, sum.x), known(1, sum.y), known(2, sum.z), known(3, sum.w)};
-    if (step.saved) step.saved.as<float4>()[first_token * kQuads + entry] = sums[token][quad];
+    const float4 kept = {known(0, sum.x), known(1, sum.y), known(2, sum.z), known(3, sum.w)};
+    sums[token][quad] = kept;  // NOLINT(clang-analyzer-security.ArrayBound): token < tokens.
+    if (step.saved) step.saved.as<float4>()[first_token * kQuads + entry] = kept;
   }
   __syncthreads();
   if (thread < tokens) {
