@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
-OLDEST_CMAKE = (3, 25)
+OLDEST_CMAKE = (3, 26)
 
 
 def create() -> None:
