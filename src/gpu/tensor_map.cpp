@@ -25,22 +25,21 @@ CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_co
   constexpr cuuint64_t kBytes = 2;
   const cuuint64_t row_bytes = tensor.row_stride * kBytes;
 
-  // A tile's two row coordinates add up to its row plus `tile_rows`, so the base is that far back.
-  const auto base = reinterpret_cast<std::uintptr_t>(tensor.data) - tile_rows * row_bytes;
-  const std::array sizes{static_cast<cuuint64_t>(tensor.width), static_cast<cuuint64_t>(tile_rows),
-                         static_cast<cuuint64_t>(tensor.rows + 1),
+  constexpr cuuint64_t kAxis = kRowAxis;
+  constexpr cuuint64_t kWrap = cuuint64_t{1} << 34U;  // 2^64 / kAxis
+  const std::array sizes{static_cast<cuuint64_t>(tensor.width), kAxis,
+                         static_cast<cuuint64_t>(tensor.rows + 1), kAxis + 1,
                          static_cast<cuuint64_t>(tensor.heads)};
-  const std::array strides{row_bytes, row_bytes, tensor.head_stride * kBytes};
+  const std::array strides{row_bytes, row_bytes, kWrap - row_bytes, tensor.head_stride * kBytes};
   const std::array box{static_cast<cuuint32_t>(tile_columns), static_cast<cuuint32_t>(tile_rows),
-                       1U, 1U};
-  const std::array steps{1U, 1U, 1U, 1U};
+                       1U, 1U, 1U};
+  const std::array steps{1U, 1U, 1U, 1U, 1U};
   const CUtensorMapSwizzle swizzle =
       tile_columns * kBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
 
   CUtensorMap map;
   const CUresult status =
-      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(),
-             reinterpret_cast<void*>(base),  // NOLINT(performance-no-int-to-ptr)
+      encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, sizes.size(), const_cast<void*>(tensor.data),
              sizes.data(), strides.data(), box.data(), steps.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
              swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   if (status != CUDA_SUCCESS) {

@@ -1,10 +1,13 @@
 // Tensor maps whose tiles stop at the end of a sequence.
 //
 // The copy engine bounds a tile by the tensor's extent only, but the rows after a sequence belong
-// to the next one: they may hold NaN, and must not be stored to. So the rows get two axes with the
-// same stride. The first is only `tile_rows` long, and a tile that starts at `tile_rows - valid` on
-// it runs off its end after `valid` rows; the second makes up the position. Rows past that bound
-// load as zeros and are not stored, and so are columns past `width`.
+// to the next one: they may hold NaN, and must not be stored to. So the rows get three axes:
+//   1. The tile's own, kRowAxis long. A tile that starts `valid` before its end has that many rows.
+//   2. One that moves on to the tile's end.
+//   3. One that goes back by kRowAxis rows, as a stride that wraps around 2^64.
+// Rows past the bound load as zeros and are not stored, and so are columns past `width`.
+//
+// Moving the base address back instead would fault: a tile wholly out of bounds touches the base.
 #pragma once
 
 #include <cuda.h>
@@ -15,7 +18,9 @@
 
 namespace hyperfuse::gpu {
 
-// 16-bit elements, [rows, heads, width]. Strides are in elements and 16-byte aligned.
+inline constexpr int kRowAxis = 1 << 30;
+
+// 16-bit elements, [rows, heads, width]. Strides are in elements, 16-byte aligned and below 2^32.
 struct JaggedRows {
   const void* data;
   std::int64_t rows, heads, width;
@@ -33,8 +38,7 @@ struct TileCoordinates {
 HF_HOST_DEVICE TileCoordinates jagged_tile(int tile_rows, int row, int rows_left, int head,
                                            int column) {
   const int valid = rows_left < tile_rows ? rows_left : tile_rows;
-  return {
-      .column = column, .skipped_rows = tile_rows - valid, .row_end = row + valid, .head = head};
+  return {.column = column, .skipped_rows = kRowAxis - valid, .row_end = row + valid, .head = head};
 }
 
 }  // namespace hyperfuse::gpu

@@ -56,7 +56,9 @@ HeadRows head_rows(const Input& tensor, Backend backend, Call& call) {
       .data = tensor.data,
       .row_stride = tensor.sizes[0] > 1 ? stride_of(tensor, 0) : packed.row_stride,
       .head_stride = tensor.sizes[1] > 1 ? stride_of(tensor, 1) : packed.head_stride};
-  const auto suits_map = [](std::int64_t stride) { return stride > 0 && stride % 8 == 0; };
+  const auto suits_map = [](std::int64_t stride) {
+    return stride > 0 && stride <= UINT32_MAX && stride % 8 == 0;
+  };
   const bool mappable =
       is_aligned(given.data) && suits_map(given.row_stride) && suits_map(given.head_stride);
   if ((width == 1 || stride_of(tensor, 2) == 1) && (backend != Backend::sm90 || mappable)) {

@@ -27,18 +27,18 @@ HF_DEVICE void store_bytes(void* target, const void* source, int bytes) {
 HF_DEVICE void load_tile(void* target, const CUtensorMap& map, gpu::TileCoordinates at,
                          Barrier& barrier) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(shared_address(target)),
-      "l"(&map), "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(at.head),
-      "r"(barrier.address())
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(target)),
+      "l"(&map), "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(gpu::kRowAxis),
+      "r"(at.head), "r"(barrier.address())
       : "memory");
 }
 
 HF_DEVICE void store_tile(const CUtensorMap& map, gpu::TileCoordinates at, const void* source) {
   asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map),
-      "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(at.head),
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
+          "l"(&map),
+      "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(gpu::kRowAxis), "r"(at.head),
       "r"(shared_address(source))
       : "memory");
 }

@@ -94,6 +94,19 @@ def test_views_of_one_projection_are_not_copied(gpu):
     assert torch.cuda.max_memory_allocated() - before < 1.1 * out.nbytes
 
 
+@pytest.mark.large
+@pytest.mark.parametrize("at_end", [False, True])
+@pytest.mark.parametrize("size", [8, 64, 192])
+def test_rows_beside_unmapped_memory(gpu, size, at_end):
+    """Head sizes 8 and 192 beside 200 leave whole tiles out of bounds."""
+    q, _, v, offsets = Sampler(gpu).attention_inputs([200, 3], 2, size, 200, BF16)
+    torch.cuda.empty_cache()
+    island = [q.new_empty(2**25) for _ in range(3)][1]
+    torch.cuda.empty_cache()  # Unmaps its neighbours.
+    placed = (island[-q.numel() :] if at_end else island[: q.numel()]).view_as(q).copy_(q)
+    assert_same_bits(attend(placed, placed, v, offsets), attend(q, q, v, offsets))
+
+
 BAD_OFFSETS = [
     [0, 200, 100, 300],
     [0, 301],
