@@ -72,7 +72,8 @@ def sample_grads(name, inputs, **settings):
     return [sampler.normal(*result.shape, dtype=result.dtype) for result in results]
 
 
-def assert_gradients_accurate(name, inputs, grads=None, **settings):
+def gradients_three_ways(name, inputs, grads=None, **settings):
+    """Ours, plain PyTorch's and float64's, each by the name of its input."""
     grads = grads or sample_grads(name, inputs, **settings)
     wide_settings = dict(zip(settings, widened(settings.values()), strict=True))
     names = [*tensor_names(name), "out_norm_weight"]
@@ -88,7 +89,19 @@ def assert_gradients_accurate(name, inputs, grads=None, **settings):
     truths = labelled(
         gradients(getattr(_plain, name), widened(inputs), widened(grads), **wide_settings)
     )
-    assert_within(3, ours, ours.values(), plain.values(), truths.values())
+    return ours, plain, truths
+
+
+def assert_calls_accurate(calls):
+    """Judges the `gradients_three_ways` of several calls as one sample."""
+    labels = list(calls[0][0])
+    ways = zip(*calls, strict=True)
+    pooled = ([torch.stack([call[label] for call in way]) for label in labels] for way in ways)
+    assert_within(3, labels, *pooled)
+
+
+def assert_gradients_accurate(name, inputs, grads=None, **settings):
+    assert_calls_accurate([gradients_three_ways(name, inputs, grads, **settings)])
 
 
 def assert_same_bits(results, expected):
