@@ -57,7 +57,7 @@ HeadRows head_rows(const Input& tensor, Backend backend, Call& call) {
       .row_stride = tensor.sizes[0] > 1 ? stride_of(tensor, 0) : packed.row_stride,
       .head_stride = tensor.sizes[1] > 1 ? stride_of(tensor, 1) : packed.head_stride};
   const auto suits_map = [](std::int64_t stride) {
-    return stride > 0 && stride <= UINT32_MAX && stride % 8 == 0;
+    return stride > 0 && stride < (std::int64_t{1} << 32U) && stride % 8 == 0;
   };
   const bool mappable =
       is_aligned(given.data) && suits_map(given.row_stride) && suits_map(given.head_stride);
