@@ -43,9 +43,10 @@ HF_DEVICE void finish_coefficients(const Step& step, int groups, const float* pa
   }
   __syncthreads();
   if (thread < tokens) {
-    write_coefficients<N, float>(step, first_token + thread,
-    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): threadIdx.x is not negative.
-                                 reinterpret_cast<const float*>(sums[thread]));
+    write_coefficients<N, float>(
+        step, first_token + thread,
+        // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): threadIdx.x is not negative.
+        reinterpret_cast<const float*>(sums[thread]));
   }
 }
 
