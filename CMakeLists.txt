@@ -42,8 +42,9 @@ add_library(hyperfuse STATIC
   src/core/check.cpp
   src/core/gather.cpp
   src/core/workspace.cpp
+  src/hstu/arguments.cpp
   src/hstu/attention.cpp
-  src/hstu/offsets.cpp
+  src/hstu/batch.cpp
   src/hstu/reference.cpp
   src/mhc/arguments.cpp
   src/mhc/plan_fan.cpp

@@ -21,8 +21,12 @@ add_kernels(hyperfuse_cuda
   "arch=compute_80,code=sm_80;arch=compute_90,code=sm_90;arch=compute_90,code=compute_90"
   src/gpu/gather.cu
   src/gpu/sum_parts.cu
+  src/hstu/cuda/backward.cu
+  src/hstu/cuda/bias_backward.cu
   src/hstu/cuda/forward.cu
-  src/hstu/schedule.cu
+  src/hstu/sweep/padded_copy.cu
+  src/hstu/sweep/schedule.cu
+  src/hstu/sweep/slices.cu
   src/mhc/cuda/fan.cu
   src/mhc/cuda/grad_coefficients.cu
   src/mhc/cuda/grad_fn_mma.cu
@@ -37,9 +41,10 @@ add_kernels(hyperfuse_cuda
   src/mhc/cuda/step.cu)
 add_kernels(hyperfuse_sm90
   "arch=compute_90a,code=sm_90a"
+  src/hstu/sm90/backward.cu
   src/hstu/sm90/forward.cu
   src/mhc/sm90/step.cu)
 
 target_sources(hyperfuse PRIVATE src/gpu/runtime.cpp src/gpu/tensor_map.cpp
-  src/mhc/cuda/step_backward.cpp)
+  src/hstu/sweep/sweep.cpp src/mhc/cuda/step_backward.cpp)
 target_link_libraries(hyperfuse PRIVATE CUDA::cudart_static)

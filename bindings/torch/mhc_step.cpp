@@ -28,13 +28,8 @@ mhc::PreArgs pre_args(const Tensor& x, const Tensor& fn, const Tensor& scale, co
                     .out_norm_eps = out_norm_eps};
   if (h) args.previous = {input("h", *h), input("post", given(post)), input("comb", given(comb))};
   if (gate) args.shift = {input("gate", *gate)};
-  if (out_norm_weight) args.out_norm_weight = input("out_norm_weight", *out_norm_weight);
+  args.out_norm_weight = input("out_norm_weight", out_norm_weight);
   return args;
-}
-
-template <class T>
-const T* member_of(const std::optional<T>& member) {
-  return member ? &*member : nullptr;
 }
 
 // The operators' parameters end with those of `pre_args`, which this gives as `Forward`.
@@ -67,7 +62,7 @@ struct PreOperators<mhc::PreArgs(Forward...)> {
                               .grad_y = input("grad_y", grad_y),
                               .grad_post = input("grad_post", grad_post),
                               .grad_comb = input("grad_comb", grad_comb)};
-    if (grad_x_new) args.grad_x_new = input("grad_x_new", *grad_x_new);
+    args.grad_x_new = input("grad_x_new", grad_x_new);
     if (args.forward.shift) args.grad_next_gate = input("grad_next_gate", given(grad_next_gate));
     if (wants_fn) args.grad_fn.emplace();
     const TorchCall call(args);

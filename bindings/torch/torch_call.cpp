@@ -20,7 +20,7 @@ namespace {
 const auto& dtype_codes() {
   static const std::array codes{aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float16(),
                                 aoti_torch_dtype_float32(),  aoti_torch_dtype_float64(),
-                                aoti_torch_dtype_int32(),    aoti_torch_dtype_int64()};
+                                aoti_torch_dtype_int32(),    aoti_torch_dtype_int64(), aoti_torch_dtype_bool()};
   return codes;
 }
 
@@ -29,7 +29,7 @@ DType dtype_of(std::string_view argument, const Tensor& tensor) {
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   const auto* found = std::ranges::find(dtype_codes(), code);
   if (found == dtype_codes().end()) {
-    reject(argument, "dtype bfloat16, float16, float32 or float64 (for offsets, int32 or int64)",
+    reject(argument, "dtype bfloat16, float16, float32 or float64 (for counts, int32 or int64)",
            torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code)));
   }
   return static_cast<DType>(found - dtype_codes().begin());

@@ -20,6 +20,14 @@ using Library = torch::stable::detail::StableLibrary;
 
 Input input(std::string_view argument, const Tensor& tensor);
 
+inline std::optional<Input> input(std::string_view argument, const MaybeTensor& tensor) {
+  return tensor ? std::optional(input(argument, *tensor)) : std::nullopt;
+}
+
+inline const Output* member_of(const std::optional<Output>& member) {
+  return member ? &*member : nullptr;
+}
+
 // Runs an operator on PyTorch's current stream, with outputs and scratch from its allocator.
 // Freeing scratch while kernels are still queued is safe: the allocator reuses memory only in
 // stream order.

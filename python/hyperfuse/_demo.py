@@ -1,7 +1,8 @@
 """The main job once, beside plain PyTorch."""
 
-from hyperfuse._bench import cases
+from hyperfuse._bench.attention_cases import Attention
 from hyperfuse._bench.measure import measure_case
+from hyperfuse._bench.mhc_cases import Mhc
 from hyperfuse._info import describe, print_info
 from hyperfuse._library import default_device
 
@@ -15,8 +16,8 @@ def run_demo() -> bool:
     print("The error is the largest against float64, as a share of the largest result.\n")
     tokens = (16, 512, 8192) if on_gpu else (16, 512)
     work = [
-        *(cases.Mhc(name, count) for name in ("pre", "post") for count in tokens),
-        cases.Attention(64, tokens=32768 if on_gpu else 2048, longest=2048 if on_gpu else 512),
+        *(Mhc(name, count) for name in ("pre", "post") for count in tokens),
+        Attention(64, tokens=32768 if on_gpu else 2048, longest=2048 if on_gpu else 512),
     ]
     print(f"{'work':<44}{'error':>9}{'hyperfuse':>14}{'PyTorch':>14}{'speed-up':>10}")
     right = True

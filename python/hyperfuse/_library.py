@@ -13,6 +13,8 @@ torch.ops.load_library(_PATH)
 
 ops: Any = torch.ops.hyperfuse
 
+MaybeTensors = tuple[torch.Tensor | None, ...]
+
 
 def call(operator: Any, *arguments: object) -> Any:
     """Recent versions of PyTorch turn the core's std::invalid_argument into a RuntimeError."""
@@ -41,6 +43,14 @@ def default_device() -> torch.device:
     return torch.device(
         "cuda" if usable and torch.cuda.get_device_capability() >= (8, 0) else "cpu"
     )
+
+
+def save_inputs(ctx: Any, inputs: tuple[Any, ...], *extra: torch.Tensor) -> None:
+    """Every operator takes its tensors, and then settings of which the first is never None."""
+    is_setting = [value is not None and not isinstance(value, torch.Tensor) for value in inputs]
+    count = [*is_setting, True].index(True)
+    ctx.save_for_backward(*extra, *inputs[:count])
+    ctx.settings = inputs[count:]
 
 
 def refuse_backward(operator: str, public_name: str) -> None:

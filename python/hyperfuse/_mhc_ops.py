@@ -8,9 +8,7 @@ import torch
 from torch import Tensor
 from torch.library import register_autograd, register_fake
 
-from hyperfuse._library import ops, refuse_backward
-
-MaybeTensors = tuple[Tensor | None, ...]
+from hyperfuse._library import MaybeTensors, ops, refuse_backward, save_inputs
 
 
 def _coefficients(like: Tensor, *shape: int) -> Tensor:
@@ -61,18 +59,11 @@ def _pre_backward_shapes(*arguments: Any) -> MaybeTensors:
     return _gradient_shapes(x, (x, fn if wants_fn else None, *others), like_x=(0, 4))
 
 
-def _save_inputs(ctx: Any, inputs: tuple[Any, ...], *extra: Tensor) -> None:
-    """Tensors come before settings in every operator."""
-    count = sum(value is None or isinstance(value, Tensor) for value in inputs)
-    ctx.save_for_backward(*extra, *inputs[:count])
-    ctx.settings = inputs[count:]
-
-
 def _save_with_sums(ctx: Any, inputs: tuple[Any, ...], output: tuple[Any, ...]) -> None:
     ctx.mark_non_differentiable(output[-1])
     # An unused x_new then costs no tensor of zeros.
     ctx.set_materialize_grads(False)
-    _save_inputs(ctx, inputs, output[-1])
+    save_inputs(ctx, inputs, output[-1])
 
 
 def _for_all_inputs(ctx: Any, gradients: Any) -> MaybeTensors:
@@ -108,7 +99,7 @@ def _register(
     name: str,
     shapes: Callable[..., object],
     gradient_shapes: Callable[..., object],
-    setup_context: Callable[..., None] = lambda ctx, inputs, output: _save_inputs(ctx, inputs),
+    setup_context: Callable[..., None] = lambda ctx, inputs, output: save_inputs(ctx, inputs),
     backward: Callable[..., MaybeTensors] | None = None,
 ) -> None:
     """By default a backward takes the first result's gradient, then all that was saved."""

@@ -3,10 +3,11 @@
 import torch
 from torch import Tensor
 
-from hyperfuse import mhc
+from hyperfuse import hstu, mhc
+from hyperfuse._hstu_ops import AttentionArguments, attention_gradients
 from hyperfuse._library import call, ops
 
-__all__ = ["hc_post_bmm1", "hc_post_bmm1_backward", "hc_post_bmm1_forward", "hc_pre", "mhc_post"]
+__all__ = ["hc_post_bmm1", "hc_post_bmm1_backward", "hc_post_bmm1_forward", "hc_pre", "mhc_post", "triton_hstu_attention_bwd", "triton_hstu_attention_fwd"]
 
 
 def hc_pre(
@@ -45,6 +46,42 @@ def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tu
 def mhc_post(x: Tensor, h_post: Tensor) -> Tensor:
     """`mhc.broadcast`."""
     return mhc.broadcast(x, h_post)
+
+
+def triton_hstu_attention_fwd(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    max_seq_len: int,
+    alpha: float,
+    causal: bool,
+    mask: Tensor | None,
+    bias: Tensor | None = None,
+) -> Tensor:
+    """`hstu.attention`. `mask` applies only when `causal`, and `None` is fastest."""
+    mask = mask if causal else None
+    return hstu.attention(
+        q, k, v, seq_offsets, max_seq_len, alpha=alpha, causal=causal, bias=bias, mask=mask
+    )
+
+
+def triton_hstu_attention_bwd(
+    grad: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    max_seq_len: int,
+    alpha: float,
+    causal: bool,
+    bias: Tensor | None = None,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of `q`, `k` and `v`, without running the forward."""
+    arguments = AttentionArguments(
+        q, k, v, bias, seq_offsets, max_seq_len=max_seq_len, alpha=alpha, causal=causal
+    )
+    return attention_gradients(grad, arguments)[:3]
 
 
 def _check_ranks(h_out: Tensor, H_post: Tensor) -> None:

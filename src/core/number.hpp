@@ -57,6 +57,7 @@ class Float16 {
 };
 
 constexpr int size_of(DType dtype) {
+  if (dtype == DType::boolean) return 1;
   if (dtype == DType::bfloat16 || dtype == DType::float16) return 2;
   return dtype == DType::float32 || dtype == DType::int32 ? 4 : 8;
 }

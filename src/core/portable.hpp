@@ -24,6 +24,10 @@ inline constexpr bool kCudaBuilt = HYPERFUSE_CUDA;
 // What vector loads and the copy engine need of an address or a stride, in bytes.
 inline constexpr int kAlignment = 16;
 
+// std::min and std::max are not device functions.
+HF_HOST_DEVICE constexpr int smaller(int a, int b) { return a < b ? a : b; }
+HF_HOST_DEVICE constexpr int larger(int a, int b) { return a < b ? b : a; }
+
 template <class Int>
 HF_HOST_DEVICE constexpr Int ceil_div(Int value, decltype(+value) divisor) {
   return (value + divisor - 1) / divisor;

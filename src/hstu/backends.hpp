@@ -1,5 +1,5 @@
 // What each back end offers to the dispatch. Each function queues its work on the call, and has at
-// least one row and one head.
+// least one head, one row of q and one of k.
 #pragma once
 
 #include "core/call.hpp"
@@ -8,16 +8,25 @@
 namespace hyperfuse::hstu {
 
 namespace reference {
-void run(const Attention& problem, Call& call);
+void forward(const Attention& problem, Call& call);
+void backward(const Attention& problem, Call& call);
 }  // namespace reference
 
 namespace cuda {
-void run(const Attention& problem, Call& call);
+void forward(const Attention& problem, Call& call);
+// The gradients of q, k and v.
+void backward(const Attention& problem, Call& call);
+// Serves sm90 too.
+void bias_backward(const Attention& problem, Call& call);
 }  // namespace cuda
 
+// For 16-bit types.
 namespace sm90 {
-// For 16-bit types, and q, k and v whose rows are whole 16-byte units, aligned.
-void run(const Attention& problem, Call& call);
+void forward(const Attention& problem, Call& call);
+void backward(const Attention& problem, Call& call);
 }  // namespace sm90
+
+// A GPU's copy of [rows, heads, width], with each head's row padded to whole 16-byte units.
+HeadRows padded_copy(const Input& tensor, Call& call);
 
 }  // namespace hyperfuse::hstu

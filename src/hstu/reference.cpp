@@ -1,4 +1,5 @@
-// HSTU attention in plain loops and double precision.
+// HSTU attention in plain loops and double precision. Each result is summed on its own, so the
+// backward works a pair out more than once but needs no memory.
 #include <algorithm>
 #include <array>
 
@@ -10,50 +11,186 @@
 namespace hyperfuse::hstu::reference {
 namespace {
 
-template <class T>
-void attend(const Attention& problem, std::int64_t first_row, int length, int head, int query) {
-  std::array<double, kMaxHeadSize> q{};
-  std::array<double, kMaxHeadSize> sum{};
-  const T* stored_q = problem.q.at<T>(first_row + query, head);
-  for (int i = 0; i < problem.qk_size; ++i) q[i] = static_cast<double>(stored_q[i]);
+using Row = std::array<double, kMaxHeadSize>;
 
-  const Range keys = problem.visibility.visible_key_range({query, query + 1}, length);
-  for (int key = keys.begin; key < keys.end; ++key) {
-    if (!problem.visibility(query, key)) continue;
-    const T* k = problem.k.at<T>(first_row + key, head);
-    const T* v = problem.v.at<T>(first_row + key, head);
-    const double dot =
-        sum_of(problem.qk_size, [&](std::int64_t i) { return q[i] * static_cast<double>(k[i]); });
-    const double weight = math::silu(problem.alpha * dot);
-    for (int i = 0; i < problem.v_size; ++i) sum[i] += weight * static_cast<double>(v[i]);
-  }
-
-  T* out = problem.out_at<T>(first_row + query, head);
-  for (int i = 0; i < problem.v_size; ++i) out[i] = static_cast<T>(problem.scale * sum[i]);
+double value_at(const PairValues& values, int sequence, int head, int query, int key) {
+  const std::int64_t at = values.offset(sequence, head, query, key);
+  if (values.dtype == DType::boolean) return static_cast<const bool*>(values.data)[at] ? 1 : 0;
+  double value = 0;
+  with_host_type(values.dtype, [&]<class T>() {
+    value = static_cast<double>(static_cast<const T*>(values.data)[at]);
+  });
+  return value;
 }
 
-void forward(const Attention& problem) {
-  with_host_type(problem.dtype, [&]<class T>() {
-    const Integers& offsets = problem.seq_offsets;
-    const auto row_start = [&](std::int64_t row) { return problem.out_at<T>(row, 0); };
-    std::fill(row_start(0), row_start(offsets[0]), T{});
-    std::fill(row_start(offsets[problem.sequences]), row_start(problem.rows), T{});
+template <class Body>
+void for_each(const Spans& spans, Body body) {
+  for (int at = spans.next(0); at != kNowhere; at = spans.next(at + 1)) body(at);
+}
 
-    for (int sequence = 0; sequence < problem.sequences; ++sequence) {
-      const auto length = static_cast<int>(offsets[sequence + 1] - offsets[sequence]);
-      for (int head = 0; head < problem.heads; ++head) {
-        for (int query = 0; query < length; ++query) {
-          attend<T>(problem, offsets[sequence], length, head, query);
+// One head of one sequence.
+template <class T>
+class Head {
+ public:
+  Head(const Attention& problem, int index, int head) : problem_(problem), head_(head) {
+    problem.batch.read(index, sequence_);
+  }
+
+  void write_out() const {
+    for (int query = sequence_.first_query; query < sequence_.length; ++query) {
+      Row out{};
+      for_each(keys_of(query),
+               [&](int key) { add(out, pair(query, key).weight(), v(key), problem_.v_size); });
+      write(problem_.out, sequence_.query_shift + query, out, problem_.v_size);
+    }
+  }
+
+  void write_gradients() const {
+    const auto alpha = problem_.alpha.as<double>();
+    for (int query = sequence_.first_query; query < sequence_.length; ++query) {
+      Row grad_q{};
+      for_each(keys_of(query), [&](int key) {
+        add(grad_q, alpha * grad_score(pair(query, key), query, key), k(key), problem_.qk_size);
+      });
+      write(problem_.grad_q, sequence_.query_shift + query, grad_q, problem_.qk_size);
+    }
+    for (int key = 0; key < sequence_.length; ++key) {
+      Row grad_k{};
+      Row grad_v{};
+      for_each(queries_of(key), [&](int query) {
+        const Pair met = pair(query, key);
+        add(grad_k, alpha * grad_score(met, query, key), q(query), problem_.qk_size);
+        add(grad_v, met.weight(), grad_out(query), problem_.v_size);
+      });
+      write(problem_.grad_k, sequence_.key_shift + key, grad_k, problem_.qk_size);
+      write(problem_.grad_v, sequence_.key_shift + key, grad_v, problem_.v_size);
+    }
+  }
+
+  // Calls body(key, the gradient of its score) for each key that the query sees.
+  template <class Body>
+  void score_gradients(int query, Body body) const {
+    if (query < sequence_.first_query || query >= sequence_.length) return;
+    for_each(keys_of(query), [&](int key) { body(key, grad_score(pair(query, key), query, key)); });
+  }
+
+ private:
+  struct Pair {
+    double score;
+    double factor;  // scale times mask
+
+    double weight() const { return factor * score * math::sigmoid(score); }
+  };
+
+  Pair pair(int query, int key) const {
+    const auto entry = [&](const PairValues& values, double absent) {
+      return values ? value_at(values, sequence_.index, head_, query, key) : absent;
+    };
+    return {problem_.alpha.as<double>() * dot(q(query), k(key), problem_.qk_size) +
+                entry(problem_.bias, 0),
+            problem_.scale.at<double>(sequence_.query_shift + query) * entry(problem_.mask, 1)};
+  }
+
+  double grad_score(const Pair& met, int query, int key) const {
+    const double gate = math::sigmoid(met.score);
+    return met.factor * gate * (1 + met.score * (1 - gate)) *
+           dot(grad_out(query), v(key), problem_.v_size);
+  }
+
+  Spans keys_of(int query) const {
+    return problem_.visibility(sequence_).keys_seen_by({query, query + 1});
+  }
+
+  Spans queries_of(int key) const {
+    return problem_.visibility(sequence_)
+        .queries_that_see({key, key + 1})
+        .within({sequence_.first_query, sequence_.length});
+  }
+
+  const T* q(int query) const { return problem_.q.at<T>(sequence_.query_shift + query, head_); }
+  const T* k(int key) const { return problem_.k.at<T>(sequence_.key_shift + key, head_); }
+  const T* v(int key) const { return problem_.v.at<T>(sequence_.key_shift + key, head_); }
+  const T* grad_out(int query) const {
+    return problem_.grad_out.at<T>(sequence_.query_shift + query, head_);
+  }
+
+  static double dot(const T* a, const T* b, int width) {
+    return sum_of(width, [&](std::int64_t i) {
+      return static_cast<double>(a[i]) * static_cast<double>(b[i]);
+    });
+  }
+
+  static void add(Row& sum, double factor, const T* row, int width) {
+    for (int i = 0; i < width; ++i) sum[i] += factor * static_cast<double>(row[i]);
+  }
+
+  void write(Out result, int row, const Row& sum, int width) const {
+    T* target = problem_.row_of<T>(result, width, row, head_);
+    for (int i = 0; i < width; ++i) target[i] = static_cast<T>(sum[i]);
+  }
+
+  const Attention& problem_;
+  Sequence sequence_{};
+  int head_;
+};
+
+// `row` has room for one row of the bias.
+template <class T, class Bias>
+void write_grad_bias(const Attention& problem, double* row) {
+  const BiasGradient& grad = problem.grad_bias;
+  Bias* target = grad.values.as<Bias>();
+  for (int slice = 0; slice < grad.sequences * grad.heads; ++slice) {
+    for (int query = 0; query < grad.size; ++query) {
+      std::fill_n(row, grad.size, 0.0);
+      // A shared axis has size 1, so its loop takes every step; any other takes one.
+      for (int index = slice / grad.heads; index < problem.batch.sequences;
+           index += grad.sequences) {
+        for (int head = slice % grad.heads; head < problem.heads; head += grad.heads) {
+          Head<T>(problem, index, head).score_gradients(query, [&](int key, double gradient) {
+            row[key] += gradient;
+          });
         }
       }
+      target = std::transform(row, row + grad.size, target, [](double sum) { return Bias(sum); });
     }
+  }
+}
+
+template <class Body>
+void enqueue_for_heads(const Attention& problem, Call& call, Body body) {
+  call.enqueue([problem, body](void* /*stream*/) {
+    with_host_type(problem.dtype, [&]<class T>() {
+      for (int index = 0; index < problem.batch.sequences; ++index) {
+        for (int head = 0; head < problem.heads; ++head) body(Head<T>(problem, index, head));
+      }
+    });
   });
+}
+
+// Rows in no sequence stay so.
+void enqueue_zeros(const Attention& problem, Out result, std::int64_t rows, int width, Call& call) {
+  call.enqueue_zeros(result, rows * problem.heads * width, problem.dtype);
 }
 
 }  // namespace
 
-void run(const Attention& problem, Call& call) {
-  call.enqueue([problem](void* /*stream*/) { forward(problem); });
+void forward(const Attention& problem, Call& call) {
+  enqueue_zeros(problem, problem.out, problem.batch.query_rows, problem.v_size, call);
+  enqueue_for_heads(problem, call, [](const auto& head) { head.write_out(); });
+}
+
+void backward(const Attention& problem, Call& call) {
+  enqueue_zeros(problem, problem.grad_q, problem.batch.query_rows, problem.qk_size, call);
+  enqueue_zeros(problem, problem.grad_k, problem.batch.key_rows, problem.qk_size, call);
+  enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.v_size, call);
+  enqueue_for_heads(problem, call, [](const auto& head) { head.write_gradients(); });
+  if (!problem.grad_bias.values) return;
+  call.enqueue([problem, row = call.scratch<double>(problem.grad_bias.size)](void* /*stream*/) {
+    with_host_type(problem.dtype, [&]<class T>() {
+      with_host_type(problem.bias.dtype,
+                     [&]<class Bias>() { write_grad_bias<T, Bias>(problem, row); });
+    });
+  });
 }
 
 }  // namespace hyperfuse::hstu::reference

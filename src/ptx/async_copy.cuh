@@ -7,12 +7,16 @@
 
 namespace hyperfuse::ptx {
 
-// Unless `exists`, it writes zeros and does not read `source`.
-HF_DEVICE void copy_or_zero(bool exists, void* target, const void* source) {
+// Reads only the first `bytes` of `source`, from 0 to 16, and writes zeros for the rest.
+HF_DEVICE void copy_start(int bytes, void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                    static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
-               "l"(source), "r"(exists ? 16 : 0)
+               "l"(source), "r"(bytes)
                : "memory");
+}
+
+HF_DEVICE void copy_or_zero(bool exists, void* target, const void* source) {
+  copy_start(exists ? 16 : 0, target, source);
 }
 
 HF_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

@@ -21,6 +21,11 @@ HF_DEVICE void mma_bf16(float (&sum)[4], const std::uint32_t (&a)[4], std::uint3
   HF_MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
 }
 
+HF_DEVICE void mma_fp16(float (&sum)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
+                        std::uint32_t b1) {
+  HF_MMA("m16n8k16.row.col.f32.f16.f16.f32");
+}
+
 // The same with one tf32 value a register: a [16 x 8] b [8 x 8].
 HF_DEVICE void mma_tf32(float (&sum)[4], const std::uint32_t (&a)[4], std::uint32_t b0,
                         std::uint32_t b1) {

@@ -4,7 +4,7 @@
 #include <set>
 
 #include "core/gather.hpp"
-#include "hstu/schedule.hpp"
+#include "hstu/sweep/schedule.hpp"
 #include "mhc/slicing.hpp"
 
 namespace hyperfuse {
@@ -33,29 +33,6 @@ TEST(Schedule, EveryTileHasItsOwnPlaceAndTheListEndsOnAFirstTile) {
         ASSERT_EQ(*places.begin(), 0);
         ASSERT_EQ(*places.rbegin(), count * tiles - 1);
         ASSERT_EQ(hstu::tile_place(count - 1, 0, count, tiles, mingled), count * tiles - 1);
-      }
-    }
-  }
-}
-
-TEST(Visibility, RangesAndWholeTilesAgreeWithTheRule) {
-  constexpr int kLength = 13;
-  constexpr int kTile = 4;
-  for (const bool causal : {true, false}) {
-    const hstu::Visibility visible{causal};
-    for (int first_query = 0; first_query < kLength; ++first_query) {
-      const hstu::Range queries{first_query, first_query + kTile};
-      const hstu::Range range = visible.visible_key_range(queries, kLength);
-      ASSERT_LE(range.end, kLength);
-      for (int first_key = 0; first_key + kTile <= kLength; ++first_key) {
-        bool all = true;
-        for (int i = 0; i < kTile * kTile; ++i) {
-          const int key = first_key + i % kTile;
-          const bool seen = visible(first_query + i / kTile, key);
-          ASSERT_TRUE(!seen || (key >= range.begin && key < range.end));
-          all = all && seen;
-        }
-        ASSERT_EQ(visible.sees_all(queries, {first_key, first_key + kTile}), all);
       }
     }
   }

@@ -133,4 +133,5 @@ def transposed(tensor):
     return tensor.permute(axes).contiguous().permute(axes)
 
 
-each_layout = pytest.mark.parametrize("layout", [misaligned, spread, padded, transposed])
+LAYOUTS = [misaligned, spread, padded, transposed]
+each_layout = pytest.mark.parametrize("layout", LAYOUTS)

@@ -3,15 +3,21 @@
 import pytest
 import torch
 
-from helpers import BF16, FP16, assert_same_bits, each_dtype, each_layout
+from attention_helpers import AttentionCall, each_head_size, sample_call
+from helpers import BF16, FP16, assert_same_bits, each_dtype, each_layout, rows_of
 from hyperfuse import hstu
 from hyperfuse._samples import Sampler
 
 
-def attend(q, k, v, offsets, **settings):
-    return hstu.attention(
-        q, k, v, torch.as_tensor(offsets, device=q.device), 100, alpha=0.1, **settings
-    )
+def attend(q, k, v, offsets):
+    return hstu.attention(q, k, v, torch.as_tensor(offsets, device=q.device), 100, alpha=0.1)
+
+
+def train(q, k, v, offsets, **settings):
+    """The result and the gradients. `v` is also the result's gradient."""
+    offsets = torch.as_tensor(offsets, device=q.device)
+    arguments = {"seq_offsets": offsets, "max_seq_len": 100, "alpha": 0.1} | settings
+    return AttentionCall(v, q=q, k=k, v=v, **arguments).run()
 
 
 @each_dtype
@@ -20,58 +26,67 @@ def attend(q, k, v, offsets, **settings):
 def test_nan_stays_in_its_sequence_and_padding_is_zero(sampler, size, dtype, causal):
     q, k, v, _ = sampler.attention_inputs([400], 2, size, size, dtype)
     offsets = [5, 75, 140, 271]
-    clean = attend(q, k, v, offsets, causal=causal)
+    cleans = train(q, k, v, offsets, causal=causal)
     for tensor in (q, k, v):
         tensor[:5] = tensor[75:140] = tensor[271:] = torch.nan
-    torch.full_like(v, torch.nan)  # Freed at once, so the result is likely to get this memory.
-    out = attend(q, k, v, offsets, causal=causal)
-    for rows in (slice(5, 75), slice(140, 271)):
-        assert_same_bits(out[rows], clean[rows])
-    assert out[75:140].isnan().all()
-    assert (out[:5] == 0).all()
-    assert (out[271:] == 0).all()
+    # Freed at once, so the results are likely to get this memory.
+    [torch.full_like(v, torch.nan) for _ in cleans]
+    for result, clean in zip(train(q, k, v, offsets, causal=causal), cleans, strict=True):
+        for rows in (slice(5, 75), slice(140, 271)):
+            assert_same_bits(result[rows], clean[rows])
+        assert result[75:140].isnan().all()
+        assert (result[:5] == 0).all()
+        assert (result[271:] == 0).all()
 
 
 @pytest.mark.parametrize("offsets", [[0], [7], [3, 3, 3]], ids=str)
 def test_only_padding(sampler, offsets):
     q, k, v, _ = sampler.attention_inputs([7], 2, 32, 32, BF16)
-    assert_same_bits(attend(q, k, v, offsets), torch.zeros_like(v))
+    assert_same_bits(train(q, k, v, offsets), (torch.zeros_like(v),) * 4)
 
 
-def test_no_heads(sampler):
-    assert attend(*sampler.attention_inputs([7], 0, 32, 16, BF16)).shape == (7, 0, 16)
+@pytest.mark.parametrize(("lengths", "heads"), [([7], 0), ([], 2)], ids=str)
+def test_no_heads_or_no_sequences(sampler, lengths, heads):
+    q, k, v, offsets = sampler.attention_inputs(lengths, heads, 32, 16, BF16)
+    assert [t.shape for t in train(q, k, v, offsets)] == [t.shape for t in (v, q, k, v)]
 
 
 @each_dtype
 def test_a_sequence_does_not_depend_on_its_batch(sampler, dtype):
     q, k, v, offsets = sampler.attention_inputs([513, 150, 7], 2, 64, 64, dtype)
-    whole = hstu.attention(q, k, v, offsets, 513, scale=0.01)
+    whole = train(q, k, v, offsets, max_seq_len=513, scale=0.01)
     rows = slice(513, 663)
-    alone = hstu.attention(q[rows], k[rows], v[rows], offsets[1:3] - 513, 150, scale=0.01)
-    assert_same_bits(alone, whole[rows])
+    alone = train(q[rows], k[rows], v[rows], [0, 150], max_seq_len=150, scale=0.01)
+    assert_same_bits(alone, rows_of(whole, rows))
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("size", [32, 64, 128, 256])
-def test_the_same_bits_on_every_run(gpu, size):
-    inputs = Sampler(gpu).attention_inputs([(97 * i) % 700 for i in range(60)], 4, size, size, BF16)
-    first = attend(*inputs)
+@each_head_size
+@pytest.mark.parametrize("pairs", [{}, {"bias": (1, 1, BF16)}], ids=["plain", "shared bias"])
+def test_the_same_bits_on_every_run(gpu, size, pairs):
+    lengths = [(97 * i) % 700 for i in range(60)]
+    call = sample_call(Sampler(gpu), lengths, 4, (size, size), BF16, **pairs)
+    first = call.run()
     for _ in range(20):
-        assert_same_bits(attend(*inputs), first)
+        assert_same_bits(call.run(), first)
 
 
 @each_layout
 @pytest.mark.parametrize("index_dtype", [torch.int32, torch.int64], ids=str)
 def test_any_layout(sampler, layout, index_dtype):
-    *rows, offsets = sampler.attention_inputs([130, 20], 3, 64, 32, FP16)
-    assert_same_bits(attend(*map(layout, [*rows, offsets.to(index_dtype)])), attend(*rows, offsets))
+    call = sample_call(
+        sampler, [130, 20], 3, (64, 32), FP16, queries=[100, 3], spare=2, targets=[5, 1],
+        bias=(2, 3, FP16), mask=(2, 3, torch.bool), scale="rows",
+    )  # fmt: skip
+    moved = call.map(lambda t: layout(t.to(index_dtype) if t.dtype == torch.int64 else t))
+    assert_same_bits(moved.run(), call.run())
 
 
 def test_heads_that_share_keys_or_lie_apart(sampler):
     q, k, v, offsets = sampler.attention_inputs([130, 20], 3, 64, 64, BF16)
     k = k[:, :1].expand(k.shape)
     v = v.transpose(0, 1).contiguous().transpose(0, 1)
-    assert_same_bits(attend(q, k, v, offsets), attend(q, k.contiguous(), v.contiguous(), offsets))
+    assert_same_bits(train(q, k, v, offsets), train(q, k.contiguous(), v.contiguous(), offsets))
 
 
 def split_projection(sampler, rows):
@@ -82,16 +97,26 @@ def split_projection(sampler, rows):
 def test_views_of_one_projection(sampler):
     parts = split_projection(sampler, 300)
     copies = [part.contiguous() for part in parts]
-    assert_same_bits(attend(*parts, [0, 170, 300]), attend(*copies, [0, 170, 300]))
+    assert_same_bits(train(*parts, [0, 170, 300]), train(*copies, [0, 170, 300]))
+
+
+@each_dtype
+def test_what_lies_between_aligned_rows_is_not_read(sampler, dtype):
+    *rows, offsets = sampler.attention_inputs([130, 20], 3, 32, 32, dtype)
+    copies = [tensor[..., :25].contiguous() for tensor in rows]
+    for tensor in rows:
+        tensor[..., 25:] = torch.nan
+    views = [tensor[..., :25] for tensor in rows]
+    assert_same_bits(train(*views, offsets), train(*copies, offsets))
 
 
 @pytest.mark.large
-def test_views_of_one_projection_are_not_copied(gpu):
-    q, k, v = split_projection(Sampler(gpu), 4096)
+def test_views_are_not_copied_and_only_the_results_take_memory(gpu):
+    q, k, v = split_projection(Sampler(gpu), 16384)
     before = torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    out = attend(q, k, v, [0, 4096])
-    assert torch.cuda.max_memory_allocated() - before < 1.1 * out.nbytes
+    results = train(q, k, v, [0, 16384])
+    assert torch.cuda.max_memory_allocated() - before < 1.02 * sum(t.nbytes for t in results)
 
 
 @pytest.mark.large
@@ -104,37 +129,63 @@ def test_rows_beside_unmapped_memory(gpu, size, at_end):
     island = [q.new_empty(2**25) for _ in range(3)][1]
     torch.cuda.empty_cache()  # Unmaps its neighbours.
     placed = (island[-q.numel() :] if at_end else island[: q.numel()]).view_as(q).copy_(q)
-    assert_same_bits(attend(placed, placed, v, offsets), attend(q, q, v, offsets))
+    assert_same_bits(train(placed, placed, v, offsets), train(q, q, v, offsets))
 
 
-BAD_OFFSETS = [
-    [0, 200, 100, 300],
-    [0, 301],
-    [-1, 300],
-    [0, 2**40],
-    [2**62, -(2**62)],
-    [0, 300] * 40,
+# For two slots of 150 rows, with 10 queries each: the argument, its values and part of the message.
+BAD_VALUES = [
+    ("seq_offsets", [0, 200, 100], "300 rows of k, got 100 at index 2, after 200"),
+    ("seq_offsets", [0, 150, 301], "got 301 at index 2"),
+    ("seq_offsets", [-1, 150, 300], "got -1 at index 0"),
+    ("seq_offsets", [0, 2**40, 2**41], "got 1099511627776 at index 1"),
+    ("seq_offsets", [2**62, -(2**62), 0], "at index 0"),
+    ("q_offsets", [0, 10, 21], "20 rows of q, got 21 at index 2"),
+    ("q_offsets", [10, 0, 20], "got 0 at index 1, after 10"),
+    ("q_offsets", [0, 5, 20], "queries as the 12 items, got 15 in sequence 1"),
+    ("seq_lengths", [151, 12], "150 rows of its slot, got 151 at index 0"),
+    ("seq_lengths", [140, -(2**32) + 12], "got -4294967284 at index 1"),
+    ("num_targets", [3, 13], "12 items of its sequence, got 13 at index 1"),
+    ("num_targets", [-1, 0], "got -1 at index 0"),
+    ("num_targets", [2**32, 0], "got 4294967296 at index 0"),
+    ("seq_lengths", [141, 12], "max_seq_len: .* 141 items in sequence 0, got 140"),
 ]
 
 
-@pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=lambda offsets: str(offsets[:4]))
-def test_bad_offsets_raise_when_checked(sampler, offsets, monkeypatch):
+
+def good_and_bad(sampler, argument, values):
+    good = sample_call(
+        sampler, [140, 12], 2, (64, 64), BF16, queries=[10, 10], spare=[10, 138], targets=[3, 0],
+        bias=(2, 1, BF16),
+    )  # fmt: skip
+    return good, good.replaced(**{argument: torch.tensor(values, device=sampler.device)})
+
+
+@pytest.mark.parametrize(("argument", "values", "message"), BAD_VALUES)
+def test_bad_values_raise_when_checked(sampler, argument, values, message, monkeypatch):
     if sampler.device.type == "cuda":
         monkeypatch.setenv("HYPERFUSE_CHECK", "1")
-    q, k, v, good = sampler.attention_inputs([300], 2, 64, 64, BF16)
-    with pytest.raises(
-        ValueError, match=r"seq_offsets: expected .* 300 rows .* got -?\d+ at index"
-    ):
-        attend(q, k, v, offsets)
-    assert attend(q, k, v, good).isfinite().all()
+    good, bad = good_and_bad(sampler, argument, values)
+    pattern = message if message.startswith("max_seq_len") else f"{argument}: expected .*{message}"
+    with pytest.raises(ValueError, match=pattern):
+        bad.run()
+    good.assert_accurate()
 
 
-@pytest.mark.parametrize("offsets", BAD_OFFSETS, ids=lambda offsets: str(offsets[:4]))
-def test_unchecked_bad_offsets_do_no_harm(gpu, offsets):
-    q, k, v, good = Sampler(gpu).attention_inputs([300], 2, 64, 64, BF16)
-    before = attend(q, k, v, good)
-    attend(q, k, v, offsets)
-    assert_same_bits(attend(q, k, v, good), before)
+@pytest.mark.parametrize(("argument", "values"), [row[:2] for row in BAD_VALUES])
+def test_unchecked_bad_values_do_no_harm(gpu, argument, values):
+    good, bad = good_and_bad(Sampler(gpu), argument, values)
+    before = good.run()
+    bad.run()
+    assert_same_bits(good.run(), before)
+
+
+@pytest.mark.parametrize("q_offsets", [None, list(range(80))], ids=["whole", "cached"])
+def test_unchecked_sequences_that_overlap_do_no_harm(gpu, q_offsets):
+    """Each is valid alone, and together they are more work than the schedule has room for."""
+    q, k, v, good = Sampler(gpu).attention_inputs([3000], 2, 64, 64, BF16)
+    before = train(q, k, v, good)
+    train(q, k, v, [0, 3000] * 40, q_offsets=q_offsets and torch.tensor(q_offsets, device=gpu))
+    assert_same_bits(train(q, k, v, good), before)
 
 
 @pytest.mark.large
@@ -144,7 +195,7 @@ def test_past_32_bit_offsets(gpu):
     offsets = [*range(0, rows, 64), rows]
     last = q[offsets[-2] :]
     assert_same_bits(
-        attend(q, q, q, offsets)[offsets[-2] :], attend(last, last, last, [0, len(last)])
+        rows_of(train(q, q, q, offsets), slice(offsets[-2], None)), train(last, last, last, [0, len(last)])
     )
 
 

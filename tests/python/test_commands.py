@@ -9,8 +9,9 @@ import pytest
 import torch
 
 from hyperfuse import mhc
-from hyperfuse._bench import cases
+from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias
 from hyperfuse._bench.measure import measure_case
+from hyperfuse._bench.mhc_cases import Mhc
 from hyperfuse._bench.peers import Contender
 from hyperfuse._bench.run import run_bench
 
@@ -66,7 +67,7 @@ def test_bench_refuses_a_pattern_that_matches_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-class Troubled(cases.Mhc):
+class Troubled(Mhc):
     def contenders(self):
         return {
             "right": lambda: Contender(mhc.post),
@@ -86,3 +87,17 @@ def test_only_right_results_are_timed(monkeypatch):
     assert [other.microseconds for other in others] == [None] * 5
     kinds = [other.status.partition(" (")[0] for other in others]
     assert kinds == ["wrong", "wrong", "not installed", "failed", "crashed"]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        *(Attention(8, 40, tokens=90, way=way) for way in ("backward", "both")),
+        Attention(8, 40, tokens=90, window=5),
+        DenseBias(8, 40, tokens=90, way="backward"),
+        Cached(8, histories=3, length=40),
+    ],
+    ids=lambda case: case.name,
+)
+def test_attention_cases_agree_with_their_truth(case):
+    assert {each.status for each in measure_case(case, CPU, ["hyperfuse", "eager"])} == {"ok"}

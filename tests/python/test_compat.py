@@ -1,10 +1,12 @@
 """The Ascend operators' names."""
 
+from functools import partial
+
 import pytest
 from torch.testing import assert_close
 
 from helpers import BF16, FP32, assert_same_bits, gradients
-from hyperfuse import _plain, compat, mhc
+from hyperfuse import _plain, compat, hstu, mhc
 from hyperfuse._samples import in_float64
 
 
@@ -38,3 +40,20 @@ def test_hc_post_bmm1_backward_never_rounds(sampler):
 def test_mhc_post(sampler):
     inputs = sampler.mhc_inputs("broadcast", 6, 3, 32, BF16)
     assert_same_bits(compat.mhc_post(*inputs), mhc.broadcast(*inputs))
+
+
+@pytest.mark.parametrize("causal", [True, False])
+def test_triton_hstu_attention(sampler, causal):
+    *rows, offsets = sampler.attention_inputs([70, 9], 2, 32, 16, BF16)
+    bias, mask = sampler.normal(2, 2, 2, 70, 70, dtype=BF16)
+    attend = partial(
+        hstu.attention, seq_offsets=offsets, max_seq_len=70, alpha=0.2, causal=causal, bias=bias
+    )
+    out = compat.triton_hstu_attention_fwd(*rows, offsets, 70, 0.2, causal, mask, bias)
+    assert_same_bits(out, attend(*rows, mask=mask if causal else None))
+    assert_same_bits(
+        compat.triton_hstu_attention_bwd(out, *rows, offsets, 70, 0.2, causal, bias),
+        gradients(attend, rows, [out]),
+    )
+    with pytest.raises(ValueError, match=r"grad_out: expected .*\[79, 2, 16\], got \[79, 2, 32\]"):
+        compat.triton_hstu_attention_bwd(rows[0], *rows, offsets, 70, 0.2, causal)

@@ -12,10 +12,14 @@ from hyperfuse._samples import Sampler, tensor_names
 
 
 def good_call(name, sampler):
-    if name == "attention":
+    if name in ("attention", "cached"):
         inputs = sampler.attention_inputs([4, 6], 2, 16, 8, BF16)
-        arguments = dict(zip(["q", "k", "v", "seq_offsets"], inputs, strict=True))
-        return hstu.attention, arguments | {"max_seq_len": 6}
+        arguments = dict(zip(["q", "k", "v", "seq_offsets"], inputs, strict=True), max_seq_len=6)
+        if name == "cached":
+            return hstu.attention, arguments | {"q_offsets": inputs[3]}
+        counts = dict.fromkeys(("num_targets", "seq_lengths"), inputs[3].diff())
+        pairs = dict.fromkeys(("bias", "mask"), sampler.normal(2, 2, 6, 6))
+        return hstu.attention, arguments | counts | pairs | {"scale": sampler.normal(10)}
     inputs = sampler.mhc_inputs(name, 5, 4, 16, BF16)
     return getattr(mhc, name), dict(zip(tensor_names(name), inputs, strict=True))
 
@@ -31,7 +35,8 @@ WRONG = [
     ("pre", "x", sized(5, 0, 16), "n from 1 to 8", "[5, 0, 16]"),
     ("pre", "x", sized(5, 4, 0), "d at least 1", "[5, 4, 0]"),
     ("pre", "x", torch.Tensor.int, "bfloat16, float16", "int32"),
-    ("pre", "x", torch.Tensor.bool, "bfloat16, float16", "Bool"),
+    ("pre", "x", torch.Tensor.bool, "bfloat16, float16", "bool"),
+    ("pre", "x", torch.Tensor.byte, "bfloat16, float16", "Byte"),
     ("pre", "fn", torch.Tensor.t, "[24, 64]", "[64, 24]"),
     ("pre", "fn", torch.Tensor.double, "float32", "float64"),
     ("pre", "scale", sized(), "[3]", "[]"),
@@ -75,10 +80,26 @@ WRONG = [
     ("attention", "seq_offsets", sized(0), "[B + 1]", "[0]"),
     ("attention", "seq_offsets", sized(1, 3), "[B + 1]", "[1, 3]"),
     ("attention", "seq_offsets", torch.Tensor.float, "int32 or int64", "float32"),
-    ("attention", "max_seq_len", 0, "at least 1", "0"),
+    ("cached", "max_seq_len", 0, "at least 1", "0"),
     ("attention", "alpha", float("inf"), "finite", "inf"),
     ("attention", "scale", float("nan"), "finite", "nan"),
-    ("attention", "scale", torch.ones(1), "a float", "a tensor"),
+    ("attention", "scale", sized(9), "[10]", "[9]"),
+    ("attention", "scale", torch.Tensor.half, "float32", "float16"),
+    ("attention", "num_targets", sized(3), "[B] = [2]", "[3]"),
+    ("attention", "num_targets", torch.Tensor.float, "int32 or int64", "float32"),
+    ("attention", "seq_lengths", sized(2, 1), "[B] = [2]", "[2, 1]"),
+    ("attention", "max_attn_len", -1, "at least 0", "-1"),
+    ("attention", "min_full_attn_seq_len", -2, "at least 0", "-2"),
+    ("attention", "contextual_seq_len", -3, "at least 0", "-3"),
+    ("attention", "bias", sized(6, 6), "[2, 2, 6, 6]", "[6, 6]"),
+    ("attention", "bias", sized(3, 2, 6, 6), "[2, 2, 6, 6]", "[3, 2, 6, 6]"),
+    ("attention", "bias", torch.Tensor.bool, "float32", "bool"),
+    ("attention", "mask", sized(2, 2, 1, 6), "[2, 2, 6, 6]", "[2, 2, 1, 6]"),
+    ("attention", "mask", torch.Tensor.int, "bool", "int32"),
+    ("cached", "q_offsets", sized(2), "[B + 1] = [3]", "[2]"),
+    ("cached", "k", sized(12, 1, 16), "[12, 2, 16]", "[12, 1, 16]"),
+    ("cached", "k", sized(2**30, 2, 16), "at most 2^30", "[1073741824, 2, 16]"),
+    ("cached", "v", sized(9, 2, 8), "[10, 2, 8]", "[9, 2, 8]"),
 ]
 
 
@@ -93,7 +114,8 @@ def test_wrong_argument(sampler, name, argument, wrong, expected, got):
 
 @pytest.mark.parametrize(
     ("name", "argument"),
-    [("pre", "base"), ("post_pre", "h"), ("broadcast", "weights"), ("attention", "seq_offsets")],
+    [("pre", "base"), ("post_pre", "h"), ("broadcast", "weights"), ("cached", "q_offsets"),
+ *(("attention", name) for name in ("seq_offsets", "num_targets", "scale", "bias", "mask"))],
 )
 def test_wrong_device(gpu, name, argument):
     operator, arguments = good_call(name, Sampler(gpu))

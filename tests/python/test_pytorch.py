@@ -65,10 +65,6 @@ def test_opcheck(sampler):
         (ops.mhc_distribute, (h, post)),
         (ops.mhc_broadcast, (x, scale)),
         (ops.mhc_sinkhorn, (comb, 20, 1e-6)),
-        (
-            ops.hstu_attention,
-            (*sampler.attention_inputs([3, 9], 2, 32, 16, BF16), 9, 0.5, None, True),
-        ),
     ]
     for operator, arguments in calls:
         assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
@@ -118,13 +114,6 @@ def test_the_same_bits_in_every_autograd_mode(sampler):
             assert_same_bits(block(*inputs), training.detach())
     checkpointed = torch.utils.checkpoint.checkpoint(block, *inputs, use_reentrant=False)
     assert_same_bits(checkpointed, training)
-
-
-def test_a_missing_backward_is_an_error(sampler):
-    inputs = block_inputs(sampler, 5)
-    inputs[1].requires_grad_()
-    with pytest.raises(NotImplementedError, match="has no backward"):
-        block(*inputs).sum().backward()
 
 
 def test_a_second_derivative_is_an_error(sampler):

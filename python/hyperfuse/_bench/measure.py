@@ -12,7 +12,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperfuse._bench.cases import Case
+from hyperfuse._bench.case import Case
 from hyperfuse._bench.peers import GPU_ONLY, ISOLATED, Results
 from hyperfuse._bench.timing import Timer, median_times
 from hyperfuse._samples import Sampler, as_tuple
@@ -97,7 +97,9 @@ def _check(
         measurement.status = f"wrong (error {error:.1e})"
         return None
     measurement.error = error
-    return Timer(calls[:1], torch.device("cpu")) if case.times_the_host else Timer(calls, device)
+    if case.times_the_host:
+        return Timer(calls[:1], torch.device("cpu"))
+    return Timer(calls, device, graph=case.is_captured)
 
 
 def _measure_in_child(case: Case, device: torch.device, name: str) -> Measurement:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from hyperfuse._samples import tensor_names
+from hyperfuse._samples import as_tuple, tensor_names
 
 Results = Tensor | tuple[Tensor, ...]
 
@@ -26,6 +26,21 @@ class Contender:
     prepare: Callable[..., tuple[Tensor, ...]] = lambda *inputs: inputs
     # Its formula, if that is not the case's.
     exact: Callable[..., Results] | None = None
+
+
+def backward_alone(forward: Callable[..., Results]) -> Contender:
+    """From the inputs and then the result's gradient, to the floating-point inputs' gradients."""
+
+    def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+        arguments = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs[:-1]]
+        leaves = [tensor for tensor in arguments if tensor.requires_grad]
+        return *as_tuple(forward(*arguments)), inputs[-1], *leaves
+
+    return Contender(_gradients, prepare)
+
+
+def _gradients(out: Tensor, grad: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]:
+    return torch.autograd.grad(out, leaves, grad, retain_graph=True)
 
 
 def compiled(function: Callable[..., Results]) -> Callable[..., Results]:
@@ -70,47 +85,70 @@ def _milliseconds(call: Callable[[], object]) -> float:
     return float(import_module("triton.testing").do_bench(call))
 
 
-def cudnn_attention(length: int) -> Contender:
+def cudnn_attention(length: int, *, backward: bool) -> Contender:
     """Softmax attention of the same shape: another formula, but the same products."""
     attend = partial(scaled_dot_product_attention, is_causal=True)
 
-    def batched(rows: Tensor) -> Tensor:
-        return torch.unflatten(rows, 0, (-1, length)).transpose(1, 2)
+    def batched(inputs: tuple[Tensor, ...]) -> list[Tensor]:
+        rows = (tensor for tensor in inputs if tensor.is_floating_point())
+        return [torch.unflatten(tensor, 0, (-1, length)).transpose(1, 2) for tensor in rows]
 
-    def run(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
             return attend(q, k, v)
 
+    def either_way(function: Callable[..., Results]) -> Contender:
+        return backward_alone(function) if backward else Contender(function)
+
+    cudnn, plain = either_way(forward), either_way(attend)
+
     def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
-        views = tuple(map(batched, inputs[:3]))
-        layouts = (views, tuple(view.contiguous() for view in views))
-        return min(layouts, key=lambda layout: _milliseconds(partial(run, *layout)))
+        views = batched(inputs)
+        layouts = (cudnn.prepare(*views), cudnn.prepare(*(view.contiguous() for view in views)))
+        return min(layouts, key=lambda layout: _milliseconds(partial(cudnn.run, *layout)))
 
-    def exact(*inputs: Tensor) -> Tensor:
-        return torch.stack(list(map(attend, *map(batched, inputs[:3]))))
+    def exact(*inputs: Tensor) -> Results:
+        sequences = zip(*batched(inputs), strict=True)
+        results = [as_tuple(plain.run(*plain.prepare(*sequence))) for sequence in sequences]
+        return tuple(map(torch.stack, zip(*results, strict=True)))
 
-    return Contender(run, prepare, exact)
+    return Contender(cudnn.run, prepare, exact)
 
 
-def meta_attention(max_seq_len: int, alpha: float) -> Contender:
+def meta_attention(max_seq_len: int, alpha: float, *, backward: bool) -> Contender:
     """Meta's Triton kernel, with whichever of its two switches make it fastest on these inputs."""
     meta = import_module("generative_recommenders.ops.triton.triton_hstu_attention")
+    tuner = meta._hstu_attn_bwd if backward else meta._hstu_attn_fwd
     switches: dict[str, bool] = {}
 
-    def run(*inputs: Tensor, **trial: bool) -> Tensor:
-        out: Tensor = meta.triton_hstu_mha(max_seq_len, alpha, *inputs, **(trial or switches))
+    def forward(*inputs: Tensor, sort: bool, tma: bool) -> Results:
+        out: Tensor = meta.triton_hstu_mha(
+            max_seq_len, alpha, *inputs, sort_by_length=sort, enable_tma=tma
+        )
         return out
 
+    def gradients(*inputs: Tensor, sort: bool, tma: bool) -> Results:
+        *rows, offsets, grad, order = inputs
+        results = tuple(map(torch.empty_like, rows))
+        settings = (None, max_seq_len, alpha, 0, 0, order if sort else None, tma, 0)
+        meta.triton_hstu_attention_bwd(grad, *rows, *results, offsets, *settings)
+        return results
+
+    def run(*inputs: Tensor, **trial: bool) -> Results:
+        return (gradients if backward else forward)(*inputs, **(trial or switches))
+
     def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+        if backward:  # Its forward keeps this.
+            inputs += (inputs[3].diff().argsort(descending=True),)
         if switches:
             return inputs
         trials = []
         for tma in (False, True):
-            tuning = meta._hstu_attn_fwd.cache = {}  # It is not keyed by the switches.
+            tuning = tuner.cache = {}  # It is not keyed by the switches.
             for sort in (True, False):
-                trial = {"sort_by_length": sort, "enable_tma": tma}
+                trial = {"sort": sort, "tma": tma}
                 trials.append((_milliseconds(partial(run, *inputs, **trial)), trial, tuning))
-        _, best, meta._hstu_attn_fwd.cache = min(trials, key=lambda entry: entry[0])
+        _, best, tuner.cache = min(trials, key=lambda entry: entry[0])
         switches.update(best)
         return inputs
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 import hyperfuse
-from hyperfuse._bench.cases import Case
+from hyperfuse._bench.case import Case
 from hyperfuse._bench.measure import Measurement
 from hyperfuse._info import device_name
 from hyperfuse._library import active_backend
@@ -67,12 +67,12 @@ def table(record: Record) -> str:
     lines = [
         f"{record['device']}, back end {record['backend']}, torch {record['versions']['torch']}, "
         f"copy rate {record['copy_bytes_per_second'] / 1e9:.0f} GB/s",
-        f"{'case':<38}{'contender':<11}{'time, us':>10}{'rate':>16}{'/ ours':>9}{'error':>9}",
+        f"{'case':<52}{'contender':<11}{'time, us':>10}{'rate':>16}{'/ ours':>9}{'error':>9}",
     ]
     for case in record["cases"]:
         ours = case["measurements"][0]["microseconds"]
         for index, row in enumerate(case["measurements"]):
-            line = f"{'' if index else case['name']:<38}{row['contender']:<11}"
+            line = f"{'' if index else case['name']:<52}{row['contender']:<11}"
             if (time := row["microseconds"]) is None:
                 lines.append(line + row["status"])
                 continue

@@ -10,7 +10,8 @@ from pathlib import Path
 import torch
 
 from hyperfuse._bench import report
-from hyperfuse._bench.cases import Case, suite
+from hyperfuse._bench.case import Case
+from hyperfuse._bench.cases import suite
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.timing import copy_rate
 from hyperfuse._library import default_device

@@ -1,4 +1,4 @@
-// Tiles of q, k, v and out in shared memory, and each head size's tile shapes.
+// Tiles of rows in shared memory, as the copy engine writes them and wgmma reads them.
 #pragma once
 
 #include <cstddef>
@@ -9,25 +9,6 @@
 #include "ptx/wgmma.cuh"
 
 namespace hyperfuse::hstu::sm90 {
-
-inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kWarpRows = 16;
-inline constexpr int kProductDepth = 16;  // The values that one wgmma sums over.
-
-struct TileShape {
-  int keys;
-  int key_value_slots;
-  int query_slots;
-  int out_columns;  // Staged for the copy engine at a time.
-  bool queries_in_registers;
-};
-
-constexpr TileShape tile_shape(int head_size) {
-  if (head_size <= 64) return {128, 8, 2, head_size, true};
-  if (head_size == 128) return {128, 5, 1, 128, true};
-  return {64, 4, 1, 128, false};
-}
 
 // 16-bit values in *panels* of at most 64 columns, each swizzled as the copy engine writes it.
 template <int kRows, int kColumns>
@@ -53,17 +34,7 @@ struct alignas(1024) Tile {
     }
   }
 
-  HF_DEVICE void store(const CUtensorMap& map, int row, int rows_left, int head, int column) const {
-    HF_UNROLL
-    for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::store_tile(map,
-                      gpu::jagged_tile(kRows, row, rows_left, head, column + panel * kPanelColumns),
-                      panels[panel]);
-    }
-    ptx::commit_stores();
-  }
-
-  // This lane's address for load_matrices or store_matrices on the 16 x 16 block there.
+  // This lane's address for load_matrices on the 16 x 16 block there.
   HF_DEVICE std::uint32_t block_address(int first_row, int first_column) const {
     const int lane = gpu::lane_index();
     const int row = first_row + lane % 16;

@@ -1,15 +1,9 @@
-"""The formulas in plain PyTorch operators.
+"""mHC, computed in fp32 or wider."""
 
-On float64 inputs they are the truth that tests and benchmarks compare with. On other inputs they
-are what a model without this library runs: mHC in fp32, attention in the inputs' type.
-"""
-
-from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
 
 def _widened(tensor: Tensor) -> Tensor:
@@ -94,46 +88,3 @@ def post_pre_shifted(*inputs: Tensor, **settings: Any) -> tuple[Tensor, ...]:
 
 def broadcast(x: Tensor, weights: Tensor) -> Tensor:
     return (_widened(x).unsqueeze(1) * weights.reshape(-1, 1, 1)).flatten(0, 1).to(x.dtype)
-
-
-def dense_attention(
-    q: Tensor, k: Tensor, v: Tensor, *, alpha: float, scale: float, causal: bool
-) -> Tensor:
-    """Over `[..., L, H, D]`."""
-    q, k, v = (tensor.transpose(-2, -3) for tensor in (q, k, v))
-    weights = silu(q @ k.mT * alpha) * scale
-    return ((weights.tril() if causal else weights) @ v).transpose(-2, -3)
-
-
-def attention(
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    seq_offsets: Tensor,
-    max_seq_len: int,
-    *,
-    alpha: float = 1.0,
-    scale: float | None = None,
-    causal: bool = True,
-) -> Tensor:
-    """A sequence at a time."""
-    scale = 1 / max_seq_len if scale is None else scale
-    out = v.new_zeros(v.shape)
-    for begin, end in pairwise(seq_offsets.tolist()):
-        rows = slice(begin, end)
-        out[rows] = dense_attention(
-            q[rows], k[rows], v[rows], alpha=alpha, scale=scale, causal=causal
-        )
-    return out
-
-
-def padded_attention(
-    q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, max_seq_len: int, *, alpha: float
-) -> Tensor:
-    """Causal, with every sequence padded to `max_seq_len`. The sequences must fill the rows."""
-    rows = torch.arange(len(q), device=q.device)
-    sequence = torch.searchsorted(seq_offsets, rows, right=True) - 1
-    place = (sequence, rows - seq_offsets[sequence])
-    batch = (len(seq_offsets) - 1, max_seq_len)
-    q, k, v = (rows.new_zeros(batch + rows.shape[1:]).index_put_(place, rows) for rows in (q, k, v))
-    return dense_attention(q, k, v, alpha=alpha, scale=1 / max_seq_len, causal=True)[place]

@@ -1,0 +1,211 @@
+"""HSTU attention's cases. All are causal."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from hyperfuse import _plain, hstu
+from hyperfuse._bench import peers
+from hyperfuse._bench.case import Case
+from hyperfuse._bench.peers import Contender, Results
+from hyperfuse._samples import Sampler
+
+_HEADS = 4
+# A name's ending, and the work beside the forward's.
+_WAYS = {"forward": ("", 1.0), "backward": ("_backward", 2.5), "both": ("+backward", 3.5)}
+
+
+@dataclass(frozen=True)
+class Attention(Case):
+    """The lengths are all `longest` if `equal`, and otherwise uniform from 1 to it.
+
+    The inputs are `q, k, v`, any weights, `seq_offsets`, and for a backward the result's gradient.
+    """
+
+    head_size: int
+    longest: int = 4096
+    equal: bool = False
+    tokens: int = 131072
+    way: str = "forward"
+    window: int = 0
+    heads: int = _HEADS
+    dtype: torch.dtype = torch.bfloat16
+
+    @property
+    def name(self) -> str:
+        return (
+            f"hstu.attention{_WAYS[self.way][0]}{self._options}"
+            f"/d{self.head_size}/{self._lengths_name}/t{sum(self.lengths)}"
+        )
+
+    @property
+    def lengths(self) -> list[int]:
+        draw = random.Random(0)
+        lengths: list[int] = []
+        while (left := self.tokens - sum(lengths)) > 0:
+            lengths.append(min(left, self.longest if self.equal else draw.randint(1, self.longest)))
+        return lengths
+
+    @property
+    def alpha(self) -> float:
+        return float(self.head_size**-0.5)
+
+    @property
+    def flops(self) -> int:
+        hidden = (max(length - self.window, 0) for length in self.lengths if self.window)
+        pairs = sum(length**2 for length in self.lengths) - sum(side**2 for side in hidden)
+        return round(pairs * self.heads * 2 * self.head_size * _WAYS[self.way][1])
+
+    @property
+    def is_captured(self) -> bool:
+        # A backward runs on its forward's stream, which would be outside the capture.
+        return self.way != "backward"
+
+    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        size = self.head_size
+        q, k, v, offsets = sampler.attention_inputs(self.lengths, self.heads, size, size, self.dtype)
+        grads = [] if self.way == "forward" else [sampler.normal(*v.shape, dtype=self.dtype)]
+        return q, k, v, *self._weights(sampler), offsets, *grads
+
+    def exact(self, *inputs: Tensor) -> Results:
+        """A head of a sequence at a time, since each takes memory in the square of its length."""
+        if self.way == "forward":
+            return self._forward(_plain, *inputs)
+        q, k, v, *weights, offsets, grad = inputs
+        sums = [torch.zeros_like(tensor) for tensor in (q, k, v, *weights)]
+        plain = self._either_way(partial(self._forward, _plain))
+        for begin, end in pairwise(offsets.tolist()):
+            step = 1 if end - begin > 1024 else self.heads
+            for head in range(0, self.heads, step):
+                place = (slice(begin, end), slice(head, head + step))
+                alone = offsets.new_tensor([0, end - begin])
+                part = plain.prepare(q[place], k[place], v[place], *weights, alone, grad[place])
+                for index, gradient in enumerate(plain.run(*part)):
+                    sums[index][place if index < 3 else ...] += gradient
+        return tuple(sums)
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        found = {"hyperfuse": partial(self._either_way, partial(self._forward, hstu))}
+        return {**found, **self._peers()}
+
+    @property
+    def _options(self) -> str:
+        return f"+window{self.window}" * (self.window > 0) + "+fp32" * (self.dtype == torch.float32)
+
+    @property
+    def _lengths_name(self) -> str:
+        return f"{'all' if self.equal else 'upto'}{self.longest}"
+
+    def _weights(self, _sampler: Sampler) -> tuple[Tensor, ...]:
+        return ()
+
+    def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
+        out: Tensor = module.attention(
+            *inputs, self.longest, alpha=self.alpha, max_attn_len=self.window
+        )
+        return out
+
+    def _either_way(self, forward: Callable[..., Results]) -> Contender:
+        if self.way == "forward":
+            return Contender(forward)
+        backward = peers.backward_alone(forward)
+        if self.way == "backward":
+            return backward
+        return Contender(lambda *inputs: backward.run(*backward.prepare(*inputs)))
+
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        if self.window:
+            return {}
+        padded = partial(_plain.padded_attention, max_seq_len=self.longest, alpha=self.alpha)
+        found: dict[str, Callable[[], Contender]] = {
+            "eager": partial(self._either_way, padded),
+            "compile": lambda: self._either_way(peers.compiled(padded)),
+        }
+        if self.dtype == torch.float32 or self.way == "both":
+            return found
+        backward = self.way == "backward"
+        if self.equal:
+            return found | {"cudnn": partial(peers.cudnn_attention, self.longest, backward=backward)}
+        meta = partial(peers.meta_attention, self.longest, self.alpha, backward=backward)
+        return found | {"meta": meta}
+
+
+class ManyShort(Attention):
+    @property
+    def lengths(self) -> list[int]:
+        draw = random.Random(0)
+        return [draw.randint(1, self.longest) for _ in range(2048)]
+
+
+class OneLong(Attention):
+    @property
+    def lengths(self) -> list[int]:
+        return [*[64] * 250, self.longest, *[64] * 250]
+
+    @property
+    def _lengths_name(self) -> str:
+        return f"one{self.longest}"
+
+
+class DenseBias(Attention):
+    """With one bias for all sequences and heads, and its gradient."""
+
+    @property
+    def _options(self) -> str:
+        return "+bias"
+
+    def _weights(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        return (sampler.normal(1, 1, self.longest, self.longest, dtype=self.dtype),)
+
+    def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
+        q, k, v, bias, offsets = inputs
+        out: Tensor = module.attention(q, k, v, offsets, self.longest, alpha=self.alpha, bias=bias)
+        return out
+
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        return {}
+
+
+@dataclass(frozen=True)
+class Cached(Case):
+    """A few new queries on each history, in bf16."""
+
+    head_size: int
+    histories: int = 256
+    length: int = 4096
+    queries: int = 16
+
+    @property
+    def name(self) -> str:
+        return f"hstu.attention+cache/d{self.head_size}/{self.histories}x{self.length}/q{self.queries}"
+
+    @property
+    def least_bytes(self) -> int:
+        """Those of `k` and `v`."""
+        return 2 * self.histories * self.length * _HEADS * self.head_size * torch.bfloat16.itemsize
+
+    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        q, k, v = (
+            sampler.normal(self.histories * rows, _HEADS, self.head_size, dtype=torch.bfloat16)
+            for rows in (self.queries, self.length, self.length)
+        )
+        numbers = torch.arange(self.histories + 1, device=sampler.device)
+        return q, k, v, numbers * self.length, numbers * self.queries
+
+    def exact(self, *inputs: Tensor) -> Results:
+        return self._forward(_plain, *inputs)
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        return {"hyperfuse": partial(Contender, partial(self._forward, hstu))}
+
+    def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
+        out: Tensor = module.attention(
+            *inputs[:4], self.length, alpha=self.head_size**-0.5, q_offsets=inputs[4]
+        )
+        return out

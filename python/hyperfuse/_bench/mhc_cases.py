@@ -1,0 +1,118 @@
+"""mHC's cases, in bf16."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from hyperfuse import _plain, mhc
+from hyperfuse._bench import peers
+from hyperfuse._bench.case import Case, with_gradients
+from hyperfuse._bench.peers import Contender, Results
+from hyperfuse._samples import Sampler, as_tuple, tensor_names
+
+DTYPE = torch.bfloat16
+STREAMS = 4
+_TOKENS_AT_ONCE = 8192
+
+# The least rows of d bf16 values that a token moves, forward and backward.
+_ROWS_MOVED = {
+    "pre": (5, 9),
+    "post": (9, 14),
+    "post_pre": (10, 15),
+    "post_pre_shifted": (10, 15),
+    "distribute": (9, 10),
+    "broadcast": (5, 6),
+}
+
+
+@dataclass(frozen=True)
+class Mhc(Case):
+    """`norm` fuses the output norm, and `trains` runs the forward and then the backward."""
+
+    operator: str
+    tokens: int = 8192
+    width: int = 4096
+    norm: bool = False
+    trains: bool = False
+
+    @property
+    def name(self) -> str:
+        options = "+norm" * self.norm + "+backward" * self.trains
+        return f"mhc.{self.operator}{options}/d{self.width}/t{self.tokens}"
+
+    @property
+    def least_bytes(self) -> int:
+        forward, backward = _ROWS_MOVED[self.operator]
+        return self.tokens * (forward + backward * self.trains) * self.width * DTYPE.itemsize
+
+    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        inputs = sampler.mhc_inputs(self.operator, self.tokens, STREAMS, self.width, DTYPE)
+        if self.norm:
+            inputs += (sampler.normal(self.width, dtype=DTYPE),)
+        if self.trains:
+            results = as_tuple(self._forward(mhc)(*inputs))
+            inputs += tuple(sampler.normal(*each.shape, dtype=each.dtype) for each in results)
+        return inputs
+
+    def exact(self, *inputs: Tensor) -> Results:
+        formula = self._whole(self._forward(_plain))
+        if self.tokens <= _TOKENS_AT_ONCE:
+            return formula(*inputs)
+        # In float64 the plain formula takes over a megabyte a token.
+        pieces = [
+            as_tuple(formula(*(t[rows] if len(t) == self.tokens else t for t in inputs)))
+            for start in range(0, self.tokens, _TOKENS_AT_ONCE)
+            for rows in [slice(start, start + _TOKENS_AT_ONCE)]
+        ]
+        return tuple(map(torch.cat, zip(*pieces, strict=True)))
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        plain = self._forward(_plain)
+        found: dict[str, Callable[[], Contender]] = {
+            "hyperfuse": lambda: Contender(self._whole(self._forward(mhc))),
+            "eager": lambda: Contender(self._whole(plain)),
+            "compile": lambda: Contender(self._whole(peers.compiled(plain))),
+        }
+        if self.operator in ("pre", "post", "post_pre") and not self.norm:
+            found["liger"] = self._liger
+        return found
+
+    def _liger(self) -> Contender:
+        forward, prepare = peers.liger(self.operator)
+        return Contender(self._whole(forward), prepare)
+
+    def _forward(self, module: ModuleType) -> Callable[..., Results]:
+        function: Callable[..., Results] = getattr(module, self.operator)
+        if self.norm:
+            return lambda *inputs: function(*inputs[:-1], out_norm_weight=inputs[-1])
+        return function
+
+    def _whole(self, forward: Callable[..., Results]) -> Callable[..., Results]:
+        if not self.trains:
+            return forward
+        return with_gradients(forward, len(tensor_names(self.operator)) + self.norm)
+
+
+class HostTime(Mhc):
+    """What an eager call costs the host, beside PyTorch's simplest operator."""
+
+    times_the_host = True
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}/host"
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        def add(x: Tensor, *_: Tensor) -> Tensor:
+            return torch.add(x, x)
+
+        return {
+            "hyperfuse": super().contenders()["hyperfuse"],
+            "add": partial(Contender, add, exact=add),
+        }
+
+

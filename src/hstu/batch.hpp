@@ -1,0 +1,77 @@
+// Where each sequence's rows are.
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse::hstu {
+
+// A strided vector of int32 or int64; null if the call has none.
+struct Integers {
+  const void* data = nullptr;
+  std::int64_t stride = 0;
+  bool is_int64 = false;
+
+  HF_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  HF_HOST_DEVICE std::int64_t operator[](std::int64_t i) const {
+    return is_int64 ? static_cast<const std::int64_t*>(data)[i * stride]
+                    : static_cast<const std::int32_t*>(data)[i * stride];
+  }
+};
+
+struct Sequence {
+  int index;
+  int length;
+  int targets;
+  int first_query;  // The first position that has a row of q.
+  // Added to a position, these give its row of k and of q.
+  int key_shift, query_shift;
+};
+
+// What can be wrong with a sequence's values.
+enum class Fault : std::uint8_t { none, offsets, length, query_offsets, queries, targets, too_long };
+
+struct Batch {
+  int sequences, key_rows, query_rows;
+  std::int64_t longest;  // What `bias` and `mask` have room for.
+  Integers seq_offsets, q_offsets, seq_lengths, num_targets;
+
+  HF_HOST_DEVICE const Integers& query_offsets() const {
+    return q_offsets ? q_offsets : seq_offsets;
+  }
+
+  // The sequence is safe to use only if it has no fault.
+  HF_HOST_DEVICE Fault read(int index, Sequence& sequence) const {
+    const std::int64_t begin = seq_offsets[index];
+    const std::int64_t end = seq_offsets[index + 1];
+    const std::int64_t query_begin = query_offsets()[index];
+    const std::int64_t query_end = query_offsets()[index + 1];
+    const std::int64_t used = seq_lengths ? seq_lengths[index] : 0;
+    const std::int64_t targets = num_targets ? num_targets[index] : 0;
+    if (begin < 0 || end < begin || end > key_rows) return Fault::offsets;
+    if (used < 0 || used > end - begin) return Fault::length;
+    if (query_begin < 0 || query_end < query_begin || query_end > query_rows) {
+      return Fault::query_offsets;
+    }
+    const std::int64_t length = seq_lengths ? used : end - begin;
+    const std::int64_t first_query = q_offsets ? length - (query_end - query_begin) : 0;
+    sequence = {.index = index,
+                .length = static_cast<int>(length),
+                .targets = static_cast<int>(targets),
+                .first_query = static_cast<int>(first_query),
+                .key_shift = static_cast<int>(begin),
+                .query_shift = static_cast<int>(query_begin - first_query)};
+    if (first_query < 0) return Fault::queries;
+    if (targets < 0 || targets > length) return Fault::targets;
+    return length > longest ? Fault::too_long : Fault::none;
+  }
+};
+
+// Throws if a sequence has a fault. On the GPU that would synchronise, so it looks only if
+// HYPERFUSE_CHECK is set and the stream is not being captured.
+void check_values(Batch batch, Device device, void* stream);
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,101 @@
+// A sweep (hstu/sweep/sweep.hpp) on any GPU from sm_80 on. A block takes one head of an own tile,
+// 16 rows a warp.
+#pragma once
+
+#include "hstu/cuda/tiles.cuh"
+#include "hstu/sweep/results.cuh"
+
+namespace hyperfuse::hstu::cuda {
+
+template <class T, Pass kPass, int kSize>
+struct Shared {
+  static constexpr int kRowBytes = kSize * sizeof(T);
+  static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
+  static constexpr int kOwnRows = kRowBytes * kOwnOperands <= 1024 ? 64 : 32;
+  static constexpr int kStreamedRows = kRowBytes >= 512 ? 16 : 32;
+  static constexpr int kSlots = kRowBytes <= 512 ? 2 : 1;
+  static constexpr int kThreads = kOwnRows / kWarpRows * gpu::kWarpSize;
+
+  Tile<T, kOwnRows, kSize> own[kOwnOperands];
+  Tile<T, kStreamedRows, kSize> streamed[kSlots][2];
+};
+
+template <class T, Pass kPass, int kSize>
+__global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
+    sweep_kernel(const __grid_constant__ Sweep sweep, bool dense) {
+  using S = Shared<T, kPass, kSize>;
+  extern __shared__ __align__(kAlignment) std::byte memory[];
+  S& shared = *reinterpret_cast<S*>(memory);
+  gpu::await_previous_kernel();
+
+  const Attention& problem = sweep.problem;
+  const auto number = static_cast<int>(blockIdx.x / problem.heads);
+  const auto head = static_cast<int>(blockIdx.x % problem.heads);
+  if (number >= sweep.schedule.state->tiles) return;
+  const OwnTile own = sweep.schedule.tiles[number];
+  const Sequence& sequence = own.sequence;
+
+  const auto load = [&](auto& tiles, const Side& side, bool of_keys, int first) {
+    const int row = (of_keys ? sequence.key_shift : sequence.query_shift) + first;
+    HF_UNROLL
+    for (int i = 0; i < static_cast<int>(sizeof(tiles) / sizeof(tiles[0])); ++i) {
+      const HeadRows& rows = side.operands[i];
+      tiles[i].template load<S::kThreads>(rows.at<T>(row, head), rows.row_stride,
+                                          {0, sequence.length - first},
+                                          i == 0 ? problem.qk_size : problem.v_size);
+    }
+    ptx::commit_copies();
+  };
+  Walk<owns_keys(kPass), S::kOwnRows, S::kStreamedRows> walk(problem.masks, own);
+  StreamedTile next{};
+  const auto load_next = [&](int slot) {
+    next = walk.take();
+    load(shared.streamed[slot], sweep.streamed, !owns_keys(kPass), next.first);
+  };
+  load(shared.own, sweep.own, owns_keys(kPass), own.first);
+  if constexpr (S::kSlots == 2) load_next(0);
+
+  const int warp_row = gpu::warp_index() * kWarpRows;
+  const float early_factor = has_gradient(kPass) ? GradientFactors<T>(problem).early : 1;
+  Sums<T, kPass, kSize> sums{};
+  StreamedTile tile{};
+  for (int slot = 0; !tile.is_last; slot = (slot + 1) % S::kSlots) {
+    if constexpr (S::kSlots == 1) {
+      __syncthreads();
+      load_next(0);
+    }
+    ptx::wait_copies<0>();
+    __syncthreads();
+    tile = next;
+    if (S::kSlots == 2 && !tile.is_last) load_next(1 - slot);
+    if (own.first + warp_row >= sequence.length) continue;
+
+    const auto& streamed = shared.streamed[slot];
+    Scores<T, kPass, S::kStreamedRows> pairs{};
+    add_products(pairs.scores, shared.own[0], warp_row, streamed[0], problem.qk_size);
+    if constexpr (has_gradient(kPass)) {
+      add_products(pairs.upstream, shared.own[1], warp_row, streamed[1], problem.v_size);
+    }
+    const LaneCorner corner(own.first + warp_row, tile.first);
+    if (dense || tile.needs_mask) pairs.find_seen(problem, sequence, corner);
+    pairs.activate(problem, {sequence, head, corner, dense, tile.needs_mask}, early_factor);
+    if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, streamed[1]);
+    if constexpr (has_gradient(kPass)) add_rows(sums.gradient, pairs.upstream, streamed[0]);
+  }
+  sums.store(sweep, own, head, own.first + warp_row);
+}
+
+template <class T, Pass kPass, int kSize>
+void enqueue_sweep(const Attention& problem, Call& call) {
+  using S = Shared<T, kPass, kSize>;
+  static_assert(sizeof(S) <= 99 * 1024, "what the smallest GPUs have");
+  static_assert(has_gradient(kPass) || S::kOwnRows >= kMostSlicedQueries);
+  const Sweep sweep = plan_sweep(problem, kPass, S::kOwnRows, call);
+  gpu::Launch{.blocks = std::int64_t{sweep.schedule.capacity} * problem.heads,
+              .threads = S::kThreads,
+              .shared_bytes = sizeof(S)}
+      .enqueue(call, sweep_kernel<T, kPass, kSize>, sweep, is_dense(problem));
+  finish_sweep(sweep, call);
+}
+
+}  // namespace hyperfuse::hstu::cuda

@@ -1,0 +1,114 @@
+// What a block's producer and consumers share: the tile shapes and the shared memory.
+#pragma once
+
+#include "hstu/sm90/tiles.cuh"
+#include "hstu/sweep/walk.hpp"
+
+namespace hyperfuse::hstu::sm90 {
+
+inline constexpr int kWarpgroupThreads = 128;
+inline constexpr int kWarpgroupRows = 64;
+inline constexpr int kConsumers = 2;
+inline constexpr int kConsumerWarps = 4 * kConsumers;
+inline constexpr int kOwnRows = kConsumers * kWarpgroupRows;
+inline constexpr int kProductDepth = 16;  // The values that one wgmma sums over.
+
+struct TileShape {
+  int streamed_rows;
+  int first_slots, second_slots;  // For each of the streamed operands.
+  int own_slots;
+  bool own_in_registers;
+  // A warpgroup sums one tile while it activates the next. Otherwise it does one thing at a time,
+  // which takes fewer registers and slots, and the two warpgroups take turns.
+  bool overlaps;
+  bool takes_turns;
+};
+
+constexpr TileShape tile_shape(Pass pass, int head_size, bool dense) {
+  if (dense) {
+    // The pairs' own values need registers on their way in.
+    if (head_size <= 64) return {64, 4, 4, 2, true, false, true};
+    if (head_size == 128) return {64, 3, 3, 2, false, false, true};
+    return {32, 3, 3, 1, false, false, true};
+  }
+  if (!has_gradient(pass)) {
+    if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
+    if (head_size == 128) return {128, 3, 3, 1, true, true, false};
+    return {64, 3, 2, 1, false, true, false};
+  }
+  if (head_size <= 64) return {64, 4, 4, 2, true, true, false};
+  if (head_size == 128) return {64, 3, 3, 2, false, false, true};
+  return {64, 2, 1, 1, false, false, true};
+}
+
+template <class Element, Pass kWhich, int kHeadSize, bool kIsDense>
+struct Config {
+  using T = Element;
+  static constexpr Pass kPass = kWhich;
+  static constexpr int kSize = kHeadSize;
+  static constexpr bool kDense = kIsDense;
+  static constexpr TileShape kShape = tile_shape(kPass, kSize, kDense);
+  static constexpr int kStreamedRows = kShape.streamed_rows;
+  static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
+
+  using Own = Tile<kOwnRows, kSize>;
+  using Streamed = Tile<kStreamedRows, kSize>;
+};
+
+// One head of an own tile.
+struct Item {
+  static constexpr int kNoHead = -1;  // The schedule is used up.
+
+  OwnTile tile;
+  int head;
+};
+
+// Guards a ring of buffers. Producer and consumers number what goes through it from 0.
+template <int kSlots>
+class RingBarriers {
+ public:
+  HF_DEVICE void init(int loads) {
+    ptx::init_all(loaded_, loads);
+    ptx::init_all(free_, kConsumerWarps);
+  }
+
+  static HF_DEVICE unsigned slot(unsigned number) { return number % kSlots; }
+
+  HF_DEVICE ptx::Barrier& loaded(unsigned number) { return loaded_[slot(number)]; }
+  HF_DEVICE void await_free(unsigned number) { free_[slot(number)].wait(number / kSlots - 1); }
+  HF_DEVICE void await_loaded(unsigned number) { loaded(number).wait(number / kSlots); }
+  HF_DEVICE void release(unsigned number) { free_[slot(number)].arrive_for_warp(); }
+
+ private:
+  ptx::Barrier loaded_[kSlots], free_[kSlots];
+};
+
+template <class C>
+struct Shared {
+  // These outlive their buffers, so their rings are longer.
+  static constexpr int kItems = 8;
+  static constexpr int kTiles = 8;
+  static_assert(C::kShape.own_slots + 3 <= kItems && C::kShape.first_slots + 2 <= kTiles);
+
+  typename C::Own own[C::kShape.own_slots][C::kOwnOperands];
+  typename C::Streamed firsts[C::kShape.first_slots];
+  typename C::Streamed seconds[C::kShape.second_slots];
+  Item items[kItems];            // Each arrives with its own rows,
+  StreamedTile tiles[kTiles];    // and each of these with its first operand.
+  RingBarriers<C::kShape.own_slots> own_ring;
+  RingBarriers<C::kShape.first_slots> first_ring;
+  RingBarriers<C::kShape.second_slots> second_ring;
+
+  HF_DEVICE Item& item(unsigned number) { return items[number % kItems]; }
+  HF_DEVICE StreamedTile& tile(unsigned number) { return tiles[number % kTiles]; }
+  HF_DEVICE auto& own_rows(unsigned number) { return own[own_ring.slot(number)]; }
+  HF_DEVICE auto& first(unsigned number) { return firsts[first_ring.slot(number)]; }
+  HF_DEVICE auto& second(unsigned number) { return seconds[second_ring.slot(number)]; }
+};
+
+struct Params {
+  CUtensorMap own[2], streamed[2];
+  Sweep sweep;
+};
+
+}  // namespace hyperfuse::hstu::sm90

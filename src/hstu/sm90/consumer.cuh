@@ -1,0 +1,242 @@
+// A warpgroup that sweeps 64 of a block's own rows.
+#pragma once
+
+#include "hstu/sm90/block.cuh"
+#include "hstu/sweep/results.cuh"
+#include "ptx/mma.cuh"
+
+namespace hyperfuse::hstu::sm90 {
+
+template <class C>
+class Consumer {
+  using T = typename C::T;
+  static constexpr Pass kPass = C::kPass;
+  static constexpr TileShape kShape = C::kShape;
+
+ public:
+  HF_DEVICE Consumer(const Sweep& sweep, Shared<C>& shared, int warp)
+      : sweep_(sweep), shared_(shared), warp_(warp) {
+    if constexpr (has_gradient(kPass)) early_factor_ = GradientFactors<T>(sweep.problem).early;
+  }
+
+  HF_DEVICE void run() {
+    if (warpgroup() == 1) pass_turn();
+    if constexpr (kShape.overlaps) {
+      run_overlapped();
+    } else {
+      run_in_steps();
+    }
+  }
+
+ private:
+  static constexpr int kProductSteps = C::kSize / kProductDepth;
+  static constexpr int kSumSteps = C::kStreamedRows / kProductDepth;
+  using Rounded = std::uint32_t[kSumSteps][4];
+
+  HF_DEVICE void run_in_steps() {
+    for (; begin_item(); ++item_) {
+      bool accumulate = false;
+      HF_NO_UNROLL
+      do {
+        start_products();
+        finish_products<0>();
+        round();
+        start_sums(tile_, accumulate);
+        finish_sums();
+        release_summed(tile_++);
+        accumulate = true;
+      } while (!streamed_.is_last);
+      store_results(item_);
+    }
+  }
+
+  // The stream of tiles runs on from item to item: while one tile is activated, the tensor cores sum
+  // the one before, whichever item that belonged to.
+  HF_DEVICE void run_overlapped() {
+    if (!begin_item()) return;
+    start_products();
+    finish_products<0>();
+
+    // The loop turns between the activation and the wait for the sums that it overlaps. Within one
+    // turn, ptxas would move that wait in front of the activation.
+    bool is_summing = false;
+    bool item_ended = false;
+    HF_NO_UNROLL
+    while (true) {
+      finish_sums();
+      if (is_summing) release_summed(tile_ - 1);
+      round();
+      if (item_ended) store_results(item_ - 1);
+      const bool accumulate = is_summing && !item_ended;
+      is_summing = true;
+
+      item_ended = streamed_.is_last;
+      if (item_ended && (++item_, !begin_item())) {
+        start_sums(tile_, accumulate);
+        finish_sums();
+        return store_results(item_ - 1);
+      }
+      ++tile_;
+      start_products();
+      start_sums(tile_ - 1, accumulate);
+      finish_products<1>();
+    }
+  }
+
+  HF_DEVICE int warpgroup() const { return warp_ / 4; }
+  HF_DEVICE int first_row(const Item& item) const { return item.tile.first + warp_ * kWarpRows; }
+
+  // Left alone, the warpgroups would want the tensor cores at the same time, and leave them idle at
+  // the same time.
+  HF_DEVICE void await_turn() const {
+    if (kShape.takes_turns) ptx::named_wait(1 + warpgroup(), kConsumers * kWarpgroupThreads);
+  }
+
+  HF_DEVICE void pass_turn() const {
+    if (kShape.takes_turns) ptx::named_arrive(2 - warpgroup(), kConsumers * kWarpgroupThreads);
+  }
+
+  // The compiler must know that a branch around wgmma is the same across the warp.
+  static HF_DEVICE bool uniform(bool value) { return __any_sync(gpu::kAllLanes, value) != 0; }
+
+  HF_DEVICE bool begin_item() {
+    shared_.own_ring.await_loaded(item_);
+    if (uniform(shared_.item(item_).head == Item::kNoHead)) return false;
+    if constexpr (kShape.own_in_registers) {
+      HF_UNROLL
+      for (int i = 0; i < C::kOwnOperands * kProductSteps; ++i) {
+        const int step = i % kProductSteps;
+        const typename C::Own& rows = shared_.own_rows(item_)[i / kProductSteps];
+        ptx::load_matrices(own_[i / kProductSteps][step],
+                           rows.block_address(warp_ * kWarpRows, step * kProductDepth));
+      }
+      shared_.own_ring.release(item_);
+    }
+    return true;
+  }
+
+  // product = own[kOperand] streamed^T
+  template <int kOperand, int kCount>
+  HF_DEVICE void multiply(float (&product)[kCount], const typename C::Streamed& rows) {
+    const std::uint64_t streamed = rows.descriptor();
+    std::uint64_t own = shared_.own_rows(item_)[kOperand].descriptor(warpgroup() * kWarpgroupRows);
+    // Or each step's descriptor would be hoisted out of the main loop, into registers of its own.
+    if constexpr (!kShape.own_in_registers) ptx::pin(own);
+    ptx::wgmma_fence();
+    HF_UNROLL
+    for (int step = 0; step < kProductSteps; ++step) {
+      const int column = step * kProductDepth;
+      const std::uint64_t b = C::Streamed::at_column(streamed, column);
+      if constexpr (kShape.own_in_registers) {
+        ptx::wgmma<T, false>(product, own_[kOperand][step], b, step > 0);
+      } else {
+        ptx::wgmma<T, false>(product, C::Own::at_column(own, column), b, step > 0);
+      }
+    }
+  }
+
+  HF_DEVICE void start_products() {
+    shared_.first_ring.await_loaded(tile_);
+    const StreamedTile tile = shared_.tile(tile_);
+    await_turn();
+    multiply<0>(pairs_.scores, shared_.first(tile_));
+    if constexpr (has_gradient(kPass)) {
+      shared_.second_ring.await_loaded(tile_);
+      multiply<1>(pairs_.upstream, shared_.second(tile_));
+    }
+    ptx::wgmma_commit();
+    pass_turn();
+    streamed_ = {tile.first, uniform(tile.needs_mask), uniform(tile.is_last)};
+  }
+
+  HF_DEVICE void pin_pairs() {
+    ptx::pin(pairs_.scores);
+    if constexpr (has_gradient(kPass)) ptx::pin(pairs_.upstream);
+  }
+
+  // Activates them too. kLater groups of wgmma have been started since.
+  template <int kLater>
+  HF_DEVICE void finish_products() {
+    const Item& item = shared_.item(item_);
+    const auto corner = [&] { return LaneCorner(first_row(item), streamed_.first); };
+    if (C::kDense || streamed_.needs_mask) {
+      pairs_.find_seen(sweep_.problem, item.tile.sequence, corner());
+    }
+    ptx::wgmma_wait<kLater>();
+    pin_pairs();
+    if constexpr (!has_gradient(kPass)) shared_.first_ring.release(tile_);
+    if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
+    if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
+    pairs_.activate(sweep_.problem, {item.tile.sequence, item.head, corner(), C::kDense, streamed_.needs_mask},
+                    early_factor_);
+    pin_pairs();
+  }
+
+  // Two neighbouring accumulators, rounded, have the layout of an `a` operand.
+  static HF_DEVICE void round(Rounded& rounded, float (&values)[C::kStreamedRows / 2]) {
+    ptx::pin(values);
+    HF_UNROLL
+    for (int i = 0; i < 4 * kSumSteps; ++i) {
+      rounded[i / 4][i % 4] = gpu::pack<T>(values[2 * i], values[2 * i + 1]);
+    }
+    ptx::pin(rounded);
+  }
+
+  HF_DEVICE void round() {
+    if constexpr (has_weighted(kPass)) round(weights_, pairs_.scores);
+    if constexpr (has_gradient(kPass)) round(score_gradients_, pairs_.upstream);
+  }
+
+  // sums (+)= factors rows
+  static HF_DEVICE void add_rows(float (&sums)[C::kSize / 2], const Rounded& factors,
+                                 const typename C::Streamed& rows, bool accumulate) {
+    const std::uint64_t streamed = rows.descriptor();
+    HF_UNROLL
+    for (int step = 0; step < kSumSteps; ++step) {
+      ptx::wgmma<T, true>(sums, factors[step], C::Streamed::at_row(streamed, step * kProductDepth),
+                          accumulate || step > 0);
+    }
+  }
+
+  HF_DEVICE void start_sums(unsigned tile, bool accumulate) {
+    if constexpr (!has_gradient(kPass)) shared_.second_ring.await_loaded(tile);
+    ptx::wgmma_fence();
+    if constexpr (has_weighted(kPass)) {
+      add_rows(sums_.weighted, weights_, shared_.second(tile), accumulate);
+    }
+    if constexpr (has_gradient(kPass)) {
+      add_rows(sums_.gradient, score_gradients_, shared_.first(tile), accumulate);
+    }
+    ptx::wgmma_commit();
+  }
+
+  HF_DEVICE void finish_sums() {
+    ptx::wgmma_wait<0>();
+    if constexpr (has_weighted(kPass)) ptx::pin(sums_.weighted);
+    if constexpr (has_gradient(kPass)) ptx::pin(sums_.gradient);
+  }
+
+  HF_DEVICE void release_summed(unsigned tile) {
+    if constexpr (has_gradient(kPass)) shared_.first_ring.release(tile);
+    if constexpr (has_weighted(kPass)) shared_.second_ring.release(tile);
+  }
+
+  HF_DEVICE void store_results(unsigned number) const {
+    const Item item = shared_.item(number);
+    sums_.store(sweep_, item.tile, item.head, first_row(item));
+  }
+
+  const Sweep& sweep_;
+  Shared<C>& shared_;
+  int warp_;
+  float early_factor_ = 1;
+  unsigned item_ = 0;  // The numbers of those that `pairs_` is for.
+  unsigned tile_ = 0;
+  StreamedTile streamed_;
+  std::uint32_t own_[C::kOwnOperands][kProductSteps][4];
+  Scores<T, kPass, C::kStreamedRows> pairs_;
+  Rounded weights_, score_gradients_;
+  Sums<T, kPass, C::kSize> sums_;
+};
+
+}  // namespace hyperfuse::hstu::sm90

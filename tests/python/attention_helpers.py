@@ -1,0 +1,76 @@
+from itertools import accumulate
+
+import pytest
+import torch
+
+from helpers import assert_within, widened
+from hyperfuse import _plain, hstu
+
+each_head_size = pytest.mark.parametrize("size", [32, 64, 128, 256])
+causal_or_not = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
+
+
+class AttentionCall:
+    """The arguments of `hstu.attention` by name, and a gradient for its result."""
+
+    def __init__(self, grad_out, **arguments):
+        self.grad_out = grad_out
+        self.arguments = arguments
+        self.trained = [name for name in ("q", "k", "v", "bias") if arguments.get(name) is not None]
+
+    def replaced(self, **arguments):
+        return AttentionCall(self.grad_out, **self.arguments | arguments)
+
+    def map(self, change):
+        """With every tensor changed."""
+        tensors = {name: t for name, t in self.arguments.items() if torch.is_tensor(t)}
+        changed = {name: change(tensor) for name, tensor in tensors.items()}
+        return AttentionCall(change(self.grad_out), **self.arguments | changed)
+
+    def run(self, attention=hstu.attention):
+        """The result, and then the gradients."""
+        leaves = {name: self.arguments[name].detach().requires_grad_() for name in self.trained}
+        out = attention(**self.arguments | leaves)
+        return out.detach(), *torch.autograd.grad(out, list(leaves.values()), self.grad_out)
+
+    def truth(self):
+        return self.map(lambda tensor: widened([tensor])[0]).run(_plain.attention)
+
+    def assert_accurate(self):
+        ways = self.run(), self.run(_plain.attention), self.truth()
+        assert_within(2, ["out"], *(way[:1] for way in ways))
+        assert_within(3, self.trained, *(way[1:] for way in ways))
+
+
+def sample_call(
+    sampler, lengths, heads, sizes, dtype, *,
+    queries=None, spare=None, targets=None, bias=None, mask=None, **settings,
+):  # fmt: skip
+    """Seeded inputs.
+
+    `queries` and `targets` are counts, `spare` each slot's unused rows, `bias` and `mask` their
+    (sequences, heads, type), and `scale` may be "one" or "rows" for a tensor.
+    """
+
+    def integers(values):
+        return torch.tensor(values, dtype=torch.int64, device=sampler.device)
+
+    spares = spare if isinstance(spare, list) else [spare or 0] * len(lengths)
+    slots = [sum(parts) for parts in zip(lengths, spares, strict=True)]
+    q, k, v, offsets = sampler.attention_inputs(slots, heads, *sizes, dtype)
+    longest = max([*lengths, 1])
+    if queries is not None:
+        q, settings["q_offsets"] = q[: sum(queries)], integers([0, *accumulate(queries)])
+    if spare is not None:
+        settings["seq_lengths"] = integers(lengths)
+    if targets is not None:
+        settings["num_targets"] = integers(targets)
+    for name, kind in (("bias", bias), ("mask", mask)):
+        if kind is not None:
+            values = sampler.normal(*kind[:2], longest, longest)
+            settings[name] = values > 0 if kind[2] == torch.bool else values.to(kind[2])
+    if settings.get("scale") in ("one", "rows"):
+        settings["scale"] = sampler.uniform(*[len(q)] * (settings["scale"] == "rows")) / 16
+    grad_out = sampler.normal(len(q), heads, sizes[1], dtype=dtype)
+    settings |= {"seq_offsets": offsets, "max_seq_len": longest, "alpha": sizes[0] ** -0.5}
+    return AttentionCall(grad_out, q=q, k=k, v=v, **settings)
