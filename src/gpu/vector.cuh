@@ -74,14 +74,6 @@ struct alignas(sizeof(T) * kCount < kAlignment ? sizeof(T) * kCount : kAlignment
     }
   }
 
-  HF_DEVICE T element(int i) const {
-    if constexpr (sizeof(T) == 4) {
-      return __uint_as_float(words[i]);
-    } else {
-      return __builtin_bit_cast(T, static_cast<std::uint16_t>(words[i / 2] >> (i % 2 * 16U)));
-    }
-  }
-
   static HF_DEVICE Vector rounded(const float (&values)[kCount]) {
     Vector result;
     HF_UNROLL

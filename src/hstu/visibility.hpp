@@ -106,6 +106,11 @@ class Visibility {
     return {causal_ ? keys.end - 1 : before(keys.end - 1, window_), end >= tail_ ? length_ : end};
   }
 
+ // Whether these positions, as queries and as keys, follow the causal rule and no other.
+  HF_HOST_DEVICE bool is_only_causal(Range own) const {
+    return causal_ && window_ >= length_ && context_ == 0 && own.end <= history_;
+  }
+
  private:
   HF_HOST_DEVICE int place_of(int position) const {
     return smaller(larger(position, first_place_), history_);

@@ -74,25 +74,27 @@ TEST(Visibility, RangesOfOnePositionAreExact) {
 constexpr int kOwnRows = 4;
 constexpr int kStreamedRows = 3;
 
-// A walk meets each visible pair once, and a tile with no mask has no other.
+// A walk meets each visible pair once, and each tile's edge is enough to hide the others.
 template <bool kOwnsKeys>
 bool walk_is_right(const Rule& rule, const OwnTile& own) {
   const int start = kOwnsKeys ? own.sequence.first_query : 0;
   std::vector<int> visits(rule.length + kStreamedRows);
-  std::vector<bool> unmasked(visits.size());
+  std::vector<Edge> edges(visits.size(), Edge::any);
   Walk<kOwnsKeys, kOwnRows, kStreamedRows> walk(rule.masks, own);
   for (StreamedTile tile{}; !tile.is_last;) {
     tile = walk.take();
     if (tile.first < start || tile.first >= rule.length) return false;
     for (int at = tile.first; at < tile.first + kStreamedRows; ++at) {
       ++visits[at];
-      unmasked[at] = !tile.needs_mask;
+      edges[at] = tile.edge;
     }
   }
   for (int row = own.first; row < std::min(own.first + kOwnRows, rule.length); ++row) {
     for (int at = start; at < rule.length; ++at) {
       const bool visible = kOwnsKeys ? rule(at, row) : rule(row, at);
-      if (visible ? visits[at] != 1 : unmasked[at]) return false;
+      const bool causally = kOwnsKeys ? at >= row : at <= row;
+      if (visible ? visits[at] != 1 : edges[at] == Edge::none) return false;
+      if (edges[at] == Edge::diagonal && visible != causally) return false;
     }
   }
   return true;
@@ -118,7 +120,7 @@ std::pair<int, int> tiles_met(MaskSettings masks, int targets, int first) {
   std::pair counts{0, 0};
   for (StreamedTile tile{}; !tile.is_last; ++counts.first) {
     tile = walk.take();
-    counts.second += tile.needs_mask ? 1 : 0;
+    counts.second += tile.edge == Edge::none ? 0 : 1;
   }
   return counts;
 }

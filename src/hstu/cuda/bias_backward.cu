@@ -48,8 +48,7 @@ class SquareSum {
     Scores<T, Pass::grad_q, kSide> pairs{};
     multiply(pairs.scores, problem_.q, problem_.k, problem_.qk_size, sequence, head);
     multiply(pairs.upstream, problem_.grad_out, problem_.v, problem_.v_size, sequence, head);
-    pairs.find_seen(problem_, sequence, corner());
-    pairs.activate(problem_, {sequence, head, corner(), true, true}, 1);
+    pairs.activate(problem_, {sequence, head, corner(), true, Edge::any}, 1);
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) sums_[i] += pairs.upstream[i];
   }
@@ -102,7 +101,7 @@ class SquareSum {
 };
 
 template <class T>
-__global__ void __launch_bounds__(kThreads, 3)
+__global__ void __launch_bounds__(kThreads, 2)
     bias_backward_kernel(const __grid_constant__ Attention problem, const Division division) {
   __shared__ typename SquareSum<T>::Rows tiles[2];
   gpu::await_previous_kernel();

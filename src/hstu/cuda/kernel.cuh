@@ -77,12 +77,11 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
       add_products(pairs.upstream, shared.own[1], warp_row, streamed[1], problem.v_size);
     }
     const LaneCorner corner(own.first + warp_row, tile.first);
-    if (dense || tile.needs_mask) pairs.find_seen(problem, sequence, corner);
-    pairs.activate(problem, {sequence, head, corner, dense, tile.needs_mask}, early_factor);
+    pairs.activate(problem, {sequence, head, corner, dense, tile.edge}, early_factor);
     if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, streamed[1]);
     if constexpr (has_gradient(kPass)) add_rows(sums.gradient, pairs.upstream, streamed[0]);
   }
-  sums.store(sweep, own, head, own.first + warp_row);
+  sums.store(sweep, own, head, warp_row);
 }
 
 template <class T, Pass kPass, int kSize>

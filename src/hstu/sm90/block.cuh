@@ -27,7 +27,7 @@ struct TileShape {
 constexpr TileShape tile_shape(Pass pass, int head_size, bool dense) {
   if (dense) {
     // The pairs' own values need registers on their way in.
-    if (head_size <= 64) return {64, 4, 4, 2, true, false, true};
+    if (head_size <= 64) return {64, 4, 4, 2, false, false, true};
     if (head_size == 128) return {64, 3, 3, 2, false, false, true};
     return {32, 3, 3, 1, false, false, true};
   }
@@ -36,7 +36,7 @@ constexpr TileShape tile_shape(Pass pass, int head_size, bool dense) {
     if (head_size == 128) return {128, 3, 3, 1, true, true, false};
     return {64, 3, 2, 1, false, true, false};
   }
-  if (head_size <= 64) return {64, 4, 4, 2, true, true, false};
+  if (head_size <= 64) return {128, 4, 4, 2, false, false, true};
   if (head_size == 128) return {64, 3, 3, 2, false, false, true};
   return {64, 2, 1, 1, false, false, true};
 }

@@ -12,6 +12,8 @@ class Consumer {
   using T = typename C::T;
   static constexpr Pass kPass = C::kPass;
   static constexpr TileShape kShape = C::kShape;
+  // Otherwise ptxas 13.0 may give the own rows' registers to the rounded weights too.
+  static_assert(kShape.overlaps || !kShape.own_in_registers);
 
  public:
   HF_DEVICE Consumer(const Sweep& sweep, Shared<C>& shared, int warp)
@@ -84,7 +86,7 @@ class Consumer {
   }
 
   HF_DEVICE int warpgroup() const { return warp_ / 4; }
-  HF_DEVICE int first_row(const Item& item) const { return item.tile.first + warp_ * kWarpRows; }
+  HF_DEVICE int warp_row() const { return warp_ * kWarpRows; }
 
   // Left alone, the warpgroups would want the tensor cores at the same time, and leave them idle at
   // the same time.
@@ -108,10 +110,9 @@ class Consumer {
         const int step = i % kProductSteps;
         const typename C::Own& rows = shared_.own_rows(item_)[i / kProductSteps];
         ptx::load_matrices(own_[i / kProductSteps][step],
-                           rows.block_address(warp_ * kWarpRows, step * kProductDepth));
+                           rows.block_address(warp_row(), step * kProductDepth));
       }
-      shared_.own_ring.release(item_);
-    }
+      }
     return true;
   }
 
@@ -146,7 +147,10 @@ class Consumer {
     }
     ptx::wgmma_commit();
     pass_turn();
-    streamed_ = {tile.first, uniform(tile.needs_mask), uniform(tile.is_last)};
+    // Not sooner: only their use shows that the registers have been loaded. A release right after the
+    // loads can pass them, and let the copy engine overwrite what they are yet to read.
+    if (kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
+    streamed_ = {tile.first, tile.edge, uniform(tile.is_last)};
   }
 
   HF_DEVICE void pin_pairs() {
@@ -158,16 +162,13 @@ class Consumer {
   template <int kLater>
   HF_DEVICE void finish_products() {
     const Item& item = shared_.item(item_);
-    const auto corner = [&] { return LaneCorner(first_row(item), streamed_.first); };
-    if (C::kDense || streamed_.needs_mask) {
-      pairs_.find_seen(sweep_.problem, item.tile.sequence, corner());
-    }
     ptx::wgmma_wait<kLater>();
     pin_pairs();
     if constexpr (!has_gradient(kPass)) shared_.first_ring.release(tile_);
     if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
     if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
-    pairs_.activate(sweep_.problem, {item.tile.sequence, item.head, corner(), C::kDense, streamed_.needs_mask},
+    const LaneCorner corner(item.tile.first + warp_row(), streamed_.first);
+    pairs_.activate(sweep_.problem, {item.tile.sequence, item.head, corner, C::kDense, streamed_.edge},
                     early_factor_);
     pin_pairs();
   }
@@ -223,7 +224,7 @@ class Consumer {
 
   HF_DEVICE void store_results(unsigned number) const {
     const Item item = shared_.item(number);
-    sums_.store(sweep_, item.tile, item.head, first_row(item));
+    sums_.store(sweep_, item.tile, item.head, warp_row());
   }
 
   const Sweep& sweep_;
@@ -232,7 +233,7 @@ class Consumer {
   float early_factor_ = 1;
   unsigned item_ = 0;  // The numbers of those that `pairs_` is for.
   unsigned tile_ = 0;
-  StreamedTile streamed_;
+  StreamedTile streamed_{.first = 0, .edge = Edge::none, .is_last = true};
   std::uint32_t own_[C::kOwnOperands][kProductSteps][4];
   Scores<T, kPass, C::kStreamedRows> pairs_;
   Rounded weights_, score_gradients_;

@@ -53,6 +53,18 @@ class Seen {
     return seen;
   }
 
+  // Quicker, for Edge::diagonal. Positions past the sequence's end may count as seen.
+  template <bool kOwnsKeys>
+  static HF_DEVICE Seen at_diagonal(LaneCorner corner) {
+    Seen seen;
+    HF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      const int distance = corner.own + 8 * half - corner.streamed;
+      seen.bits_[half] = kOwnsKeys ? ~places_before(distance) : places_before(distance + 1);
+    }
+    return seen;
+  }
+
   HF_DEVICE bool operator[](int i) const { return (bits_[half_of(i)] >> place_of(i) & 1U) != 0; }
 
  private:

@@ -22,36 +22,51 @@ HF_DEVICE void transpose_in_fours(std::uint32_t (&words)[4]) {
   }
 }
 
-// `row` is the lane's row `half`. Every lane calls this, whether its row exists or not.
+// Where a lane's two rows go. The second is 8 rows after the first.
+template <class T>
+struct LaneRows {
+  T* first;
+  std::int64_t stride;
+  int rows_left;  // From the first on.
+  int width;
+};
+
 template <class T, int kCount>
-HF_DEVICE void store_row(const float (&sums)[kCount], int half, float factor, T* row, bool exists,
-                         int width) {
-  constexpr int kRun = sizeof(T) == 4 ? 2 : 8;  // The neighbouring columns that a lane stores.
-  const int lane_column = gpu::lane_index() % 4 * kRun;
-  const int columns_left = exists ? width - lane_column : 0;
-  row += lane_column;
-  gpu::Vector<T, kRun> runs[kCount / (2 * kRun)];
+HF_DEVICE void store_elements(const float (&sums)[kCount], const float (&factors)[2],
+                              const LaneRows<T>& rows) {
   HF_UNROLL
-  for (int run = 0; run < kCount / (2 * kRun); ++run) {
-    float values[kRun];
-    HF_UNROLL
-    for (int i = 0; i < kRun; ++i) {
-      values[i] = factor * sums[run * 2 * kRun + i / 2 * 4 + 2 * half + i % 2];
+  for (int i = 0; i < kCount; ++i) {
+    const int column = first_lane_column() + column_of(i);
+    if (8 * half_of(i) < rows.rows_left && column < rows.width) {
+      rows.first[8 * half_of(i) * rows.stride + column] = static_cast<T>(factors[half_of(i)] * sums[i]);
     }
-    runs[run] = gpu::Vector<T, kRun>::rounded(values);
-    if constexpr (sizeof(T) == 2) transpose_in_fours(runs[run].words);
   }
-  if (width % kRun == 0) {
-    HF_UNROLL
-    for (int run = 0; run < kCount / (2 * kRun); ++run) {
-      gpu::store_if(4 * kRun * run < columns_left, row + 4 * kRun * run, runs[run]);
-    }
-    return;
-  }
+}
+
+// The neighbouring columns that a lane stores at once.
+template <class T>
+inline constexpr int kRun = sizeof(T) == 4 ? 2 : 8;
+
+// For a width of whole runs. Every lane calls it, whether its rows exist or not.
+template <class T, int kCount>
+HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2],
+                          const LaneRows<T>& rows) {
+  const int lane_column = gpu::lane_index() % 4 * kRun<T>;
   HF_UNROLL
-  for (int i = 0; i < kCount / 2; ++i) {
-    const int column = i / kRun * 4 * kRun + i % kRun;
-    if (column < columns_left) row[column] = runs[i / kRun].element(i % kRun);
+  for (int half = 0; half < 2; ++half) {
+    T* row = rows.first + 8 * half * rows.stride + lane_column;
+    const int columns_left = 8 * half < rows.rows_left ? rows.width - lane_column : 0;
+    HF_UNROLL
+    for (int column = 0; column < 2 * kCount; column += 4 * kRun<T>) {
+      float values[kRun<T>];
+      HF_UNROLL
+      for (int i = 0; i < kRun<T>; ++i) {
+        values[i] = factors[half] * sums[column / 2 + i / 2 * 4 + 2 * half + i % 2];
+      }
+      auto run = gpu::Vector<T, kRun<T>>::rounded(values);
+      if constexpr (sizeof(T) == 2) transpose_in_fours(run.words);
+      gpu::store_if(column < columns_left, row + column, run);
+    }
   }
 }
 
@@ -61,49 +76,39 @@ struct Sums {
   float weighted[has_weighted(kPass) ? kSize / 2 : 1];
   float gradient[has_gradient(kPass) ? kSize / 2 : 1];
 
-  // `first` is the position of the warp's first row.
-  HF_DEVICE void store(const Sweep& sweep, const OwnTile& tile, int head, int first) const {
-    if (first >= tile.sequence.length) return;
-    HF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const int position = first + first_lane_row() + 8 * half;
-      if constexpr (kPass != Pass::out) {
-        store_gradients(sweep, tile.sequence, head, position, half);
-      } else {
-        store_out(sweep, tile, head, position, half);
+  // The warp's rows start `warp_row` into the tile.
+  HF_DEVICE void store(const Sweep& sweep, const OwnTile& tile, int head, int warp_row) const {
+    const Attention& problem = sweep.problem;
+    const Sequence& sequence = tile.sequence;
+    const int position = tile.first + warp_row + first_lane_row();
+    const int rows_left = sequence.length - position;
+    const int row = (owns_keys(kPass) ? sequence.key_shift : sequence.query_shift) + position;
+    const auto store = [&](const auto& sums, const float(&factors)[2], Out result, int width) {
+      const LaneRows<T> rows{problem.row_of<T>(result, width, row, head),
+                             std::int64_t{problem.heads} * width, rows_left, width};
+      if (width % kRun<T> != 0) [[unlikely]] return store_elements(sums, factors, rows);
+      store_runs(sums, factors, rows);
+    };
+
+    if constexpr (kPass == Pass::out) {
+      const float scales[2] = {problem.scale.at<float>(rows_left > 0 ? row : 0),
+                               problem.scale.at<float>(rows_left > 8 ? row + 8 : 0)};
+      if (tile.slice != OwnTile::kAllSlices) [[unlikely]] {
+        const SliceSums& slices = sweep.slice_sums;
+        float* part = slices.at(sequence, tile.slice, head, problem.heads) +
+                      (position - tile.first) * slices.width;
+        return store_runs(weighted, scales, LaneRows<float>{part, slices.width, rows_left, slices.width});
+      }
+      store(weighted, scales, sweep.weighted, problem.v_size);
+    } else {
+      const GradientFactors<T> factors(problem);
+      if constexpr (has_weighted(kPass)) {
+        store(weighted, {factors.scale, factors.scale}, sweep.weighted, problem.v_size);
+      }
+      if constexpr (has_gradient(kPass)) {
+        store(gradient, {factors.late, factors.late}, sweep.gradient, problem.qk_size);
       }
     }
-  }
-
- private:
-  HF_DEVICE void store_out(const Sweep& sweep, const OwnTile& tile, int head, int position,
-                           int half) const {
-    const Attention& problem = sweep.problem;
-    const bool exists = position < tile.sequence.length;
-    const int row = tile.sequence.query_shift + min(position, tile.sequence.length - 1);
-    const auto scale = problem.scale.at<float>(row);
-    if (tile.slice == OwnTile::kAllSlices) {
-      T* target = problem.row_of<T>(sweep.weighted, problem.v_size, row, head);
-      return store_row(weighted, half, scale, target, exists, problem.v_size);
-    }
-    const SliceSums& slices = sweep.slice_sums;
-    float* part = slices.at(tile.sequence, tile.slice, head, problem.heads);
-    __builtin_assume(slices.width % 8 == 0);
-    store_row(weighted, half, scale, part + (position - tile.first) * slices.width, exists,
-              slices.width);
-  }
-
-  HF_DEVICE void store_gradients(const Sweep& sweep, const Sequence& sequence, int head,
-                                 int position, int half) const {
-    const Attention& problem = sweep.problem;
-    const GradientFactors<T> factors(problem);
-    const int row = (owns_keys(kPass) ? sequence.key_shift : sequence.query_shift) + position;
-    const auto store = [&](const auto& sums, float factor, Out result, int width) {
-      store_row(sums, half, factor, problem.row_of<T>(result, width, row, head),
-                position < sequence.length, width);
-    };
-    if constexpr (has_weighted(kPass)) store(weighted, factors.scale, sweep.weighted, problem.v_size);
-    if constexpr (has_gradient(kPass)) store(gradient, factors.late, sweep.gradient, problem.qk_size);
   }
 };
 

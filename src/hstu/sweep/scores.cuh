@@ -76,7 +76,7 @@ struct Pairs {
   int head;
   LaneCorner corner;
   bool dense;
-  bool needs_mask;
+  Edge edge;
 };
 
 template <class T, Pass kPass, int kColumns>
@@ -87,15 +87,17 @@ struct Scores {
   float upstream[has_gradient(kPass) ? kCount : 1];  // Become the scores' gradients.
   Seen seen;
 
-  // Comes first if the tile is dense or needs a mask. The products need not be ready.
-  HF_DEVICE void find_seen(const Attention& problem, const Sequence& sequence, LaneCorner corner) {
-    seen = Seen::at<owns_keys(kPass)>(problem.masks, sequence, corner);
-  }
-
   // `early` is GradientFactors'.
   HF_DEVICE void activate(const Attention& problem, const Pairs& pairs, float early) {
     const float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
-    if (pairs.dense || pairs.needs_mask) hide_unseen();
+    if (pairs.dense || pairs.edge != Edge::none) [[unlikely]] {
+      if (pairs.dense || pairs.edge == Edge::any) [[unlikely]] {
+        seen = Seen::at<owns_keys(kPass)>(problem.masks, pairs.sequence, pairs.corner);
+      } else {
+        seen = Seen::at_diagonal<owns_keys(kPass)>(pairs.corner);
+      }
+      hide_unseen();
+    }
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) scores[i] *= alpha;
     if (pairs.dense && problem.bias) {

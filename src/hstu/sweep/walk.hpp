@@ -10,9 +10,12 @@ HF_HOST_DEVICE Spans spans_across(const Visibility& visibility, Range own) {
   return kOwnsKeys ? visibility.queries_that_see(own) : visibility.keys_seen_by(own);
 }
 
-struct StreamedTile {
+// The mask that a tile needs.
+enum class Edge : std::uint8_t { none, diagonal, any };
+
+struct alignas(8) StreamedTile {
   int first;  // A position.
-  bool needs_mask;
+  Edge edge;
   bool is_last;
 };
 
@@ -29,6 +32,7 @@ class Walk {
     }
     spans_ = spans_across<kOwnsKeys>(visibility, own).within(streamed);
     unmasked_ = kOwnsKeys ? visibility.queries_that_see_all(own) : visibility.keys_seen_by_all(own);
+    edge_ = visibility.is_only_causal(own) ? Edge::diagonal : Edge::any;
     // Rows past the end are loaded as zeros, so they need no mask.
     if (unmasked_.end >= sequence.length) unmasked_.end = kNowhere;
     // If there is nothing to see, one masked tile makes the result zero.
@@ -41,7 +45,7 @@ class Walk {
     const int first = next_;
     next_ = tile_from(first + kStreamedRows);
     return {.first = first,
-            .needs_mask = !unmasked_.holds({first, first + kStreamedRows}),
+            .edge = unmasked_.holds({first, first + kStreamedRows}) ? Edge::none : edge_,
             .is_last = next_ == kNowhere};
   }
 
@@ -54,6 +58,7 @@ class Walk {
 
   Spans spans_;
   Range unmasked_;
+  Edge edge_;
   int next_;
 };
 
