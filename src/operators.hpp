@@ -21,7 +21,7 @@
   X(mhc, broadcast_backward, BroadcastBackwardArgs)   \
   X(mhc, sinkhorn, SinkhornArgs)                      \
   X(mhc, sinkhorn_backward, SinkhornBackwardArgs)     \
-  X(hstu, attention, AttentionArgs) \
+  X(hstu, attention, AttentionArgs)                   \
   X(hstu, attention_backward, AttentionBackwardArgs)
 
 #define HF_DECLARE_PLAN(family, function, Args) \

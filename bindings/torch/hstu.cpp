@@ -5,13 +5,14 @@
 namespace hyperfuse::binding {
 namespace {
 
-hstu::AttentionArgs attention_args(
-    const Tensor& q, const Tensor& k, const Tensor& v, const MaybeTensor& bias,
-    const Tensor& seq_offsets, const MaybeTensor& q_offsets, const MaybeTensor& seq_lengths,
-    const MaybeTensor& num_targets, const MaybeTensor& mask, const MaybeTensor& scale_tensor,
-    std::int64_t max_seq_len, double alpha, std::optional<double> scale, bool causal,
-    std::int64_t max_attn_len, std::int64_t min_full_attn_seq_len,
-    std::int64_t contextual_seq_len) {
+hstu::AttentionArgs attention_args(const Tensor& q, const Tensor& k, const Tensor& v,
+                                   const MaybeTensor& bias, const Tensor& seq_offsets,
+                                   const MaybeTensor& q_offsets, const MaybeTensor& seq_lengths,
+                                   const MaybeTensor& num_targets, const MaybeTensor& mask,
+                                   const MaybeTensor& scale_tensor, std::int64_t max_seq_len,
+                                   double alpha, std::optional<double> scale, bool causal,
+                                   std::int64_t max_attn_len, std::int64_t min_full_attn_seq_len,
+                                   std::int64_t contextual_seq_len) {
   return {.q = input("q", q),
           .k = input("k", k),
           .v = input("v", v),

@@ -7,7 +7,15 @@ from hyperfuse import hstu, mhc
 from hyperfuse._hstu_ops import AttentionArguments, attention_gradients
 from hyperfuse._library import call, ops
 
-__all__ = ["hc_post_bmm1", "hc_post_bmm1_backward", "hc_post_bmm1_forward", "hc_pre", "mhc_post", "triton_hstu_attention_bwd", "triton_hstu_attention_fwd"]
+__all__ = [
+    "hc_post_bmm1",
+    "hc_post_bmm1_backward",
+    "hc_post_bmm1_forward",
+    "hc_pre",
+    "mhc_post",
+    "triton_hstu_attention_bwd",
+    "triton_hstu_attention_fwd",
+]
 
 
 def hc_pre(

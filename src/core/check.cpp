@@ -55,7 +55,8 @@ void check_shape(std::string_view argument, const Shape& sizes, std::string_view
 }  // namespace
 
 std::string to_string(DType dtype) {
-  constexpr std::array kNames{"bfloat16", "float16", "float32", "float64", "int32", "int64", "bool"};
+  constexpr std::array kNames{"bfloat16", "float16", "float32", "float64",
+                              "int32",    "int64",   "bool"};
   return kNames.at(static_cast<std::size_t>(dtype));
 }
 

@@ -32,7 +32,15 @@ struct Sequence {
 };
 
 // What can be wrong with a sequence's values.
-enum class Fault : std::uint8_t { none, offsets, length, query_offsets, queries, targets, too_long };
+enum class Fault : std::uint8_t {
+  none,
+  offsets,
+  length,
+  query_offsets,
+  queries,
+  targets,
+  too_long
+};
 
 struct Batch {
   int sequences, key_rows, query_rows;

@@ -106,7 +106,7 @@ class Visibility {
     return {causal_ ? keys.end - 1 : before(keys.end - 1, window_), end >= tail_ ? length_ : end};
   }
 
- // Whether these positions, as queries and as keys, follow the causal rule and no other.
+  // Whether these positions, as queries and as keys, follow the causal rule and no other.
   HF_HOST_DEVICE bool is_only_causal(Range own) const {
     return causal_ && window_ >= length_ && context_ == 0 && own.end <= history_;
   }

@@ -22,7 +22,8 @@ struct Rule {
       const std::int64_t unlimited = std::max(position - shift, 0);
       return targets < 0 ? unlimited : std::min(unlimited, top);
     };
-    const std::int64_t distance = masks.causal ? id(query) - id(key) : std::abs(id(query) - id(key));
+    const std::int64_t distance =
+        masks.causal ? id(query) - id(key) : std::abs(id(query) - id(key));
     const bool in_tail = masks.full_tail > 0 && id(query) >= top - masks.full_tail;
     const bool in_reach = masks.window == 0 || distance <= masks.window || in_tail;
     return ((query == key || distance > 0) && in_reach) ||
@@ -50,7 +51,8 @@ std::vector<Rule> small_rules() {
   std::vector<Rule> rules;
   for (const MaskSettings& masks : settings) {
     for (const int length : {1, 2, 5, 12, 17}) {
-      for (int targets = -1; targets <= length; ++targets) rules.push_back({masks, length, targets});
+      for (int targets = -1; targets <= length; ++targets)
+        rules.push_back({masks, length, targets});
     }
   }
   return rules;

@@ -151,7 +151,6 @@ BAD_VALUES = [
 ]
 
 
-
 def good_and_bad(sampler, argument, values):
     good = sample_call(
         sampler, [140, 12], 2, (64, 64), BF16, queries=[10, 10], spare=[10, 138], targets=[3, 0],
@@ -195,7 +194,8 @@ def test_past_32_bit_offsets(gpu):
     offsets = [*range(0, rows, 64), rows]
     last = q[offsets[-2] :]
     assert_same_bits(
-        rows_of(train(q, q, q, offsets), slice(offsets[-2], None)), train(last, last, last, [0, len(last)])
+        rows_of(train(q, q, q, offsets), slice(offsets[-2], None)),
+        train(last, last, last, [0, len(last)]),
     )
 
 

@@ -127,7 +127,9 @@ def test_sliced_histories_with_other_options(sampler, settings):
 
 def test_a_cached_sequence_does_not_depend_on_its_batch(sampler):
     call = sample_call(sampler, [2500, 3100], 2, (32, 32), BF16, queries=[70, 9], scale=0.01)
-    q, k, v, offsets, q_offsets = map(call.arguments.get, ["q", "k", "v", "seq_offsets", "q_offsets"])
+    q, k, v, offsets, q_offsets = map(
+        call.arguments.get, ["q", "k", "v", "seq_offsets", "q_offsets"]
+    )
     settings = {"alpha": 32**-0.5, "scale": 0.01, "q_offsets": q_offsets[1:] - 70}
     alone = hstu.attention(q[70:], k[2500:], v[2500:], offsets[1:] - 2500, 1, **settings)
     assert_same_bits(alone, hstu.attention(**call.arguments)[70:])

@@ -114,8 +114,13 @@ def test_wrong_argument(sampler, name, argument, wrong, expected, got):
 
 @pytest.mark.parametrize(
     ("name", "argument"),
-    [("pre", "base"), ("post_pre", "h"), ("broadcast", "weights"), ("cached", "q_offsets"),
- *(("attention", name) for name in ("seq_offsets", "num_targets", "scale", "bias", "mask"))],
+    [
+        ("pre", "base"),
+        ("post_pre", "h"),
+        ("broadcast", "weights"),
+        ("cached", "q_offsets"),
+        *(("attention", name) for name in ("seq_offsets", "num_targets", "scale", "bias", "mask")),
+    ],
 )
 def test_wrong_device(gpu, name, argument):
     operator, arguments = good_call(name, Sampler(gpu))

@@ -69,7 +69,9 @@ class Attention(Case):
 
     def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
         size = self.head_size
-        q, k, v, offsets = sampler.attention_inputs(self.lengths, self.heads, size, size, self.dtype)
+        q, k, v, offsets = sampler.attention_inputs(
+            self.lengths, self.heads, size, size, self.dtype
+        )
         grads = [] if self.way == "forward" else [sampler.normal(*v.shape, dtype=self.dtype)]
         return q, k, v, *self._weights(sampler), offsets, *grads
 
@@ -131,7 +133,9 @@ class Attention(Case):
             return found
         backward = self.way == "backward"
         if self.equal:
-            return found | {"cudnn": partial(peers.cudnn_attention, self.longest, backward=backward)}
+            return found | {
+                "cudnn": partial(peers.cudnn_attention, self.longest, backward=backward)
+            }
         meta = partial(peers.meta_attention, self.longest, self.alpha, backward=backward)
         return found | {"meta": meta}
 
@@ -183,7 +187,9 @@ class Cached(Case):
 
     @property
     def name(self) -> str:
-        return f"hstu.attention+cache/d{self.head_size}/{self.histories}x{self.length}/q{self.queries}"
+        return (
+            f"hstu.attention+cache/d{self.head_size}/{self.histories}x{self.length}/q{self.queries}"
+        )
 
     @property
     def least_bytes(self) -> int:

@@ -55,5 +55,3 @@ def with_gradients(function: Callable[..., Results], count: int) -> Callable[...
         return torch.autograd.grad(function(*inputs), inputs, tensors[count:])
 
     return run
-
-

@@ -114,5 +114,3 @@ class HostTime(Mhc):
             "hyperfuse": super().contenders()["hyperfuse"],
             "add": partial(Contender, add, exact=add),
         }
-
-

@@ -32,7 +32,9 @@ def backward_alone(forward: Callable[..., Results]) -> Contender:
     """From the inputs and then the result's gradient, to the floating-point inputs' gradients."""
 
     def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
-        arguments = [tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs[:-1]]
+        arguments = [
+            tensor.detach().requires_grad_(tensor.is_floating_point()) for tensor in inputs[:-1]
+        ]
         leaves = [tensor for tensor in arguments if tensor.requires_grad]
         return *as_tuple(forward(*arguments)), inputs[-1], *leaves
 

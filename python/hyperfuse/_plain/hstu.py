@@ -62,7 +62,9 @@ def attention(
         keys = slice(starts[b], starts[b] + lengths[b])
         queries = slice(query_starts[b], query_starts[b] + counts[b])
         first = lengths[b] - counts[b]
-        seen = visible(torch.arange(lengths[b], device=q.device), first, targets=targets[b], **masks)
+        seen = visible(
+            torch.arange(lengths[b], device=q.device), first, targets=targets[b], **masks
+        )
 
         def entries(values: Tensor) -> Tensor:
             return values[b % len(values), :, first : lengths[b], : lengths[b]].where(seen, 0)

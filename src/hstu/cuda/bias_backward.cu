@@ -33,7 +33,7 @@ class SquareSum {
   static constexpr int kColumns = 128 / sizeof(T);  // Of a head, at a time.
   using Rows = Tile<T, kSide, kColumns>;
 
-  HF_DEVICE SquareSum(const Attention& problem, Square square, Rows (&tiles)[2])
+  HF_DEVICE SquareSum(const Attention& problem, Square square, Rows (&tiles)[4])
       : problem_(problem), square_(square), tiles_(tiles) {}
 
   HF_DEVICE void add(int index, int head) {
@@ -46,8 +46,17 @@ class SquareSum {
     if (keys.next(square_.first_key) >= square_.first_key + kSide) return;
 
     Scores<T, Pass::grad_q, kSide> pairs{};
-    multiply(pairs.scores, problem_.q, problem_.k, problem_.qk_size, sequence, head);
-    multiply(pairs.upstream, problem_.grad_out, problem_.v, problem_.v_size, sequence, head);
+    HF_NO_UNROLL
+    for (int column = 0; column < max(problem_.qk_size, problem_.v_size); column += kColumns) {
+      __syncthreads();
+      load(tiles_, problem_.q, problem_.k, {column, problem_.qk_size}, sequence, head);
+      load(tiles_ + 2, problem_.grad_out, problem_.v, {column, problem_.v_size}, sequence, head);
+      ptx::commit_copies();
+      ptx::wait_copies<0>();
+      __syncthreads();
+      multiply(pairs.scores, tiles_, problem_.qk_size - column);
+      multiply(pairs.upstream, tiles_ + 2, problem_.v_size - column);
+    }
     pairs.activate(problem_, {sequence, head, corner(), true, Edge::any}, 1);
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) sums_[i] += pairs.upstream[i];
@@ -67,43 +76,43 @@ class SquareSum {
   }
 
  private:
-  static HF_DEVICE int warp_row() { return static_cast<int>(threadIdx.x / gpu::kWarpSize) * kWarpRows; }
+  static HF_DEVICE int warp_row() {
+    return static_cast<int>(threadIdx.x / gpu::kWarpSize) * kWarpRows;
+  }
 
   HF_DEVICE LaneCorner corner() const {
     return {square_.first_query + warp_row(), square_.first_key};
   }
 
-  HF_DEVICE void multiply(float (&products)[kSide / 2], const HeadRows& of_queries,
-                          const HeadRows& of_keys, int width, const Sequence& sequence, int head) {
+  HF_DEVICE void load(Rows* pair, const HeadRows& of_queries, const HeadRows& of_keys,
+                      Range columns, const Sequence& sequence, int head) const {
+    if (columns.begin >= columns.end) return;
     const auto [first_query, first_key] = square_;
-    HF_NO_UNROLL
-    for (int column = 0; column < width; column += kColumns) {
-      __syncthreads();
-      tiles_[0].template load<kThreads>(
-          of_queries.at<T>(sequence.query_shift + first_query, head) + column,
-          of_queries.row_stride,
-          {max(sequence.first_query - first_query, 0), sequence.length - first_query},
-          width - column);
-      tiles_[1].template load<kThreads>(of_keys.at<T>(sequence.key_shift + first_key, head) + column,
-                                        of_keys.row_stride, {0, sequence.length - first_key},
-                                        width - column);
-      ptx::commit_copies();
-      ptx::wait_copies<0>();
-      __syncthreads();
-      add_products(products, tiles_[0], warp_row(), tiles_[1], min(width - column, kColumns));
-    }
+    pair[0].template load<kThreads>(
+        of_queries.at<T>(sequence.query_shift + first_query, head) + columns.begin,
+        of_queries.row_stride,
+        {max(sequence.first_query - first_query, 0), sequence.length - first_query},
+        columns.end - columns.begin);
+    pair[1].template load<kThreads>(
+        of_keys.at<T>(sequence.key_shift + first_key, head) + columns.begin, of_keys.row_stride,
+        {0, sequence.length - first_key}, columns.end - columns.begin);
+  }
+
+  static HF_DEVICE void multiply(float (&products)[kSide / 2], const Rows* pair, int columns_left) {
+    add_products(products, pair[0].template part<kWarpRows>(warp_row()), pair[1],
+                 min(columns_left, kColumns));
   }
 
   const Attention& problem_;
   Square square_;
-  Rows (&tiles_)[2];
+  Rows (&tiles_)[4];  // Of q, k, grad_out and v.
   float sums_[kSide / 2] = {};
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
     bias_backward_kernel(const __grid_constant__ Attention problem, const Division division) {
-  __shared__ typename SquareSum<T>::Rows tiles[2];
+  __shared__ typename SquareSum<T>::Rows tiles[4];
   gpu::await_previous_kernel();
   auto rest = static_cast<int>(blockIdx.x);
   const auto digit = [&](int base) {
@@ -120,15 +129,19 @@ __global__ void __launch_bounds__(kThreads, 2)
   const int heads_sharing = problem.heads / grad.heads;
   SquareSum<T> sum(problem, {first_query, first_key}, tiles);
   for (int sharer = group; sharer < division.sharers; sharer += division.groups) {
-    sum.add(slice / grad.heads + sharer / heads_sharing, slice % grad.heads + sharer % heads_sharing);
+    sum.add(slice / grad.heads + sharer / heads_sharing,
+            slice % grad.heads + sharer % heads_sharing);
   }
   const std::int64_t start = slice * grad.size * grad.size;
-  if (division.parts != nullptr) return sum.store(division.parts + group * division.entries + start);
-  with_entry_type<false>(problem.bias.dtype, [&]<class E>() { sum.store(grad.values.as<E>() + start); });
+  if (division.parts != nullptr)
+    return sum.store(division.parts + group * division.entries + start);
+  with_entry_type<false>(problem.bias.dtype,
+                         [&]<class E>() { sum.store(grad.values.as<E>() + start); });
 }
 
 template <class E>
-__global__ void __launch_bounds__(kAddThreads) add_groups_kernel(const Division division, E* target) {
+__global__ void __launch_bounds__(kAddThreads)
+    add_groups_kernel(const Division division, E* target) {
   gpu::await_previous_kernel();
   const std::int64_t entry = std::int64_t{blockIdx.x} * kAddThreads + threadIdx.x;
   if (entry >= division.entries) return;

@@ -11,13 +11,36 @@ template <class T, Pass kPass, int kSize>
 struct Shared {
   static constexpr int kRowBytes = kSize * sizeof(T);
   static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
-  static constexpr int kOwnRows = kRowBytes * kOwnOperands <= 1024 ? 64 : 32;
-  static constexpr int kStreamedRows = kRowBytes >= 512 ? 16 : 32;
+  // A warp's work on a tile is a long chain in fp32. Where there is room, several *teams* of warps
+  // share the streamed rows, so that a small batch is not left waiting for its longest sequence.
+  static constexpr int kTeams = sizeof(T) == 4 && kSize == 32 ? 4 : 1;
+  static constexpr int kOwnRows =
+      kRowBytes * kOwnOperands > 1024 || kTeams* kOwnOperands > 4 ? 32 : 64;
+  static constexpr int kTeamRows = kRowBytes >= 512 ? 16 : 32;
+  static constexpr int kStreamedRows = kTeams * kTeamRows;
   static constexpr int kSlots = kRowBytes <= 512 ? 2 : 1;
-  static constexpr int kThreads = kOwnRows / kWarpRows * gpu::kWarpSize;
+  static constexpr int kTeamThreads = kOwnRows / kWarpRows * gpu::kWarpSize;
+  static constexpr int kThreads = kTeams * kTeamThreads;
 
   Tile<T, kOwnRows, kSize> own[kOwnOperands];
   Tile<T, kStreamedRows, kSize> streamed[kSlots][2];
+
+  // Leaves the total with team 0. The streamed tiles' memory carries the others' sums.
+  template <int kCount>
+  HF_DEVICE void add_teams(float (&sums)[kCount], int team) {
+    using Parts = float[kTeams][kCount][kTeamThreads];
+    static_assert(sizeof(Parts) <= sizeof(streamed));
+    Parts& parts = *reinterpret_cast<Parts*>(&streamed);
+    const unsigned thread = threadIdx.x % kTeamThreads;
+    __syncthreads();
+    HF_UNROLL
+    for (int i = 0; i < kCount; ++i) parts[team][i][thread] = sums[i];
+    __syncthreads();
+    HF_UNROLL
+    for (int i = 0; i < kCount * (kTeams - 1); ++i) {
+      if (team == 0) sums[i % kCount] += parts[1 + i / kCount][i % kCount][thread];
+    }
+  }
 };
 
 template <class T, Pass kPass, int kSize>
@@ -55,7 +78,8 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
   load(shared.own, sweep.own, owns_keys(kPass), own.first);
   if constexpr (S::kSlots == 2) load_next(0);
 
-  const int warp_row = gpu::warp_index() * kWarpRows;
+  const int team = gpu::warp_index() * kWarpRows / S::kOwnRows;
+  const int warp_row = gpu::warp_index() * kWarpRows % S::kOwnRows;
   const float early_factor = has_gradient(kPass) ? GradientFactors<T>(problem).early : 1;
   Sums<T, kPass, kSize> sums{};
   StreamedTile tile{};
@@ -68,20 +92,27 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
     __syncthreads();
     tile = next;
     if (S::kSlots == 2 && !tile.is_last) load_next(1 - slot);
-    if (own.first + warp_row >= sequence.length) continue;
+    const LaneCorner corner(own.first + warp_row, tile.first + team * S::kTeamRows);
+    if (max(own.first + warp_row, tile.first + team * S::kTeamRows) >= sequence.length) continue;
 
-    const auto& streamed = shared.streamed[slot];
-    Scores<T, kPass, S::kStreamedRows> pairs{};
-    add_products(pairs.scores, shared.own[0], warp_row, streamed[0], problem.qk_size);
+    const auto owned = [&](int i) -> auto& {
+      return shared.own[i].template part<kWarpRows>(warp_row);
+    };
+    const auto streamed = [&](int i) -> auto& {
+      return shared.streamed[slot][i].template part<S::kTeamRows>(team * S::kTeamRows);
+    };
+    Scores<T, kPass, S::kTeamRows> pairs{};
+    add_products(pairs.scores, owned(0), streamed(0), problem.qk_size);
     if constexpr (has_gradient(kPass)) {
-      add_products(pairs.upstream, shared.own[1], warp_row, streamed[1], problem.v_size);
+      add_products(pairs.upstream, owned(1), streamed(1), problem.v_size);
     }
-    const LaneCorner corner(own.first + warp_row, tile.first);
     pairs.activate(problem, {sequence, head, corner, dense, tile.edge}, early_factor);
-    if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, streamed[1]);
-    if constexpr (has_gradient(kPass)) add_rows(sums.gradient, pairs.upstream, streamed[0]);
+    if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, streamed(1));
+    if constexpr (has_gradient(kPass)) add_rows(sums.gradient, pairs.upstream, streamed(0));
   }
-  sums.store(sweep, own, head, warp_row);
+  if constexpr (S::kTeams > 1 && has_weighted(kPass)) shared.add_teams(sums.weighted, team);
+  if constexpr (S::kTeams > 1 && has_gradient(kPass)) shared.add_teams(sums.gradient, team);
+  if (team == 0) sums.store(sweep, own, head, warp_row);
 }
 
 template <class T, Pass kPass, int kSize>

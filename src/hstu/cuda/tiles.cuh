@@ -32,6 +32,11 @@ struct alignas(kAlignment) Tile {
     }
   }
 
+  template <int kPartRows>
+  HF_DEVICE const Tile<T, kPartRows, kColumns>& part(int first_row) const {
+    return *reinterpret_cast<const Tile<T, kPartRows, kColumns>*>(rows[first_row]);
+  }
+
   // This lane's address for ptx::load_matrices on the 16 rows by 32 bytes there.
   HF_DEVICE const T* block(int first_row, int first_column) const {
     const int lane = gpu::lane_index();
@@ -93,10 +98,10 @@ HF_DEVICE auto accumulator(float (&sums)[kCount], int index) -> float (&)[4] {
   return *reinterpret_cast<float (*)[4]>(&sums[4 * index]);
 }
 
-// products += (the 16 rows of `own` from `first_row`) streamed^T, over the first `width` columns
-template <class T, int kOwnRows, int kRows, int kColumns>
-HF_DEVICE void add_products(float (&products)[kRows / 2], const Tile<T, kOwnRows, kColumns>& own,
-                            int first_row, const Tile<T, kRows, kColumns>& streamed, int width) {
+// products += own streamed^T, over the first `width` columns
+template <class T, int kRows, int kColumns>
+HF_DEVICE void add_products(float (&products)[kRows / 2], const Tile<T, kWarpRows, kColumns>& own,
+                            const Tile<T, kRows, kColumns>& streamed, int width) {
   constexpr int kStep = 2 * gpu::kFullVector<T>;
   HF_NO_UNROLL
   for (int first = 0; first < width; first += 2 * kStep) {
@@ -106,7 +111,7 @@ HF_DEVICE void add_products(float (&products)[kRows / 2], const Tile<T, kOwnRows
     HF_UNROLL
     for (int column = 0; column < 2 * kStep; column += kStep) {
       std::uint32_t words[4];
-      own.load_block(words, first_row, first + column);
+      own.load_block(words, 0, first + column);
       const Factor<T> factor(words);
       HF_UNROLL
       for (int row = 0; row < kRows; row += 16) {

@@ -19,25 +19,25 @@ struct TileShape {
   int own_slots;
   bool own_in_registers;
   // A warpgroup sums one tile while it activates the next. Otherwise it does one thing at a time,
-  // which takes fewer registers and slots, and the two warpgroups take turns.
+  // which takes fewer registers and slots.
   bool overlaps;
-  bool takes_turns;
+  bool takes_turns;  // With the other warpgroup, at the tensor cores.
 };
 
 constexpr TileShape tile_shape(Pass pass, int head_size, bool dense) {
   if (dense) {
     // The pairs' own values need registers on their way in.
-    if (head_size <= 64) return {64, 4, 4, 2, false, false, true};
-    if (head_size == 128) return {64, 3, 3, 2, false, false, true};
-    return {32, 3, 3, 1, false, false, true};
+    if (head_size <= 64) return {64, 4, 4, 2, false, false, false};
+    if (head_size == 128) return {64, 3, 3, 2, false, false, false};
+    return {32, 3, 3, 1, false, false, false};
   }
   if (!has_gradient(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
     if (head_size == 128) return {128, 3, 3, 1, true, true, false};
-    return {64, 3, 2, 1, false, true, false};
+    return {64, 2, 3, 1, false, true, false};
   }
-  if (head_size <= 64) return {128, 4, 4, 2, false, false, true};
-  if (head_size == 128) return {64, 3, 3, 2, false, false, true};
+  if (head_size <= 64) return {128, 4, 4, 2, false, false, false};
+  if (head_size == 128) return {64, 3, 3, 2, false, pass == Pass::grad_q, false};
   return {64, 2, 1, 1, false, false, true};
 }
 
@@ -93,8 +93,8 @@ struct Shared {
   typename C::Own own[C::kShape.own_slots][C::kOwnOperands];
   typename C::Streamed firsts[C::kShape.first_slots];
   typename C::Streamed seconds[C::kShape.second_slots];
-  Item items[kItems];            // Each arrives with its own rows,
-  StreamedTile tiles[kTiles];    // and each of these with its first operand.
+  Item items[kItems];          // Each arrives with its own rows,
+  StreamedTile tiles[kTiles];  // and each of these with its first operand.
   RingBarriers<C::kShape.own_slots> own_ring;
   RingBarriers<C::kShape.first_slots> first_ring;
   RingBarriers<C::kShape.second_slots> second_ring;

@@ -52,8 +52,8 @@ class Consumer {
     }
   }
 
-  // The stream of tiles runs on from item to item: while one tile is activated, the tensor cores sum
-  // the one before, whichever item that belonged to.
+  // The stream of tiles runs on from item to item: while one tile is activated, the tensor cores
+  // sum the one before, whichever item that belonged to.
   HF_DEVICE void run_overlapped() {
     if (!begin_item()) return;
     start_products();
@@ -112,7 +112,7 @@ class Consumer {
         ptx::load_matrices(own_[i / kProductSteps][step],
                            rows.block_address(warp_row(), step * kProductDepth));
       }
-      }
+    }
     return true;
   }
 
@@ -147,8 +147,8 @@ class Consumer {
     }
     ptx::wgmma_commit();
     pass_turn();
-    // Not sooner: only their use shows that the registers have been loaded. A release right after the
-    // loads can pass them, and let the copy engine overwrite what they are yet to read.
+    // Not sooner: only their use shows that the registers have been loaded. A release right after
+    // the loads can pass them, and let the copy engine overwrite what they are yet to read.
     if (kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
     streamed_ = {tile.first, tile.edge, uniform(tile.is_last)};
   }
@@ -168,7 +168,8 @@ class Consumer {
     if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
     if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
     const LaneCorner corner(item.tile.first + warp_row(), streamed_.first);
-    pairs_.activate(sweep_.problem, {item.tile.sequence, item.head, corner, C::kDense, streamed_.edge},
+    pairs_.activate(sweep_.problem,
+                    {item.tile.sequence, item.head, corner, C::kDense, streamed_.edge},
                     early_factor_);
     pin_pairs();
   }

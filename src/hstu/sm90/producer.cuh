@@ -29,7 +29,8 @@ class Producer {
       StreamedTile tile{};
       for (bool is_first = true; !tile.is_last; is_first = false) {
         tile = walk.take();
-        // As late as its latency allows, so that the next item goes to the block that is free first.
+        // As late as its latency allows, so that the next item goes to the block that is free
+        // first.
         if (tile.is_last) {
           number = static_cast<int>(gridDim.x) + atomicAdd(&schedule.state->items_taken, 1);
         }

@@ -38,7 +38,8 @@ HF_DEVICE void store_elements(const float (&sums)[kCount], const float (&factors
   for (int i = 0; i < kCount; ++i) {
     const int column = first_lane_column() + column_of(i);
     if (8 * half_of(i) < rows.rows_left && column < rows.width) {
-      rows.first[8 * half_of(i) * rows.stride + column] = static_cast<T>(factors[half_of(i)] * sums[i]);
+      rows.first[8 * half_of(i) * rows.stride + column] =
+          static_cast<T>(factors[half_of(i)] * sums[i]);
     }
   }
 }
@@ -83,10 +84,11 @@ struct Sums {
     const int position = tile.first + warp_row + first_lane_row();
     const int rows_left = sequence.length - position;
     const int row = (owns_keys(kPass) ? sequence.key_shift : sequence.query_shift) + position;
-    const auto store = [&](const auto& sums, const float(&factors)[2], Out result, int width) {
+    const auto store = [&](const auto& sums, const float (&factors)[2], Out result, int width) {
       const LaneRows<T> rows{problem.row_of<T>(result, width, row, head),
                              std::int64_t{problem.heads} * width, rows_left, width};
-      if (width % kRun<T> != 0) [[unlikely]] return store_elements(sums, factors, rows);
+      if (width % kRun<T> != 0) [[unlikely]]
+        return store_elements(sums, factors, rows);
       store_runs(sums, factors, rows);
     };
 
@@ -97,7 +99,8 @@ struct Sums {
         const SliceSums& slices = sweep.slice_sums;
         float* part = slices.at(sequence, tile.slice, head, problem.heads) +
                       (position - tile.first) * slices.width;
-        return store_runs(weighted, scales, LaneRows<float>{part, slices.width, rows_left, slices.width});
+        return store_runs(weighted, scales,
+                          LaneRows<float>{part, slices.width, rows_left, slices.width});
       }
       store(weighted, scales, sweep.weighted, problem.v_size);
     } else {

@@ -32,7 +32,8 @@ struct Tiling {
   // Under a causal mask, a higher `number` has more work.
   HF_HOST_DEVICE OwnTile tile(const Sequence& sequence, int number, int count) const {
     if (is_sliced(sequence)) return {sequence, sequence.first_query, number};
-    const int first = owns_keys ? (count - 1 - number) * rows : sequence.first_query + number * rows;
+    const int first =
+        owns_keys ? (count - 1 - number) * rows : sequence.first_query + number * rows;
     return {sequence, first, OwnTile::kAllSlices};
   }
 

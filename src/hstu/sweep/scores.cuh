@@ -83,7 +83,7 @@ template <class T, Pass kPass, int kColumns>
 struct Scores {
   static constexpr int kCount = kColumns / 2;
 
-  float scores[kCount];                         // Become the weights.
+  float scores[kCount];                              // Become the weights.
   float upstream[has_gradient(kPass) ? kCount : 1];  // Become the scores' gradients.
   Seen seen;
 
@@ -101,8 +101,9 @@ struct Scores {
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) scores[i] *= alpha;
     if (pairs.dense && problem.bias) {
- for_seen<false>(problem.bias, pairs,
-               [&](int i, float bias) { scores[i] = fmaf(bias, Silu<T>::kUnit, scores[i]); });
+      for_seen<false>(problem.bias, pairs, [&](int i, float bias) {
+        scores[i] = fmaf(bias, Silu<T>::kUnit, scores[i]);
+      });
     }
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) {
@@ -143,22 +144,23 @@ struct Scores {
 
   // Calls body(i, entry) for every element. An entry that is not seen is not read, and comes as 0.
   template <bool kMayBeBool, class Body>
- HF_DEVICE void for_seen(const PairValues& values, const Pairs& pairs, Body body) const {
+  HF_DEVICE void for_seen(const PairValues& values, const Pairs& pairs, Body body) const {
     with_entry_type<kMayBeBool>(values.dtype,
-                    [&]<class E>() { for_seen_as<E>(values, pairs, body); });
+                                [&]<class E>() { for_seen_as<E>(values, pairs, body); });
   }
 
   template <class E, class Body>
   HF_DEVICE void for_seen_as(const PairValues& values, const Pairs& pairs, Body body) const {
     constexpr bool kKeys = owns_keys(kPass);
- const LaneCorner corner = pairs.corner;
+    const LaneCorner corner = pairs.corner;
     const std::int64_t down = 8 * (kKeys ? values.key_stride : values.query_stride);
     std::int64_t across = kKeys ? values.query_stride : values.key_stride;
     // Or each column's offset would be hoisted out of the main loop, into registers of its own.
     asm volatile("" : "+l"(across));
-    const E* block = static_cast<const E*>(values.data) +
-                     values.offset(pairs.sequence.index, pairs.head, kKeys ? corner.streamed : corner.own,
-                                   kKeys ? corner.own : corner.streamed);
+    const E* block =
+        static_cast<const E*>(values.data) + values.offset(pairs.sequence.index, pairs.head,
+                                                           kKeys ? corner.streamed : corner.own,
+                                                           kKeys ? corner.own : corner.streamed);
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) {
       const E entry = seen[i] ? __ldg(block + half_of(i) * down + i % 2 * across) : E{};

@@ -38,7 +38,7 @@ Sweep plan_sweep(const Attention& problem, Pass pass, int own_rows, Call& call) 
   // The schedule zeroes what is before the first sequence and after the last. Between them there
   // can be the unused rows of a slot, and the keys of a sequence that has no queries.
   const bool has_gaps = owns_keys(pass) ? batch.q_offsets || batch.seq_lengths
-                                       : !batch.q_offsets && batch.seq_lengths;
+                                        : !batch.q_offsets && batch.seq_lengths;
   const auto padded = [&](Out result, int width) {
     const std::int64_t row = result ? std::int64_t{problem.heads} * width : 0;
     if (has_gaps) call.enqueue_zeros(result, sweep.own.rows * row, problem.dtype);

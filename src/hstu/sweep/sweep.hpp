@@ -19,9 +19,15 @@ namespace hyperfuse::hstu {
 // What a sweep computes. grad_k and grad_v are apart if the registers hold only one of them.
 enum class Pass : std::uint8_t { out, grad_q, grad_kv, grad_k, grad_v };
 
-HF_HOST_DEVICE constexpr bool owns_keys(Pass pass) { return pass != Pass::out && pass != Pass::grad_q; }
-HF_HOST_DEVICE constexpr bool has_weighted(Pass pass) { return pass != Pass::grad_q && pass != Pass::grad_k; }
-HF_HOST_DEVICE constexpr bool has_gradient(Pass pass) { return pass != Pass::out && pass != Pass::grad_v; }
+HF_HOST_DEVICE constexpr bool owns_keys(Pass pass) {
+  return pass != Pass::out && pass != Pass::grad_q;
+}
+HF_HOST_DEVICE constexpr bool has_weighted(Pass pass) {
+  return pass != Pass::grad_q && pass != Pass::grad_k;
+}
+HF_HOST_DEVICE constexpr bool has_gradient(Pass pass) {
+  return pass != Pass::out && pass != Pass::grad_v;
+}
 
 // Calls body<kPass>() for each pass of a backward.
 template <bool kKeysInOnePass, class Body>
