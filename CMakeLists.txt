@@ -41,11 +41,15 @@ add_library(hyperfuse STATIC
   src/core/call.cpp
   src/core/check.cpp
   src/core/gather.cpp
+  src/core/host_values.cpp
   src/core/workspace.cpp
   src/hstu/arguments.cpp
   src/hstu/attention.cpp
   src/hstu/batch.cpp
+  src/hstu/buckets.cpp
   src/hstu/reference.cpp
+  src/hstu/time_bias/plan.cpp
+  src/hstu/time_bias/reference.cpp
   src/mhc/arguments.cpp
   src/mhc/plan_fan.cpp
   src/mhc/plan_post.cpp

@@ -12,6 +12,11 @@ struct Context {
   // It needs no initial contents, and is free again once the operator has run.
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
+
+  // A demand and a permission. Today's kernels are the same with either: all give the same bits on
+  // every run, and none trades fp32's accuracy for tf32's speed.
+  bool deterministic = false;
+  bool allow_tf32 = false;
 };
 
 }  // namespace hyperfuse

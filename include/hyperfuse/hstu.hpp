@@ -14,7 +14,18 @@
 
 namespace hyperfuse::hstu {
 
-// Offsets and counts are int32 or int64.
+inline constexpr double kBucketDivisor = 0.301;
+
+// A learned bias by time gap and by distance, the same for every head. Either term may be absent.
+struct RelativeBias {
+  std::optional<Input> time_weights = std::nullopt;      // [K + 1]
+  std::optional<Input> timestamps = std::nullopt;        // [total]
+  std::optional<Input> query_timestamps = std::nullopt;  // [rows of q]; by default their events'.
+  std::optional<Input> position_weights = std::nullopt;  // [2 P - 1]
+  double bucket_divisor = kBucketDivisor;
+};
+
+// Offsets, counts and timestamps are int32 or int64.
 struct AttentionArgs {
   Input q = {};            // [total, H, Dqk]; fewer rows with `q_offsets`
   Input k = {};            // [total, H, Dqk]
@@ -35,6 +46,7 @@ struct AttentionArgs {
   std::optional<Input> seq_lengths = std::nullopt;  // [B]
   std::optional<Input> bias = std::nullopt;         // [B or 1, H or 1, max_seq_len, max_seq_len]
   std::optional<Input> mask = std::nullopt;         // The same; may be boolean.
+  RelativeBias relative_bias = {};
 };
 
 // Each gradient has the shape and type of what it belongs to.
@@ -45,13 +57,59 @@ struct AttentionBackwardArgs {
   Output grad_k = {};
   Output grad_v = {};
   std::optional<Output> grad_bias = std::nullopt;  // Leaving it out saves a pass.
+  std::optional<Output> grad_time_weights = std::nullopt;
+  std::optional<Output> grad_position_weights = std::nullopt;
 };
 
-// out[i] = scale * sum over visible j of mask[i, j] silu(alpha q[i].k[j] + bias[i, j]) v[j]
+// Here timestamps may also be float32 or float64.
+struct TimeBiasArgs {
+  Input weights = {};     // [K + 1, layers]
+  Input timestamps = {};  // [B, S]
+  Output out = {};        // [layers, B, repeat S, repeat S], of the weights' type
+  double bucket_divisor = kBucketDivisor;
+  std::int64_t repeat = 1;
+};
+
+struct TimeBiasBackwardArgs {
+  TimeBiasArgs forward = {};  // Its `out` is not used.
+  Input grad_out = {};
+  Output grad_weights = {};
+};
+
+struct TimeBucketsArgs {
+  Input timestamps = {};           // [B, S]
+  Output out = {};                 // [B, S, S], int32
+  std::int64_t num_buckets = 128;  // K, the last bucket.
+  double bucket_divisor = kBucketDivisor;
+};
+
+// The time bias's backward for callers who have kept the buckets.
+struct SumByBucketArgs {
+  Input terms = {};    // [layers, B, repeat S, repeat S]
+  Input buckets = {};  // [B, S, S], from 0 to count - 1
+  Output sums = {};    // [layers, count], float32
+  std::int64_t count = 0;
+  std::int64_t repeat = 1;
+};
+
+// out[i] = scale * sum over visible j of mask[i, j] silu(alpha q[i].k[j] + the biases) v[j]
 void attention(const AttentionArgs& args, const Context& context);
 std::size_t workspace_bytes(const AttentionArgs& args);
 
 void attention_backward(const AttentionBackwardArgs& args, const Context& context);
 std::size_t workspace_bytes(const AttentionBackwardArgs& args);
+
+// out[l, b, i, j] = weights[bucket(timestamps[b, i / repeat] - timestamps[b, j / repeat]), l]
+void time_bias(const TimeBiasArgs& args, const Context& context);
+std::size_t workspace_bytes(const TimeBiasArgs& args);
+
+void time_bias_backward(const TimeBiasBackwardArgs& args, const Context& context);
+std::size_t workspace_bytes(const TimeBiasBackwardArgs& args);
+
+void time_buckets(const TimeBucketsArgs& args, const Context& context);
+std::size_t workspace_bytes(const TimeBucketsArgs& args);
+
+void sum_by_bucket(const SumByBucketArgs& args, const Context& context);
+std::size_t workspace_bytes(const SumByBucketArgs& args);
 
 }  // namespace hyperfuse::hstu

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.library import register_autograd, register_fake
 
@@ -15,12 +16,16 @@ class AttentionArguments(NamedTuple):
     k: Tensor
     v: Tensor
     bias: Tensor | None
+    time_weights: Tensor | None
+    position_weights: Tensor | None
     seq_offsets: Tensor
     q_offsets: Tensor | None = None
     seq_lengths: Tensor | None = None
     num_targets: Tensor | None = None
     mask: Tensor | None = None
     scale_tensor: Tensor | None = None
+    timestamps: Tensor | None = None
+    query_timestamps: Tensor | None = None
     max_seq_len: int = 0
     alpha: float = 1.0
     scale: float | None = None
@@ -28,38 +33,65 @@ class AttentionArguments(NamedTuple):
     max_attn_len: int = 0
     min_full_attn_seq_len: int = 0
     contextual_seq_len: int = 0
-
-
-def attention_gradients(
-    grad_out: Tensor, arguments: AttentionArguments, *, wants_bias: bool = False
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Of `q`, `k`, `v` and `bias`."""
-    operator = ops.hstu_attention_backward.default
-    grad_q, grad_k, grad_v, grad_bias = call(operator, grad_out, wants_bias, *arguments)
-    return grad_q, grad_k, grad_v, grad_bias
+    bucket_divisor: float = 0.301
 
 
 def _attention_shape(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> Tensor:
     return v.new_empty((*q.shape[:-1], *v.shape[-1:]))
 
 
-def _gradient_shapes(_grad_out: Tensor, wants_bias: bool, *inputs: Any) -> MaybeTensors:
-    q, k, v, bias = inputs[:4]
-    wanted = (q, k, v, bias if wants_bias else None)
-    return tuple(None if tensor is None else tensor.new_empty(tensor.shape) for tensor in wanted)
+def _gradient_shapes(_grad_out: Tensor, *inputs: Any) -> MaybeTensors:
+    wanted = (True, True, True, *inputs[:3])
+    pairs = zip(wanted, inputs[3:9], strict=True)
+    return tuple(tensor.new_empty(tensor.shape) if wants else None for wants, tensor in pairs)
 
 
 def _attention_backward(ctx: Any, grad_out: Tensor) -> MaybeTensors:
-    arguments = AttentionArguments(*ctx.saved_tensors, *ctx.settings)
-    gradients = attention_gradients(grad_out, arguments, wants_bias=ctx.needs_input_grad[3])
-    return *gradients, *(None for _ in arguments[len(gradients) :])
+    wanted = ctx.needs_input_grad
+    operator = ops.hstu_attention_backward.default
+    gradients = call(operator, grad_out, *wanted[3:6], *ctx.saved_tensors, *ctx.settings)
+    return *gradients, *(None for _ in wanted[len(gradients) :])
 
 
-register_fake("hyperfuse::hstu_attention", _attention_shape)
-register_fake("hyperfuse::hstu_attention_backward", _gradient_shapes)
-register_autograd(
-    "hyperfuse::hstu_attention",
-    _attention_backward,
-    setup_context=lambda ctx, inputs, output: save_inputs(ctx, inputs),
+def _pairs_shape(timestamps: Tensor, repeat: int = 1) -> tuple[int, ...]:
+    if timestamps.dim() != 2:
+        raise ValueError(f"timestamps: expected shape [B, S], got {list(timestamps.shape)}")
+    sequences, size = timestamps.shape
+    return sequences, repeat * size, repeat * size
+
+
+def _time_bias_shape(weights: Tensor, timestamps: Tensor, _divisor: float, repeat: int) -> Tensor:
+    return weights.new_empty((*weights.shape[1:], *_pairs_shape(timestamps, repeat)))
+
+
+def _time_bias_backward(ctx: Any, grad_out: Tensor) -> MaybeTensors:
+    operator = ops.hstu_time_bias_backward.default
+    return call(operator, grad_out, *ctx.saved_tensors, *ctx.settings), None, None, None
+
+
+def _register(name: str, shape: Any, gradient_shapes: Any, backward: Any) -> None:
+    operator = f"hyperfuse::hstu_{name}"
+    register_fake(operator, shape)
+    register_fake(f"{operator}_backward", gradient_shapes)
+    register_autograd(
+        operator, backward, setup_context=lambda ctx, inputs, output: save_inputs(ctx, inputs)
+    )
+    refuse_backward(f"{operator}_backward", f"the gradient of hstu.{name}")
+
+
+_register("attention", _attention_shape, _gradient_shapes, _attention_backward)
+_register(
+    "time_bias",
+    _time_bias_shape,
+    lambda _grad_out, weights, *_: weights.new_empty(weights.shape),
+    _time_bias_backward,
 )
-refuse_backward("hyperfuse::hstu_attention_backward", "the gradient of hstu.attention")
+register_fake(
+    "hyperfuse::hstu_time_buckets",
+    lambda timestamps, *_: timestamps.new_empty(_pairs_shape(timestamps), dtype=torch.int32),
+)
+register_fake(
+    "hyperfuse::hstu_sum_by_bucket",
+    lambda terms, _buckets, count, _: terms.new_empty((terms.shape[0], count), dtype=torch.float32),
+)
+refuse_backward("hyperfuse::hstu_sum_by_bucket", "the gradient of hstu.time_bias")

@@ -27,6 +27,10 @@ class Sampler:
         """In (`low`, 1)."""
         return torch.empty(shape, device=self.device).uniform_(low, 1, generator=self._generator)
 
+    def timestamps(self, *shape: int) -> Tensor:
+        """Unix seconds in order along the last axis, with gaps from a second to three months."""
+        return 1_700_000_000 + ((90 * 86400) ** self.uniform(*shape)).long().cumsum(-1)
+
     def mhc_inputs(
         self, operator: str, tokens: int, n: int, d: int, dtype: torch.dtype
     ) -> tuple[Tensor, ...]:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from hyperfuse import hstu, mhc
-from hyperfuse._hstu_ops import AttentionArguments, attention_gradients
+from hyperfuse._hstu_ops import AttentionArguments
 from hyperfuse._library import call, ops
 
 __all__ = [
@@ -12,7 +12,7 @@ __all__ = [
     "hc_post_bmm1_backward",
     "hc_post_bmm1_forward",
     "hc_pre",
-    "mhc_post",
+    "mhc_post", "rab_time_backward_triton", "rab_time_forward_triton",
     "triton_hstu_attention_bwd",
     "triton_hstu_attention_fwd",
 ]
@@ -87,9 +87,35 @@ def triton_hstu_attention_bwd(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k` and `v`, without running the forward."""
     arguments = AttentionArguments(
-        q, k, v, bias, seq_offsets, max_seq_len=max_seq_len, alpha=alpha, causal=causal
+        q, k, v, bias, None, None, seq_offsets, max_seq_len=max_seq_len, alpha=alpha, causal=causal
     )
-    return attention_gradients(grad, arguments)[:3]
+    operator = ops.hstu_attention_backward.default
+    grad_q, grad_k, grad_v, *_ = call(operator, grad, False, False, False, *arguments)
+    return grad_q, grad_k, grad_v
+
+
+def rab_time_forward_triton(ts_w: Tensor, timestamps: Tensor, bucketization_divisor: float) -> Tensor:
+    """`hstu.time_bias` with `repeat=2`."""
+    return hstu.time_bias(ts_w, timestamps, bucket_divisor=bucketization_divisor, repeat=2)
+
+
+def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -> Tensor:
+    """`[layers, B, s, s]` summed by bucket into fp32 `[layers, 128]`.
+
+    The buckets are any tensor of `B (s/2)^2` integers, each covering a 2 x 2 block.
+    """
+    shape = list(rab_time_grad.shape)
+    if len(shape) != 4 or shape[2] != shape[3] or shape[2] % 2:
+        raise ValueError(f"rab_time_grad: expected shape [layers, B, s, s] with s even, got {shape}")
+    blocks = [shape[1], shape[2] // 2, shape[3] // 2]
+    if bucket_timestamps.numel() != blocks[0] * blocks[1] * blocks[2]:
+        got = list(bucket_timestamps.shape)
+        raise ValueError(f"bucket_timestamps: expected as many values as {blocks}, got {got}")
+    buckets = bucket_timestamps.reshape(blocks)
+    if buckets.dtype in (torch.uint8, torch.int8, torch.int16):
+        buckets = buckets.int()
+    sums: Tensor = call(ops.hstu_sum_by_bucket.default, rab_time_grad, buckets, 128, 2)
+    return sums
 
 
 def _check_ranks(h_out: Tensor, H_post: Tensor) -> None:

@@ -1,12 +1,35 @@
 """HSTU: attention with SiLU in place of softmax, over sequences packed end to end."""
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from hyperfuse._hstu_ops import AttentionArguments
 from hyperfuse._library import call, ops
 
-__all__ = ["attention"]
+__all__ = ["RelativeBias", "attention", "time_bias", "time_buckets"]
+
+
+class RelativeBias(NamedTuple):
+    """A learned bias by time gap and by distance, the same for every head.
+
+    `relative(i, j) = time_weights[bucket(query_timestamps[i] - timestamps[j])]
+    + position_weights[P - 1 + clamp(j - i, 1 - P, P - 1)]`. Either term may be absent.
+
+    Attributes:
+        time_weights: `[K + 1]`.
+        timestamps: int32 or int64, one for each row of `k`, in any order.
+        query_timestamps: One for each row of `q`; by default the same events' timestamps.
+        position_weights: `[2 P - 1]`.
+        bucket_divisor: `bucket(gap) = min(trunc(log(max(|gap|, 1)) / bucket_divisor), K)`.
+    """
+
+    time_weights: Tensor | None = None
+    timestamps: Tensor | None = None
+    query_timestamps: Tensor | None = None
+    position_weights: Tensor | None = None
+    bucket_divisor: float = 0.301
 
 
 def attention(
@@ -27,6 +50,7 @@ def attention(
     seq_lengths: Tensor | None = None,
     bias: Tensor | None = None,
     mask: Tensor | None = None,
+    relative_bias: RelativeBias | None = None,
 ) -> Tensor:
     """Returns `out[i] = scale * sum over visible j of mask * silu(alpha q[i].k[j] + bias) v[j]`.
 
@@ -44,18 +68,26 @@ def attention(
         seq_lengths: `[B]`. Only the first so many rows of each sequence's slot are in use.
         bias: `[B or 1, H or 1, max_seq_len, max_seq_len]`, floating.
         mask: Shaped as `bias`, bool or floating. It has no gradient.
+        relative_bias: Added to the scores like `bias`, but never held in memory.
     """
+    relative = RelativeBias() if relative_bias is None else relative_bias
+    if not isinstance(relative, RelativeBias):
+        raise ValueError(f"relative_bias: expected a RelativeBias, got {type(relative).__name__}")
     arguments = AttentionArguments(
         _autocast(q),
         _autocast(k),
         _autocast(v),
         bias,
+        relative.time_weights,
+        relative.position_weights,
         seq_offsets,
         q_offsets,
         seq_lengths,
         num_targets,
         mask,
         scale if isinstance(scale, Tensor) else None,
+        relative.timestamps,
+        relative.query_timestamps,
         max_seq_len,
         alpha,
         None if isinstance(scale, Tensor) else scale,
@@ -63,8 +95,29 @@ def attention(
         max_attn_len,
         min_full_attn_seq_len,
         contextual_seq_len,
+        relative.bucket_divisor,
     )
     out: Tensor = call(ops.hstu_attention.default, *arguments)
+    return out
+
+
+def time_bias(
+    weights: Tensor, timestamps: Tensor, *, bucket_divisor: float = 0.301, repeat: int = 1
+) -> Tensor:
+    """Returns `out[l, b, i, j] = weights[the bucket of events i // repeat and j // repeat, l]`.
+
+    `weights` is `[K + 1, layers]` and `timestamps` `[B, S]`, integer or floating. The result is
+    `[layers, B, repeat S, repeat S]`, in the weights' type.
+    """
+    out: Tensor = call(ops.hstu_time_bias.default, weights, timestamps, bucket_divisor, repeat)
+    return out
+
+
+def time_buckets(
+    timestamps: Tensor, *, num_buckets: int = 128, bucket_divisor: float = 0.301
+) -> Tensor:
+    """From `[B, S]` to each pair's bucket, from 0 to `num_buckets`, as int32 `[B, S, S]`."""
+    out: Tensor = call(ops.hstu_time_buckets.default, timestamps, num_buckets, bucket_divisor)
     return out
 
 

@@ -91,6 +91,12 @@ void check_epsilon(std::string_view argument, double value) {
   if (value < 0) reject(argument, "at least 0", describe(value));
 }
 
+void check_positive(std::string_view argument, double value) {
+  check_finite(argument, value);
+  if (value >= std::numeric_limits<float>::min()) return;
+  reject(argument, "a number that is positive in float32", describe(value));
+}
+
 bool checks_gpu_values() {
   const char* setting = std::getenv("HYPERFUSE_CHECK");
   const std::string_view value = setting == nullptr ? "" : setting;

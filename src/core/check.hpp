@@ -21,6 +21,7 @@ void check_range(std::string_view argument, std::int64_t value, std::int64_t low
                  std::int64_t high);
 void check_finite(std::string_view argument, double value);
 void check_epsilon(std::string_view argument, double value);
+void check_positive(std::string_view argument, double value);
 
 // Whether HYPERFUSE_CHECK asks for the values in GPU tensors to be checked too.
 bool checks_gpu_values();

@@ -77,4 +77,10 @@ void with_host_type(DType dtype, Body body) {
   }
 }
 
+inline void round_into(void* target, DType dtype, const double* values, std::int64_t count) {
+  with_host_type(dtype, [&]<class T>() {
+    for (std::int64_t i = 0; i < count; ++i) static_cast<T*>(target)[i] = static_cast<T>(values[i]);
+  });
+}
+
 }  // namespace hyperfuse

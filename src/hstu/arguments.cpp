@@ -119,6 +119,36 @@ PairValues pair_values_of(std::string_view argument, const std::optional<Input>&
   return {given->data, given->dtype, stride(0), stride(1), stride(2), stride(3)};
 }
 
+Weights weights_of(std::string_view argument, const std::optional<Input>& given,
+                   bool (*suits)(std::int64_t count), std::string_view expected, Call& call) {
+  if (!given) return {};
+  Check(argument, *given, call.device())
+      .floating()
+      .shape_if(given->sizes.size() == 1 && suits(given->sizes[0]), expected);
+  return {.values = call.dense(*given, call.on_gpu() ? DType::float32 : DType::float64),
+          .count = static_cast<int>(given->sizes[0]),
+          .dtype = given->dtype};
+}
+
+Relative relative_of(const AttentionArgs& args, Call& call) {
+  const RelativeBias& given = args.relative_bias;
+  check_positive("bucket_divisor", given.bucket_divisor);
+  if (given.time_weights && !given.timestamps) {
+    reject("timestamps", "a tensor, since there are time_weights", "none");
+  }
+  return {.time = weights_of(
+              "time_weights", given.time_weights,
+              [](std::int64_t count) { return count >= 1 && count <= kMaxLastBucket + 1; },
+              "[K + 1] with K from 0 to 1024", call),
+          .position = weights_of(
+              "position_weights", given.position_weights,
+              [](std::int64_t count) { return count % 2 == 1 && count / 2 < kMaxPositions; },
+              "[2 P - 1] with P from 1 to 2^24", call),
+          .timestamps = integers_of("timestamps", given.timestamps, call.device(), "[rows of k]", args.k.sizes[0]),
+          .query_timestamps = integers_of("query_timestamps", given.query_timestamps, call.device(), "[rows of q]", args.q.sizes[0]),
+          .bucket_divisor = given.bucket_divisor};
+}
+
 }  // namespace
 
 HeadRows head_rows(const Input& tensor, Call& call) {
@@ -159,7 +189,8 @@ Attention problem_of(const AttentionArgs& args, Call& call) {
           .alpha = Scalar(args.alpha),
           .scale = scale_of(args),
           .bias = pair_values_of("bias", args.bias, args, false),
-          .mask = pair_values_of("mask", args.mask, args, true)};
+          .mask = pair_values_of("mask", args.mask, args, true),
+ .relative = relative_of(args, call)};
 }
 
 }  // namespace hyperfuse::hstu

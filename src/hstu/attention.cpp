@@ -33,8 +33,10 @@ void plan(const AttentionArgs& args, Call& call) {
     return call.enqueue_zeros(problem.out, element_count(sizes), problem.dtype);
   }
   if constexpr (kCudaBuilt) {
-    if (suits_sm90(problem, call)) return sm90::forward(problem, call);
-    if (call.on_gpu()) return cuda::forward(problem, call);
+    if (call.on_gpu()) {
+      plan_relative_tables(problem, call);
+      return (suits_sm90(problem, call) ? sm90::forward : cuda::forward)(problem, call);
+    }
   }
   reference::forward(problem, call);
 }
@@ -55,17 +57,27 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   problem.grad_q = gradient("grad_q", args.grad_q, forward.q);
   problem.grad_k = gradient("grad_k", args.grad_k, forward.k);
   problem.grad_v = gradient("grad_v", args.grad_v, forward.v);
-  if (args.grad_bias) {
-    if (!forward.bias) reject("grad_bias", "none, since there is no bias", "a tensor");
+  const auto if_wanted = [&](std::string_view argument, const std::optional<Output>& member,
+                             const std::optional<Input>& of) {
+    if (member && !of) reject(argument, "none, since the forward has no such input", "a tensor");
+    return member && of ? gradient(argument, *member, *of) : Out{};
+  };
+  const RelativeBias& relative = forward.relative_bias;
+  problem.relative.time.gradient =
+      if_wanted("grad_time_weights", args.grad_time_weights, relative.time_weights);
+  problem.relative.position.gradient =
+      if_wanted("grad_position_weights", args.grad_position_weights, relative.position_weights);
+  if (const Out values = if_wanted("grad_bias", args.grad_bias, forward.bias); values && forward.bias) {
     const Shape& sizes = forward.bias->sizes;
-    problem.grad_bias = {gradient("grad_bias", *args.grad_bias, *forward.bias),
-                         static_cast<int>(sizes[0]), static_cast<int>(sizes[1]), sizes[2]};
+    problem.grad_bias = {values, static_cast<int>(sizes[0]), static_cast<int>(sizes[1]), sizes[2]};
   }
   if (has_no_pairs(problem)) return;
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) {
-      if (args.grad_bias) cuda::bias_backward(problem, call);
-      return (suits_sm90(problem, call) ? sm90::backward : cuda::backward)(problem, call);
+      plan_relative_tables(problem, call);
+      if (problem.grad_bias.values) cuda::bias_backward(problem, call);
+      (suits_sm90(problem, call) ? sm90::backward : cuda::backward)(problem, call);
+      return write_relative_gradients(problem, call);
     }
   }
   reference::backward(problem, call);

@@ -26,6 +26,10 @@ void forward(const Attention& problem, Call& call);
 void backward(const Attention& problem, Call& call);
 }  // namespace sm90
 
+// On the GPU these come before and after either back end. They do nothing without a relative bias.
+void plan_relative_tables(Attention& problem, Call& call);
+void write_relative_gradients(const Attention& problem, Call& call);
+
 // A GPU's copy of [rows, heads, width], with each head's row padded to whole 16-byte units.
 HeadRows padded_copy(const Input& tensor, Call& call);
 

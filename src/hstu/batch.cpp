@@ -1,11 +1,10 @@
 #include "hstu/batch.hpp"
 
-#include <algorithm>
 #include <string>
 #include <vector>
 
 #include "core/check.hpp"
-#include "gpu/runtime.hpp"
+#include "core/host_values.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -54,34 +53,22 @@ void check_on_host(const Batch& batch) {
   }
 }
 
-// Points `values` at the copy that it returns.
-[[maybe_unused]] std::vector<std::byte> download(Integers& values, int count, void* stream) {
-  if (!values || count == 0) return {};
-  // All the bytes from the lowest entry to the highest, whatever the stride's sign.
-  const int size = values.is_int64 ? 8 : 4;
-  const std::int64_t reach = (count - 1) * values.stride * size;
-  const std::int64_t lowest = std::min<std::int64_t>(reach, 0);
-  std::vector<std::byte> host(std::abs(reach) + size);
-  if constexpr (kCudaBuilt) {
-    gpu::copy_to_host(host.data(), static_cast<const std::byte*>(values.data) + lowest, host.size(),
-                      stream);
-  }
-  values.data = host.data() - lowest;
-  return host;
-}
-
 }  // namespace
 
-void check_values(Batch batch, Device device, [[maybe_unused]] void* stream) {
-  if (device.kind == DeviceKind::cpu) return check_on_host(batch);
-  if constexpr (kCudaBuilt) {
-    if (!checks_gpu_values() || gpu::is_capturing(stream)) return;
-    const auto seq_offsets = download(batch.seq_offsets, batch.sequences + 1, stream);
-    const auto q_offsets = download(batch.q_offsets, batch.sequences + 1, stream);
-    const auto seq_lengths = download(batch.seq_lengths, batch.sequences, stream);
-    const auto num_targets = download(batch.num_targets, batch.sequences, stream);
-    check_on_host(batch);
-  }
+void check_values(Batch batch, Device device, void* stream) {
+  if (!may_check_values(device, stream)) return;
+  std::vector<HostValues> copies;
+  copies.reserve(4);
+  const auto fetch = [&](Integers& values, int count) {
+    const DType dtype = values.is_int64 ? DType::int64 : DType::int32;
+    const Input vector{values.data, dtype, {count}, device, {values.stride}};
+    values.data = copies.emplace_back(vector, stream).data();
+  };
+  fetch(batch.seq_offsets, batch.sequences + 1);
+  fetch(batch.q_offsets, batch.sequences + 1);
+  fetch(batch.seq_lengths, batch.sequences);
+  fetch(batch.num_targets, batch.sequences);
+  check_on_host(batch);
 }
 
 }  // namespace hyperfuse::hstu

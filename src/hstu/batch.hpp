@@ -78,8 +78,7 @@ struct Batch {
   }
 };
 
-// Throws if a sequence has a fault. On the GPU that would synchronise, so it looks only if
-// HYPERFUSE_CHECK is set and the stream is not being captured.
+// Throws if a sequence has a fault, where `may_check_values`.
 void check_values(Batch batch, Device device, void* stream);
 
 }  // namespace hyperfuse::hstu

@@ -6,6 +6,7 @@
 #include "core/address.hpp"
 #include "core/portable.hpp"
 #include "hstu/batch.hpp"
+#include "hstu/relative.hpp"
 #include "hstu/visibility.hpp"
 #include "hyperfuse/tensor.hpp"
 
@@ -71,6 +72,8 @@ struct Attention {
   Scalar alpha;
   Scale scale;
   PairValues bias, mask;
+  Relative relative;
+  RelativeTables tables = {};  // On the GPU.
   // The forward's:
   Out out = {};
   // The backward's:

@@ -32,7 +32,7 @@ void for_each(const Spans& spans, Body body) {
 template <class T>
 class Head {
  public:
-  Head(const Attention& problem, int index, int head) : problem_(problem), head_(head) {
+  Head(const Attention& problem, const Buckets& buckets, int index, int head) : problem_(problem), buckets_(buckets), head_(head) {
     problem.batch.read(index, sequence_);
   }
 
@@ -45,12 +45,15 @@ class Head {
     }
   }
 
-  void write_gradients() const {
+  // Also adds to the relative bias's gradients, where those are not null.
+  void write_gradients(double* grad_time, double* grad_position) const {
     const auto alpha = problem_.alpha.as<double>();
     for (int query = sequence_.first_query; query < sequence_.length; ++query) {
       Row grad_q{};
-      for_each(keys_of(query), [&](int key) {
-        add(grad_q, alpha * grad_score(pair(query, key), query, key), k(key), problem_.qk_size);
+      score_gradients(query, [&](int key, double gradient) {
+        add(grad_q, alpha * gradient, k(key), problem_.qk_size);
+        if (grad_time != nullptr) grad_time[bucket(query, key)] += gradient;
+        if (grad_position != nullptr) grad_position[problem_.relative.position_index(key - query)] += gradient;
       });
       write(problem_.grad_q, sequence_.query_shift + query, grad_q, problem_.qk_size);
     }
@@ -87,8 +90,24 @@ class Head {
       return values ? value_at(values, sequence_.index, head_, query, key) : absent;
     };
     return {problem_.alpha.as<double>() * dot(q(query), k(key), problem_.qk_size) +
-                entry(problem_.bias, 0),
+                entry(problem_.bias, 0) + relative(query, key),
             problem_.scale.at<double>(sequence_.query_shift + query) * entry(problem_.mask, 1)};
+  }
+
+  int bucket(int query, int key) const {
+    const Relative& relative = problem_.relative;
+    const std::int64_t now = relative.query_timestamps
+                                 ? relative.query_timestamps[sequence_.query_shift + query]
+                                 : relative.timestamps[sequence_.key_shift + query];
+    return buckets_.of(time_between(now, relative.timestamps[sequence_.key_shift + key]));
+  }
+
+  double relative(int query, int key) const {
+    const Relative& relative = problem_.relative;
+    const auto* time = relative.time.values.as<double>();
+    const auto* position = relative.position.values.as<double>();
+    return (time == nullptr ? 0 : time[bucket(query, key)]) +
+           (position == nullptr ? 0 : position[relative.position_index(key - query)]);
   }
 
   double grad_score(const Pair& met, int query, int key) const {
@@ -130,6 +149,7 @@ class Head {
   }
 
   const Attention& problem_;
+  const Buckets& buckets_;
   Sequence sequence_{};
   int head_;
 };
@@ -138,7 +158,8 @@ class Head {
 template <class T, class Bias>
 void write_grad_bias(const Attention& problem, double* row) {
   const BiasGradient& grad = problem.grad_bias;
-  Bias* target = grad.values.as<Bias>();
+  const Buckets buckets = problem.relative.buckets();
+ Bias* target = grad.values.as<Bias>();
   for (int slice = 0; slice < grad.sequences * grad.heads; ++slice) {
     for (int query = 0; query < grad.size; ++query) {
       std::fill_n(row, grad.size, 0.0);
@@ -146,7 +167,7 @@ void write_grad_bias(const Attention& problem, double* row) {
       for (int index = slice / grad.heads; index < problem.batch.sequences;
            index += grad.sequences) {
         for (int head = slice % grad.heads; head < problem.heads; head += grad.heads) {
-          Head<T>(problem, index, head).score_gradients(query, [&](int key, double gradient) {
+          Head<T>(problem, buckets, index, head).score_gradients(query, [&](int key, double gradient) {
             row[key] += gradient;
           });
         }
@@ -159,9 +180,10 @@ void write_grad_bias(const Attention& problem, double* row) {
 template <class Body>
 void enqueue_for_heads(const Attention& problem, Call& call, Body body) {
   call.enqueue([problem, body](void* /*stream*/) {
+ const Buckets buckets = problem.relative.buckets();
     with_host_type(problem.dtype, [&]<class T>() {
       for (int index = 0; index < problem.batch.sequences; ++index) {
-        for (int head = 0; head < problem.heads; ++head) body(Head<T>(problem, index, head));
+        for (int head = 0; head < problem.heads; ++head) body(Head<T>(problem, buckets, index, head));
       }
     });
   });
@@ -170,6 +192,19 @@ void enqueue_for_heads(const Attention& problem, Call& call, Body body) {
 // Rows in no sequence stay so.
 void enqueue_zeros(const Attention& problem, Out result, std::int64_t rows, int width, Call& call) {
   call.enqueue_zeros(result, rows * problem.heads * width, problem.dtype);
+}
+
+// Null if their gradient is not wanted.
+double* sums_for(const Weights& weights, Call& call) {
+  const int count = weights.gradient ? weights.count : 0;
+  const Out sums = call.scratch(count, DType::float64);
+  call.enqueue_zeros(sums, count, DType::float64);
+  return sums.as<double>();
+}
+
+void enqueue_rounding(const Weights& weights, const double* sums, Call& call) {
+  if (!weights.gradient) return;
+  call.enqueue([=](void* /*stream*/) { round_into(weights.gradient.address, weights.dtype, sums, weights.count); });
 }
 
 }  // namespace
@@ -183,7 +218,11 @@ void backward(const Attention& problem, Call& call) {
   enqueue_zeros(problem, problem.grad_q, problem.batch.query_rows, problem.qk_size, call);
   enqueue_zeros(problem, problem.grad_k, problem.batch.key_rows, problem.qk_size, call);
   enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.v_size, call);
-  enqueue_for_heads(problem, call, [](const auto& head) { head.write_gradients(); });
+  double* grad_time = sums_for(problem.relative.time, call);
+  double* grad_position = sums_for(problem.relative.position, call);
+  enqueue_for_heads(problem, call, [=](const auto& head) { head.write_gradients(grad_time, grad_position); });
+  enqueue_rounding(problem.relative.time, grad_time, call);
+  enqueue_rounding(problem.relative.position, grad_position, call);
   if (!problem.grad_bias.values) return;
   call.enqueue([problem, row = call.scratch<double>(problem.grad_bias.size)](void* /*stream*/) {
     with_host_type(problem.dtype, [&]<class T>() {

@@ -17,6 +17,12 @@ HF_DEVICE float exp2(float x) {
   return x;
 }
 
+// Within 2^-22, or above 2 within that share of the result.
+HF_DEVICE float log2(float x) {
+  asm("lg2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Relative error up to 2^-11.
 HF_DEVICE float coarse_tanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

@@ -10,13 +10,42 @@ each_head_size = pytest.mark.parametrize("size", [32, 64, 128, 256])
 causal_or_not = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
 
 
+TRAINED = ("q", "k", "v", "bias", "time_weights", "position_weights")
+
+
+def _with_some_swapped(sampler, times):
+    rows = torch.arange(len(times), device=times.device)
+    return times[(rows + 40 * (sampler.uniform(len(times)) < 0.01)).argsort(stable=True)]
+
+
+# From sorted Unix seconds to other timestamps.
+CLOCKS = {
+    "sorted": lambda _, times: times,
+    "int32": lambda _, times: (times // 4 - 2**31).int(),
+    "milliseconds": lambda _, times: times * 1000 + times % 999,
+    "nanoseconds": lambda _, times: (times // 4 + 10**9) * 10**9 + times,
+    "reversed": lambda _, times: -times,
+    "shuffled": lambda sampler, times: times[sampler.uniform(len(times)).argsort()],
+    "nearly sorted": _with_some_swapped,
+    "bursts": lambda _, times: times // 10**8 * 10**8,
+    "equal": lambda _, times: times * 0,
+}
+
+
+def with_relative_bias(arguments):
+    """Gathers the arguments that are a RelativeBias's."""
+    inner = {name: arguments[name] for name in hstu.RelativeBias._fields if name in arguments}
+    outer = {name: value for name, value in arguments.items() if name not in inner}
+    return outer | ({"relative_bias": hstu.RelativeBias(**inner)} if inner else {})
+
+
 class AttentionCall:
-    """The arguments of `hstu.attention` by name, and a gradient for its result."""
+    """The arguments of `hstu.attention` and its RelativeBias, and a gradient for its result."""
 
     def __init__(self, grad_out, **arguments):
         self.grad_out = grad_out
         self.arguments = arguments
-        self.trained = [name for name in ("q", "k", "v", "bias") if arguments.get(name) is not None]
+        self.trained = [name for name in TRAINED if arguments.get(name) is not None]
 
     def replaced(self, **arguments):
         return AttentionCall(self.grad_out, **self.arguments | arguments)
@@ -30,7 +59,7 @@ class AttentionCall:
     def run(self, attention=hstu.attention):
         """The result, and then the gradients."""
         leaves = {name: self.arguments[name].detach().requires_grad_() for name in self.trained}
-        out = attention(**self.arguments | leaves)
+        out = attention(**with_relative_bias(self.arguments | leaves))
         return out.detach(), *torch.autograd.grad(out, list(leaves.values()), self.grad_out)
 
     def truth(self):
@@ -44,12 +73,13 @@ class AttentionCall:
 
 def sample_call(
     sampler, lengths, heads, sizes, dtype, *,
-    queries=None, spare=None, targets=None, bias=None, mask=None, **settings,
+    queries=None, spare=None, targets=None, bias=None, mask=None, buckets=None, positions=None, clock="sorted", query_clock=False, **settings,
 ):  # fmt: skip
     """Seeded inputs.
 
     `queries` and `targets` are counts, `spare` each slot's unused rows, `bias` and `mask` their
-    (sequences, heads, type), and `scale` may be "one" or "rows" for a tensor.
+    (sequences, heads, type), and `scale` may be "one" or "rows" for a tensor. `buckets` and
+    `positions` are the relative bias's K and P, and `clock` is one of CLOCKS.
     """
 
     def integers(values):
@@ -71,6 +101,13 @@ def sample_call(
             settings[name] = values > 0 if kind[2] == torch.bool else values.to(kind[2])
     if settings.get("scale") in ("one", "rows"):
         settings["scale"] = sampler.uniform(*[len(q)] * (settings["scale"] == "rows")) / 16
+    if buckets is not None:
+        settings["time_weights"] = sampler.normal(buckets + 1)
+        settings["timestamps"] = CLOCKS[clock](sampler, sampler.timestamps(len(k)))
+        if query_clock:
+            settings["query_timestamps"] = settings["timestamps"].roll(-1)[len(k) - len(q) :]
+    if positions is not None:
+        settings["position_weights"] = sampler.normal(2 * positions - 1)
     grad_out = sampler.normal(len(q), heads, sizes[1], dtype=dtype)
     settings |= {"seq_offsets": offsets, "max_seq_len": longest, "alpha": sizes[0] ** -0.5}
     return AttentionCall(grad_out, q=q, k=k, v=v, **settings)

@@ -62,7 +62,7 @@ def test_a_sequence_does_not_depend_on_its_batch(sampler, dtype):
 
 @pytest.mark.large
 @each_head_size
-@pytest.mark.parametrize("pairs", [{}, {"bias": (1, 1, BF16)}], ids=["plain", "shared bias"])
+@pytest.mark.parametrize("pairs", [{}, {"bias": (1, 1, BF16)}, {"buckets": 128, "positions": 500}], ids=["plain", "shared bias", "relative"])
 def test_the_same_bits_on_every_run(gpu, size, pairs):
     lengths = [(97 * i) % 700 for i in range(60)]
     call = sample_call(Sampler(gpu), lengths, 4, (size, size), BF16, **pairs)
@@ -77,8 +77,9 @@ def test_any_layout(sampler, layout, index_dtype):
     call = sample_call(
         sampler, [130, 20], 3, (64, 32), FP16, queries=[100, 3], spare=2, targets=[5, 1],
         bias=(2, 3, FP16), mask=(2, 3, torch.bool), scale="rows",
+        buckets=128, positions=50, clock="int32", query_clock=True,
     )  # fmt: skip
-    moved = call.map(lambda t: layout(t.to(index_dtype) if t.dtype == torch.int64 else t))
+    moved = call.map(lambda t: layout(t.to(index_dtype) if not t.is_floating_point() and t.dim() == 1 else t))
     assert_same_bits(moved.run(), call.run())
 
 
@@ -154,7 +155,7 @@ BAD_VALUES = [
 def good_and_bad(sampler, argument, values):
     good = sample_call(
         sampler, [140, 12], 2, (64, 64), BF16, queries=[10, 10], spare=[10, 138], targets=[3, 0],
-        bias=(2, 1, BF16),
+        bias=(2, 1, BF16), buckets=128, positions=9, query_clock=True,
     )  # fmt: skip
     return good, good.replaced(**{argument: torch.tensor(values, device=sampler.device)})
 

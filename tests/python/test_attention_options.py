@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from attention_helpers import causal_or_not, each_head_size, sample_call
+from attention_helpers import CLOCKS, causal_or_not, each_head_size, sample_call
 from helpers import BF16, FP16, FP32, LAYOUTS, assert_same_bits, each_dtype
 from hyperfuse import _plain, hstu
 from hyperfuse._samples import Sampler
@@ -170,6 +170,10 @@ def any_arguments(draw, longest):
         "max_attn_len": draw(distance),
         "min_full_attn_seq_len": draw(distance),
         "contextual_seq_len": draw(distance),
+        "buckets": draw(st.none() | st.integers(0, 1024)),
+        "positions": draw(st.none() | st.integers(1, 2 * longest)),
+        "clock": draw(st.sampled_from(list(CLOCKS))),
+        "query_clock": draw(st.booleans()),
     }
 
 

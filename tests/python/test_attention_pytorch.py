@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 
-from attention_helpers import sample_call
+from attention_helpers import TRAINED, sample_call
 from helpers import BF16, FP32, assert_same_bits
 from hyperfuse import hstu
 from hyperfuse._hstu_ops import AttentionArguments
@@ -18,16 +18,16 @@ def with_every_option(sampler, lengths):
     return sample_call(
         sampler, lengths, 2, (32, 16), BF16, queries=[length // 2 for length in lengths], spare=3,
         targets=[2] * count, bias=(count, 1, FP32), mask=(1, 2, torch.bool), scale="rows",
-        max_attn_len=9, min_full_attn_seq_len=4, contextual_seq_len=3,
+        max_attn_len=9, min_full_attn_seq_len=4, contextual_seq_len=3, buckets=128, positions=11, query_clock=True,
     )  # fmt: skip
 
 
 def test_opcheck(sampler):
     plain = sample_call(sampler, [3, 9], 2, (32, 16), BF16)
     for call in (plain, with_every_option(sampler, [20, 9])):
-        named = {"bias": None} | call.arguments
+        named = dict.fromkeys(TRAINED) | call.arguments
         arguments = AttentionArguments(scale_tensor=named.pop("scale", None), **named)
-        backward = (call.grad_out, call is not plain, *arguments)
+        backward = (call.grad_out, *[call is not plain] * 3, *arguments)
         checks = torch.library.opcheck(ops.hstu_attention_backward.default, backward)
         assert set(checks.values()) == {"SUCCESS"}
         for name in call.trained:

@@ -9,11 +9,12 @@ import pytest
 import torch
 
 from hyperfuse import mhc
-from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias
+from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, Relative
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.mhc_cases import Mhc
 from hyperfuse._bench.peers import Contender
 from hyperfuse._bench.run import run_bench
+from hyperfuse._bench.time_bias_cases import TimeBias
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.large
@@ -96,8 +97,12 @@ def test_only_right_results_are_timed(monkeypatch):
         Attention(8, 40, tokens=90, window=5),
         DenseBias(8, 40, tokens=90, way="backward"),
         Cached(8, histories=3, length=40),
+        *(Relative(8, 40, sequences=3, way=way) for way in ("forward", "both")),
+        TimeBias(torch.float32, order="shuffled", events=9),
+        TimeBias(torch.bfloat16, backward=True, events=9),
     ],
     ids=lambda case: case.name,
 )
-def test_attention_cases_agree_with_their_truth(case):
-    assert {each.status for each in measure_case(case, CPU, ["hyperfuse", "eager"])} == {"ok"}
+def test_hstu_cases_agree_with_their_truth(case):
+    names = ["hyperfuse", "eager", "unbiased", "fill", "sum"]
+    assert {each.status for each in measure_case(case, CPU, names)} == {"ok"}

@@ -3,9 +3,10 @@
 from functools import partial
 
 import pytest
+import torch
 from torch.testing import assert_close
 
-from helpers import BF16, FP32, assert_same_bits, gradients
+from helpers import BF16, FP32, assert_same_bits, each_dtype, gradients
 from hyperfuse import _plain, compat, hstu, mhc
 from hyperfuse._samples import in_float64
 
@@ -57,3 +58,33 @@ def test_triton_hstu_attention(sampler, causal):
     )
     with pytest.raises(ValueError, match=r"grad_out: expected .*\[79, 2, 16\], got \[79, 2, 32\]"):
         compat.triton_hstu_attention_bwd(rows[0], *rows, offsets, 70, 0.2, causal)
+
+
+@each_dtype
+@pytest.mark.parametrize("index_dtype", [torch.int16, torch.int32, torch.int64], ids=str)
+def test_rab_time(sampler, dtype, index_dtype):
+    weights, times = sampler.normal(129, 3, dtype=dtype), sampler.timestamps(2, 37)
+    bias = compat.rab_time_forward_triton(weights, times, 0.4)
+    assert_same_bits(bias, hstu.time_bias(weights, times, bucket_divisor=0.4, repeat=2))
+    grad = sampler.normal(*bias.shape, dtype=dtype)
+    buckets = hstu.time_buckets(times, bucket_divisor=0.4).to(index_dtype)
+    formula = partial(_plain.time_bias, timestamps=times, bucket_divisor=0.4, repeat=2)
+    (truth,) = gradients(formula, [weights.double()], [grad.double()])
+    for given in (buckets, buckets.flatten(), buckets.mT):
+        sums = compat.rab_time_backward_triton(grad, given)
+        assert_close(sums, truth.T[:, :128].float(), rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match=r"bucket_timestamps: expected .*\[2, 37, 37\], got \[37, 37\]"):
+        compat.rab_time_backward_triton(grad, buckets[0])
+    with pytest.raises(ValueError, match=r"rab_time_grad: expected .* even, got \[3, 2, 73, 73\]"):
+        compat.rab_time_backward_triton(grad[..., 1:, 1:], buckets)
+
+
+@pytest.mark.parametrize("bucket", [128, -1, 2**32])
+def test_rab_time_with_a_bucket_out_of_range(sampler, bucket, monkeypatch):
+    grad = torch.ones(1, 1, 4, 4, device=sampler.device)
+    buckets = torch.tensor([0, 0, bucket, 0], device=sampler.device)
+    if sampler.device.type == "cuda":
+        assert compat.rab_time_backward_triton(grad, buckets).tolist() == [[12] + [0] * 127]
+        monkeypatch.setenv("HYPERFUSE_CHECK", "1")
+    with pytest.raises(ValueError, match=f"buckets: expected 0 to 127, got {bucket} at element 2"):
+        compat.rab_time_backward_triton(grad, buckets)

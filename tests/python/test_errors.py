@@ -5,6 +5,7 @@ import re
 import pytest
 import torch
 
+from attention_helpers import with_relative_bias
 from helpers import BF16
 from hyperfuse import hstu, mhc
 from hyperfuse._library import active_backend
@@ -12,6 +13,14 @@ from hyperfuse._samples import Sampler, tensor_names
 
 
 def good_call(name, sampler):
+    if name == "relative":
+        operator, arguments = good_call("attention", sampler)
+        times = dict.fromkeys(("timestamps", "query_timestamps"), sampler.timestamps(10))
+        weights = dict.fromkeys(("time_weights", "position_weights"), sampler.normal(5))
+        return lambda **given: operator(**with_relative_bias(given)), arguments | times | weights
+    if name.startswith("time_"):
+        weights = {"weights": sampler.normal(5, 2)} if name == "time_bias" else {}
+        return getattr(hstu, name), weights | {"timestamps": sampler.timestamps(2, 3)}
     if name in ("attention", "cached"):
         inputs = sampler.attention_inputs([4, 6], 2, 16, 8, BF16)
         arguments = dict(zip(["q", "k", "v", "seq_offsets"], inputs, strict=True), max_seq_len=6)
@@ -96,6 +105,28 @@ WRONG = [
     ("attention", "bias", torch.Tensor.bool, "float32", "bool"),
     ("attention", "mask", sized(2, 2, 1, 6), "[2, 2, 6, 6]", "[2, 2, 1, 6]"),
     ("attention", "mask", torch.Tensor.int, "bool", "int32"),
+    ("attention", "relative_bias", (None,) * 5, "a RelativeBias", "tuple"),
+    ("relative", "time_weights", sized(1026), "K from 0 to 1024", "[1026]"),
+    ("relative", "time_weights", sized(129, 1), "[K + 1]", "[129, 1]"),
+    ("relative", "time_weights", torch.Tensor.long, "float32", "int64"),
+    ("relative", "position_weights", sized(4), "[2 P - 1]", "[4]"),
+    ("relative", "position_weights", sized(2**25 + 1), "P from 1 to 2^24", "[33554433]"),
+    ("relative", "timestamps", None, "a tensor", "none"),
+    ("relative", "timestamps", sized(9), "[rows of k] = [10]", "[9]"),
+    ("relative", "timestamps", torch.Tensor.float, "int32 or int64", "float32"),
+    ("relative", "query_timestamps", sized(2, 5), "[rows of q] = [10]", "[2, 5]"),
+    ("relative", "bucket_divisor", 0.0, "positive", "0"),
+    ("time_bias", "weights", sized(129), "[K + 1, layers]", "[129]"),
+    ("time_bias", "weights", sized(1026, 2), "K from 0 to 1024", "[1026, 2]"),
+    ("time_bias", "weights", sized(0, 2), "K from 0 to 1024", "[0, 2]"),
+    ("time_bias", "timestamps", sized(3), "[B, S]", "[3]"),
+    ("time_bias", "timestamps", sized(1, 2**24 + 1), "at most 2^24", "[1, 16777217]"),
+    ("time_bias", "timestamps", torch.Tensor.bfloat16, "int32, int64, float32 or float64", "bfloat16"),
+    ("time_bias", "repeat", 0, "1 to", "0"),
+    ("time_bias", "bucket_divisor", -0.301, "positive", "-0.301"),
+    ("time_bias", "bucket_divisor", 1e-60, "positive in float32", "1e-60"),
+    ("time_buckets", "bucket_divisor", float("nan"), "finite", "nan"),
+    ("time_buckets", "num_buckets", 1025, "0 to 1024", "1025"),
     ("cached", "q_offsets", sized(2), "[B + 1] = [3]", "[2]"),
     ("cached", "k", sized(12, 1, 16), "[12, 2, 16]", "[12, 1, 16]"),
     ("cached", "k", sized(2**30, 2, 16), "at most 2^30", "[1073741824, 2, 16]"),
@@ -118,7 +149,7 @@ def test_wrong_argument(sampler, name, argument, wrong, expected, got):
         ("pre", "base"),
         ("post_pre", "h"),
         ("broadcast", "weights"),
-        ("cached", "q_offsets"),
+        ("cached", "q_offsets"), ("relative", "timestamps"), ("relative", "position_weights"), ("time_bias", "timestamps"),
         *(("attention", name) for name in ("seq_offsets", "num_targets", "scale", "bias", "mask")),
     ],
 )

@@ -25,13 +25,15 @@ _WAYS = {"forward": ("", 1.0), "backward": ("_backward", 2.5), "both": ("+backwa
 class Attention(Case):
     """The lengths are all `longest` if `equal`, and otherwise uniform from 1 to it.
 
-    The inputs are `q, k, v`, any weights, `seq_offsets`, and for a backward the result's gradient.
+    The inputs are `q, k, v`, any weights and timestamps, `seq_offsets`, and for a backward the
+    result's gradient.
     """
 
     head_size: int
     longest: int = 4096
     equal: bool = False
     tokens: int = 131072
+    sequences: int | None = None  # In place of `tokens`.
     way: str = "forward"
     window: int = 0
     heads: int = _HEADS
@@ -47,6 +49,8 @@ class Attention(Case):
     @property
     def lengths(self) -> list[int]:
         draw = random.Random(0)
+        if self.sequences is not None:
+            return [draw.randint(1, self.longest) for _ in range(self.sequences)]
         lengths: list[int] = []
         while (left := self.tokens - sum(lengths)) > 0:
             lengths.append(min(left, self.longest if self.equal else draw.randint(1, self.longest)))
@@ -73,21 +77,24 @@ class Attention(Case):
             self.lengths, self.heads, size, size, self.dtype
         )
         grads = [] if self.way == "forward" else [sampler.normal(*v.shape, dtype=self.dtype)]
-        return q, k, v, *self._weights(sampler), offsets, *grads
+        return q, k, v, *self._extras(sampler), offsets, *grads
 
     def exact(self, *inputs: Tensor) -> Results:
         """A head of a sequence at a time, since each takes memory in the square of its length."""
         if self.way == "forward":
             return self._forward(_plain, *inputs)
-        q, k, v, *weights, offsets, grad = inputs
-        sums = [torch.zeros_like(tensor) for tensor in (q, k, v, *weights)]
+        *arguments, offsets, grad = inputs
+        weights = [tensor for tensor in arguments[3:] if tensor.is_floating_point()]
+        times = arguments[3 + len(weights) :]
+        sums = [torch.zeros_like(tensor) for tensor in (*arguments[:3], *weights)]
         plain = self._either_way(partial(self._forward, _plain))
         for begin, end in pairwise(offsets.tolist()):
             step = 1 if end - begin > 1024 else self.heads
             for head in range(0, self.heads, step):
                 place = (slice(begin, end), slice(head, head + step))
                 alone = offsets.new_tensor([0, end - begin])
-                part = plain.prepare(q[place], k[place], v[place], *weights, alone, grad[place])
+                rows = (tensor[place] for tensor in arguments[:3])
+                part = plain.prepare(*rows, *weights, *(t[begin:end] for t in times), alone, grad[place])
                 for index, gradient in enumerate(plain.run(*part)):
                     sums[index][place if index < 3 else ...] += gradient
         return tuple(sums)
@@ -104,7 +111,7 @@ class Attention(Case):
     def _lengths_name(self) -> str:
         return f"{'all' if self.equal else 'upto'}{self.longest}"
 
-    def _weights(self, _sampler: Sampler) -> tuple[Tensor, ...]:
+    def _extras(self, _sampler: Sampler) -> tuple[Tensor, ...]:
         return ()
 
     def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
@@ -121,14 +128,20 @@ class Attention(Case):
             return backward
         return Contender(lambda *inputs: backward.run(*backward.prepare(*inputs)))
 
+    def _padded(self, *inputs: Tensor) -> Results:
+        q, k, v, offsets = inputs
+        return _plain.padded_attention(q, k, v, offsets, self.longest, alpha=self.alpha)
+
+    def _padded_peers(self) -> dict[str, Callable[[], Contender]]:
+        return {
+            "eager": partial(self._either_way, self._padded),
+            "compile": lambda: self._either_way(peers.compiled(self._padded)),
+        }
+
     def _peers(self) -> dict[str, Callable[[], Contender]]:
         if self.window:
             return {}
-        padded = partial(_plain.padded_attention, max_seq_len=self.longest, alpha=self.alpha)
-        found: dict[str, Callable[[], Contender]] = {
-            "eager": partial(self._either_way, padded),
-            "compile": lambda: self._either_way(peers.compiled(padded)),
-        }
+        found = self._padded_peers()
         if self.dtype == torch.float32 or self.way == "both":
             return found
         backward = self.way == "backward"
@@ -140,11 +153,7 @@ class Attention(Case):
         return found | {"meta": meta}
 
 
-class ManyShort(Attention):
-    @property
-    def lengths(self) -> list[int]:
-        draw = random.Random(0)
-        return [draw.randint(1, self.longest) for _ in range(2048)]
+
 
 
 class OneLong(Attention):
@@ -164,7 +173,7 @@ class DenseBias(Attention):
     def _options(self) -> str:
         return "+bias"
 
-    def _weights(self, sampler: Sampler) -> tuple[Tensor, ...]:
+    def _extras(self, sampler: Sampler) -> tuple[Tensor, ...]:
         return (sampler.normal(1, 1, self.longest, self.longest, dtype=self.dtype),)
 
     def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
@@ -174,6 +183,41 @@ class DenseBias(Attention):
 
     def _peers(self) -> dict[str, Callable[[], Contender]]:
         return {}
+
+
+class Relative(Attention):
+    """With both terms of the relative bias, in fp32, and sorted timestamps."""
+
+    @property
+    def _options(self) -> str:
+        return f"+relative{super()._options}"
+
+    def _extras(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        times = torch.cat([sampler.timestamps(length) for length in self.lengths])
+        return sampler.normal(129), sampler.normal(2 * self.longest - 1), times
+
+    def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
+        return self._with_bias(module.attention, *inputs)
+
+    def _padded(self, *inputs: Tensor) -> Results:
+        return self._with_bias(_plain.padded_attention, *inputs)
+
+    def _with_bias(self, attention: Callable[..., Results], *inputs: Tensor) -> Results:
+        *rows, by_time, by_position, times, offsets = inputs
+        bias = hstu.RelativeBias(by_time, times, position_weights=by_position)
+        return attention(*rows, offsets, self.longest, alpha=self.alpha, relative_bias=bias)
+
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        def no_bias() -> Contender:
+            plain = Attention(**vars(self))
+            ours = plain.contenders()["hyperfuse"]()
+            return Contender(
+                ours.run,
+                lambda *inputs: ours.prepare(*inputs[:3], *inputs[6:]),
+                lambda *inputs: plain.exact(*inputs[:3], *inputs[6:]),
+            )
+
+        return {"unbiased": no_bias, **self._padded_peers()}
 
 
 @dataclass(frozen=True)

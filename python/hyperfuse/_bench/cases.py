@@ -2,9 +2,10 @@
 
 import torch
 
-from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, ManyShort, OneLong
+from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, OneLong, Relative
 from hyperfuse._bench.case import Case
 from hyperfuse._bench.mhc_cases import HostTime, Mhc
+from hyperfuse._bench.time_bias_cases import TimeBias
 
 
 def suite(device: torch.device) -> list[Case]:
@@ -40,7 +41,7 @@ def suite(device: torch.device) -> list[Case]:
             case
             for way in ("forward", "backward")
             for case in (
-                ManyShort(64, longest=200, way=way),
+                Attention(64, longest=200, sequences=2048, way=way),
                 OneLong(64, longest=16384, way=way),
                 *(Attention(size, equal=True, window=256, way=way) for size in (64, 128)),
                 *(DenseBias(size, 1024, equal=True, way=way) for size in (64, 128)),
@@ -48,6 +49,14 @@ def suite(device: torch.device) -> list[Case]:
         ),
         *(Cached(head_size) for head_size in (32, 64, 128, 256)),
         Cached(128, histories=1, length=16384),
+        *(Relative(size, way=way) for way in ("forward", "backward") for size in (64, 128)),
+        Relative(64, sequences=16, way="both"),
+        *(
+            TimeBias(dtype, backward, order)
+            for backward in (False, True)
+            for dtype in (torch.float32, torch.bfloat16)
+            for order in ("sorted", "shuffled", "equal")[: 2 + backward]
+        ),
         *(
             Attention(32, 1024, equal=True, tokens=2048, heads=2, dtype=torch.float32, way=way)
             for way in ("forward", "both")

@@ -16,7 +16,7 @@ from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.timing import copy_rate
 from hyperfuse._library import default_device
 
-PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add")
+PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add", "fill", "sum", "unbiased")
 
 
 def _select(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:

@@ -4,7 +4,7 @@ On float64 inputs they are the truth that tests and benchmarks compare with. On 
 are what a model without this library runs.
 """
 
-from hyperfuse._plain.hstu import attention, padded_attention, visible
+from hyperfuse._plain.hstu import attention, padded_attention, time_bias, time_buckets, visible
 from hyperfuse._plain.mhc import (
     broadcast,
     collapse,
@@ -31,5 +31,7 @@ __all__ = [
     "pre",
     "pre_shifted",
     "sinkhorn",
+    "time_bias",
+    "time_buckets",
     "visible",
 ]

@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
+from hyperfuse.hstu import RelativeBias
+
 
 def visible(
     positions: Tensor,
@@ -34,6 +36,40 @@ def visible(
     return seen
 
 
+def bucket(between: Tensor, last: int, divisor: float) -> Tensor:
+    # PyTorch's fp32 logarithm is not correctly rounded, and on a GPU it would multiply by a
+    # number's reciprocal rather than divide.
+    logarithm = between.float().abs().clamp(min=1).double().log().float()
+    return (logarithm / logarithm.new_full((), divisor)).clamp(max=last).long()
+
+
+def time_buckets(
+    timestamps: Tensor, *, num_buckets: int = 128, bucket_divisor: float = 0.301
+) -> Tensor:
+    times = timestamps.double() if timestamps.is_floating_point() else timestamps.long()
+    return bucket(times[:, :, None] - times[:, None], num_buckets, bucket_divisor).int()
+
+
+def time_bias(
+    weights: Tensor, timestamps: Tensor, *, bucket_divisor: float = 0.301, repeat: int = 1
+) -> Tensor:
+    times = timestamps.repeat_interleave(repeat, 1)
+    buckets = time_buckets(times, num_buckets=len(weights) - 1, bucket_divisor=bucket_divisor)
+    return weights.T[:, buckets]
+
+
+def _relative(bias: RelativeBias, between: Tensor | None, distances: Tensor) -> list[Tensor]:
+    """Its terms, from the times between the events and from `j - i`."""
+    terms = []
+    if bias.time_weights is not None and between is not None:
+        last = len(bias.time_weights) - 1
+        terms.append(bias.time_weights[bucket(between, last, bias.bucket_divisor)])
+    if bias.position_weights is not None:
+        reach = len(bias.position_weights) // 2
+        terms.append(bias.position_weights[distances.clamp(-reach, reach) + reach])
+    return terms
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -48,6 +84,7 @@ def attention(
     seq_lengths: Tensor | None = None,
     bias: Tensor | None = None,
     mask: Tensor | None = None,
+    relative_bias: RelativeBias | None = None,
     **masks: Any,
 ) -> Tensor:
     """A sequence at a time."""
@@ -62,15 +99,22 @@ def attention(
         keys = slice(starts[b], starts[b] + lengths[b])
         queries = slice(query_starts[b], query_starts[b] + counts[b])
         first = lengths[b] - counts[b]
-        seen = visible(
-            torch.arange(lengths[b], device=q.device), first, targets=targets[b], **masks
-        )
+        positions = torch.arange(lengths[b], device=q.device)
+        seen = visible(positions, first, targets=targets[b], **masks)
 
         def entries(values: Tensor) -> Tensor:
             return values[b % len(values), :, first : lengths[b], : lengths[b]].where(seen, 0)
 
         scores = q[queries].transpose(0, 1) @ k[keys].permute(1, 2, 0) * alpha
-        weights = silu(scores if bias is None else scores + entries(bias))
+        if bias is not None:
+            scores = scores + entries(bias)
+        if relative_bias is not None:
+            times, now, between = relative_bias.timestamps, relative_bias.query_timestamps, None
+            if times is not None:
+                now = times[keys][first:] if now is None else now[queries]
+                between = now[:, None].long() - times[keys]
+            scores = sum(_relative(relative_bias, between, positions - positions[first:, None]), scores)
+        weights = silu(scores)
         if mask is not None:
             weights = weights * entries(mask)
         weights = weights * (
@@ -86,16 +130,32 @@ def attention(
 
 
 def padded_attention(
-    q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, max_seq_len: int, *, alpha: float
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    seq_offsets: Tensor,
+    max_seq_len: int,
+    *,
+    alpha: float,
+    relative_bias: RelativeBias | None = None,
 ) -> Tensor:
     """Causal, with every sequence padded to `max_seq_len`. The sequences must fill the rows."""
     rows = torch.arange(len(q), device=q.device)
     sequence = torch.searchsorted(seq_offsets, rows, right=True) - 1
     place = (sequence, rows - seq_offsets[sequence])
-    batch = (len(seq_offsets) - 1, max_seq_len)
-    q, k, v = (
-        rows.new_zeros(batch + rows.shape[1:]).index_put_(place, rows).transpose(1, 2)
-        for rows in (q, k, v)
-    )
-    weights = silu(q @ k.mT * alpha) / max_seq_len
-    return (weights.tril() @ v).transpose(1, 2)[place]
+
+    def padded(rows: Tensor) -> Tensor:
+        shape = (len(seq_offsets) - 1, max_seq_len, *rows.shape[1:])
+        return rows.new_zeros(shape).index_put_(place, rows)
+
+    q, k, v = (padded(rows).transpose(1, 2) for rows in (q, k, v))
+    scores = q @ k.mT * alpha
+    if relative_bias is not None:
+        between = None
+        if relative_bias.timestamps is not None:
+            times = padded(relative_bias.timestamps)[:, None]
+            between = times[..., None] - times[..., None, :]
+        positions = torch.arange(max_seq_len, device=q.device)
+        scores = sum(_relative(relative_bias, between, positions - positions[:, None]), scores)
+    weights = silu(scores) / max_seq_len
+    return (weights.tril().to(v.dtype) @ v).transpose(1, 2)[place]

@@ -57,7 +57,9 @@ class SquareSum {
       multiply(pairs.scores, tiles_, problem_.qk_size - column);
       multiply(pairs.upstream, tiles_ + 2, problem_.v_size - column);
     }
-    pairs.activate(problem_, {sequence, head, corner(), true, Edge::any}, 1);
+    const Pairs where{sequence, head, corner(), true, Edge::any};
+ const NoQuickTerms terms(problem_, where);
+ pairs.activate(problem_, where, terms);
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) sums_[i] += pairs.upstream[i];
   }

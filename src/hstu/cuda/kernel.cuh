@@ -3,7 +3,9 @@
 #pragma once
 
 #include "hstu/cuda/tiles.cuh"
+#include "hstu/sweep/relative_gradients.cuh"
 #include "hstu/sweep/results.cuh"
+#include "hstu/sweep/scores.cuh"
 
 namespace hyperfuse::hstu::cuda {
 
@@ -45,7 +47,7 @@ struct Shared {
 
 template <class T, Pass kPass, int kSize>
 __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
-    sweep_kernel(const __grid_constant__ Sweep sweep, bool dense) {
+    sweep_kernel(const __grid_constant__ Sweep sweep, bool has_extras) {
   using S = Shared<T, kPass, kSize>;
   extern __shared__ __align__(kAlignment) std::byte memory[];
   S& shared = *reinterpret_cast<S*>(memory);
@@ -82,6 +84,7 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
   const int warp_row = gpu::warp_index() * kWarpRows % S::kOwnRows;
   const float early_factor = has_gradient(kPass) ? GradientFactors<T>(problem).early : 1;
   Sums<T, kPass, kSize> sums{};
+ RelativeGradients relative;
   StreamedTile tile{};
   for (int slot = 0; !tile.is_last; slot = (slot + 1) % S::kSlots) {
     if constexpr (S::kSlots == 1) {
@@ -106,10 +109,18 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
     if constexpr (has_gradient(kPass)) {
       add_products(pairs.upstream, owned(1), streamed(1), problem.v_size);
     }
-    pairs.activate(problem, {sequence, head, corner, dense, tile.edge}, early_factor);
+    const Pairs where{sequence, head, corner, has_extras, tile.edge};
+    const NoQuickTerms terms(problem, where);
+    pairs.activate(problem, where, terms);
+    if constexpr (kPass == Pass::grad_q) relative.add(problem, where, terms, pairs.slow_chunks, pairs.upstream);
+    if constexpr (has_gradient(kPass) && std::is_same_v<T, gpu::fp16>) {
+      HF_UNROLL
+      for (int i = 0; i < S::kTeamRows / 2; ++i) pairs.upstream[i] *= early_factor;
+    }
     if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, streamed(1));
     if constexpr (has_gradient(kPass)) add_rows(sums.gradient, pairs.upstream, streamed(0));
   }
+  if constexpr (kPass == Pass::grad_q) relative.finish_item(problem);
   if constexpr (S::kTeams > 1 && has_weighted(kPass)) shared.add_teams(sums.weighted, team);
   if constexpr (S::kTeams > 1 && has_gradient(kPass)) shared.add_teams(sums.gradient, team);
   if (team == 0) sums.store(sweep, own, head, warp_row);
@@ -124,7 +135,7 @@ void enqueue_sweep(const Attention& problem, Call& call) {
   gpu::Launch{.blocks = std::int64_t{sweep.schedule.capacity} * problem.heads,
               .threads = S::kThreads,
               .shared_bytes = sizeof(S)}
-      .enqueue(call, sweep_kernel<T, kPass, kSize>, sweep, is_dense(problem));
+      .enqueue(call, sweep_kernel<T, kPass, kSize>, sweep, extras_of(problem) != Extras::none);
   finish_sweep(sweep, call);
 }
 

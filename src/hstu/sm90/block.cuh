@@ -24,12 +24,19 @@ struct TileShape {
   bool takes_turns;  // With the other warpgroup, at the tensor cores.
 };
 
-constexpr TileShape tile_shape(Pass pass, int head_size, bool dense) {
-  if (dense) {
+constexpr TileShape tile_shape(Pass pass, int head_size, Extras extras) {
+  if (extras == Extras::dense) {
     // The pairs' own values need registers on their way in.
     if (head_size <= 64) return {64, 4, 4, 2, false, false, false};
     if (head_size == 128) return {64, 3, 3, 2, false, false, false};
     return {32, 3, 3, 1, false, false, false};
+  }
+  if (extras == Extras::relative) {
+    if (head_size <= 64 && !has_gradient(pass)) return {128, 4, 4, 2, true, true, false};
+    if (head_size <= 64) return {pass == Pass::grad_q ? 128 : 64, 4, 4, 2, false, false, false};
+    if (head_size == 128 && !has_gradient(pass)) return {128, 3, 2, 2, false, true, false};
+    if (head_size == 128) return {64, 3, 3, 2, false, false, false};
+    return {64, 2, has_gradient(pass) ? 1 : 3, 1, false, false, false};
   }
   if (!has_gradient(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
@@ -41,13 +48,13 @@ constexpr TileShape tile_shape(Pass pass, int head_size, bool dense) {
   return {64, 2, 1, 1, false, false, true};
 }
 
-template <class Element, Pass kWhich, int kHeadSize, bool kIsDense>
+template <class Element, Pass kWhich, int kHeadSize, Extras kGiven>
 struct Config {
   using T = Element;
   static constexpr Pass kPass = kWhich;
   static constexpr int kSize = kHeadSize;
-  static constexpr bool kDense = kIsDense;
-  static constexpr TileShape kShape = tile_shape(kPass, kSize, kDense);
+  static constexpr Extras kExtras = kGiven;
+  static constexpr TileShape kShape = tile_shape(kPass, kSize, kExtras);
   static constexpr int kStreamedRows = kShape.streamed_rows;
   static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
 

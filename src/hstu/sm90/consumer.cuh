@@ -2,7 +2,9 @@
 #pragma once
 
 #include "hstu/sm90/block.cuh"
+#include "hstu/sweep/relative_gradients.cuh"
 #include "hstu/sweep/results.cuh"
+#include "hstu/sweep/scores.cuh"
 #include "ptx/mma.cuh"
 
 namespace hyperfuse::hstu::sm90 {
@@ -35,20 +37,49 @@ class Consumer {
   static constexpr int kSumSteps = C::kStreamedRows / kProductDepth;
   using Rounded = std::uint32_t[kSumSteps][4];
 
+  using Terms = std::conditional_t<C::kExtras == Extras::relative,
+                                   QuickTerms<owns_keys(kPass), C::kStreamedRows>, NoQuickTerms>;
+  static constexpr bool kAddsRelativeGradients = kPass == Pass::grad_q && C::kExtras != Extras::none;
+  static_assert(!kAddsRelativeGradients || !kShape.overlaps);
+  // A warpgroup with no rows of an item hurries on to the next, and the two alternate at that.
+  static constexpr bool kSkips = !kShape.overlaps && !kShape.takes_turns;
+
   HF_DEVICE void run_in_steps() {
     for (; begin_item(); ++item_) {
+      const OwnTile& own = shared_.item(item_).tile;
+      if (kSkips && uniform(own.first + warpgroup_row() >= own.sequence.length)) [[unlikely]] {
+        skip_item();
+        continue;
+      }
+      RelativeGradients relative;
       bool accumulate = false;
       HF_NO_UNROLL
       do {
         start_products();
-        finish_products<0>();
+        const Terms terms(sweep_.problem, where());
+        finish_products<0>(terms);
         round();
         start_sums(tile_, accumulate);
+        if constexpr (kAddsRelativeGradients) {
+          relative.add(sweep_.problem, where(), terms, pairs_.slow_chunks, pairs_.upstream);
+        }
         finish_sums();
         release_summed(tile_++);
         accumulate = true;
       } while (!streamed_.is_last);
+      if constexpr (kAddsRelativeGradients) relative.finish_item(sweep_.problem);
       store_results(item_);
+    }
+  }
+
+  HF_DEVICE void skip_item() {
+    shared_.own_ring.release(item_);
+    for (bool is_last = false; !is_last; ++tile_) {
+      shared_.first_ring.await_loaded(tile_);
+      is_last = uniform(shared_.tile(tile_).is_last);
+      shared_.first_ring.release(tile_);
+      shared_.second_ring.await_loaded(tile_);
+      shared_.second_ring.release(tile_);
     }
   }
 
@@ -57,7 +88,8 @@ class Consumer {
   HF_DEVICE void run_overlapped() {
     if (!begin_item()) return;
     start_products();
-    finish_products<0>();
+    const Terms first_terms(sweep_.problem, where());
+    finish_products<0>(first_terms);
 
     // The loop turns between the activation and the wait for the sums that it overlaps. Within one
     // turn, ptxas would move that wait in front of the activation.
@@ -80,13 +112,22 @@ class Consumer {
       }
       ++tile_;
       start_products();
+      const Terms terms(sweep_.problem, where());
       start_sums(tile_ - 1, accumulate);
-      finish_products<1>();
+      finish_products<1>(terms);
     }
   }
 
   HF_DEVICE int warpgroup() const { return warp_ / 4; }
-  HF_DEVICE int warp_row() const { return warp_ * kWarpRows; }
+  // From the start of the own tile.
+  HF_DEVICE int warp_row() const { return (warp_ ^ (kSkips ? item_ % 2 * 4 : 0)) * kWarpRows; }
+  HF_DEVICE int warpgroup_row() const { return warp_row() / kWarpgroupRows * kWarpgroupRows; }
+
+  HF_DEVICE Pairs where() const {
+    const Item& item = shared_.item(item_);
+    return {item.tile.sequence, item.head, LaneCorner(item.tile.first + warp_row(), streamed_.first),
+            C::kExtras == Extras::dense, streamed_.edge};
+  }
 
   // Left alone, the warpgroups would want the tensor cores at the same time, and leave them idle at
   // the same time.
@@ -120,7 +161,7 @@ class Consumer {
   template <int kOperand, int kCount>
   HF_DEVICE void multiply(float (&product)[kCount], const typename C::Streamed& rows) {
     const std::uint64_t streamed = rows.descriptor();
-    std::uint64_t own = shared_.own_rows(item_)[kOperand].descriptor(warpgroup() * kWarpgroupRows);
+    std::uint64_t own = shared_.own_rows(item_)[kOperand].descriptor(warpgroup_row());
     // Or each step's descriptor would be hoisted out of the main loop, into registers of its own.
     if constexpr (!kShape.own_in_registers) ptx::pin(own);
     ptx::wgmma_fence();
@@ -160,33 +201,29 @@ class Consumer {
 
   // Activates them too. kLater groups of wgmma have been started since.
   template <int kLater>
-  HF_DEVICE void finish_products() {
-    const Item& item = shared_.item(item_);
+  HF_DEVICE void finish_products(const Terms& terms) {
     ptx::wgmma_wait<kLater>();
     pin_pairs();
     if constexpr (!has_gradient(kPass)) shared_.first_ring.release(tile_);
     if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
     if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
-    const LaneCorner corner(item.tile.first + warp_row(), streamed_.first);
-    pairs_.activate(sweep_.problem,
-                    {item.tile.sequence, item.head, corner, C::kDense, streamed_.edge},
-                    early_factor_);
+    pairs_.activate(sweep_.problem, where(), terms);
     pin_pairs();
   }
 
   // Two neighbouring accumulators, rounded, have the layout of an `a` operand.
-  static HF_DEVICE void round(Rounded& rounded, float (&values)[C::kStreamedRows / 2]) {
-    ptx::pin(values);
+  static HF_DEVICE void round(Rounded& rounded, float (&values)[C::kStreamedRows / 2], float factor) {
+ ptx::pin(values);
     HF_UNROLL
     for (int i = 0; i < 4 * kSumSteps; ++i) {
-      rounded[i / 4][i % 4] = gpu::pack<T>(values[2 * i], values[2 * i + 1]);
+      rounded[i / 4][i % 4] = gpu::pack<T>(factor * values[2 * i], factor * values[2 * i + 1]);
     }
     ptx::pin(rounded);
   }
 
   HF_DEVICE void round() {
-    if constexpr (has_weighted(kPass)) round(weights_, pairs_.scores);
-    if constexpr (has_gradient(kPass)) round(score_gradients_, pairs_.upstream);
+    if constexpr (has_weighted(kPass)) round(weights_, pairs_.scores, 1);
+ if constexpr (has_gradient(kPass)) round(score_gradients_, pairs_.upstream, early_factor_);
   }
 
   // sums (+)= factors rows

@@ -9,6 +9,7 @@
 
 #include "hstu/sm90/consumer.cuh"
 #include "hstu/sm90/producer.cuh"
+#include "hstu/sm90/sweeps.hpp"
 
 namespace hyperfuse::hstu::sm90 {
 
@@ -62,13 +63,26 @@ void launch_sweep(const Sweep& sweep, void* stream) {
       .now(stream, sweep_kernel<C>, params);
 }
 
-template <Pass kPass, int kSize, bool kDense>
+template <Pass kPass, int kSize, Extras kExtras>
 void enqueue_sweep(const Attention& problem, Call& call) {
   const Sweep sweep = plan_sweep(problem, kPass, kOwnRows, call);
   gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
-    call.enqueue(std::bind_front(launch_sweep<Config<T, kPass, kSize, kDense>>, sweep));
+    call.enqueue(std::bind_front(launch_sweep<Config<T, kPass, kSize, kExtras>>, sweep));
   });
   finish_sweep(sweep, call);
+}
+
+template <Extras kExtras>
+void Sweeps<kExtras>::forward(const Attention& problem, Call& call) {
+  with_padded_size(problem, [&]<int kSize>() { enqueue_sweep<Pass::out, kSize, kExtras>(problem, call); });
+}
+
+template <Extras kExtras>
+void Sweeps<kExtras>::backward(const Attention& problem, Call& call) {
+  with_padded_size(problem, [&]<int kSize>() {
+    for_backward_passes<(kSize <= (kExtras == Extras::dense ? 64 : 128))>(
+        [&]<Pass kPass>() { enqueue_sweep<kPass, kSize, kExtras>(problem, call); });
+  });
 }
 
 }  // namespace hyperfuse::hstu::sm90

@@ -28,10 +28,23 @@ struct LaneCorner {
       : own(first_row + first_lane_row()), streamed(first_column + first_lane_column()) {}
 };
 
+// Where a lane's pairs are.
+struct Pairs {
+  const Sequence& sequence;
+  int head;
+  LaneCorner corner;
+  bool is_slow;  // They have extras, and no quick way of adding them.
+  Edge edge;
+};
+
 // Which of the lane's elements are visible, for tiles of up to 128 columns.
 class Seen {
  public:
-  Seen() = default;
+  static HF_DEVICE Seen all() {
+    Seen seen;
+    seen.bits_[0] = seen.bits_[1] = ~0U;
+    return seen;
+  }
 
   template <bool kOwnsKeys>
   static HF_DEVICE Seen at(const MaskSettings& masks, const Sequence& sequence, LaneCorner corner) {
@@ -66,6 +79,15 @@ class Seen {
   }
 
   HF_DEVICE bool operator[](int i) const { return (bits_[half_of(i)] >> place_of(i) & 1U) != 0; }
+
+ // A bit for each 32 columns in which any of the warp's elements is seen.
+  HF_DEVICE unsigned chunks_of_warp() const {
+    const unsigned bits = __reduce_or_sync(gpu::kAllLanes, bits_[0] | bits_[1]);
+    unsigned chunks = 0;
+    HF_UNROLL
+    for (unsigned chunk = 0; chunk < 4; ++chunk) chunks |= ((bits >> 8 * chunk & 0xFFU) != 0 ? 1U : 0U) << chunk;
+    return chunks;
+  }
 
  private:
   // A bit for each of the lane's columns that is less than `distance` past its first.

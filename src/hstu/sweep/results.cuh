@@ -1,7 +1,8 @@
 // A warp's sums, from its accumulators to global memory.
 #pragma once
 
-#include "hstu/sweep/scores.cuh"
+#include "hstu/sweep/lane.cuh"
+#include "hstu/sweep/silu.cuh"
 
 namespace hyperfuse::hstu {
 

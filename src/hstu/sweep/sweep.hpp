@@ -41,6 +41,15 @@ void for_backward_passes(Body body) {
   }
 }
 
+// What a call does to its scores beside the masks. `dense` is for values that are read pair by
+// pair, and then any relative bias goes the slow way too.
+enum class Extras : std::uint8_t { none, relative, dense };
+
+inline Extras extras_of(const Attention& problem) {
+  if (problem.bias || problem.mask || (!problem.out && problem.scale.is_per_row())) return Extras::dense;
+  return problem.relative ? Extras::relative : Extras::none;
+}
+
 struct Side {
   HeadRows operands[2];  // Of widths qk_size and v_size.
   int rows;

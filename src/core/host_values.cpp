@@ -1,0 +1,36 @@
+#include "core/host_values.hpp"
+
+#include "core/check.hpp"
+#include "core/layout.hpp"
+#include "core/number.hpp"
+#include "gpu/runtime.hpp"
+
+namespace hyperfuse {
+
+bool may_check_values(Device device, [[maybe_unused]] void* stream) {
+  if constexpr (kCudaBuilt) {
+    if (device.kind == DeviceKind::cuda) return checks_gpu_values() && !gpu::is_capturing(stream);
+  }
+  return device.kind == DeviceKind::cpu;
+}
+
+HostValues::HostValues(const Input& tensor, [[maybe_unused]] void* stream) : data_(tensor.data) {
+  if constexpr (kCudaBuilt) {
+    if (tensor.device.kind == DeviceKind::cpu || data_ == nullptr) return;
+    if (element_count(tensor.sizes) == 0) return;
+    // All the bytes from the lowest element to the highest, whatever the strides' signs.
+    const int size = size_of(tensor.dtype);
+    std::int64_t lowest = 0;
+    std::int64_t highest = 0;
+    for (std::size_t axis = 0; axis < tensor.sizes.size(); ++axis) {
+      const std::int64_t reach = (tensor.sizes[axis] - 1) * stride_of(tensor, axis) * size;
+      (reach < 0 ? lowest : highest) += reach;
+    }
+    copy_.resize(highest - lowest + size);
+    gpu::copy_to_host(copy_.data(), static_cast<const std::byte*>(data_) + lowest, copy_.size(),
+                      stream);
+    data_ = copy_.data() - lowest;
+  }
+}
+
+}  // namespace hyperfuse

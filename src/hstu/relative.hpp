@@ -1,0 +1,67 @@
+// The relative bias of a checked attention call.
+#pragma once
+
+#include <cstdint>
+
+#include "core/address.hpp"
+#include "gpu/exact_sums.hpp"
+#include "hstu/batch.hpp"
+#include "hstu/buckets.hpp"
+
+namespace hyperfuse::hstu {
+
+inline constexpr int kMaxPositions = 1 << 24;  // P
+
+// A term's weights: contiguous, fp32 on the GPU and double on the CPU. Null if it is absent.
+struct Weights {
+  In values = {};
+  int count = 0;
+  Out gradient = {};  // If it is wanted.
+  DType dtype = DType::float32;
+};
+
+struct Relative {
+  Weights time = {}, position = {};
+  Integers timestamps = {}, query_timestamps = {};
+  double bucket_divisor = 0;
+
+  HF_HOST_DEVICE explicit operator bool() const { return time.values || position.values; }
+
+  Buckets buckets() const { return time.values ? Buckets(time.count - 1, bucket_divisor) : Buckets(); }
+
+  // P - 1: the furthest distance that has its own weight, and the index of distance 0.
+  HF_HOST_DEVICE int reach() const { return position.count / 2; }
+
+  HF_HOST_DEVICE int position_index(int key_minus_query) const {
+    return reach() + smaller(larger(key_minus_query, -reach()), reach());
+  }
+};
+
+// One side's events as the GPU kernels read them. The arrays go on for a tile past the last row.
+struct Events {
+  std::int64_t* times = nullptr;
+  std::uint8_t* in_order = nullptr;  // How many of the next 32 follow in order.
+};
+
+// The weights at a distance and at the next.
+struct alignas(8) WeightPair {
+  float first, second;
+};
+
+// The same bias, laid out for the GPU kernels by sweep/relative_tables.cu. Weights are in the units
+// of the activation's argument.
+struct RelativeTables {
+  static constexpr int kMargin = 136;  // The most that a tile's distances are from its corner's.
+
+  Events keys = {}, queries = {};  // `queries` is null if they have their events' timestamps.
+  BucketScale scale = {};
+  // By bucket, from -1 to K + 1; null without the time term.
+  float* edges = nullptr;
+  float* time_weights = nullptr;
+  // By streamed minus own position, to kMargin past the reach, for sweeps that own queries and keys.
+  // Zeros without the position term.
+  WeightPair* by_distance[2] = {};
+  gpu::ExactSums time_sums = {}, position_sums = {};
+};
+
+}  // namespace hyperfuse::hstu

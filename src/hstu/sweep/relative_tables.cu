@@ -1,0 +1,99 @@
+// Before the sweeps, lays the relative bias out for them. After them, rounds its gradients.
+#include <algorithm>
+
+#include "hstu/backends.hpp"
+#include "hstu/sweep/silu.cuh"
+#include "gpu/launch.cuh"
+
+namespace hyperfuse::hstu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kMargin = RelativeTables::kMargin;
+
+// Every lane calls it, each for its own row.
+HF_DEVICE void list_event(const Events& events, const Integers& timestamps, int rows, int row) {
+  if (events.times == nullptr) return;
+  const auto time = [&](int at) { return timestamps[min(at, rows - 1)]; };
+  const auto falls = [&](int at) { return __ballot_sync(gpu::kAllLanes, time(at + 1) < time(at)); };
+  const unsigned ahead = __funnelshift_r(falls(row), falls(row + gpu::kWarpSize), gpu::lane_index());
+  if (row >= rows + kMargin) return;
+  events.times[row] = time(row);
+  events.in_order[row] = __clz(static_cast<int>(__brev(ahead)));
+}
+
+__global__ void __launch_bounds__(kThreads)
+    tables_kernel(const __grid_constant__ Attention problem, const __grid_constant__ Buckets buckets,
+                  float unit) {
+  gpu::await_previous_kernel();
+  const Relative& relative = problem.relative;
+  const RelativeTables& tables = problem.tables;
+  const auto i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  list_event(tables.keys, relative.timestamps, problem.batch.key_rows, i);
+  list_event(tables.queries, relative.query_timestamps, problem.batch.query_rows, i);
+
+  const int last = buckets.scale.last;
+  if (const int bucket = i - 1; tables.edges != nullptr && bucket <= last + 1) {
+    const int nearest = min(max(bucket, 0), last);
+    tables.edges[bucket] = bucket > last ? INFINITY : buckets.edges[nearest];
+    tables.time_weights[bucket] = unit * relative.time.values.as<float>()[nearest];
+  }
+  if (const int distance = i - relative.reach() - kMargin; distance <= relative.reach() + kMargin) {
+    const auto weight = [&](int at) {
+      const auto* weights = relative.position.values.as<float>();
+      return weights == nullptr ? 0 : unit * weights[relative.position_index(at)];
+    };
+    tables.by_distance[0][distance] = {weight(distance), weight(distance + 1)};
+    tables.by_distance[1][distance] = {weight(-distance), weight(-distance - 1)};
+  }
+}
+
+float unit_of(DType dtype) {
+  return dtype == DType::bfloat16 ? Silu<gpu::bf16>::kUnit : Silu<float>::kUnit;
+}
+
+}  // namespace
+
+void plan_relative_tables(Attention& problem, Call& call) {
+  const Relative& relative = problem.relative;
+  if (!relative) return;
+  RelativeTables& tables = problem.tables;
+  const Buckets buckets = relative.buckets();
+  const int distances = 2 * (relative.reach() + kMargin) + 1;
+  int threads = distances;
+  const auto events = [&](int rows) {
+    threads = std::max(threads, rows + kMargin);
+    return Events{call.scratch<std::int64_t>(rows + kMargin), call.scratch<std::uint8_t>(rows + kMargin)};
+  };
+  if (relative.time.values) {
+    tables.keys = events(problem.batch.key_rows);
+    if (relative.query_timestamps) tables.queries = events(problem.batch.query_rows);
+    tables.scale = buckets.scale;
+    tables.edges = call.scratch<float>(2 * (relative.time.count + 2)) + 1;
+ tables.time_weights = tables.edges + relative.time.count + 2;
+    threads = std::max(threads, relative.time.count + 2);
+  }
+  tables.by_distance[0] = call.scratch<WeightPair>(2 * distances) + distances / 2;
+  tables.by_distance[1] = tables.by_distance[0] + distances;
+  if (relative.time.gradient) tables.time_sums = gpu::plan_exact_sums(relative.time.count, call);
+  if (relative.position.gradient) {
+    tables.position_sums = gpu::plan_exact_sums(relative.position.count, call);
+  }
+  gpu::Launch{.blocks = ceil_div(threads, kThreads), .threads = kThreads}.enqueue(
+      call, tables_kernel, problem, buckets, unit_of(problem.dtype));
+}
+
+void write_relative_gradients(const Attention& problem, Call& call) {
+  // The sums are of gradients by the activation's argument, and hold only a per-row scale.
+  const Scale& scale = problem.scale;
+  const gpu::Factor factor{
+      .number = unit_of(problem.dtype) * (scale.values == nullptr ? scale.number.as<double>() : 1),
+      .value = scale.is_per_row() ? nullptr : scale.values};
+  const auto write = [&](const gpu::ExactSums& sums, const Weights& weights) {
+    if (sums) gpu::write_exact_sums(sums, factor, weights.gradient, weights.dtype, call);
+  };
+  write(problem.tables.time_sums, problem.relative.time);
+  write(problem.tables.position_sums, problem.relative.position);
+}
+
+}  // namespace hyperfuse::hstu
