@@ -37,12 +37,6 @@ struct Relative {
   }
 };
 
-// One side's events as the GPU kernels read them. The arrays go on for a tile past the last row.
-struct Events {
-  std::int64_t* times = nullptr;
-  std::uint8_t* in_order = nullptr;  // How many of the next 32 follow in order.
-};
-
 // The weights at a distance and at the next.
 struct alignas(8) WeightPair {
   float first, second;
@@ -51,11 +45,13 @@ struct alignas(8) WeightPair {
 // The same bias, laid out for the GPU kernels by sweep/relative_tables.cu. Weights are in the units
 // of the activation's argument.
 struct RelativeTables {
-  static constexpr int kMargin = 136;  // The most that a tile's distances are from its corner's.
+  static constexpr int kMargin = 136;  // The most that SlowTerms reads past its tile's corner.
 
-  Events keys = {}, queries = {};  // `queries` is null if they have their events' timestamps.
+  // By row, to kMargin past the last. The queries' are null if they have their events' timestamps.
+  std::int64_t* key_times = nullptr;
+  std::int64_t* query_times = nullptr;
   BucketScale scale = {};
-  // By bucket, from -1 to K + 1; null without the time term.
+  // By bucket; null without the time term.
   float* edges = nullptr;
   float* time_weights = nullptr;
   // By streamed minus own position, to kMargin past the reach, for sweeps that own queries and keys.

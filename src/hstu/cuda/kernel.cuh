@@ -110,7 +110,7 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
       add_products(pairs.upstream, owned(1), streamed(1), problem.v_size);
     }
     const Pairs where{sequence, head, corner, has_extras, tile.edge};
-    const NoQuickTerms terms(problem, where);
+    const SlowTerms<owns_keys(kPass)> terms(problem, where);
     pairs.activate(problem, where, terms);
     if constexpr (kPass == Pass::grad_q) relative.add(problem, where, terms, pairs.slow_chunks, pairs.upstream);
     if constexpr (has_gradient(kPass) && std::is_same_v<T, gpu::fp16>) {

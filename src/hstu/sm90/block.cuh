@@ -1,6 +1,9 @@
 // What a block's producer and consumers share: the tile shapes and the shared memory.
 #pragma once
 
+#include <type_traits>
+
+#include "hstu/sm90/notes.cuh"
 #include "hstu/sm90/tiles.cuh"
 #include "hstu/sweep/walk.hpp"
 
@@ -12,6 +15,10 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
 inline constexpr int kOwnRows = kConsumers * kWarpgroupRows;
 inline constexpr int kProductDepth = 16;  // The values that one wgmma sums over.
+
+// Named barriers. Each consumer has one to wait for its turn.
+inline constexpr int kFirstTurnBarrier = 1;
+inline constexpr int kAnnotatorBarrier = kFirstTurnBarrier + kConsumers;
 
 struct TileShape {
   int streamed_rows;
@@ -32,11 +39,14 @@ constexpr TileShape tile_shape(Pass pass, int head_size, Extras extras) {
     return {32, 3, 3, 1, false, false, false};
   }
   if (extras == Extras::relative) {
-    if (head_size <= 64 && !has_gradient(pass)) return {128, 4, 4, 2, true, true, false};
-    if (head_size <= 64) return {pass == Pass::grad_q ? 128 : 64, 4, 4, 2, false, false, false};
-    if (head_size == 128 && !has_gradient(pass)) return {128, 3, 2, 2, false, true, false};
-    if (head_size == 128) return {64, 3, 3, 2, false, false, false};
-    return {64, 2, has_gradient(pass) ? 1 : 3, 1, false, false, false};
+    // Each first slot has its Notes too.
+    if (!has_gradient(pass)) {
+      if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
+      return {head_size == 128 ? 128 : 64, 2, head_size == 128 ? 3 : 2, 1, false, true, false};
+    }
+    if (head_size <= 64) return {128, 3, 3, 2, false, false, false};
+    if (head_size == 128) return {64, 4, 3, 1, false, false, false};
+    return {32, 2, 2, 1, false, false, false};
   }
   if (!has_gradient(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
@@ -58,6 +68,9 @@ struct Config {
   static constexpr int kStreamedRows = kShape.streamed_rows;
   static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
 
+  static constexpr bool kTakesNotes = kExtras == Extras::relative;
+
+ using Notes = sm90::Notes<kOwnRows, kStreamedRows>;
   using Own = Tile<kOwnRows, kSize>;
   using Streamed = Tile<kStreamedRows, kSize>;
 };
@@ -91,6 +104,13 @@ class RingBarriers {
 };
 
 template <class C>
+struct SharedRelative {
+  typename C::Notes notes[C::kShape.first_slots];
+  TimeTables tables;
+  int next_items[2];  // From the loading thread to the other annotators, by tile.
+};
+
+template <class C>
 struct Shared {
   // These outlive their buffers, so their rings are longer.
   static constexpr int kItems = 8;
@@ -100,6 +120,7 @@ struct Shared {
   typename C::Own own[C::kShape.own_slots][C::kOwnOperands];
   typename C::Streamed firsts[C::kShape.first_slots];
   typename C::Streamed seconds[C::kShape.second_slots];
+  std::conditional_t<C::kTakesNotes, SharedRelative<C>, std::byte> relative;
   Item items[kItems];          // Each arrives with its own rows,
   StreamedTile tiles[kTiles];  // and each of these with its first operand.
   RingBarriers<C::kShape.own_slots> own_ring;
@@ -110,6 +131,7 @@ struct Shared {
   HF_DEVICE StreamedTile& tile(unsigned number) { return tiles[number % kTiles]; }
   HF_DEVICE auto& own_rows(unsigned number) { return own[own_ring.slot(number)]; }
   HF_DEVICE auto& first(unsigned number) { return firsts[first_ring.slot(number)]; }
+  HF_DEVICE auto& notes(unsigned number) { return relative.notes[first_ring.slot(number)]; }
   HF_DEVICE auto& second(unsigned number) { return seconds[second_ring.slot(number)]; }
 };
 

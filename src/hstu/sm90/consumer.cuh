@@ -37,8 +37,6 @@ class Consumer {
   static constexpr int kSumSteps = C::kStreamedRows / kProductDepth;
   using Rounded = std::uint32_t[kSumSteps][4];
 
-  using Terms = std::conditional_t<C::kExtras == Extras::relative,
-                                   QuickTerms<owns_keys(kPass), C::kStreamedRows>, NoQuickTerms>;
   static constexpr bool kAddsRelativeGradients = kPass == Pass::grad_q && C::kExtras != Extras::none;
   static_assert(!kAddsRelativeGradients || !kShape.overlaps);
   // A warpgroup with no rows of an item hurries on to the next, and the two alternate at that.
@@ -56,12 +54,12 @@ class Consumer {
       HF_NO_UNROLL
       do {
         start_products();
-        const Terms terms(sweep_.problem, where());
-        finish_products<0>(terms);
+        finish_products<0>();
         round();
         start_sums(tile_, accumulate);
         if constexpr (kAddsRelativeGradients) {
-          relative.add(sweep_.problem, where(), terms, pairs_.slow_chunks, pairs_.upstream);
+          const Pairs pairs = where();
+ relative.add(sweep_.problem, pairs, terms(pairs), pairs_.slow_chunks, pairs_.upstream);
         }
         finish_sums();
         release_summed(tile_++);
@@ -88,8 +86,7 @@ class Consumer {
   HF_DEVICE void run_overlapped() {
     if (!begin_item()) return;
     start_products();
-    const Terms first_terms(sweep_.problem, where());
-    finish_products<0>(first_terms);
+    finish_products<0>();
 
     // The loop turns between the activation and the wait for the sums that it overlaps. Within one
     // turn, ptxas would move that wait in front of the activation.
@@ -112,9 +109,8 @@ class Consumer {
       }
       ++tile_;
       start_products();
-      const Terms terms(sweep_.problem, where());
       start_sums(tile_ - 1, accumulate);
-      finish_products<1>(terms);
+ finish_products<1>();
     }
   }
 
@@ -129,14 +125,22 @@ class Consumer {
             C::kExtras == Extras::dense, streamed_.edge};
   }
 
+  HF_DEVICE auto terms(const Pairs& pairs) const {
+    if constexpr (C::kTakesNotes) {
+      return NotedTerms(sweep_.problem, shared_.notes(tile_), shared_.relative.tables, warp_row());
+    } else {
+      return SlowTerms<owns_keys(kPass)>(sweep_.problem, pairs);
+    }
+  }
+
   // Left alone, the warpgroups would want the tensor cores at the same time, and leave them idle at
   // the same time.
   HF_DEVICE void await_turn() const {
-    if (kShape.takes_turns) ptx::named_wait(1 + warpgroup(), kConsumers * kWarpgroupThreads);
+    if (kShape.takes_turns) ptx::named_wait(kFirstTurnBarrier + warpgroup(), kConsumers * kWarpgroupThreads);
   }
 
   HF_DEVICE void pass_turn() const {
-    if (kShape.takes_turns) ptx::named_arrive(2 - warpgroup(), kConsumers * kWarpgroupThreads);
+    if (kShape.takes_turns) ptx::named_arrive(kFirstTurnBarrier + 1 - warpgroup(), kConsumers * kWarpgroupThreads);
   }
 
   // The compiler must know that a branch around wgmma is the same across the warp.
@@ -201,14 +205,16 @@ class Consumer {
 
   // Activates them too. kLater groups of wgmma have been started since.
   template <int kLater>
-  HF_DEVICE void finish_products(const Terms& terms) {
+  HF_DEVICE void finish_products() {
     ptx::wgmma_wait<kLater>();
     pin_pairs();
-    if constexpr (!has_gradient(kPass)) shared_.first_ring.release(tile_);
+    if constexpr (!has_gradient(kPass) && !C::kTakesNotes) shared_.first_ring.release(tile_);
     if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
     if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
-    pairs_.activate(sweep_.problem, where(), terms);
-    pin_pairs();
+    const Pairs pairs = where();
+ pairs_.activate(sweep_.problem, pairs, terms(pairs));
+ pin_pairs();
+ if constexpr (!has_gradient(kPass) && C::kTakesNotes) shared_.first_ring.release(tile_);
   }
 
   // Two neighbouring accumulators, rounded, have the layout of an `a` operand.

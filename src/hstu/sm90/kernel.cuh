@@ -14,17 +14,18 @@
 namespace hyperfuse::hstu::sm90 {
 
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-inline constexpr int kConsumerRegisters = 232;
-inline constexpr int kProducerRegisters = 40;
+
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constant__ Params params) {
+  constexpr int kProducerRegisters = C::kTakesNotes ? 56 : 40;
+ constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumers;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = gpu::warp_index();
   if (warp == 0 && ptx::elect_one()) {
     shared.own_ring.init(C::kOwnOperands);
-    shared.first_ring.init(1);
+    shared.first_ring.init(C::kTakesNotes ? 1 + kWarpgroupThreads / gpu::kWarpSize : 1);
     shared.second_ring.init(1);
     for (int i = 0; i < C::kOwnOperands; ++i) ptx::prefetch_map(params.own[i]);
     for (const CUtensorMap& map : params.streamed) ptx::prefetch_map(map);
@@ -37,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constan
     Consumer<C>(params.sweep, shared, warp).run();
   } else {
     ptx::shrink_registers<kProducerRegisters>();
-    if (warp == kConsumerWarps && ptx::elect_one()) Producer<C>(params, shared).run();
+    Producer<C>(params, shared, warp == kConsumerWarps).run();
   }
 }
 

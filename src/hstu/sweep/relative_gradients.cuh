@@ -53,20 +53,29 @@ HF_DEVICE void add_position_gradients(const Attention& problem, LaneCorner corne
 
   const Relative& relative = problem.relative;
   const int first = corner.streamed - corner.own - offset - 16;
-  float outer[2] = {};  // All the distances past the reach share two weights.
+  float totals[kGroups];  // All before the atomics, whose branches would part the shuffles.
   HF_UNROLL
   for (int group = 0; group < kGroups; ++group) {
-    const float sum = total_of_own_place(sums + 4 * group, {partner(1), partner(2)});
-    const int distance = first + (offset & 7) + 8 * (4 * group + lane % 4);
-    const bool is_within = abs(distance) <= relative.reach();
-    problem.tables.position_sums.add(relative.reach() + distance, is_within ? sum : 0);
-    if (distance < -relative.reach()) outer[0] += sum;
-    if (distance > relative.reach()) outer[1] += sum;
+    totals[group] = total_of_own_place(sums + 4 * group, {partner(1), partner(2)});
   }
-  if (first < -relative.reach() || first + 32 * kGroups > relative.reach()) {
+  const int reach = relative.reach();
+  const int distance = first + (offset & 7) + 8 * (lane % 4);
+  if (first < -reach || first + 32 * kGroups > reach) [[unlikely]] {
+    // All the distances past the reach share two weights.
+    float outer[2] = {};
+    HF_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      if (distance + 32 * group < -reach) outer[0] += totals[group];
+      if (distance + 32 * group > reach) outer[1] += totals[group];
+      if (abs(distance + 32 * group) > reach) totals[group] = 0;
+    }
     const float before = gpu::lanes_sum(outer[0]);
     const float after = gpu::lanes_sum(outer[1]);
-    if (lane < 2) problem.tables.position_sums.add(2 * relative.reach() * lane, lane == 0 ? before : after);
+    if (lane < 2) problem.tables.position_sums.add(2 * reach * lane, lane == 0 ? before : after);
+  }
+  HF_UNROLL
+  for (int group = 0; group < kGroups; ++group) {
+    problem.tables.position_sums.add(reach + distance + 32 * group, totals[group]);
   }
 }
 
@@ -80,9 +89,9 @@ class RelativeGradients {
     const RelativeTables& tables = problem.tables;
     if (tables.position_sums) add_position_gradients(problem, pairs.corner, gradients);
     if (!tables.time_sums) return;
-    if constexpr (Terms::kExist) add_stretches(tables, terms, gradients);
+    if constexpr (Terms::kHasStretches) add_stretches(tables, terms, gradients);
     if (slow_chunks == 0) return;
-    for_buckets<false, kCount>(tables, pairs, slow_chunks, [&](int i, int bucket) {
+    terms.times().template for_buckets<kCount>(slow_chunks, [&](int i, int bucket) {
       add_to_bucket(tables, bucket, gradients[i]);
     });
   }
@@ -93,31 +102,33 @@ class RelativeGradients {
   template <int kCount, class Terms>
   HF_DEVICE void add_stretches(const RelativeTables& tables, const Terms& terms,
                                const float (&gradients)[kCount]) {
-    const int lane = gpu::lane_index();
+    // The four lanes that share two rows each take the totals of one row in every other chunk.
+    constexpr int kChunks = kCount / kChunkElements;
+    constexpr int kTurns = ceil_div(kChunks, 2);
+    float sums[2][4 * kTurns];  // Before and after the split.
     HF_UNROLL
-    for (int index = 0; index < Terms::kStretches; ++index) {
-      float sums[2][4] = {};  // Before and after the split, by finder.
-      HF_UNROLL
-      for (int first = 0; first < 2 * kChunkElements; first += kChunkElements) {
-        const int start = 2 * kChunkElements * index + first;
-        const auto chunk = terms.chunk_of(start);
-        HF_UNROLL
-        for (int i = start; i < start + kChunkElements; ++i) {
-          if (chunk.is_before_split(i)) {
-            sums[0][Terms::finder_of(i)] += gradients[i];
-          } else {
-            sums[1][Terms::finder_of(i)] += gradients[i];
-          }
-        }
+    for (int i = 0; i < 8 * kTurns; ++i) sums[i % 2][i / 2] = -0.0F;
+    terms.for_elements([&](int i, const auto& /*stretch*/, bool is_first) {
+      const int place = i / kChunkElements * 2 + half_of(i);
+      if (is_first) {
+        sums[0][place] += gradients[i];
+      } else {
+        sums[1][place] += gradients[i];
       }
-      const bool is_slow = (terms.slow_chunks() >> (2 * index + lane / 2 % 2) & 1U) != 0;
-      HF_UNROLL
-      for (int end = 0; end < 2; ++end) {
-        const float sum = total_of_own_place(sums[end], {lane ^ 1, lane ^ 2});
-        const auto& stretch = terms.stretch(index);
- const int bucket = end == 0 ? stretch.first_bucket : stretch.last_bucket;
- add_to_bucket(tables, is_slow ? bucket_ : bucket, is_slow ? 0 : sum);
-      }
+    });
+    const int lane = gpu::lane_index();
+    const unsigned skipped = terms.slow_chunks() | kAllChunks << kChunks;
+    float totals[2 * kTurns];
+    int buckets[2 * kTurns];
+    HF_UNROLL
+    for (int i = 0; i < 2 * kTurns; ++i) {
+      totals[i] = total_of_own_place(sums[i % 2] + i / 2 * 4, {lane ^ 1, lane ^ 2});
+      buckets[i] = terms.stretch((i / 2 * 2 + lane / 2 % 2) % kChunks, lane % 2).buckets[i % 2];
+    }
+    HF_UNROLL
+    for (int i = 0; i < 2 * kTurns; ++i) {
+      const bool counts = (skipped >> (i / 2 * 2 + lane / 2 % 2) & 1U) == 0;
+      add_to_bucket(tables, counts ? buckets[i] : bucket_, counts ? totals[i] : 0);
     }
   }
 

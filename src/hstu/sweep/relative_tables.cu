@@ -11,15 +11,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMargin = RelativeTables::kMargin;
 
-// Every lane calls it, each for its own row.
-HF_DEVICE void list_event(const Events& events, const Integers& timestamps, int rows, int row) {
-  if (events.times == nullptr) return;
-  const auto time = [&](int at) { return timestamps[min(at, rows - 1)]; };
-  const auto falls = [&](int at) { return __ballot_sync(gpu::kAllLanes, time(at + 1) < time(at)); };
-  const unsigned ahead = __funnelshift_r(falls(row), falls(row + gpu::kWarpSize), gpu::lane_index());
-  if (row >= rows + kMargin) return;
-  events.times[row] = time(row);
-  events.in_order[row] = __clz(static_cast<int>(__brev(ahead)));
+HF_DEVICE void copy_time(std::int64_t* times, const Integers& timestamps, int rows, int row) {
+  if (times != nullptr && row < rows + kMargin) times[row] = timestamps[min(row, rows - 1)];
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -29,14 +22,12 @@ __global__ void __launch_bounds__(kThreads)
   const Relative& relative = problem.relative;
   const RelativeTables& tables = problem.tables;
   const auto i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  list_event(tables.keys, relative.timestamps, problem.batch.key_rows, i);
-  list_event(tables.queries, relative.query_timestamps, problem.batch.query_rows, i);
+  copy_time(tables.key_times, relative.timestamps, problem.batch.key_rows, i);
+  copy_time(tables.query_times, relative.query_timestamps, problem.batch.query_rows, i);
 
-  const int last = buckets.scale.last;
-  if (const int bucket = i - 1; tables.edges != nullptr && bucket <= last + 1) {
-    const int nearest = min(max(bucket, 0), last);
-    tables.edges[bucket] = bucket > last ? INFINITY : buckets.edges[nearest];
-    tables.time_weights[bucket] = unit * relative.time.values.as<float>()[nearest];
+  if (i < relative.time.count) {
+    tables.edges[i] = buckets.edges[i];
+    tables.time_weights[i] = unit * relative.time.values.as<float>()[i];
   }
   if (const int distance = i - relative.reach() - kMargin; distance <= relative.reach() + kMargin) {
     const auto weight = [&](int at) {
@@ -61,17 +52,16 @@ void plan_relative_tables(Attention& problem, Call& call) {
   const Buckets buckets = relative.buckets();
   const int distances = 2 * (relative.reach() + kMargin) + 1;
   int threads = distances;
-  const auto events = [&](int rows) {
-    threads = std::max(threads, rows + kMargin);
-    return Events{call.scratch<std::int64_t>(rows + kMargin), call.scratch<std::uint8_t>(rows + kMargin)};
+  const auto table = [&]<class T>(T*& values, int count) {
+    values = call.scratch<T>(count);
+    threads = std::max(threads, count);
   };
   if (relative.time.values) {
-    tables.keys = events(problem.batch.key_rows);
-    if (relative.query_timestamps) tables.queries = events(problem.batch.query_rows);
+    table(tables.key_times, problem.batch.key_rows + kMargin);
+    if (relative.query_timestamps) table(tables.query_times, problem.batch.query_rows + kMargin);
+    table(tables.edges, relative.time.count);
+    table(tables.time_weights, relative.time.count);
     tables.scale = buckets.scale;
-    tables.edges = call.scratch<float>(2 * (relative.time.count + 2)) + 1;
- tables.time_weights = tables.edges + relative.time.count + 2;
-    threads = std::max(threads, relative.time.count + 2);
   }
   tables.by_distance[0] = call.scratch<WeightPair>(2 * distances) + distances / 2;
   tables.by_distance[1] = tables.by_distance[0] + distances;

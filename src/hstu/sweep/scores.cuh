@@ -16,7 +16,7 @@ struct Scores {
   float upstream[has_gradient(kPass) ? kCount : 1];  // Become the gradients by Silu's argument.
   unsigned slow_chunks;                              // Those whose time term went the slow way.
 
-  // `terms` is NoQuickTerms or QuickTerms.
+  // `terms` is SlowTerms, or sm90::NotedTerms.
   template <class Terms>
   HF_DEVICE void activate(const Attention& problem, const Pairs& pairs, const Terms& terms) {
     float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
@@ -31,12 +31,13 @@ struct Scores {
       HF_UNROLL
       for (int i = 0; i < kCount; ++i) scores[i] *= alpha;
       alpha = 1;
-      if (pairs.is_slow) add_slow_terms(problem, pairs, seen);
-      if (slow_chunks != 0) add_time_terms(problem, pairs, seen);
+      if (pairs.is_slow && problem.bias) add_bias(problem, pairs, seen);
+      terms.add_slow_positions(scores);
+      if (slow_chunks != 0) add_time_terms(terms.times(), seen);
       HF_UNROLL
       for (int i = 0; i < kCount; ++i) scores[i] = seen[i] ? scores[i] : kHidden;
     }
-    terms.for_arguments(problem, pairs, scores, alpha, [&](int i, float argument) {
+    terms.for_arguments(scores, alpha, [&](int i, float argument) {
       const Silu<T> silu(argument, has_gradient(kPass) ? upstream[i] : 0);
       if constexpr (has_weighted(kPass)) scores[i] = silu.value;
       if constexpr (has_gradient(kPass)) upstream[i] = silu.upstream_times_slope;
@@ -47,24 +48,15 @@ struct Scores {
  private:
   static constexpr bool kOwnsKeys = owns_keys(kPass);
 
-  HF_DEVICE void add_slow_terms(const Attention& problem, const Pairs& pairs, Seen seen) {
-    if (problem.bias) {
-      for_entries<false, kOwnsKeys, kCount>(problem.bias, pairs, seen, [&](int i, float bias) {
-        scores[i] = fmaf(bias, Silu<T>::kUnit, scores[i]);
-      });
-    }
-    if (problem.relative.position.values) {
-      const PositionTerms<kOwnsKeys> positions(problem, pairs.corner);
-      HF_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] += positions[i];
-    }
-    if (problem.relative.time.values) slow_chunks = kAllChunks;
+  HF_DEVICE void add_bias(const Attention& problem, const Pairs& pairs, Seen seen) {
+    for_entries<false, kOwnsKeys, kCount>(problem.bias, pairs, seen, [&](int i, float bias) {
+      scores[i] = fmaf(bias, Silu<T>::kUnit, scores[i]);
+    });
   }
 
-  HF_DEVICE void add_time_terms(const Attention& problem, const Pairs& pairs, Seen seen) {
+  HF_DEVICE void add_time_terms(const LaneTimes& times, Seen seen) {
     slow_chunks &= seen.chunks_of_warp();
-    for_buckets<kOwnsKeys, kCount>(problem.tables, pairs, slow_chunks,
-                                      [&](int i, int bucket) { scores[i] += __ldg(problem.tables.time_weights + bucket); });
+    times.for_buckets<kCount>(slow_chunks, [&](int i, int bucket) { scores[i] += times.weights[bucket]; });
   }
 
   HF_DEVICE void multiply_by_factors(const Attention& problem, const Pairs& pairs, Seen seen) {
