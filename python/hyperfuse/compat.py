@@ -12,7 +12,9 @@ __all__ = [
     "hc_post_bmm1_backward",
     "hc_post_bmm1_forward",
     "hc_pre",
-    "mhc_post", "rab_time_backward_triton", "rab_time_forward_triton",
+    "mhc_post",
+    "rab_time_backward_triton",
+    "rab_time_forward_triton",
     "triton_hstu_attention_bwd",
     "triton_hstu_attention_fwd",
 ]
@@ -94,7 +96,9 @@ def triton_hstu_attention_bwd(
     return grad_q, grad_k, grad_v
 
 
-def rab_time_forward_triton(ts_w: Tensor, timestamps: Tensor, bucketization_divisor: float) -> Tensor:
+def rab_time_forward_triton(
+    ts_w: Tensor, timestamps: Tensor, bucketization_divisor: float
+) -> Tensor:
     """`hstu.time_bias` with `repeat=2`."""
     return hstu.time_bias(ts_w, timestamps, bucket_divisor=bucketization_divisor, repeat=2)
 
@@ -106,7 +110,9 @@ def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -
     """
     shape = list(rab_time_grad.shape)
     if len(shape) != 4 or shape[2] != shape[3] or shape[2] % 2:
-        raise ValueError(f"rab_time_grad: expected shape [layers, B, s, s] with s even, got {shape}")
+        raise ValueError(
+            f"rab_time_grad: expected shape [layers, B, s, s] with s even, got {shape}"
+        )
     blocks = [shape[1], shape[2] // 2, shape[3] // 2]
     if bucket_timestamps.numel() != blocks[0] * blocks[1] * blocks[2]:
         got = list(bucket_timestamps.shape)

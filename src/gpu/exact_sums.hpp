@@ -24,14 +24,7 @@ struct ExactSums {
 #ifdef __CUDACC__
   HF_DEVICE void add(int entry, float value) const {
     const unsigned bin = (blockIdx.x & (copies - 1)) * kBins + (__float_as_uint(value) >> 26U) % kBins;
-    // Written out, so that it stays one predicated instruction.
-    asm volatile(
-        "{\n"
-        ".reg .pred wanted;\n"
-        "setp.neu.f32 wanted, %2, 0f00000000;\n"
-        "@wanted red.global.add.f64 [%0], %1;\n"
-        "}" ::"l"(bins + (bin * entries + entry)),
-        "d"(static_cast<double>(value)), "f"(value));
+    atomicAdd(bins + (bin * entries + entry), static_cast<double>(value));
   }
 #endif
 };

@@ -37,6 +37,11 @@ HF_DEVICE void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Into L1.
+HF_DEVICE void prefetch_near(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
 // Whole warps for `items` pieces of work, up to `most` threads.
 inline int threads_for(std::int64_t items, int most) {
   return items < most ? round_up(static_cast<int>(items), kWarpSize) : most;

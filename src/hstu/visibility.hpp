@@ -38,6 +38,16 @@ struct Spans {
     return found;
   }
 
+  // Of the parts that hold it, the furthest; 0 if none does.
+  HF_HOST_DEVICE int end_of_part_at(int position) const {
+    int end = 0;
+    HF_UNROLL
+    for (int i = 0; i < kParts; ++i) {
+      if (parts[i].begin <= position && position < parts[i].end) end = larger(end, parts[i].end);
+    }
+    return end;
+  }
+
   HF_HOST_DEVICE bool holds(int position) const { return next(position) == position; }
 
   HF_HOST_DEVICE Spans within(Range range) const {

@@ -62,7 +62,11 @@ def test_a_sequence_does_not_depend_on_its_batch(sampler, dtype):
 
 @pytest.mark.large
 @each_head_size
-@pytest.mark.parametrize("pairs", [{}, {"bias": (1, 1, BF16)}, {"buckets": 128, "positions": 500}], ids=["plain", "shared bias", "relative"])
+@pytest.mark.parametrize(
+    "pairs",
+    [{}, {"bias": (1, 1, BF16)}, {"buckets": 128, "positions": 500}],
+    ids=["plain", "shared bias", "relative"],
+)
 def test_the_same_bits_on_every_run(gpu, size, pairs):
     lengths = [(97 * i) % 700 for i in range(60)]
     call = sample_call(Sampler(gpu), lengths, 4, (size, size), BF16, **pairs)
@@ -79,7 +83,9 @@ def test_any_layout(sampler, layout, index_dtype):
         bias=(2, 3, FP16), mask=(2, 3, torch.bool), scale="rows",
         buckets=128, positions=50, clock="int32", query_clock=True,
     )  # fmt: skip
-    moved = call.map(lambda t: layout(t.to(index_dtype) if not t.is_floating_point() and t.dim() == 1 else t))
+    moved = call.map(
+        lambda t: layout(t.to(index_dtype) if not t.is_floating_point() and t.dim() == 1 else t)
+    )
     assert_same_bits(moved.run(), call.run())
 
 

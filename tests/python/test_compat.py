@@ -73,7 +73,9 @@ def test_rab_time(sampler, dtype, index_dtype):
     for given in (buckets, buckets.flatten(), buckets.mT):
         sums = compat.rab_time_backward_triton(grad, given)
         assert_close(sums, truth.T[:, :128].float(), rtol=1e-4, atol=1e-4)
-    with pytest.raises(ValueError, match=r"bucket_timestamps: expected .*\[2, 37, 37\], got \[37, 37\]"):
+    with pytest.raises(
+        ValueError, match=r"bucket_timestamps: expected .*\[2, 37, 37\], got \[37, 37\]"
+    ):
         compat.rab_time_backward_triton(grad, buckets[0])
     with pytest.raises(ValueError, match=r"rab_time_grad: expected .* even, got \[3, 2, 73, 73\]"):
         compat.rab_time_backward_triton(grad[..., 1:, 1:], buckets)

@@ -17,7 +17,9 @@ from hyperfuse import _plain, hstu
 from hyperfuse._library import ops
 from hyperfuse._samples import Sampler
 
-each_bucketing = pytest.mark.parametrize(("last", "divisor"), [(128, 0.301), (1024, 0.04), (5, 2.0)])
+each_bucketing = pytest.mark.parametrize(
+    ("last", "divisor"), [(128, 0.301), (1024, 0.04), (5, 2.0)]
+)
 
 
 def exact_bucket(gap, last, divisor):
@@ -166,7 +168,9 @@ def test_past_32_bit_offsets(gpu):
     assert_same_bits(bias[:, -1:], last)
     grad = torch.zeros_like(bias)
     grad[:, -1] = 1
-    assert_close(*(torch.autograd.grad(*pair) for pair in ((bias, weights, grad), (last.sum(), weights))))
+    assert_close(
+        *(torch.autograd.grad(*pair) for pair in ((bias, weights, grad), (last.sum(), weights)))
+    )
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])

@@ -94,7 +94,9 @@ class Attention(Case):
                 place = (slice(begin, end), slice(head, head + step))
                 alone = offsets.new_tensor([0, end - begin])
                 rows = (tensor[place] for tensor in arguments[:3])
-                part = plain.prepare(*rows, *weights, *(t[begin:end] for t in times), alone, grad[place])
+                part = plain.prepare(
+                    *rows, *weights, *(t[begin:end] for t in times), alone, grad[place]
+                )
                 for index, gradient in enumerate(plain.run(*part)):
                     sums[index][place if index < 3 else ...] += gradient
         return tuple(sums)
@@ -151,9 +153,6 @@ class Attention(Case):
             }
         meta = partial(peers.meta_attention, self.longest, self.alpha, backward=backward)
         return found | {"meta": meta}
-
-
-
 
 
 class OneLong(Attention):

@@ -113,7 +113,9 @@ def attention(
             if times is not None:
                 now = times[keys][first:] if now is None else now[queries]
                 between = now[:, None].long() - times[keys]
-            scores = sum(_relative(relative_bias, between, positions - positions[first:, None]), scores)
+            scores = sum(
+                _relative(relative_bias, between, positions - positions[first:, None]), scores
+            )
         weights = silu(scores)
         if mask is not None:
             weights = weights * entries(mask)

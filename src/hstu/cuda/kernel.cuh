@@ -17,8 +17,8 @@ struct Shared {
   // share the streamed rows, so that a small batch is not left waiting for its longest sequence.
   static constexpr int kTeams = sizeof(T) == 4 && kSize == 32 ? 4 : 1;
   static constexpr int kOwnRows =
-      kRowBytes * kOwnOperands > 1024 || kTeams* kOwnOperands > 4 ? 32 : 64;
-  static constexpr int kTeamRows = kRowBytes >= 512 ? 16 : 32;
+      kRowBytes * kOwnOperands > 1024 || kTeams > 1 ? 32 : 64;
+  static constexpr int kTeamRows = kRowBytes >= 512 || (kSize == 128 && kPass == Pass::grad_kv) ? 16 : 32;
   static constexpr int kStreamedRows = kTeams * kTeamRows;
   static constexpr int kSlots = kRowBytes <= 512 ? 2 : 1;
   static constexpr int kTeamThreads = kOwnRows / kWarpRows * gpu::kWarpSize;
@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
   const int warp_row = gpu::warp_index() * kWarpRows % S::kOwnRows;
   const float early_factor = has_gradient(kPass) ? GradientFactors<T>(problem).early : 1;
   Sums<T, kPass, kSize> sums{};
- RelativeGradients relative;
+ RelativeGradients<S::kTeamRows / 2> relative;
   StreamedTile tile{};
   for (int slot = 0; !tile.is_last; slot = (slot + 1) % S::kSlots) {
     if constexpr (S::kSlots == 1) {
@@ -130,7 +130,6 @@ template <class T, Pass kPass, int kSize>
 void enqueue_sweep(const Attention& problem, Call& call) {
   using S = Shared<T, kPass, kSize>;
   static_assert(sizeof(S) <= 99 * 1024, "what the smallest GPUs have");
-  static_assert(has_gradient(kPass) || S::kOwnRows >= kMostSlicedQueries);
   const Sweep sweep = plan_sweep(problem, kPass, S::kOwnRows, call);
   gpu::Launch{.blocks = std::int64_t{sweep.schedule.capacity} * problem.heads,
               .threads = S::kThreads,

@@ -16,29 +16,38 @@ class Annotator {
   HF_DEVICE Annotator(const Attention& problem, TimeTables& tables)
       : problem_(problem), tables_(tables) {
     // The first tile's barrier publishes these.
-    for (int bucket = thread(); has_time() && bucket <= problem.tables.scale.last;
-         bucket += kWarpgroupThreads) {
+    for (int first = 0; first < problem.relative.time.count; first += kWarpgroupThreads) {
+      const int bucket = first + thread();
+      if (bucket >= problem.relative.time.count) continue;
       tables.edges[bucket] = problem.tables.edges[bucket];
       tables.weights[bucket] = problem.tables.time_weights[bucket];
     }
+    __syncwarp();
+  }
+
+  HF_DEVICE void begin_item(const OwnTile& own) {
+    first_own_ = own.first;
+    last_ = own.sequence.length - 1;
+    if (!has_time()) return;
+    const Clock<kOwnsKeys> clock(problem_.tables, own.sequence);
+    own_time_ = clock.own(own.first + thread());
+    streamed_times_ = clock.streamed(0);
   }
 
   // Starts the loads from global memory, which need no room in the notes yet.
-  HF_DEVICE void fetch(const OwnTile& own, int first_streamed) {
+  HF_DEVICE void fetch(int first_streamed) {
     const int reach = problem_.relative.reach();
     HF_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int distance = first_streamed - own.first + thread() + (i - 1) * kOwnRows;
+      const int distance = first_streamed - first_own_ + thread() + (i - 1) * kOwnRows;
       positions_[i] = problem_.tables.by_distance[kOwnsKeys][min(max(distance, -reach - 1), reach)];
     }
-    if (!has_time()) return;
-    const Clock<kOwnsKeys> clock(problem_.tables, own.sequence);
-    const auto streamed = [&](int column) {
-      return *clock.streamed(min(first_streamed + column, own.sequence.length - 1));
+    const auto time = [&](int column) {
+      return has_time() ? streamed_times_[min(first_streamed + column, last_)] : 0;
     };
-    own_time_ = clock.own(own.first + thread());
-    streamed_time_ = streamed(thread());
-    time_before_ = streamed(max(thread() - 1, 0));
+    streamed_time_ = time(thread());
+    time_before_ = time(max(thread() - 1, 0));
+    if (has_time()) gpu::prefetch_near(streamed_times_ + min(first_streamed + C::kStreamedRows + thread(), last_));
   }
 
   // Then the warpgroup must meet at a barrier.
@@ -53,15 +62,13 @@ class Annotator {
   }
 
   HF_DEVICE void write_stretches(typename C::Notes& notes) const {
-    unsigned slow = 0;
-    unsigned to_split = 0;
-    if (has_time()) {
-      find_buckets(notes, slow, to_split);
-    } else {
+    if (!has_time()) {
       HF_UNROLL
       for (int chunk = 0; chunk < kChunks; ++chunk) notes.stretches[chunk][thread()] = {};
+      if (thread() % kWarpRows == 0) notes.kinds[thread() / kWarpRows] = 0;
+      return;
     }
-    if (thread() % kWarpRows == 0) notes.slow_chunks[thread() / kWarpRows] = slow;
+    unsigned to_split = find_buckets(notes);
     // Most rows have at most one of these in a tile.
     for (; to_split != 0; to_split &= to_split - 1) split(notes, __ffs(static_cast<int>(to_split)) - 1);
     __syncwarp();
@@ -71,8 +78,9 @@ class Annotator {
   static HF_DEVICE int thread() { return static_cast<int>(threadIdx.x % kWarpgroupThreads); }
   HF_DEVICE bool has_time() const { return problem_.tables.edges != nullptr; }
 
-  // A stretch is judged by its last column and the one before its first.
-  HF_DEVICE void find_buckets(typename C::Notes& notes, unsigned& slow, unsigned& to_split) const {
+  // A stretch is judged by its last column and the one before its first. Returns the chunks in
+  // which the row's split is still to be found.
+  HF_DEVICE unsigned find_buckets(typename C::Notes& notes) const {
     float between[kChunks + 1];
     int buckets[kChunks + 1];
     float weights[kChunks + 1];
@@ -83,25 +91,27 @@ class Annotator {
       buckets[i] = problem_.tables.scale.bucket(tables_.edges, gap, ptx::log2(gap));
       weights[i] = tables_.weights[buckets[i]];
     }
+    unsigned kinds = 0;
     HF_UNROLL
     for (int i = 0; i < kChunks; ++i) {
-      const bool is_simple = notes.in_order[i] & (between[i] * between[i + 1] >= 0) &
-                             (abs(buckets[i] - buckets[i + 1]) <= 1);
-      slow |= (is_simple ? 0U : 1U) << i;
-      to_split |= (buckets[i] == buckets[i + 1] ? 0U : 1U) << i;
+      const int edges = abs(buckets[i] - buckets[i + 1]);
+      if (!notes.in_order[i] | (between[i] * between[i + 1] < 0) | (edges > 1)) kinds |= 1U << i;
+      if (edges > 0) kinds |= 1U << (kChunks + i);
     }
     // A consumer's warp has the rows of half of this one.
-    const int shift = gpu::lane_index() / kWarpRows * kChunks;
-    slow = __reduce_or_sync(gpu::kAllLanes, slow << shift) >> shift & ((1U << kChunks) - 1);
-    to_split &= ~slow;
+    const int shift = gpu::lane_index() / kWarpRows * 8;
+    const unsigned of_warp = __reduce_or_sync(gpu::kAllLanes, kinds << shift) >> shift;
+    const unsigned slow = of_warp & ((1U << kChunks) - 1);
+    if (thread() % kWarpRows == 0) notes.kinds[thread() / kWarpRows] = of_warp & ~(slow << kChunks);
     HF_UNROLL
     for (int i = 0; i < kChunks; ++i) {
-      const bool is_slow = (slow >> i & 1U) != 0;
       notes.stretches[i][thread()] = {
-          {is_slow ? 0 : weights[i], is_slow ? 0 : weights[i + 1]},
-          0,
-          {static_cast<std::int16_t>(buckets[i]), static_cast<std::int16_t>(buckets[i + 1])}};
+          .weight = (slow >> i & 1U) != 0 ? 0 : weights[i + 1],
+          .step = weights[i] - weights[i + 1],
+          .split = 0,
+          .buckets = {static_cast<std::int16_t>(buckets[i]), static_cast<std::int16_t>(buckets[i + 1])}};
     }
+    return kinds >> kChunks & ~slow;
   }
 
   // By bisection.
@@ -121,10 +131,13 @@ class Annotator {
 
   const Attention& problem_;
   const TimeTables& tables_;
-  WeightPair positions_[2];
+  // The item's:
+  int first_own_, last_;
   std::int64_t own_time_ = 0;
-  std::int64_t streamed_time_ = 0;
-  std::int64_t time_before_ = 0;
+  const std::int64_t* streamed_times_ = nullptr;
+  // The tile's:
+  WeightPair positions_[2];
+  std::int64_t streamed_time_, time_before_;
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -40,13 +40,12 @@ constexpr TileShape tile_shape(Pass pass, int head_size, Extras extras) {
   }
   if (extras == Extras::relative) {
     // Each first slot has its Notes too.
-    if (!has_gradient(pass)) {
-      if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
-      return {head_size == 128 ? 128 : 64, 2, head_size == 128 ? 3 : 2, 1, false, true, false};
-    }
-    if (head_size <= 64) return {128, 3, 3, 2, false, false, false};
+    const bool is_wide = head_size <= (has_gradient(pass) ? 64 : 128) && pass != Pass::grad_kv;
+    if (is_wide && head_size <= 64) return {128, 3, 3, 2, false, false, false};
+    if (is_wide) return {128, 2, 2, 2, false, false, false};
+    if (head_size <= 64) return {64, 4, 4, 2, false, false, false};
     if (head_size == 128) return {64, 4, 3, 1, false, false, false};
-    return {32, 2, 2, 1, false, false, false};
+    return {has_gradient(pass) ? 32 : 64, 2, 2, 1, false, false, false};
   }
   if (!has_gradient(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
@@ -107,7 +106,7 @@ template <class C>
 struct SharedRelative {
   typename C::Notes notes[C::kShape.first_slots];
   TimeTables tables;
-  int next_items[2];  // From the loading thread to the other annotators, by tile.
+  int next_items[2];  // From one annotator to the others.
 };
 
 template <class C>

@@ -39,8 +39,11 @@ class Consumer {
 
   static constexpr bool kAddsRelativeGradients = kPass == Pass::grad_q && C::kExtras != Extras::none;
   static_assert(!kAddsRelativeGradients || !kShape.overlaps);
+  // The first slot is needed after the products, for the sums or for its notes.
+  static constexpr bool kHoldsFirst = has_gradient(kPass) || C::kTakesNotes;
   // A warpgroup with no rows of an item hurries on to the next, and the two alternate at that.
-  static constexpr bool kSkips = !kShape.overlaps && !kShape.takes_turns;
+  // With notes there are no registers left for it.
+  static constexpr bool kSkips = !kShape.overlaps && !kShape.takes_turns && !C::kTakesNotes;
 
   HF_DEVICE void run_in_steps() {
     for (; begin_item(); ++item_) {
@@ -49,22 +52,24 @@ class Consumer {
         skip_item();
         continue;
       }
-      RelativeGradients relative;
-      bool accumulate = false;
+      RelativeGradients<C::kStreamedRows / 2> relative;
+      sums_ = {};
       HF_NO_UNROLL
       do {
         start_products();
-        finish_products<0>();
+        const Pairs pairs = where();
+        const auto terms = terms_of(pairs);
+        // Any later, this wait would cut the activation in two.
+        if constexpr (!has_gradient(kPass)) shared_.second_ring.await_loaded(tile_);
+        finish_products<0>(pairs, terms);
         round();
-        start_sums(tile_, accumulate);
+ start_sums(tile_, true);
         if constexpr (kAddsRelativeGradients) {
-          const Pairs pairs = where();
- relative.add(sweep_.problem, pairs, terms(pairs), pairs_.slow_chunks, pairs_.upstream);
+          relative.add(sweep_.problem, pairs, terms, pairs_.slow_chunks, pairs_.upstream);
         }
         finish_sums();
         release_summed(tile_++);
-        accumulate = true;
-      } while (!streamed_.is_last);
+        } while (!streamed_.is_last);
       if constexpr (kAddsRelativeGradients) relative.finish_item(sweep_.problem);
       store_results(item_);
     }
@@ -86,7 +91,7 @@ class Consumer {
   HF_DEVICE void run_overlapped() {
     if (!begin_item()) return;
     start_products();
-    finish_products<0>();
+    finish_products<0>(where(), terms_of(where()));
 
     // The loop turns between the activation and the wait for the sums that it overlaps. Within one
     // turn, ptxas would move that wait in front of the activation.
@@ -110,7 +115,7 @@ class Consumer {
       ++tile_;
       start_products();
       start_sums(tile_ - 1, accumulate);
- finish_products<1>();
+ finish_products<1>(where(), terms_of(where()));
     }
   }
 
@@ -125,7 +130,7 @@ class Consumer {
             C::kExtras == Extras::dense, streamed_.edge};
   }
 
-  HF_DEVICE auto terms(const Pairs& pairs) const {
+  HF_DEVICE auto terms_of(const Pairs& pairs) const {
     if constexpr (C::kTakesNotes) {
       return NotedTerms(sweep_.problem, shared_.notes(tile_), shared_.relative.tables, warp_row());
     } else {
@@ -205,16 +210,14 @@ class Consumer {
 
   // Activates them too. kLater groups of wgmma have been started since.
   template <int kLater>
-  HF_DEVICE void finish_products() {
+  HF_DEVICE void finish_products(const Pairs& pairs, const auto& terms) {
     ptx::wgmma_wait<kLater>();
     pin_pairs();
-    if constexpr (!has_gradient(kPass) && !C::kTakesNotes) shared_.first_ring.release(tile_);
+    if constexpr (!kHoldsFirst) shared_.first_ring.release(tile_);
     if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
     if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
-    const Pairs pairs = where();
- pairs_.activate(sweep_.problem, pairs, terms(pairs));
+    pairs_.activate(sweep_.problem, pairs, terms);
  pin_pairs();
- if constexpr (!has_gradient(kPass) && C::kTakesNotes) shared_.first_ring.release(tile_);
   }
 
   // Two neighbouring accumulators, rounded, have the layout of an `a` operand.
@@ -244,7 +247,7 @@ class Consumer {
   }
 
   HF_DEVICE void start_sums(unsigned tile, bool accumulate) {
-    if constexpr (!has_gradient(kPass)) shared_.second_ring.await_loaded(tile);
+    if constexpr (!has_gradient(kPass) && kShape.overlaps) shared_.second_ring.await_loaded(tile);
     ptx::wgmma_fence();
     if constexpr (has_weighted(kPass)) {
       add_rows(sums_.weighted, weights_, shared_.second(tile), accumulate);
@@ -262,7 +265,7 @@ class Consumer {
   }
 
   HF_DEVICE void release_summed(unsigned tile) {
-    if constexpr (has_gradient(kPass)) shared_.first_ring.release(tile);
+    if constexpr (kHoldsFirst) shared_.first_ring.release(tile);
     if constexpr (has_weighted(kPass)) shared_.second_ring.release(tile);
   }
 

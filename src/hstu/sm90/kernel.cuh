@@ -1,6 +1,6 @@
 // A sweep (hstu/sweep/sweep.hpp) on Hopper. docs/kernels.md explains the schedule.
 //
-// Persistent blocks take *items*, 128 own rows of one head. A *producer* thread loads their tiles,
+// Persistent blocks take *items*, 128 own rows of one head. A *producer* loads their tiles,
 // and two *consumer* warpgroups multiply them.
 #pragma once
 
@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constan
     Consumer<C>(params.sweep, shared, warp).run();
   } else {
     ptx::shrink_registers<kProducerRegisters>();
-    Producer<C>(params, shared, warp == kConsumerWarps).run();
+    Producer<C>(params, shared, warp - kConsumerWarps).run();
   }
 }
 

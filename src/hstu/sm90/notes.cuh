@@ -11,7 +11,8 @@ namespace hyperfuse::hstu::sm90 {
 
 // Its first `split` columns are in one bucket, and the rest in the other.
 struct alignas(kAlignment) Stretch {
-  float weights[2];  // Zeros in a slow chunk.
+  float weight;  // The last column's; 0 in a slow chunk.
+  float step;  // From that to the first column's.
   int split;
   std::int16_t buckets[2];
 };
@@ -24,7 +25,8 @@ struct Notes {
   WeightPair positions[kRows + kColumns];  // By column - row + kRows.
   std::int64_t own_times[kRows];
   std::int64_t streamed_times[kColumns];
-  std::uint8_t slow_chunks[kRows / kWarpRows];
+  // For each warp, a bit for each chunk that is slow, and above those, for each that has a split.
+  std::uint8_t kinds[kRows / kWarpRows];
   bool in_order[kChunks];  // With the column before.
 };
 
@@ -36,17 +38,18 @@ struct TimeTables {
 // In place of SlowTerms.
 template <int kRows, int kColumns>
 class NotedTerms {
+  static constexpr int kChunks = kColumns / kChunkColumns;
+
  public:
   static constexpr bool kHasStretches = true;
 
   HF_DEVICE NotedTerms(const Attention& problem, const Notes<kRows, kColumns>& notes,
                        const TimeTables& tables, int warp_row)
-      : problem_(problem), notes_(notes), tables_(tables), row_(warp_row + first_lane_row()) {}
+      : problem_(problem), notes_(notes), tables_(tables), row_(warp_row + first_lane_row()),
+ // Through a vote, so that the compiler knows they are the same across the warp.
+ kinds_(__reduce_or_sync(gpu::kAllLanes, notes.kinds[warp_row / kWarpRows])) {}
 
-  // Through a vote, so that the compiler knows it is the same across the warp.
-  HF_DEVICE unsigned slow_chunks() const {
-    return __reduce_or_sync(gpu::kAllLanes, notes_.slow_chunks[row_ / kWarpRows]);
-  }
+  HF_DEVICE unsigned slow_chunks() const { return kinds_ & ((1U << kChunks) - 1); }
 
   HF_DEVICE LaneTimes times() const {
     return {{notes_.own_times[row_], notes_.own_times[row_ + 8]},
@@ -58,37 +61,46 @@ class NotedTerms {
     return notes_.stretches[chunk][row_ + 8 * half];
   }
 
-  // Calls body(i, its stretch, whether it is before the split).
+  // Calls body(i, its stretch, whether it is before the split) in the chunks that have a split.
   template <class Body>
-  HF_DEVICE void for_elements(Body body) const {
+  HF_DEVICE void for_split_chunks(Body body) const {
     HF_UNROLL
-    for (int first = 0; first < kColumns / 2; first += kChunkElements) {
-      const Stretch rows[2] = {stretch(first / kChunkElements, 0), stretch(first / kChunkElements, 1)};
+    for (int chunk = 0; chunk < kChunks; ++chunk) {
+      if (!has_split(chunk)) continue;
+      const Stretch rows[2] = {stretch(chunk, 0), stretch(chunk, 1)};
       const int splits[2] = {rows[0].split - first_lane_column(), rows[1].split - first_lane_column()};
       HF_UNROLL
       for (int i = 0; i < kChunkElements; ++i) {
-        body(first + i, rows[half_of(i)], column_of(i) < splits[half_of(i)]);
+        body(chunk * kChunkElements + i, rows[half_of(i)], column_of(i) < splits[half_of(i)]);
       }
     }
   }
 
   static HF_DEVICE void add_slow_positions(float (& /*arguments*/)[kColumns / 2]) {}
 
-  // In the same breath as the activation, whose special function leaves time for other instructions.
+  // Most chunks have no split, and take one more addition an element than attention with no bias.
   template <class Body>
-  HF_DEVICE void for_arguments(const float (&products)[kColumns / 2], float alpha, Body body) const {
-    const WeightPair* at_corner = notes_.positions + kRows + first_lane_column() - row_;
-    for_elements([&](int i, const Stretch& row, bool is_first) {
-      body(i, fmaf(products[i], alpha, position_term(at_corner, i)) +
-                  (is_first ? row.weights[0] : row.weights[1]));
+  HF_DEVICE void for_arguments(float (&products)[kColumns / 2], float alpha, Body body) const {
+    for_split_chunks([&](int i, const Stretch& row, bool is_first) {
+      products[i] = fmaf(products[i], alpha, is_first ? row.step : 0);
     });
+    const WeightPair* at_corner = notes_.positions + kRows + first_lane_column() - row_;
+    HF_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      const int chunk = i / kChunkElements;
+      body(i, fmaf(products[i], has_split(chunk) ? 1 : alpha, position_term(at_corner, i)) +
+                  stretch(chunk, half_of(i)).weight);
+    }
   }
 
  private:
+  HF_DEVICE bool has_split(int chunk) const { return (kinds_ >> (kChunks + chunk) & 1U) != 0; }
+
   const Attention& problem_;
   const Notes<kRows, kColumns>& notes_;
   const TimeTables& tables_;
   int row_;
+  unsigned kinds_;
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -13,69 +13,67 @@ class Producer {
   static constexpr bool kOwnComesLate = !C::kShape.own_in_registers && C::kShape.own_slots == 1;
 
  public:
-  HF_DEVICE Producer(const Params& params, Shared<C>& shared, bool is_first_warp)
-      : params_(params), shared_(shared), is_first_warp_(is_first_warp) {}
+  HF_DEVICE Producer(const Params& params, Shared<C>& shared, int warp)
+      : params_(params), shared_(shared), warp_(warp) {}
 
   HF_DEVICE void run() {
     if constexpr (C::kTakesNotes) {
       Annotator<C> annotator(params_.sweep.problem, shared_.relative.tables);
-      for_tiles([&](const OwnTile& own, int head, StreamedTile tile, int& next_item) {
-        annotator.fetch(own, tile.first);
-        as_loader([&] { take_item_after(tile, next_item); });
+      const auto begin_item = [&](const OwnTile& own) { annotator.begin_item(own); };
+      for_tiles(begin_item, [&](StreamedTile tile, int& next_item) {
+        annotator.fetch(tile.first);
+        if (tile.is_last) alone(3, [&] { shared_.relative.next_items[items_ % 2] = take_item(); });
         shared_.first_ring.await_free(tiles_);
-        as_loader([&] {
-          load_first(own, head, tile);
-          shared_.relative.next_items[tiles_ % 2] = next_item;
-        });
         annotator.share(shared_.notes(tiles_));
         ptx::named_wait(kAnnotatorBarrier, kWarpgroupThreads);
-        next_item = shared_.relative.next_items[tiles_ % 2];
+        if (tile.is_last) next_item = shared_.relative.next_items[items_ % 2];
+        alone(0, [&] { load_first(tile); });
         annotator.write_stretches(shared_.notes(tiles_));
         shared_.first_ring.loaded(tiles_).arrive_for_warp();
-        as_loader([&] { load_second(own, head, tile); });
+        alone(1, [&] { load_second(tile); });
       });
-    } else if (is_first_warp_ && ptx::elect_one()) {
-      for_tiles([&](const OwnTile& own, int head, StreamedTile tile, int& next_item) {
-        take_item_after(tile, next_item);
+    } else if (warp_ == 0 && ptx::elect_one()) {
+      for_tiles([](const OwnTile& /*own*/) {}, [&](StreamedTile tile, int& next_item) {
+        if (tile.is_last) next_item = take_item();
         shared_.first_ring.await_free(tiles_);
-        load_first(own, head, tile);
-        load_second(own, head, tile);
+        load_first(tile);
+        load_second(tile);
       });
     }
   }
 
  private:
+  // Annotators share the single threads' jobs among their warps, so that none falls behind.
   template <class Body>
-  HF_DEVICE void as_loader(Body body) const {
+  HF_DEVICE void alone(int warp, Body body) const {
     if constexpr (C::kTakesNotes) {
-      if (is_first_warp_ && ptx::elect_one()) body();
+      if (warp_ == warp && ptx::elect_one()) body();
       __syncwarp();
     } else {
       body();
     }
   }
 
-  template <class Body>
-  HF_DEVICE void for_tiles(Body body) {
+  HF_DEVICE void for_tiles(auto on_item, auto on_tile) {
     const Schedule& schedule = params_.sweep.schedule;
     const int heads = params_.sweep.problem.heads;
     const int count = schedule.state->tiles * heads;
     for (int number = static_cast<int>(blockIdx.x); number < count; ++items_) {
       const OwnTile own = schedule.tiles[number / heads];
-      const int head = number % heads;
+      on_item(own);
       Walk<kOwnsKeys, kOwnRows, C::kStreamedRows> walk(params_.sweep.problem.masks, own);
-      as_loader([&] {
-        shared_.item(items_) = {own, head};
-        if constexpr (!kOwnComesLate) load_own(own, head);
+      alone(2, [&] {
+        shared_.item(items_) = {own, number % heads};
+        if constexpr (!kOwnComesLate) load_own();
       });
       StreamedTile tile{};
       for (bool is_first = true; !tile.is_last; is_first = false, ++tiles_) {
         tile = walk.take();
-        body(own, head, tile, number);
-        if (kOwnComesLate && is_first) as_loader([&] { load_own(own, head); });
+        on_tile(tile, number);
+        if (kOwnComesLate && is_first) alone(2, [&] { load_own(); });
       }
     }
-    as_loader([&] {
+    alone(2, [&] {
       shared_.own_ring.await_free(items_);
       shared_.item(items_).head = Item::kNoHead;
       for (int i = 0; i < C::kOwnOperands; ++i) shared_.own_ring.loaded(items_).arrive();
@@ -83,42 +81,43 @@ class Producer {
   }
 
   // As late as its latency allows, so that the next item goes to the block that is free first.
-  HF_DEVICE void take_item_after(StreamedTile tile, int& next_item) const {
-    if (!tile.is_last) return;
-    next_item = static_cast<int>(gridDim.x) + atomicAdd(&params_.sweep.schedule.state->items_taken, 1);
+  HF_DEVICE int take_item() const {
+    return static_cast<int>(gridDim.x) + atomicAdd(&params_.sweep.schedule.state->items_taken, 1);
   }
 
+  // The item comes from shared memory, since annotators have no registers to keep it in.
   template <bool kOfKeys, class Rows>
-  static HF_DEVICE void load(Rows& rows, const CUtensorMap& map, const Sequence& sequence, int first,
-                             int head, ptx::Barrier& loaded) {
+  HF_DEVICE void load(Rows& rows, const CUtensorMap& map, int first, ptx::Barrier& loaded) {
+    const Item& item = shared_.item(items_);
+    const Sequence& sequence = item.tile.sequence;
     const int row = (kOfKeys ? sequence.key_shift : sequence.query_shift) + first;
-    rows.load(map, row, sequence.length - first, head, loaded);
+    rows.load(map, row, sequence.length - first, item.head, loaded);
   }
 
-  HF_DEVICE void load_own(const OwnTile& own, int head) {
+  HF_DEVICE void load_own() {
     shared_.own_ring.await_free(items_);
     HF_UNROLL
     for (int i = 0; i < C::kOwnOperands; ++i) {
-      load<kOwnsKeys>(shared_.own_rows(items_)[i], params_.own[i], own.sequence, own.first, head,
+      load<kOwnsKeys>(shared_.own_rows(items_)[i], params_.own[i], shared_.item(items_).tile.first,
                       shared_.own_ring.loaded(items_));
     }
   }
 
-  HF_DEVICE void load_first(const OwnTile& own, int head, StreamedTile tile) {
+  HF_DEVICE void load_first(StreamedTile tile) {
     shared_.tile(tiles_) = tile;
-    load<!kOwnsKeys>(shared_.first(tiles_), params_.streamed[0], own.sequence, tile.first, head,
+    load<!kOwnsKeys>(shared_.first(tiles_), params_.streamed[0], tile.first,
                      shared_.first_ring.loaded(tiles_));
   }
 
-  HF_DEVICE void load_second(const OwnTile& own, int head, StreamedTile tile) {
+  HF_DEVICE void load_second(StreamedTile tile) {
     shared_.second_ring.await_free(tiles_);
-    load<!kOwnsKeys>(shared_.second(tiles_), params_.streamed[1], own.sequence, tile.first, head,
+    load<!kOwnsKeys>(shared_.second(tiles_), params_.streamed[1], tile.first,
                      shared_.second_ring.loaded(tiles_));
   }
 
   const Params& params_;
   Shared<C>& shared_;
-  bool is_first_warp_;
+  int warp_;  // In the warpgroup.
   unsigned items_ = 0;  // Loaded so far.
   unsigned tiles_ = 0;
 };

@@ -47,29 +47,38 @@ struct LaneTimes {
   const float* edges;
   const float* weights;
 
-  // Calls body(i, its bucket) for the elements of those chunks, a row at a time.
+  // Calls body(the chunk's bit, its elements' buckets) for each of those chunks. It is a loop, because code
+  // for every chunk would not fit the instruction cache.
   template <int kCount, class Body>
-  HF_DEVICE void for_buckets(unsigned chunks, Body body) const {
+  HF_DEVICE void for_chunks(unsigned chunks, Body body) const {
     constexpr int kElements = smaller(kChunkElements, kCount);
-    HF_UNROLL
-    for (int chunk = 0; chunk < kCount / kElements; ++chunk) {
-      if ((chunks >> chunk & 1U) == 0) continue;
-      const auto element = [&](int n) {
-        const int place = n % (kElements / 2);
-        return chunk * kElements + place / 2 * 4 + n / (kElements / 2) * 2 + place % 2;
-      };
-      int buckets[kElements];  // All at once, so that a body with a branch does not part them.
+    chunks &= (1U << kCount / kElements) - 1;
+    HF_NO_UNROLL
+    for (; chunks != 0; chunks &= chunks - 1) {
+      const int chunk = kCount == kElements ? 0 : __ffs(static_cast<int>(chunks)) - 1;
+      const std::int64_t* times = streamed + chunk * kChunkColumns;
+      int buckets[kElements];
       HF_UNROLL
-      for (int n = 0; n < kElements; ++n) {
-        const int i = element(n);
-        const float gap = fabsf(time_between(own[half_of(i)], streamed[column_of(i)]));
-        buckets[n] = scale.bucket(edges, gap, ptx::log2(gap));
+      for (int i = 0; i < kElements; ++i) {
+        const float gap = fabsf(time_between(own[half_of(i)], times[column_of(i)]));
+        buckets[i] = scale.bucket(edges, gap, ptx::log2(gap));
       }
-      HF_UNROLL
-      for (int n = 0; n < kElements; ++n) body(element(n), buckets[n]);
+      body(chunks & -chunks, buckets);
     }
   }
 };
+
+// Calls body(i, n) for the chunk's nth element i. Registers cannot be indexed, so it tries each.
+template <int kCount, class Body>
+HF_DEVICE void for_elements_of(unsigned chunk, Body body) {
+  constexpr int kElements = smaller(kChunkElements, kCount);
+  HF_UNROLL
+  for (int first = 0; first < kCount; first += kElements) {
+    if ((chunk >> first / kElements & 1U) == 0) continue;
+    HF_UNROLL
+    for (int n = 0; n < kElements; ++n) body(first + n, n);
+  }
+}
 
 // Element i's position term. A lane's second row has its first's, 8 columns later.
 HF_DEVICE float position_term(const WeightPair* at_corner, int i) {
@@ -112,7 +121,7 @@ class SlowTerms {
 
   // Calls body(i, alpha products[i] + the terms that are still to be added).
   template <int kCount, class Body>
-  static HF_DEVICE void for_arguments(const float (&products)[kCount], float alpha, Body body) {
+  static HF_DEVICE void for_arguments(float (&products)[kCount], float alpha, Body body) {
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) body(i, products[i] * alpha);
   }

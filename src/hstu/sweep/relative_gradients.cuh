@@ -20,87 +20,129 @@ HF_DEVICE float total_of_own_place(const float* values, const int (&partners)[2]
   return exchange(1, low, exchange(0, values[2], values[3]));
 }
 
-// The sums along the tile's diagonals. Lane 4 g + t starts `offset` = 2 t - g from the warp's first.
+// The sums along the diagonals of a warp's tile, in groups of 32: one for each lane.
 template <int kCount>
-HF_DEVICE void add_position_gradients(const Attention& problem, LaneCorner corner,
-                                      const float (&gradients)[kCount]) {
-  constexpr int kBlocks = kCount / 4;
-  constexpr int kGroups = ceil_div(kBlocks + 3, 4);
-  const int lane = gpu::lane_index();
-  const int offset = first_lane_column() - first_lane_row();
+struct DiagonalSums {
+  static constexpr int kBlocks = kCount / 4;
+  static constexpr int kGroups = ceil_div(kBlocks + 3, 4);
 
-  // Both rows' elements at distance offset + 8 block + odd. Adding -0 costs nothing.
-  const auto both_rows = [&](int block, int odd) {
-    const auto at = [&](int index, int half) {
-      return index >= 0 && index < kBlocks ? gradients[4 * index + 2 * half + odd] : -0.0F;
+  int first;  // The first group's least distance.
+  float groups[kGroups];
+
+  // From the warp's first element to this lane's.
+  static HF_DEVICE int offset() { return first_lane_column() - first_lane_row(); }
+  static HF_DEVICE int place_in_group() { return (offset() & 7) + 8 * (gpu::lane_index() % 4); }
+
+  // The reduction tells the compiler that `first` is the same across the warp.
+ HF_DEVICE DiagonalSums(LaneCorner corner, const float (&values)[kCount])
+      : first(__reduce_min_sync(gpu::kAllLanes, corner.streamed - corner.own) + 7 - 16) {
+    const int lane = gpu::lane_index();
+    // Both rows' elements at offset + 8 block + odd. Adding -0 costs nothing.
+    const auto both_rows = [&](int block, int odd) {
+      const auto at = [&](int index, int half) {
+        return index >= 0 && index < kBlocks ? values[4 * index + 2 * half + odd] : -0.0F;
+      };
+      return at(block, 0) + at(block + 1, 1);
     };
-    return at(block, 0) + at(block + 1, 1);
-  };
-  // The odd columns join the even ones of the row above: sums[n] is at offset + 8 (n - 2).
-  float sums[4 * kGroups + 1] = {};
-  HF_UNROLL
-  for (int block = -1; block <= kBlocks; ++block) {
-    const float given = first_lane_row() == 0 ? both_rows(block - 1, 1) : both_rows(block, 1);
-    sums[block + 2] = both_rows(block, 0) + __shfl_sync(gpu::kAllLanes, given, lane + 4);
+    // The odd columns join the even ones of the row above: sums[n] is at offset + 8 (n - 2).
+    float sums[4 * kGroups + 1] = {};
+    HF_UNROLL
+    for (int block = -1; block <= kBlocks; ++block) {
+      const float given = first_lane_row() == 0 ? both_rows(block - 1, 1) : both_rows(block, 1);
+      sums[block + 2] = both_rows(block, 0) + __shfl_sync(gpu::kAllLanes, given, lane + 4);
+    }
+    // Now it is at (offset mod 8) + 8 (n - 2), as in three other lanes.
+    HF_UNROLL
+    for (int n = 0; n < 4 * kGroups; ++n) sums[n] = offset() < 0 ? sums[n + 1] : sums[n];
+    const auto partner = [&](int flip) {
+      const int place = (lane ^ flip) % 4;
+      return 4 * (2 * place - offset()) + place;
+    };
+    HF_UNROLL
+    for (int group = 0; group < kGroups; ++group) {
+      groups[group] = total_of_own_place(sums + 4 * group, {partner(1), partner(2)});
+    }
   }
-  // Now it is at (offset mod 8) + 8 (n - 2), as in three other lanes.
-  HF_UNROLL
-  for (int n = 0; n < 4 * kGroups; ++n) sums[n] = offset < 0 ? sums[n + 1] : sums[n];
-  const auto partner = [&](int flip) {
-    const int place = (lane ^ flip) % 4;
-    return 4 * (2 * place - offset) + place;
-  };
+};
 
-  const Relative& relative = problem.relative;
-  const int first = corner.streamed - corner.own - offset - 16;
-  float totals[kGroups];  // All before the atomics, whose branches would part the shuffles.
-  HF_UNROLL
-  for (int group = 0; group < kGroups; ++group) {
-    totals[group] = total_of_own_place(sums + 4 * group, {partner(1), partner(2)});
+// A tile's last group of diagonals is mostly the next tile's first, so it waits for that.
+template <int kCount>
+class PositionGradients {
+  using Sums = DiagonalSums<kCount>;
+
+ public:
+  HF_DEVICE void add(const Attention& problem, LaneCorner corner, const float (&gradients)[kCount]) {
+    Sums sums(corner, gradients);
+    if (sums.first != waiting_at_) [[unlikely]] finish(problem);
+    sums.groups[0] += waiting_;
+    add_groups<Sums::kGroups - 1>(problem, sums.first, sums.groups);
+    waiting_ = sums.groups[Sums::kGroups - 1];
+    waiting_at_ = sums.first + 32 * (Sums::kGroups - 1);
   }
-  const int reach = relative.reach();
-  const int distance = first + (offset & 7) + 8 * (lane % 4);
-  if (first < -reach || first + 32 * kGroups > reach) [[unlikely]] {
+
+  HF_DEVICE void finish(const Attention& problem) {
+    if (waiting_at_ != kNowhere) add_groups<1>(problem, waiting_at_, &waiting_);
+    waiting_ = 0;
+  }
+
+ private:
+  template <int kGroups>
+  static HF_DEVICE void add_groups(const Attention& problem, int first, const float* groups) {
+    const gpu::ExactSums& weights = problem.tables.position_sums;
+    const int reach = problem.relative.reach();
+    const int distance = first + Sums::place_in_group();
+    if (first >= -reach && first + 32 * kGroups <= reach) [[likely]] {
+      HF_UNROLL
+      for (int i = 0; i < kGroups; ++i) weights.add(reach + distance + 32 * i, groups[i]);
+      return;
+    }
     // All the distances past the reach share two weights.
     float outer[2] = {};
     HF_UNROLL
-    for (int group = 0; group < kGroups; ++group) {
-      if (distance + 32 * group < -reach) outer[0] += totals[group];
-      if (distance + 32 * group > reach) outer[1] += totals[group];
-      if (abs(distance + 32 * group) > reach) totals[group] = 0;
+    for (int i = 0; i < kGroups; ++i) {
+      const int at = distance + 32 * i;
+      if (at < -reach) outer[0] += groups[i];
+      if (at > reach) outer[1] += groups[i];
+      if (abs(at) <= reach) weights.add(reach + at, groups[i]);
     }
     const float before = gpu::lanes_sum(outer[0]);
     const float after = gpu::lanes_sum(outer[1]);
-    if (lane < 2) problem.tables.position_sums.add(2 * reach * lane, lane == 0 ? before : after);
+    const int lane = gpu::lane_index();
+    if (lane < 2) weights.add(2 * reach * lane, lane == 0 ? before : after);
   }
-  HF_UNROLL
-  for (int group = 0; group < kGroups; ++group) {
-    problem.tables.position_sums.add(reach + distance + 32 * group, totals[group]);
-  }
-}
+
+  int waiting_at_ = kNowhere;
+  float waiting_ = 0;
+};
 
 // A lane's terms mostly fall in the bucket of the one before, so it keeps that bucket's sum.
-class RelativeGradients {
+template <int kCount>
+class TimeGradients {
  public:
-  // For each of an item's tiles.
-  template <int kCount, class Terms>
-  HF_DEVICE void add(const Attention& problem, const Pairs& pairs, const Terms& terms,
+  template <class Terms>
+ HF_DEVICE void add(const RelativeTables& tables, const Terms& terms,
                      unsigned slow_chunks, const float (&gradients)[kCount]) {
-    const RelativeTables& tables = problem.tables;
-    if (tables.position_sums) add_position_gradients(problem, pairs.corner, gradients);
-    if (!tables.time_sums) return;
     if constexpr (Terms::kHasStretches) add_stretches(tables, terms, gradients);
     if (slow_chunks == 0) return;
-    terms.times().template for_buckets<kCount>(slow_chunks, [&](int i, int bucket) {
-      add_to_bucket(tables, bucket, gradients[i]);
+    const LaneTimes times = terms.times();
+    times.for_chunks<kCount>(slow_chunks, [&]<int kElements>(unsigned chunk, const int(&buckets)[kElements]) {
+      float values[kElements] = {};
+      for_elements_of<kCount>(chunk, [&](int i, int n) { values[n] = gradients[i]; });
+      HF_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        HF_UNROLL
+        for (int n = 0; n < kElements; ++n) {
+          if (half_of(n) == half) add_to_bucket(tables, buckets[n], values[n]);
+        }
+      }
     });
   }
 
-  HF_DEVICE void finish_item(const Attention& problem) { add_to_bucket(problem.tables, -1, 0); }
+  HF_DEVICE void finish(const RelativeTables& tables) { add_to_bucket(tables, -1, 0); }
 
  private:
-  template <int kCount, class Terms>
-  HF_DEVICE void add_stretches(const RelativeTables& tables, const Terms& terms,
+  template <class Terms>
+ HF_DEVICE void add_stretches(const RelativeTables& tables, const Terms& terms,
                                const float (&gradients)[kCount]) {
     // The four lanes that share two rows each take the totals of one row in every other chunk.
     constexpr int kChunks = kCount / kChunkElements;
@@ -108,14 +150,13 @@ class RelativeGradients {
     float sums[2][4 * kTurns];  // Before and after the split.
     HF_UNROLL
     for (int i = 0; i < 8 * kTurns; ++i) sums[i % 2][i / 2] = -0.0F;
-    terms.for_elements([&](int i, const auto& /*stretch*/, bool is_first) {
-      const int place = i / kChunkElements * 2 + half_of(i);
-      if (is_first) {
-        sums[0][place] += gradients[i];
-      } else {
-        sums[1][place] += gradients[i];
-      }
+    HF_UNROLL
+    for (int i = 0; i < kCount; ++i) sums[1][i / kChunkElements * 2 + half_of(i)] += gradients[i];
+    terms.for_split_chunks([&](int i, const auto& /*stretch*/, bool is_first) {
+      if (is_first) sums[0][i / kChunkElements * 2 + half_of(i)] += gradients[i];
     });
+    HF_UNROLL
+    for (int place = 0; place < 2 * kChunks; ++place) sums[1][place] -= sums[0][place];
     const int lane = gpu::lane_index();
     const unsigned skipped = terms.slow_chunks() | kAllChunks << kChunks;
     float totals[2 * kTurns];
@@ -133,13 +174,35 @@ class RelativeGradients {
   }
 
   HF_DEVICE void add_to_bucket(const RelativeTables& tables, int bucket, float term) {
-    tables.time_sums.add(bucket_, bucket == bucket_ ? 0 : sum_);
+    if (bucket != bucket_ && sum_ != 0) tables.time_sums.add(bucket_, sum_);
     sum_ = bucket == bucket_ ? sum_ + term : term;
     bucket_ = bucket;
   }
 
   int bucket_ = -1;
   float sum_ = 0;
+};
+
+// A warp's, for one item.
+template <int kCount>
+class RelativeGradients {
+ public:
+  HF_DEVICE void add(const Attention& problem, const Pairs& pairs, const auto& terms,
+                     unsigned slow_chunks, const float (&gradients)[kCount]) {
+    if (problem.tables.position_sums) position_.add(problem, pairs.corner, gradients);
+    if (problem.tables.time_sums) time_.add(problem.tables, terms, slow_chunks, gradients);
+ __syncwarp();
+ }
+
+ HF_DEVICE void finish_item(const Attention& problem) {
+    position_.finish(problem);
+    time_.finish(problem.tables);
+ __syncwarp();
+  }
+
+ private:
+  PositionGradients<kCount> position_;
+  TimeGradients<kCount> time_;
 };
 
 }  // namespace hyperfuse::hstu

@@ -116,7 +116,7 @@ Schedule plan_schedule(const Attention& problem, Tiling tiling, PaddedResult one
   const Batch& batch = problem.batch;
   const int rows = tiling.owns_keys ? batch.key_rows : batch.query_rows;
   const int capacity = std::min(rows / tiling.rows + batch.sequences, rows) +
-                       (tiling.slices_keys ? batch.key_rows / kSliceKeys : 0);
+                       (tiling.sliced_queries > 0 ? batch.key_rows / kSliceKeys : 0);
   const Schedule schedule{.capacity = capacity,
                           .state = call.scratch<ScheduleState>(1),
                           .tiles = call.scratch<OwnTile>(capacity)};

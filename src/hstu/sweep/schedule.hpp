@@ -20,12 +20,12 @@ struct alignas(kAlignment) OwnTile {
 // How the sequences are cut into those.
 struct Tiling {
   bool owns_keys;
-  bool slices_keys;
   int rows;
+  int sliced_queries;  // The most that a sequence which is cut into slices has.
 
   HF_HOST_DEVICE int count(const Sequence& sequence) const {
     if (sequence.first_query == sequence.length) return 0;
-    if (is_sliced(sequence)) return slices_of(sequence);
+    if (is_sliced(sequence)) return slices_of(sequence, sliced_queries);
     return ceil_div(sequence.length - (owns_keys ? 0 : sequence.first_query), rows);
   }
 
@@ -38,7 +38,7 @@ struct Tiling {
   }
 
   HF_HOST_DEVICE bool is_sliced(const Sequence& sequence) const {
-    return slices_keys && slices_of(sequence) > 1;
+    return slices_of(sequence, sliced_queries) > 1;
   }
 };
 

@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
   if (problem.batch.read(static_cast<int>(blockIdx.x / problem.heads), sequence) != Fault::none) {
     return;
   }
-  const int slices = slices_of(sequence);
+  const int slices = slices_of(sequence, sums.queries);
   if (slices == 1) return;
   const int count = (sequence.length - sequence.first_query) * sums.width;
   for (int at = static_cast<int>(threadIdx.x) * kRun; at < count; at += kThreads * kRun) {

@@ -14,9 +14,9 @@ inline constexpr int kSliceKeys = 1024;  // The last slice also takes what is le
 inline constexpr int kMostSlicedQueries = 64;
 
 // 1 if it is not cut.
-HF_HOST_DEVICE int slices_of(const Sequence& sequence) {
+HF_HOST_DEVICE int slices_of(const Sequence& sequence, int most_queries) {
   const int queries = sequence.length - sequence.first_query;
-  return queries > 0 && queries <= kMostSlicedQueries ? larger(sequence.length / kSliceKeys, 1) : 1;
+  return queries > 0 && queries <= most_queries ? larger(sequence.length / kSliceKeys, 1) : 1;
 }
 
 HF_HOST_DEVICE Range keys_of_slice(const Sequence& sequence, int slice) {
@@ -27,7 +27,8 @@ HF_HOST_DEVICE Range keys_of_slice(const Sequence& sequence, int slice) {
 // Each slice's part of `out`: [rows of k / kSliceKeys, heads, queries, width].
 struct SliceSums {
   float* values = nullptr;
-  int queries = 0, width = 0;
+  int queries = 0;  // A sequence with more is not cut.
+  int width = 0;
 
   // No two slices start in the same run of kSliceKeys rows.
   HF_HOST_DEVICE float* at(const Sequence& sequence, int slice, int head, int heads) const {

@@ -7,11 +7,11 @@
 namespace hyperfuse::hstu {
 namespace {
 
-SliceSums plan_slice_sums(const Attention& problem, Call& call) {
+SliceSums plan_slice_sums(const Attention& problem, int own_rows, Call& call) {
   const Batch& batch = problem.batch;
   if (!batch.q_offsets || batch.key_rows < 2 * kSliceKeys) return {};
   SliceSums sums{.values = nullptr,
-                 .queries = std::min(kMostSlicedQueries, batch.query_rows),
+                 .queries = std::min({kMostSlicedQueries, own_rows, batch.query_rows}),
                  .width = round_up(problem.v_size, 8)};
   sums.values = call.scratch<float>(std::int64_t{batch.key_rows / kSliceKeys} * problem.heads *
                                     sums.queries * sums.width);
@@ -33,7 +33,7 @@ Sweep plan_sweep(const Attention& problem, Pass pass, int own_rows, Call& call) 
               .slice_sums = {}};
   if (has_weighted(pass)) sweep.weighted = owns_keys(pass) ? problem.grad_v : problem.out;
   if (has_gradient(pass)) sweep.gradient = owns_keys(pass) ? problem.grad_k : problem.grad_q;
-  if (pass == Pass::out) sweep.slice_sums = plan_slice_sums(problem, call);
+  if (pass == Pass::out) sweep.slice_sums = plan_slice_sums(problem, own_rows, call);
 
   // The schedule zeroes what is before the first sequence and after the last. Between them there
   // can be the unused rows of a slot, and the keys of a sequence that has no queries.
@@ -45,8 +45,7 @@ Sweep plan_sweep(const Attention& problem, Pass pass, int own_rows, Call& call) 
     return PaddedResult{result, row * size_of(problem.dtype)};
   };
   const Tiling tiling{.owns_keys = owns_keys(pass),
-                      .slices_keys = sweep.slice_sums.values != nullptr,
-                      .rows = own_rows};
+                      .rows = own_rows, .sliced_queries = sweep.slice_sums.queries};
   sweep.schedule = plan_schedule(problem, tiling, padded(sweep.weighted, problem.v_size),
                                  padded(sweep.gradient, problem.qk_size), call);
   return sweep;

@@ -43,7 +43,8 @@ class Walk {
   // Not to be called after the last.
   HF_HOST_DEVICE StreamedTile take() {
     const int first = next_;
-    next_ = tile_from(first + kStreamedRows);
+    next_ = first + kStreamedRows;
+    if (next_ >= unbroken_end_) next_ = tile_from(next_);
     return {.first = first,
             .edge = unmasked_.holds({first, first + kStreamedRows}) ? Edge::none : edge_,
             .is_last = next_ == kNowhere};
@@ -51,8 +52,9 @@ class Walk {
 
  private:
   // Whole tiles on from `start`.
-  HF_HOST_DEVICE int tile_from(int start) const {
+  HF_HOST_DEVICE int tile_from(int start) {
     const int position = spans_.next(start);
+    unbroken_end_ = spans_.end_of_part_at(position);
     return position == kNowhere ? kNowhere : position - (position - start) % kStreamedRows;
   }
 
@@ -60,6 +62,7 @@ class Walk {
   Range unmasked_;
   Edge edge_;
   int next_;
+  int unbroken_end_;  // Up to here no tile is skipped.
 };
 
 }  // namespace hyperfuse::hstu

@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(kMostWarps * gpu::kWarpSize, kBlocksPerMultipr
     const int layer = i % kGroupLayers;
     float total = 0;
     for (int from = 0; from < warps; ++from) total += tables[from * count + bucket].sums[layer];
-    if (layer >= layers) continue;
+    if (layer >= layers || total == 0) continue;
     plan.sums.add(bucket * problem.bucket_stride + (first_layer + layer) * problem.layer_stride, total);
   }
 }
