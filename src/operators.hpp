@@ -22,10 +22,10 @@
   X(mhc, sinkhorn, SinkhornArgs)                      \
   X(mhc, sinkhorn_backward, SinkhornBackwardArgs)     \
   X(hstu, attention, AttentionArgs)                   \
-  X(hstu, attention_backward, AttentionBackwardArgs) \
-  X(hstu, time_bias, TimeBiasArgs) \
-  X(hstu, time_bias_backward, TimeBiasBackwardArgs) \
-  X(hstu, time_buckets, TimeBucketsArgs) \
+  X(hstu, attention_backward, AttentionBackwardArgs)  \
+  X(hstu, time_bias, TimeBiasArgs)                    \
+  X(hstu, time_bias_backward, TimeBiasBackwardArgs)   \
+  X(hstu, time_buckets, TimeBucketsArgs)              \
   X(hstu, sum_by_bucket, SumByBucketArgs)
 
 #define HF_DECLARE_PLAN(family, function, Args) \

@@ -6,10 +6,12 @@ namespace hyperfuse::binding {
 namespace {
 
 hstu::AttentionArgs attention_args(const Tensor& q, const Tensor& k, const Tensor& v,
-                                   const MaybeTensor& bias, const MaybeTensor& time_weights, const MaybeTensor& position_weights, const Tensor& seq_offsets,
+                                   const MaybeTensor& bias, const MaybeTensor& time_weights,
+                                   const MaybeTensor& position_weights, const Tensor& seq_offsets,
                                    const MaybeTensor& q_offsets, const MaybeTensor& seq_lengths,
                                    const MaybeTensor& num_targets, const MaybeTensor& mask,
-                                   const MaybeTensor& scale_tensor, const MaybeTensor& timestamps, const MaybeTensor& query_timestamps, std::int64_t max_seq_len,
+                                   const MaybeTensor& scale_tensor, const MaybeTensor& timestamps,
+                                   const MaybeTensor& query_timestamps, std::int64_t max_seq_len,
                                    double alpha, std::optional<double> scale, bool causal,
                                    std::int64_t max_attn_len, std::int64_t min_full_attn_seq_len,
                                    std::int64_t contextual_seq_len, double bucket_divisor) {
@@ -30,8 +32,11 @@ hstu::AttentionArgs attention_args(const Tensor& q, const Tensor& k, const Tenso
           .seq_lengths = input("seq_lengths", seq_lengths),
           .bias = input("bias", bias),
           .mask = input("mask", mask),
- .relative_bias = {.time_weights = input("time_weights", time_weights), .timestamps = input("timestamps", timestamps),
- .query_timestamps = input("query_timestamps", query_timestamps), .position_weights = input("position_weights", position_weights), .bucket_divisor = bucket_divisor}};
+          .relative_bias = {.time_weights = input("time_weights", time_weights),
+                            .timestamps = input("timestamps", timestamps),
+                            .query_timestamps = input("query_timestamps", query_timestamps),
+                            .position_weights = input("position_weights", position_weights),
+                            .bucket_divisor = bucket_divisor}};
 }
 
 // The operators' parameters end with those of `attention_args`, which this gives as `Forward`.
@@ -47,7 +52,8 @@ struct AttentionOperators<hstu::AttentionArgs(Forward...)> {
 
   // The gradients of the forward's first six tensors.
   static std::tuple<Tensor, Tensor, Tensor, MaybeTensor, MaybeTensor, MaybeTensor> backward(
-      const Tensor& grad_out, bool wants_bias, bool wants_time, bool wants_position, Forward... inputs) {
+      const Tensor& grad_out, bool wants_bias, bool wants_time, bool wants_position,
+      Forward... inputs) {
     hstu::AttentionBackwardArgs args{.forward = attention_args(inputs...),
                                      .grad_out = input("grad_out", grad_out)};
     if (wants_bias) args.grad_bias.emplace();
@@ -55,8 +61,9 @@ struct AttentionOperators<hstu::AttentionArgs(Forward...)> {
     if (wants_position) args.grad_position_weights.emplace();
     const TorchCall call(args);
     return std::tuple_cat(call.results(args.grad_q, args.grad_k, args.grad_v),
-                          std::tuple{call.result(member_of(args.grad_bias)), call.result(member_of(args.grad_time_weights)),
-                          call.result(member_of(args.grad_position_weights))});
+                          std::tuple{call.result(member_of(args.grad_bias)),
+                                     call.result(member_of(args.grad_time_weights)),
+                                     call.result(member_of(args.grad_position_weights))});
   }
 };
 
@@ -78,8 +85,10 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hyperfuse, library) {
       "SymInt max_seq_len, float alpha, float? scale, bool causal, SymInt max_attn_len, "
       "SymInt min_full_attn_seq_len, SymInt contextual_seq_len, float bucket_divisor) -> ";
   define("hstu_attention(" + attention + "Tensor");
-  define("hstu_attention_backward(Tensor grad_out, bool wants_bias, bool wants_time, bool wants_position, " + attention +
-         "(Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)");
+  define(
+      "hstu_attention_backward(Tensor grad_out, bool wants_bias, bool wants_time, bool "
+      "wants_position, " +
+      attention + "(Tensor, Tensor, Tensor, Tensor?, Tensor?, Tensor?)");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CPU, library) { implement(library); }

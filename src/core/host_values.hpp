@@ -8,7 +8,8 @@
 
 namespace hyperfuse {
 
-// On the GPU that synchronises, so it needs HYPERFUSE_CHECK and a stream that is not being captured.
+// On the GPU that synchronises, so it needs HYPERFUSE_CHECK and a stream that is not being
+// captured.
 bool may_check_values(Device device, void* stream);
 
 class HostValues {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cmath>
+#include <numbers>
 
 #include "core/portable.hpp"
 
@@ -14,7 +15,7 @@ namespace hyperfuse::math {
 #ifdef __CUDACC__
 #define HF_FORMULA HF_DEVICE
 HF_DEVICE float reciprocal(float x) { return ptx::reciprocal(x); }
-HF_DEVICE float exp(float x) { return ptx::exp2(x * 1.44269504F); }
+HF_DEVICE float exp(float x) { return ptx::exp2(x * std::numbers::log2e_v<float>); }
 HF_DEVICE float rsqrt(float x) { return rsqrtf(x); }
 HF_DEVICE float max(float a, float b) { return fmaxf(a, b); }
 // CUDA code is built without contraction, so that a formula has the same bits in every kernel.

@@ -12,7 +12,7 @@ namespace {
 constexpr int kEntries = 8;  // A block's.
 
 template <class T>
-__global__ void __launch_bounds__(kEntries * ExactSums::kBins)
+__global__ void __launch_bounds__(kEntries* ExactSums::kBins)
     write_kernel(const ExactSums sums, const Factor factor, T* target) {
   __shared__ double totals[ExactSums::kBins][kEntries];
   await_previous_kernel();
@@ -29,7 +29,8 @@ __global__ void __launch_bounds__(kEntries * ExactSums::kBins)
   __syncthreads();
   if (bin > 0 || !exists) return;
   for (int higher = 1; higher < ExactSums::kBins; ++higher) total += totals[higher][column];
-  target[entry] = static_cast<T>(total * factor.number * (factor.value == nullptr ? 1 : *factor.value));
+  target[entry] =
+      static_cast<T>(total * factor.number * (factor.value == nullptr ? 1 : *factor.value));
 }
 
 }  // namespace

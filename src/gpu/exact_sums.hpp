@@ -23,7 +23,8 @@ struct ExactSums {
 
 #ifdef __CUDACC__
   HF_DEVICE void add(int entry, float value) const {
-    const unsigned bin = (blockIdx.x & (copies - 1)) * kBins + (__float_as_uint(value) >> 26U) % kBins;
+    const unsigned bin =
+        (blockIdx.x & (copies - 1)) * kBins + (__float_as_uint(value) >> 26U) % kBins;
     atomicAdd(bins + (bin * entries + entry), static_cast<double>(value));
   }
 #endif

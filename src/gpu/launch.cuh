@@ -25,6 +25,8 @@ HF_DEVICE int warp_index() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
+HF_DEVICE bool in_any_lane(bool holds) { return __any_sync(kAllLanes, holds ? 1 : 0) != 0; }
+
 HF_DEVICE void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

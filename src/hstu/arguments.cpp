@@ -144,8 +144,10 @@ Relative relative_of(const AttentionArgs& args, Call& call) {
               "position_weights", given.position_weights,
               [](std::int64_t count) { return count % 2 == 1 && count / 2 < kMaxPositions; },
               "[2 P - 1] with P from 1 to 2^24", call),
-          .timestamps = integers_of("timestamps", given.timestamps, call.device(), "[rows of k]", args.k.sizes[0]),
-          .query_timestamps = integers_of("query_timestamps", given.query_timestamps, call.device(), "[rows of q]", args.q.sizes[0]),
+          .timestamps = integers_of("timestamps", given.timestamps, call.device(), "[rows of k]",
+                                    args.k.sizes[0]),
+          .query_timestamps = integers_of("query_timestamps", given.query_timestamps, call.device(),
+                                          "[rows of q]", args.q.sizes[0]),
           .bucket_divisor = given.bucket_divisor};
 }
 
@@ -190,7 +192,7 @@ Attention problem_of(const AttentionArgs& args, Call& call) {
           .scale = scale_of(args),
           .bias = pair_values_of("bias", args.bias, args, false),
           .mask = pair_values_of("mask", args.mask, args, true),
- .relative = relative_of(args, call)};
+          .relative = relative_of(args, call)};
 }
 
 }  // namespace hyperfuse::hstu

@@ -67,7 +67,8 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
       if_wanted("grad_time_weights", args.grad_time_weights, relative.time_weights);
   problem.relative.position.gradient =
       if_wanted("grad_position_weights", args.grad_position_weights, relative.position_weights);
-  if (const Out values = if_wanted("grad_bias", args.grad_bias, forward.bias); values && forward.bias) {
+  if (const Out values = if_wanted("grad_bias", args.grad_bias, forward.bias);
+      values && forward.bias) {
     const Shape& sizes = forward.bias->sizes;
     problem.grad_bias = {values, static_cast<int>(sizes[0]), static_cast<int>(sizes[1]), sizes[2]};
   }

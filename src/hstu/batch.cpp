@@ -48,7 +48,7 @@ void check_on_host(const Batch& batch) {
       reject("num_targets", "0 to the " + length + " items of its sequence",
              entry(batch.num_targets, i));
     }
-    reject("max_seq_len", "room in bias and mask for the " + length + " items" + which,
+    reject("max_seq_len", ("room in bias and mask for the " + length + " items").append(which),
            to_string(batch.longest));
   }
 }

@@ -32,7 +32,8 @@ void for_each(const Spans& spans, Body body) {
 template <class T>
 class Head {
  public:
-  Head(const Attention& problem, const Buckets& buckets, int index, int head) : problem_(problem), buckets_(buckets), head_(head) {
+  Head(const Attention& problem, const Buckets& buckets, int index, int head)
+      : problem_(problem), buckets_(buckets), head_(head) {
     problem.batch.read(index, sequence_);
   }
 
@@ -53,7 +54,8 @@ class Head {
       score_gradients(query, [&](int key, double gradient) {
         add(grad_q, alpha * gradient, k(key), problem_.qk_size);
         if (grad_time != nullptr) grad_time[bucket(query, key)] += gradient;
-        if (grad_position != nullptr) grad_position[problem_.relative.position_index(key - query)] += gradient;
+        if (grad_position != nullptr)
+          grad_position[problem_.relative.position_index(key - query)] += gradient;
       });
       write(problem_.grad_q, sequence_.query_shift + query, grad_q, problem_.qk_size);
     }
@@ -159,7 +161,7 @@ template <class T, class Bias>
 void write_grad_bias(const Attention& problem, double* row) {
   const BiasGradient& grad = problem.grad_bias;
   const Buckets buckets = problem.relative.buckets();
- Bias* target = grad.values.as<Bias>();
+  Bias* target = grad.values.as<Bias>();
   for (int slice = 0; slice < grad.sequences * grad.heads; ++slice) {
     for (int query = 0; query < grad.size; ++query) {
       std::fill_n(row, grad.size, 0.0);
@@ -167,9 +169,8 @@ void write_grad_bias(const Attention& problem, double* row) {
       for (int index = slice / grad.heads; index < problem.batch.sequences;
            index += grad.sequences) {
         for (int head = slice % grad.heads; head < problem.heads; head += grad.heads) {
-          Head<T>(problem, buckets, index, head).score_gradients(query, [&](int key, double gradient) {
-            row[key] += gradient;
-          });
+          Head<T>(problem, buckets, index, head)
+              .score_gradients(query, [&](int key, double gradient) { row[key] += gradient; });
         }
       }
       target = std::transform(row, row + grad.size, target, [](double sum) { return Bias(sum); });
@@ -180,10 +181,11 @@ void write_grad_bias(const Attention& problem, double* row) {
 template <class Body>
 void enqueue_for_heads(const Attention& problem, Call& call, Body body) {
   call.enqueue([problem, body](void* /*stream*/) {
- const Buckets buckets = problem.relative.buckets();
+    const Buckets buckets = problem.relative.buckets();
     with_host_type(problem.dtype, [&]<class T>() {
       for (int index = 0; index < problem.batch.sequences; ++index) {
-        for (int head = 0; head < problem.heads; ++head) body(Head<T>(problem, buckets, index, head));
+        for (int head = 0; head < problem.heads; ++head)
+          body(Head<T>(problem, buckets, index, head));
       }
     });
   });
@@ -204,7 +206,9 @@ double* sums_for(const Weights& weights, Call& call) {
 
 void enqueue_rounding(const Weights& weights, const double* sums, Call& call) {
   if (!weights.gradient) return;
-  call.enqueue([=](void* /*stream*/) { round_into(weights.gradient.address, weights.dtype, sums, weights.count); });
+  call.enqueue([=](void* /*stream*/) {
+    round_into(weights.gradient.address, weights.dtype, sums, weights.count);
+  });
 }
 
 }  // namespace
@@ -220,7 +224,8 @@ void backward(const Attention& problem, Call& call) {
   enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.v_size, call);
   double* grad_time = sums_for(problem.relative.time, call);
   double* grad_position = sums_for(problem.relative.position, call);
-  enqueue_for_heads(problem, call, [=](const auto& head) { head.write_gradients(grad_time, grad_position); });
+  enqueue_for_heads(problem, call,
+                    [=](const auto& head) { head.write_gradients(grad_time, grad_position); });
   enqueue_rounding(problem.relative.time, grad_time, call);
   enqueue_rounding(problem.relative.position, grad_position, call);
   if (!problem.grad_bias.values) return;

@@ -27,7 +27,9 @@ struct Relative {
 
   HF_HOST_DEVICE explicit operator bool() const { return time.values || position.values; }
 
-  Buckets buckets() const { return time.values ? Buckets(time.count - 1, bucket_divisor) : Buckets(); }
+  Buckets buckets() const {
+    return time.values ? Buckets(time.count - 1, bucket_divisor) : Buckets();
+  }
 
   // P - 1: the furthest distance that has its own weight, and the index of distance 0.
   HF_HOST_DEVICE int reach() const { return position.count / 2; }
@@ -54,8 +56,8 @@ struct RelativeTables {
   // By bucket; null without the time term.
   float* edges = nullptr;
   float* time_weights = nullptr;
-  // By streamed minus own position, to kMargin past the reach, for sweeps that own queries and keys.
-  // Zeros without the position term.
+  // By streamed minus own position, to kMargin past the reach, for sweeps that own queries and
+  // keys. Zeros without the position term.
   WeightPair* by_distance[2] = {};
   gpu::ExactSums time_sums = {}, position_sums = {};
 };

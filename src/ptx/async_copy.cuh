@@ -5,6 +5,7 @@
 
 #include "core/portable.hpp"
 
+// NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
 
 // Reads only the first `bytes` of `source`, from 0 to 16, and writes zeros for the rest.
@@ -28,3 +29,4 @@ HF_DEVICE void wait_copies() {
 }
 
 }  // namespace hyperfuse::ptx
+// NOLINTEND(misc-const-correctness)

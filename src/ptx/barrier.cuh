@@ -5,6 +5,7 @@
 
 #include "core/portable.hpp"
 
+// NOLINTBEGIN(readability-make-member-function-const): the assembly writes.
 namespace hyperfuse::ptx {
 
 HF_DEVICE std::uint32_t shared_address(const void* pointer) {
@@ -160,3 +161,4 @@ HF_DEVICE void shrink_registers() {
 }
 
 }  // namespace hyperfuse::ptx
+// NOLINTEND(readability-make-member-function-const)

@@ -6,6 +6,7 @@
 
 #include "core/portable.hpp"
 
+// NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
 
 #define HF_MMA(shape_and_types)                                                   \
@@ -51,3 +52,4 @@ HF_DEVICE void load_transposed(std::uint32_t (&words)[4], const void* shared_row
 }
 
 }  // namespace hyperfuse::ptx
+// NOLINTEND(misc-const-correctness)

@@ -6,6 +6,7 @@
 #include "gpu/tensor_map.hpp"
 #include "ptx/barrier.cuh"
 
+// NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
 
 // `bytes` and both addresses are multiples of 16.
@@ -47,3 +48,4 @@ HF_DEVICE void prefetch_map(const CUtensorMap& map) {
 }
 
 }  // namespace hyperfuse::ptx
+// NOLINTEND(misc-const-correctness)

@@ -9,6 +9,7 @@
 
 #include "gpu/vector.cuh"
 
+// NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
 
 // Describes a 16-bit matrix in shared memory whose rows are `kRowBytes` (64 or 128) long and
@@ -110,3 +111,4 @@ HF_DEFINE_WGMMA(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134"
 // clang-format on
 
 }  // namespace hyperfuse::ptx
+// NOLINTEND(misc-const-correctness)

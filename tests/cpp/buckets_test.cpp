@@ -5,17 +5,21 @@
 
 #include <algorithm>
 #include <limits>
+#include <numbers>
 
 namespace hyperfuse::hstu {
 namespace {
 
 int formula(float gap, int last, double divisor) {
-  const auto logarithm = static_cast<float>(std::log(static_cast<long double>(std::max(gap, 1.0F))));
-  return static_cast<int>(std::min(logarithm / static_cast<float>(divisor), static_cast<float>(last)));
+  const auto logarithm =
+      static_cast<float>(std::log(static_cast<long double>(std::max(gap, 1.0F))));
+  return static_cast<int>(
+      std::min(logarithm / static_cast<float>(divisor), static_cast<float>(last)));
 }
 
 TEST(Buckets, AgreeWithTheFormulaAroundEveryEdge) {
-  for (const double divisor : {0.301, 1.0, 0.0431, 0.6931472, 1e-3, 1e-8, 2e-38, 50.0, 3e38}) {
+  for (const double divisor :
+       {0.301, 1.0, 0.0431, std::numbers::ln2, 1e-3, 1e-8, 2e-38, 50.0, 3e38}) {
     for (const int last : {0, 1, 128, kMaxLastBucket}) {
       const Buckets buckets(last, divisor);
       for (int bucket = 0; bucket <= last; ++bucket) {
@@ -33,7 +37,9 @@ TEST(Buckets, AgreeWithTheFormulaAroundEveryEdge) {
 TEST(Buckets, AgreeWithTheFormulaOnEveryWholeGapToAMillion) {
   const Buckets buckets(128, 0.301);
   for (std::int64_t gap = 0; gap < 1000000; ++gap) {
-    ASSERT_EQ(buckets.of(time_between(gap, std::int64_t{0})), formula(static_cast<float>(gap), 128, 0.301)) << gap;
+    ASSERT_EQ(buckets.of(time_between(gap, std::int64_t{0})),
+              formula(static_cast<float>(gap), 128, 0.301))
+        << gap;
   }
 }
 

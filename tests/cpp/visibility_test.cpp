@@ -93,10 +93,11 @@ bool walk_is_right(const Rule& rule, const OwnTile& own) {
   }
   for (int row = own.first; row < std::min(own.first + kOwnRows, rule.length); ++row) {
     for (int at = start; at < rule.length; ++at) {
-      const bool visible = kOwnsKeys ? rule(at, row) : rule(row, at);
-      const bool causally = kOwnsKeys ? at >= row : at <= row;
+      const auto [query, key] = kOwnsKeys ? std::pair(at, row) : std::pair(row, at);
+      const bool visible = rule(query, key);
+
       if (visible ? visits[at] != 1 : edges[at] == Edge::none) return false;
-      if (edges[at] == Edge::diagonal && visible != causally) return false;
+      if (edges[at] == Edge::diagonal && visible != (key <= query)) return false;
     }
   }
   return true;

@@ -73,7 +73,8 @@ class AttentionCall:
 
 def sample_call(
     sampler, lengths, heads, sizes, dtype, *,
-    queries=None, spare=None, targets=None, bias=None, mask=None, buckets=None, positions=None, clock="sorted", query_clock=False, **settings,
+    queries=None, spare=None, targets=None, bias=None, mask=None,
+    buckets=None, positions=None, clock="sorted", query_clock=False, **settings,
 ):  # fmt: skip
     """Seeded inputs.
 

@@ -18,7 +18,8 @@ def with_every_option(sampler, lengths):
     return sample_call(
         sampler, lengths, 2, (32, 16), BF16, queries=[length // 2 for length in lengths], spare=3,
         targets=[2] * count, bias=(count, 1, FP32), mask=(1, 2, torch.bool), scale="rows",
-        max_attn_len=9, min_full_attn_seq_len=4, contextual_seq_len=3, buckets=128, positions=11, query_clock=True,
+        max_attn_len=9, min_full_attn_seq_len=4, contextual_seq_len=3,
+        buckets=128, positions=11, query_clock=True,
     )  # fmt: skip
 
 

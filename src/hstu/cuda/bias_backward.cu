@@ -58,7 +58,7 @@ class SquareSum {
       multiply(pairs.upstream, tiles_ + 2, problem_.v_size - column);
     }
     const Pairs where{sequence, head, corner(), true, Edge::any};
- pairs.activate(problem_, where, SlowTerms<false>(problem_, where));
+    pairs.activate(problem_, where, SlowTerms<false>(problem_, where));
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) sums_[i] += pairs.upstream[i];
   }

@@ -16,9 +16,9 @@ struct Shared {
   // A warp's work on a tile is a long chain in fp32. Where there is room, several *teams* of warps
   // share the streamed rows, so that a small batch is not left waiting for its longest sequence.
   static constexpr int kTeams = sizeof(T) == 4 && kSize == 32 ? 4 : 1;
-  static constexpr int kOwnRows =
-      kRowBytes * kOwnOperands > 1024 || kTeams > 1 ? 32 : 64;
-  static constexpr int kTeamRows = kRowBytes >= 512 || (kSize == 128 && kPass == Pass::grad_kv) ? 16 : 32;
+  static constexpr int kOwnRows = kRowBytes * kOwnOperands > 1024 || kTeams > 1 ? 32 : 64;
+  static constexpr int kTeamRows =
+      kRowBytes >= 512 || (kSize == 128 && kPass == Pass::grad_kv) ? 16 : 32;
   static constexpr int kStreamedRows = kTeams * kTeamRows;
   static constexpr int kSlots = kRowBytes <= 512 ? 2 : 1;
   static constexpr int kTeamThreads = kOwnRows / kWarpRows * gpu::kWarpSize;
@@ -44,6 +44,18 @@ struct Shared {
     }
   }
 };
+
+template <class T, Pass kPass, int kSize, int kRows>
+HF_DEVICE void add_tile(Sums<T, kPass, kSize>& sums, Scores<T, kPass, kRows>& pairs,
+                        float early_factor, const Tile<T, kRows, kSize>& first,
+                        const Tile<T, kRows, kSize>& second) {
+  if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, second);
+  if constexpr (has_gradient(kPass)) {
+    HF_UNROLL
+    for (int i = 0; i < kRows / 2; ++i) pairs.upstream[i] *= early_factor;
+    add_rows(sums.gradient, pairs.upstream, first);
+  }
+}
 
 template <class T, Pass kPass, int kSize>
 __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
@@ -84,7 +96,8 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
   const int warp_row = gpu::warp_index() * kWarpRows % S::kOwnRows;
   const float early_factor = has_gradient(kPass) ? GradientFactors<T>(problem).early : 1;
   Sums<T, kPass, kSize> sums{};
- RelativeGradients<S::kTeamRows / 2> relative;
+  // NOLINTNEXTLINE(misc-const-correctness): one pass adds to it.
+  RelativeGradients<S::kTeamRows / 2> relative;
   StreamedTile tile{};
   for (int slot = 0; !tile.is_last; slot = (slot + 1) % S::kSlots) {
     if constexpr (S::kSlots == 1) {
@@ -112,13 +125,10 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
     const Pairs where{sequence, head, corner, has_extras, tile.edge};
     const SlowTerms<owns_keys(kPass)> terms(problem, where);
     pairs.activate(problem, where, terms);
-    if constexpr (kPass == Pass::grad_q) relative.add(problem, where, terms, pairs.slow_chunks, pairs.upstream);
-    if constexpr (has_gradient(kPass) && std::is_same_v<T, gpu::fp16>) {
-      HF_UNROLL
-      for (int i = 0; i < S::kTeamRows / 2; ++i) pairs.upstream[i] *= early_factor;
-    }
-    if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, streamed(1));
-    if constexpr (has_gradient(kPass)) add_rows(sums.gradient, pairs.upstream, streamed(0));
+    if constexpr (kPass == Pass::grad_q)
+      relative.add(problem, where, terms, pairs.slow_chunks, pairs.upstream);
+
+    add_tile(sums, pairs, early_factor, streamed(0), streamed(1));
   }
   if constexpr (kPass == Pass::grad_q) relative.finish_item(problem);
   if constexpr (S::kTeams > 1 && has_weighted(kPass)) shared.add_teams(sums.weighted, team);

@@ -53,8 +53,10 @@ template <class T>
 struct Factor {
   std::uint32_t words[4];
 
-  HF_DEVICE explicit Factor(const std::uint32_t (&given)[4])
-      : words{given[0], given[1], given[2], given[3]} {}
+  HF_DEVICE explicit Factor(const std::uint32_t (&given)[4]) {
+    HF_UNROLL
+    for (int i = 0; i < 4; ++i) words[i] = given[i];
+  }
 
   HF_DEVICE void multiply_into(float (&sum)[4], std::uint32_t b0, std::uint32_t b1) const {
     if constexpr (std::is_same_v<T, gpu::bf16>) return ptx::mma_bf16(sum, words, b0, b1);

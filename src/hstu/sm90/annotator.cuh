@@ -1,5 +1,5 @@
-// With a relative bias the producer's whole warpgroup goes through the tiles, and writes their Notes
-// ahead of the consumers. Thread t has own row t, and fetches for streamed column t.
+// With a relative bias the producer's whole warpgroup goes through the tiles, and writes their
+// Notes ahead of the consumers. Thread t has own row t, and fetches for streamed column t.
 #pragma once
 
 #include "hstu/sm90/block.cuh"
@@ -47,14 +47,16 @@ class Annotator {
     };
     streamed_time_ = time(thread());
     time_before_ = time(max(thread() - 1, 0));
-    if (has_time()) gpu::prefetch_near(streamed_times_ + min(first_streamed + C::kStreamedRows + thread(), last_));
+    if (has_time())
+      gpu::prefetch_near(streamed_times_ +
+                         min(first_streamed + C::kStreamedRows + thread(), last_));
   }
 
   // Then the warpgroup must meet at a barrier.
   HF_DEVICE void share(typename C::Notes& notes) const {
     notes.positions[thread()] = positions_[0];
     notes.own_times[thread()] = own_time_;
-    const bool in_order = __all_sync(gpu::kAllLanes, time_before_ <= streamed_time_) != 0;
+    const bool in_order = !gpu::in_any_lane(streamed_time_ < time_before_);
     if (thread() >= C::kStreamedRows) return;
     notes.positions[kOwnRows + thread()] = positions_[1];
     notes.streamed_times[thread()] = streamed_time_;
@@ -70,7 +72,8 @@ class Annotator {
     }
     unsigned to_split = find_buckets(notes);
     // Most rows have at most one of these in a tile.
-    for (; to_split != 0; to_split &= to_split - 1) split(notes, __ffs(static_cast<int>(to_split)) - 1);
+    for (; to_split != 0; to_split &= to_split - 1)
+      split(notes, __ffs(static_cast<int>(to_split)) - 1);
     __syncwarp();
   }
 
@@ -105,11 +108,11 @@ class Annotator {
     if (thread() % kWarpRows == 0) notes.kinds[thread() / kWarpRows] = of_warp & ~(slow << kChunks);
     HF_UNROLL
     for (int i = 0; i < kChunks; ++i) {
-      notes.stretches[i][thread()] = {
-          .weight = (slow >> i & 1U) != 0 ? 0 : weights[i + 1],
-          .step = weights[i] - weights[i + 1],
-          .split = 0,
-          .buckets = {static_cast<std::int16_t>(buckets[i]), static_cast<std::int16_t>(buckets[i + 1])}};
+      notes.stretches[i][thread()] = {.weight = (slow >> i & 1U) != 0 ? 0 : weights[i + 1],
+                                      .step = weights[i] - weights[i + 1],
+                                      .split = 0,
+                                      .buckets = {static_cast<std::int16_t>(buckets[i]),
+                                                  static_cast<std::int16_t>(buckets[i + 1])}};
     }
     return kinds >> kChunks & ~slow;
   }

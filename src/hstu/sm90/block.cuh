@@ -24,37 +24,43 @@ struct TileShape {
   int streamed_rows;
   int first_slots, second_slots;  // For each of the streamed operands.
   int own_slots;
-  bool own_in_registers;
+  bool own_in_registers = false;
   // A warpgroup sums one tile while it activates the next. Otherwise it does one thing at a time,
   // which takes fewer registers and slots.
-  bool overlaps;
-  bool takes_turns;  // With the other warpgroup, at the tensor cores.
+  bool overlaps = false;
+  bool takes_turns = false;  // With the other warpgroup, at the tensor cores.
 };
 
-constexpr TileShape tile_shape(Pass pass, int head_size, Extras extras) {
-  if (extras == Extras::dense) {
-    // The pairs' own values need registers on their way in.
-    if (head_size <= 64) return {64, 4, 4, 2, false, false, false};
-    if (head_size == 128) return {64, 3, 3, 2, false, false, false};
-    return {32, 3, 3, 1, false, false, false};
-  }
-  if (extras == Extras::relative) {
-    // Each first slot has its Notes too.
-    const bool is_wide = head_size <= (has_gradient(pass) ? 64 : 128) && pass != Pass::grad_kv;
-    if (is_wide && head_size <= 64) return {128, 3, 3, 2, false, false, false};
-    if (is_wide) return {128, 2, 2, 2, false, false, false};
-    if (head_size <= 64) return {64, 4, 4, 2, false, false, false};
-    if (head_size == 128) return {64, 4, 3, 1, false, false, false};
-    return {has_gradient(pass) ? 32 : 64, 2, 2, 1, false, false, false};
-  }
+constexpr TileShape plain_shape(Pass pass, int head_size) {
   if (!has_gradient(pass)) {
-    if (head_size <= 64) return {128, 4, 4, 2, true, true, false};
-    if (head_size == 128) return {128, 3, 3, 1, true, true, false};
-    return {64, 2, 3, 1, false, true, false};
+    if (head_size <= 64) return {128, 4, 4, 2, true, true};
+    if (head_size == 128) return {128, 3, 3, 1, true, true};
+    return {64, 2, 3, 1, false, true};
   }
-  if (head_size <= 64) return {128, 4, 4, 2, false, false, false};
-  if (head_size == 128) return {64, 3, 3, 2, false, pass == Pass::grad_q, false};
+  if (head_size <= 64) return {128, 4, 4, 2};
+  if (head_size == 128) return {64, 3, 3, 2, false, pass == Pass::grad_q};
   return {64, 2, 1, 1, false, false, true};
+}
+
+// Each first slot has its Notes too.
+constexpr TileShape relative_shape(Pass pass, int head_size) {
+  if (head_size <= 64)
+    return pass == Pass::grad_kv ? TileShape{64, 4, 4, 2}
+                                 : TileShape{128, pass == Pass::out ? 4 : 3, 3, 2};
+  if (head_size == 128)
+    return has_gradient(pass) ? TileShape{64, 4, 3, 1} : TileShape{128, 2, 2, 2};
+  return {has_gradient(pass) ? 32 : 64, 2, 2, 1};
+}
+
+// The pairs' own values need registers on their way in.
+constexpr TileShape dense_shape(int head_size) {
+  if (head_size <= 64) return {64, 4, 4, 2};
+  return head_size == 128 ? TileShape{64, 3, 3, 2} : TileShape{32, 3, 3, 1};
+}
+
+constexpr TileShape tile_shape(Pass pass, int head_size, Extras extras) {
+  if (extras == Extras::none) return plain_shape(pass, head_size);
+  return extras == Extras::relative ? relative_shape(pass, head_size) : dense_shape(head_size);
 }
 
 template <class Element, Pass kWhich, int kHeadSize, Extras kGiven>
@@ -69,7 +75,7 @@ struct Config {
 
   static constexpr bool kTakesNotes = kExtras == Extras::relative;
 
- using Notes = sm90::Notes<kOwnRows, kStreamedRows>;
+  using Notes = sm90::Notes<kOwnRows, kStreamedRows>;
   using Own = Tile<kOwnRows, kSize>;
   using Streamed = Tile<kStreamedRows, kSize>;
 };

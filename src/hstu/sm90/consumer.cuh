@@ -37,7 +37,8 @@ class Consumer {
   static constexpr int kSumSteps = C::kStreamedRows / kProductDepth;
   using Rounded = std::uint32_t[kSumSteps][4];
 
-  static constexpr bool kAddsRelativeGradients = kPass == Pass::grad_q && C::kExtras != Extras::none;
+  static constexpr bool kAddsRelativeGradients =
+      kPass == Pass::grad_q && C::kExtras != Extras::none;
   static_assert(!kAddsRelativeGradients || !kShape.overlaps);
   // The first slot is needed after the products, for the sums or for its notes.
   static constexpr bool kHoldsFirst = has_gradient(kPass) || C::kTakesNotes;
@@ -52,6 +53,7 @@ class Consumer {
         skip_item();
         continue;
       }
+      // NOLINTNEXTLINE(misc-const-correctness): one pass adds to it.
       RelativeGradients<C::kStreamedRows / 2> relative;
       sums_ = {};
       HF_NO_UNROLL
@@ -63,13 +65,13 @@ class Consumer {
         if constexpr (!has_gradient(kPass)) shared_.second_ring.await_loaded(tile_);
         finish_products<0>(pairs, terms);
         round();
- start_sums(tile_, true);
+        start_sums(tile_, true);
         if constexpr (kAddsRelativeGradients) {
           relative.add(sweep_.problem, pairs, terms, pairs_.slow_chunks, pairs_.upstream);
         }
         finish_sums();
         release_summed(tile_++);
-        } while (!streamed_.is_last);
+      } while (!streamed_.is_last);
       if constexpr (kAddsRelativeGradients) relative.finish_item(sweep_.problem);
       store_results(item_);
     }
@@ -107,7 +109,8 @@ class Consumer {
       is_summing = true;
 
       item_ended = streamed_.is_last;
-      if (item_ended && (++item_, !begin_item())) {
+      if (item_ended) ++item_;
+      if (item_ended && !begin_item()) {
         start_sums(tile_, accumulate);
         finish_sums();
         return store_results(item_ - 1);
@@ -115,7 +118,7 @@ class Consumer {
       ++tile_;
       start_products();
       start_sums(tile_ - 1, accumulate);
- finish_products<1>(where(), terms_of(where()));
+      finish_products<1>(where(), terms_of(where()));
     }
   }
 
@@ -126,8 +129,9 @@ class Consumer {
 
   HF_DEVICE Pairs where() const {
     const Item& item = shared_.item(item_);
-    return {item.tile.sequence, item.head, LaneCorner(item.tile.first + warp_row(), streamed_.first),
-            C::kExtras == Extras::dense, streamed_.edge};
+    return {item.tile.sequence, item.head,
+            LaneCorner(item.tile.first + warp_row(), streamed_.first), C::kExtras == Extras::dense,
+            streamed_.edge};
   }
 
   HF_DEVICE auto terms_of(const Pairs& pairs) const {
@@ -141,15 +145,17 @@ class Consumer {
   // Left alone, the warpgroups would want the tensor cores at the same time, and leave them idle at
   // the same time.
   HF_DEVICE void await_turn() const {
-    if (kShape.takes_turns) ptx::named_wait(kFirstTurnBarrier + warpgroup(), kConsumers * kWarpgroupThreads);
+    if (kShape.takes_turns)
+      ptx::named_wait(kFirstTurnBarrier + warpgroup(), kConsumers * kWarpgroupThreads);
   }
 
   HF_DEVICE void pass_turn() const {
-    if (kShape.takes_turns) ptx::named_arrive(kFirstTurnBarrier + 1 - warpgroup(), kConsumers * kWarpgroupThreads);
+    if (kShape.takes_turns)
+      ptx::named_arrive(kFirstTurnBarrier + 1 - warpgroup(), kConsumers * kWarpgroupThreads);
   }
 
   // The compiler must know that a branch around wgmma is the same across the warp.
-  static HF_DEVICE bool uniform(bool value) { return __any_sync(gpu::kAllLanes, value) != 0; }
+  static HF_DEVICE bool uniform(bool value) { return gpu::in_any_lane(value); }
 
   HF_DEVICE bool begin_item() {
     shared_.own_ring.await_loaded(item_);
@@ -217,12 +223,13 @@ class Consumer {
     if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
     if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
     pairs_.activate(sweep_.problem, pairs, terms);
- pin_pairs();
+    pin_pairs();
   }
 
   // Two neighbouring accumulators, rounded, have the layout of an `a` operand.
-  static HF_DEVICE void round(Rounded& rounded, float (&values)[C::kStreamedRows / 2], float factor) {
- ptx::pin(values);
+  static HF_DEVICE void round(Rounded& rounded, float (&values)[C::kStreamedRows / 2],
+                              float factor) {
+    ptx::pin(values);
     HF_UNROLL
     for (int i = 0; i < 4 * kSumSteps; ++i) {
       rounded[i / 4][i % 4] = gpu::pack<T>(factor * values[2 * i], factor * values[2 * i + 1]);
@@ -232,7 +239,7 @@ class Consumer {
 
   HF_DEVICE void round() {
     if constexpr (has_weighted(kPass)) round(weights_, pairs_.scores, 1);
- if constexpr (has_gradient(kPass)) round(score_gradients_, pairs_.upstream, early_factor_);
+    if constexpr (has_gradient(kPass)) round(score_gradients_, pairs_.upstream, early_factor_);
   }
 
   // sums (+)= factors rows

@@ -15,11 +15,10 @@ namespace hyperfuse::hstu::sm90 {
 
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
 
-
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constant__ Params params) {
   constexpr int kProducerRegisters = C::kTakesNotes ? 56 : 40;
- constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumers;
+  constexpr int kConsumerRegisters = (504 - kProducerRegisters) / kConsumers;
   extern __shared__ __align__(1024) std::byte memory[];
   auto& shared = *reinterpret_cast<Shared<C>*>(memory);
   const int warp = gpu::warp_index();
@@ -75,7 +74,8 @@ void enqueue_sweep(const Attention& problem, Call& call) {
 
 template <Extras kExtras>
 void Sweeps<kExtras>::forward(const Attention& problem, Call& call) {
-  with_padded_size(problem, [&]<int kSize>() { enqueue_sweep<Pass::out, kSize, kExtras>(problem, call); });
+  with_padded_size(problem,
+                   [&]<int kSize>() { enqueue_sweep<Pass::out, kSize, kExtras>(problem, call); });
 }
 
 template <Extras kExtras>

@@ -1,8 +1,9 @@
 // The relative bias of a tile in few words, which an annotator writes and the consumers read.
 //
-// A row of a chunk is a *stretch*. It is *simple* if its timestamps are in order, on one side of the
-// row's, and in at most two buckets: its time term is then a choice between two weights. In a sorted
-// history only the chunks near the diagonal have other stretches, and those chunks go the slow way.
+// A row of a chunk is a *stretch*. It is *simple* if its timestamps are in order, on one side of
+// the row's, and in at most two buckets: its time term is then a choice between two weights. In a
+// sorted history only the chunks near the diagonal have other stretches, and those chunks go the
+// slow way.
 #pragma once
 
 #include "hstu/sweep/relative.cuh"
@@ -12,7 +13,7 @@ namespace hyperfuse::hstu::sm90 {
 // Its first `split` columns are in one bucket, and the rest in the other.
 struct alignas(kAlignment) Stretch {
   float weight;  // The last column's; 0 in a slow chunk.
-  float step;  // From that to the first column's.
+  float step;    // From that to the first column's.
   int split;
   std::int16_t buckets[2];
 };
@@ -45,15 +46,20 @@ class NotedTerms {
 
   HF_DEVICE NotedTerms(const Attention& problem, const Notes<kRows, kColumns>& notes,
                        const TimeTables& tables, int warp_row)
-      : problem_(problem), notes_(notes), tables_(tables), row_(warp_row + first_lane_row()),
- // Through a vote, so that the compiler knows they are the same across the warp.
- kinds_(__reduce_or_sync(gpu::kAllLanes, notes.kinds[warp_row / kWarpRows])) {}
+      : problem_(problem),
+        notes_(notes),
+        tables_(tables),
+        row_(warp_row + first_lane_row()),
+        // Through a vote, so that the compiler knows they are the same across the warp.
+        kinds_(__reduce_or_sync(gpu::kAllLanes, notes.kinds[warp_row / kWarpRows])) {}
 
   HF_DEVICE unsigned slow_chunks() const { return kinds_ & ((1U << kChunks) - 1); }
 
   HF_DEVICE LaneTimes times() const {
     return {{notes_.own_times[row_], notes_.own_times[row_ + 8]},
-            notes_.streamed_times + first_lane_column(), problem_.tables.scale, tables_.edges,
+            notes_.streamed_times + first_lane_column(),
+            problem_.tables.scale,
+            tables_.edges,
             tables_.weights};
   }
 
@@ -68,7 +74,8 @@ class NotedTerms {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       if (!has_split(chunk)) continue;
       const Stretch rows[2] = {stretch(chunk, 0), stretch(chunk, 1)};
-      const int splits[2] = {rows[0].split - first_lane_column(), rows[1].split - first_lane_column()};
+      const int splits[2] = {rows[0].split - first_lane_column(),
+                             rows[1].split - first_lane_column()};
       HF_UNROLL
       for (int i = 0; i < kChunkElements; ++i) {
         body(chunk * kChunkElements + i, rows[half_of(i)], column_of(i) < splits[half_of(i)]);

@@ -33,12 +33,13 @@ class Producer {
         alone(1, [&] { load_second(tile); });
       });
     } else if (warp_ == 0 && ptx::elect_one()) {
-      for_tiles([](const OwnTile& /*own*/) {}, [&](StreamedTile tile, int& next_item) {
-        if (tile.is_last) next_item = take_item();
-        shared_.first_ring.await_free(tiles_);
-        load_first(tile);
-        load_second(tile);
-      });
+      for_tiles([](const OwnTile& /*own*/) {},
+                [&](StreamedTile tile, int& next_item) {
+                  if (tile.is_last) next_item = take_item();
+                  shared_.first_ring.await_free(tiles_);
+                  load_first(tile);
+                  load_second(tile);
+                });
     }
   }
 
@@ -117,7 +118,7 @@ class Producer {
 
   const Params& params_;
   Shared<C>& shared_;
-  int warp_;  // In the warpgroup.
+  int warp_;            // In the warpgroup.
   unsigned items_ = 0;  // Loaded so far.
   unsigned tiles_ = 0;
 };

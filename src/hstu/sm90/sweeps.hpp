@@ -4,8 +4,8 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-// Each kind has kernels of its own, so that no call pays for what it does not use, and a file of its
-// own, so that they compile side by side.
+// Each kind has kernels of its own, so that no call pays for what it does not use, and a file of
+// its own, so that they compile side by side.
 template <Extras kExtras>
 struct Sweeps {
   static void forward(const Attention& problem, Call& call);

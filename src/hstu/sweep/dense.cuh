@@ -21,20 +21,20 @@ HF_DEVICE void with_entry_type(DType dtype, Body body) {
 template <class E, bool kOwnsKeys, int kCount, class Body>
 HF_DEVICE void for_entries_as(const PairValues& values, const Pairs& pairs, Seen seen, Body body) {
   const LaneCorner corner = pairs.corner;
-    const std::int64_t down = 8 * (kOwnsKeys ? values.key_stride : values.query_stride);
-    std::int64_t across = kOwnsKeys ? values.query_stride : values.key_stride;
-    // Or each column's offset would be hoisted out of the main loop, into registers of its own.
-    asm volatile("" : "+l"(across));
-    const E* block =
-        static_cast<const E*>(values.data) + values.offset(pairs.sequence.index, pairs.head,
-                                                           kOwnsKeys ? corner.streamed : corner.own,
-                                                           kOwnsKeys ? corner.own : corner.streamed);
-    HF_UNROLL
-    for (int i = 0; i < kCount; ++i) {
-      const E entry = seen[i] ? __ldg(block + half_of(i) * down + i % 2 * across) : E{};
-      body(i, static_cast<float>(entry));
-      if (i % 4 == 3) block += 8 * across;
-    }
+  const std::int64_t down = 8 * (kOwnsKeys ? values.key_stride : values.query_stride);
+  std::int64_t across = kOwnsKeys ? values.query_stride : values.key_stride;
+  // Or each column's offset would be hoisted out of the main loop, into registers of its own.
+  asm volatile("" : "+l"(across));
+  const E* block =
+      static_cast<const E*>(values.data) + values.offset(pairs.sequence.index, pairs.head,
+                                                         kOwnsKeys ? corner.streamed : corner.own,
+                                                         kOwnsKeys ? corner.own : corner.streamed);
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const E entry = seen[i] ? __ldg(block + half_of(i) * down + i % 2 * across) : E{};
+    body(i, static_cast<float>(entry));
+    if (i % 4 == 3) block += 8 * across;
+  }
 }
 
 template <bool kMayBeBool, bool kOwnsKeys, int kCount, class Body>

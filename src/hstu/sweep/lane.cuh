@@ -80,12 +80,13 @@ class Seen {
 
   HF_DEVICE bool operator[](int i) const { return (bits_[half_of(i)] >> place_of(i) & 1U) != 0; }
 
- // A bit for each 32 columns in which any of the warp's elements is seen.
+  // A bit for each 32 columns in which any of the warp's elements is seen.
   HF_DEVICE unsigned chunks_of_warp() const {
     const unsigned bits = __reduce_or_sync(gpu::kAllLanes, bits_[0] | bits_[1]);
     unsigned chunks = 0;
     HF_UNROLL
-    for (unsigned chunk = 0; chunk < 4; ++chunk) chunks |= ((bits >> 8 * chunk & 0xFFU) != 0 ? 1U : 0U) << chunk;
+    for (unsigned chunk = 0; chunk < 4; ++chunk)
+      chunks |= ((bits >> 8 * chunk & 0xFFU) != 0 ? 1U : 0U) << chunk;
     return chunks;
   }
 

@@ -47,8 +47,8 @@ struct LaneTimes {
   const float* edges;
   const float* weights;
 
-  // Calls body(the chunk's bit, its elements' buckets) for each of those chunks. It is a loop, because code
-  // for every chunk would not fit the instruction cache.
+  // Calls body(the chunk's bit, its elements' buckets) for each of those chunks. It is a loop,
+  // because code for every chunk would not fit the instruction cache.
   template <int kCount, class Body>
   HF_DEVICE void for_chunks(unsigned chunks, Body body) const {
     constexpr int kElements = smaller(kChunkElements, kCount);
@@ -103,8 +103,11 @@ class SlowTerms {
     const RelativeTables& tables = problem_.tables;
     const Clock<kOwnsKeys> clock(tables, pairs_.sequence);
     const LaneCorner corner = pairs_.corner;
-    return {{clock.own(corner.own), clock.own(corner.own + 8)}, clock.streamed(corner.streamed),
-            tables.scale, tables.edges, tables.time_weights};
+    return {{clock.own(corner.own), clock.own(corner.own + 8)},
+            clock.streamed(corner.streamed),
+            tables.scale,
+            tables.edges,
+            tables.time_weights};
   }
 
   template <int kCount>

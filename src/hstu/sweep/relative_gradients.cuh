@@ -8,8 +8,8 @@
 
 namespace hyperfuse::hstu {
 
-// Four lanes, one from each place t of a four, each get the total of their values[t]. `partners` are
-// those at the places t ^ 1 and t ^ 2.
+// Four lanes, one from each place t of a four, each get the total of their values[t]. `partners`
+// are those at the places t ^ 1 and t ^ 2.
 HF_DEVICE float total_of_own_place(const float* values, const int (&partners)[2]) {
   const auto exchange = [&](int round, float low, float high) {
     const bool keeps_high = (gpu::lane_index() >> round & 1) != 0;
@@ -34,7 +34,7 @@ struct DiagonalSums {
   static HF_DEVICE int place_in_group() { return (offset() & 7) + 8 * (gpu::lane_index() % 4); }
 
   // The reduction tells the compiler that `first` is the same across the warp.
- HF_DEVICE DiagonalSums(LaneCorner corner, const float (&values)[kCount])
+  HF_DEVICE DiagonalSums(LaneCorner corner, const float (&values)[kCount])
       : first(__reduce_min_sync(gpu::kAllLanes, corner.streamed - corner.own) + 7 - 16) {
     const int lane = gpu::lane_index();
     // Both rows' elements at offset + 8 block + odd. Adding -0 costs nothing.
@@ -71,9 +71,11 @@ class PositionGradients {
   using Sums = DiagonalSums<kCount>;
 
  public:
-  HF_DEVICE void add(const Attention& problem, LaneCorner corner, const float (&gradients)[kCount]) {
+  HF_DEVICE void add(const Attention& problem, LaneCorner corner,
+                     const float (&gradients)[kCount]) {
     Sums sums(corner, gradients);
-    if (sums.first != waiting_at_) [[unlikely]] finish(problem);
+    if (sums.first != waiting_at_) [[unlikely]]
+      finish(problem);
     sums.groups[0] += waiting_;
     add_groups<Sums::kGroups - 1>(problem, sums.first, sums.groups);
     waiting_ = sums.groups[Sums::kGroups - 1];
@@ -120,29 +122,30 @@ template <int kCount>
 class TimeGradients {
  public:
   template <class Terms>
- HF_DEVICE void add(const RelativeTables& tables, const Terms& terms,
-                     unsigned slow_chunks, const float (&gradients)[kCount]) {
+  HF_DEVICE void add(const RelativeTables& tables, const Terms& terms, unsigned slow_chunks,
+                     const float (&gradients)[kCount]) {
     if constexpr (Terms::kHasStretches) add_stretches(tables, terms, gradients);
     if (slow_chunks == 0) return;
     const LaneTimes times = terms.times();
-    times.for_chunks<kCount>(slow_chunks, [&]<int kElements>(unsigned chunk, const int(&buckets)[kElements]) {
-      float values[kElements] = {};
-      for_elements_of<kCount>(chunk, [&](int i, int n) { values[n] = gradients[i]; });
-      HF_UNROLL
-      for (int half = 0; half < 2; ++half) {
-        HF_UNROLL
-        for (int n = 0; n < kElements; ++n) {
-          if (half_of(n) == half) add_to_bucket(tables, buckets[n], values[n]);
-        }
-      }
-    });
+    times.for_chunks<kCount>(
+        slow_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
+          float values[kElements] = {};
+          for_elements_of<kCount>(chunk, [&](int i, int n) { values[n] = gradients[i]; });
+          HF_UNROLL
+          for (int half = 0; half < 2; ++half) {
+            HF_UNROLL
+            for (int n = 0; n < kElements; ++n) {
+              if (half_of(n) == half) add_to_bucket(tables, buckets[n], values[n]);
+            }
+          }
+        });
   }
 
   HF_DEVICE void finish(const RelativeTables& tables) { add_to_bucket(tables, -1, 0); }
 
  private:
   template <class Terms>
- HF_DEVICE void add_stretches(const RelativeTables& tables, const Terms& terms,
+  HF_DEVICE void add_stretches(const RelativeTables& tables, const Terms& terms,
                                const float (&gradients)[kCount]) {
     // The four lanes that share two rows each take the totals of one row in every other chunk.
     constexpr int kChunks = kCount / kChunkElements;
@@ -191,13 +194,13 @@ class RelativeGradients {
                      unsigned slow_chunks, const float (&gradients)[kCount]) {
     if (problem.tables.position_sums) position_.add(problem, pairs.corner, gradients);
     if (problem.tables.time_sums) time_.add(problem.tables, terms, slow_chunks, gradients);
- __syncwarp();
- }
+    __syncwarp();
+  }
 
- HF_DEVICE void finish_item(const Attention& problem) {
+  HF_DEVICE void finish_item(const Attention& problem) {
     position_.finish(problem);
     time_.finish(problem.tables);
- __syncwarp();
+    __syncwarp();
   }
 
  private:

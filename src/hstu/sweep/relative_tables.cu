@@ -1,9 +1,9 @@
 // Before the sweeps, lays the relative bias out for them. After them, rounds its gradients.
 #include <algorithm>
 
+#include "gpu/launch.cuh"
 #include "hstu/backends.hpp"
 #include "hstu/sweep/silu.cuh"
-#include "gpu/launch.cuh"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -16,8 +16,8 @@ HF_DEVICE void copy_time(std::int64_t* times, const Integers& timestamps, int ro
 }
 
 __global__ void __launch_bounds__(kThreads)
-    tables_kernel(const __grid_constant__ Attention problem, const __grid_constant__ Buckets buckets,
-                  float unit) {
+    tables_kernel(const __grid_constant__ Attention problem,
+                  const __grid_constant__ Buckets buckets, float unit) {
   gpu::await_previous_kernel();
   const Relative& relative = problem.relative;
   const RelativeTables& tables = problem.tables;

@@ -65,6 +65,7 @@ HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2]
       for (int i = 0; i < kRun<T>; ++i) {
         values[i] = factors[half] * sums[column / 2 + i / 2 * 4 + 2 * half + i % 2];
       }
+      // NOLINTNEXTLINE(misc-const-correctness): 16-bit runs are transposed.
       auto run = gpu::Vector<T, kRun<T>>::rounded(values);
       if constexpr (sizeof(T) == 2) transpose_in_fours(run.words);
       gpu::store_if(column < columns_left, row + column, run);

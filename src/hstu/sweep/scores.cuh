@@ -56,12 +56,13 @@ struct Scores {
 
   HF_DEVICE void add_time_terms(const LaneTimes& times, Seen seen) {
     slow_chunks &= seen.chunks_of_warp();
-    times.for_chunks<kCount>(slow_chunks, [&]<int kElements>(unsigned chunk, const int(&buckets)[kElements]) {
-      float weights[kElements];
-      HF_UNROLL
-      for (int n = 0; n < kElements; ++n) weights[n] = times.weights[buckets[n]];
-      for_elements_of<kCount>(chunk, [&](int i, int n) { scores[i] += weights[n]; });
-    });
+    times.for_chunks<kCount>(
+        slow_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
+          float weights[kElements];
+          HF_UNROLL
+          for (int n = 0; n < kElements; ++n) weights[n] = times.weights[buckets[n]];
+          for_elements_of<kCount>(chunk, [&](int i, int n) { scores[i] += weights[n]; });
+        });
   }
 
   HF_DEVICE void multiply_by_factors(const Attention& problem, const Pairs& pairs, Seen seen) {

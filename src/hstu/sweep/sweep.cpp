@@ -44,8 +44,8 @@ Sweep plan_sweep(const Attention& problem, Pass pass, int own_rows, Call& call) 
     if (has_gaps) call.enqueue_zeros(result, sweep.own.rows * row, problem.dtype);
     return PaddedResult{result, row * size_of(problem.dtype)};
   };
-  const Tiling tiling{.owns_keys = owns_keys(pass),
-                      .rows = own_rows, .sliced_queries = sweep.slice_sums.queries};
+  const Tiling tiling{
+      .owns_keys = owns_keys(pass), .rows = own_rows, .sliced_queries = sweep.slice_sums.queries};
   sweep.schedule = plan_schedule(problem, tiling, padded(sweep.weighted, problem.v_size),
                                  padded(sweep.gradient, problem.qk_size), call);
   return sweep;

@@ -46,7 +46,8 @@ void for_backward_passes(Body body) {
 enum class Extras : std::uint8_t { none, relative, dense };
 
 inline Extras extras_of(const Attention& problem) {
-  if (problem.bias || problem.mask || (!problem.out && problem.scale.is_per_row())) return Extras::dense;
+  if (problem.bias || problem.mask || (!problem.out && problem.scale.is_per_row()))
+    return Extras::dense;
   return problem.relative ? Extras::relative : Extras::none;
 }
 

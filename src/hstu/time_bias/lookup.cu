@@ -57,7 +57,8 @@ HF_DEVICE void store_weights(Bits* target, const Bits* weights, const int (&buck
     gpu::Vector<Bits, kCount> vector{};
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      vector.words[i * 4 / kCount] |= std::uint32_t{weights[buckets[i]]} << (i * 8 * sizeof(Bits) % 32);
+      vector.words[i * 4 / kCount] |= std::uint32_t{weights[buckets[i]]}
+                                      << (i * 8 * sizeof(Bits) % 32);
     }
     gpu::store(target, vector);
   }
@@ -103,7 +104,8 @@ __global__ void __launch_bounds__(kThreads)
 template <class Time, class Bits>
 void enqueue(const BucketLookup& problem, const Buckets& buckets, Call& call) {
   constexpr int kVector = gpu::kFullVector<Bits>;
-  const std::int64_t elements = problem.pairs.sequences * problem.pairs.side() * problem.pairs.side();
+  const std::int64_t elements =
+      problem.pairs.sequences * problem.pairs.side() * problem.pairs.side();
   const bool whole_vectors = elements % kVector == 0;
   const int groups = ceil_div(problem.layers, kGroupLayers);
   const auto blocks_per_group = static_cast<int>(std::min<std::int64_t>(
@@ -113,7 +115,8 @@ void enqueue(const BucketLookup& problem, const Buckets& buckets, Call& call) {
   gpu::Launch{.blocks = blocks_per_group * groups,
               .threads = kThreads,
               .shared_bytes = (buckets.scale.last + 1) * bucket_bytes}
-      .enqueue(call, whole_vectors ? lookup_kernel<Time, Bits, kVector> : lookup_kernel<Time, Bits, 1>,
+      .enqueue(call,
+               whole_vectors ? lookup_kernel<Time, Bits, kVector> : lookup_kernel<Time, Bits, 1>,
                problem, buckets, blocks_per_group);
 }
 

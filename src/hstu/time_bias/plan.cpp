@@ -85,16 +85,16 @@ void plan_sums(const EventPairs& pairs, const Buckets& buckets, const Input& ter
                DType sum_dtype, bool layers_first, Call& call) {
   const auto layers = static_cast<int>(terms.sizes[0]);
   const int count = buckets.scale.last + 1;
-  const BucketSums problem{
-      .pairs = pairs,
-      .dtype = terms.dtype,
-      .layers = layers,
-      .terms = terms.data,
-      .strides = {stride_of(terms, 0), stride_of(terms, 1), stride_of(terms, 2), stride_of(terms, 3)},
-      .sums = sums,
-      .sum_dtype = sum_dtype,
-      .bucket_stride = layers_first ? 1 : layers,
-      .layer_stride = layers_first ? count : 1};
+  const BucketSums problem{.pairs = pairs,
+                           .dtype = terms.dtype,
+                           .layers = layers,
+                           .terms = terms.data,
+                           .strides = {stride_of(terms, 0), stride_of(terms, 1),
+                                       stride_of(terms, 2), stride_of(terms, 3)},
+                           .sums = sums,
+                           .sum_dtype = sum_dtype,
+                           .bucket_stride = layers_first ? 1 : layers,
+                           .layer_stride = layers_first ? count : 1};
   if (is_empty(problem)) return call.enqueue_zeros(sums, count * layers, sum_dtype);
   dispatch(problem, buckets, call);
 }
@@ -125,8 +125,8 @@ void plan(const TimeBiasBackwardArgs& args, Call& call) {
   Check("grad_out", args.grad_out, weights.device)
       .dtype({weights.dtype})
       .shape(kBiasAxes, bias_shape(weights.sizes[1], pairs));
-  const Out sums =
-      call.output("grad_weights", args.grad_weights, weights.dtype, "[K + 1, layers]", weights.sizes);
+  const Out sums = call.output("grad_weights", args.grad_weights, weights.dtype, "[K + 1, layers]",
+                               weights.sizes);
   plan_sums(pairs, buckets, args.grad_out, sums, weights.dtype, false, call);
 }
 
@@ -163,13 +163,14 @@ void plan(const SumByBucketArgs& args, Call& call) {
       .shape("[B, S, S]", {sizes[1], size, size});
   const auto in_range = [count = args.count](auto bucket) { return bucket >= 0 && bucket < count; };
   check_each("buckets", given, "0 to " + std::to_string(args.count - 1), in_range, call);
-  const EventPairs pairs{.sequences = sizes[1],
-                         .size = static_cast<int>(size),
-                         .repeat = static_cast<int>(args.repeat),
-                         .are_given = true,
-                         .values = given.data,
-                         .dtype = given.dtype,
-                         .strides = {stride_of(given, 0), stride_of(given, 1), stride_of(given, 2)}};
+  const EventPairs pairs{
+      .sequences = sizes[1],
+      .size = static_cast<int>(size),
+      .repeat = static_cast<int>(args.repeat),
+      .are_given = true,
+      .values = given.data,
+      .dtype = given.dtype,
+      .strides = {stride_of(given, 0), stride_of(given, 1), stride_of(given, 2)}};
   Buckets buckets;
   buckets.scale.last = static_cast<int>(args.count - 1);
   const Out sums =

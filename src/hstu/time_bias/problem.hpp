@@ -13,8 +13,8 @@ namespace hyperfuse::hstu {
 struct EventPairs {
   std::int64_t sequences;
   int size;
-  int repeat;       // A pair covers this many rows and columns of the bias.
-  bool are_given;   // If so `values` are the pairs' buckets, and otherwise the events' timestamps.
+  int repeat;      // A pair covers this many rows and columns of the bias.
+  bool are_given;  // If so `values` are the pairs' buckets, and otherwise the events' timestamps.
   const void* values;
   DType dtype;
   std::int64_t strides[3];
@@ -30,8 +30,8 @@ struct EventPairs {
 
   template <class Int>
   HF_HOST_DEVICE std::int64_t given(std::int64_t sequence, int row, int column) const {
-    return static_cast<std::int64_t>(
-        static_cast<const Int*>(values)[sequence * strides[0] + row * strides[1] + column * strides[2]]);
+    return static_cast<std::int64_t>(static_cast<const Int*>(
+        values)[sequence * strides[0] + row * strides[1] + column * strides[2]]);
   }
 };
 

@@ -30,27 +30,31 @@ void look_up(const BucketLookup& problem, const Buckets& buckets) {
   const std::int64_t side = problem.pairs.side();
   const int size = size_of(problem.dtype);
   const auto* weights = static_cast<const std::byte*>(problem.weights);
-  for_each_entry(problem.pairs, buckets, [&](std::int64_t sequence, int row, int column, int bucket) {
-    for (int layer = 0; layer < problem.layers; ++layer) {
-      const std::int64_t to = ((layer * problem.pairs.sequences + sequence) * side + row) * side + column;
-      const std::int64_t from = bucket * problem.bucket_stride + layer * problem.layer_stride;
-      std::memcpy(problem.out.as<std::byte>() + to * size,
-                  weights == nullptr ? static_cast<const void*>(&bucket) : weights + from * size, size);
-    }
-  });
+  for_each_entry(
+      problem.pairs, buckets, [&](std::int64_t sequence, int row, int column, int bucket) {
+        for (int layer = 0; layer < problem.layers; ++layer) {
+          const std::int64_t to =
+              ((layer * problem.pairs.sequences + sequence) * side + row) * side + column;
+          const std::int64_t from = bucket * problem.bucket_stride + layer * problem.layer_stride;
+          std::memcpy(
+              problem.out.as<std::byte>() + to * size,
+              weights == nullptr ? static_cast<const void*>(&bucket) : weights + from * size, size);
+        }
+      });
 }
 
 template <class T>
 void add_up(const BucketSums& problem, const Buckets& buckets, double* sums) {
   const std::int64_t* strides = problem.strides;
-  for_each_entry(problem.pairs, buckets, [&](std::int64_t sequence, int row, int column, int bucket) {
-    const T* terms = static_cast<const T*>(problem.terms) + sequence * strides[1] +
-                     row * strides[2] + column * strides[3];
-    for (int layer = 0; layer < problem.layers; ++layer) {
-      sums[bucket * problem.bucket_stride + layer * problem.layer_stride] +=
-          static_cast<double>(terms[layer * strides[0]]);
-    }
-  });
+  for_each_entry(problem.pairs, buckets,
+                 [&](std::int64_t sequence, int row, int column, int bucket) {
+                   const T* terms = static_cast<const T*>(problem.terms) + sequence * strides[1] +
+                                    row * strides[2] + column * strides[3];
+                   for (int layer = 0; layer < problem.layers; ++layer) {
+                     sums[bucket * problem.bucket_stride + layer * problem.layer_stride] +=
+                         static_cast<double>(terms[layer * strides[0]]);
+                   }
+                 });
 }
 
 }  // namespace

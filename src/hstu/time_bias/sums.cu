@@ -37,7 +37,8 @@ HF_DEVICE Layers load_square(const T* first, const std::int64_t (&strides)[4], i
 }
 
 template <class T>
-HF_DEVICE Layers load_any(const T* first, const std::int64_t (&strides)[4], int layers, int repeat) {
+HF_DEVICE Layers load_any(const T* first, const std::int64_t (&strides)[4], int layers,
+                          int repeat) {
   Layers found{};
   for (int row = 0; row < repeat; ++row) {
     HF_NO_UNROLL
@@ -57,7 +58,7 @@ HF_DEVICE void add_to_table(Layers* table, int bucket, Layers terms) {
   const unsigned peers = __match_any_sync(gpu::kAllLanes, bucket);
   // Each lane adds its next peer's sum, and then points as far again.
   int next = __ffs(static_cast<int>(peers & (~1U << lane))) - 1;
-  while (__any_sync(gpu::kAllLanes, next >= 0) != 0) {
+  while (gpu::in_any_lane(next >= 0)) {
     HF_UNROLL
     for (int i = 0; i < kGroupLayers; ++i) {
       const float theirs = __shfl_sync(gpu::kAllLanes, terms.sums[i], next);
@@ -104,7 +105,7 @@ struct Plan {
 };
 
 template <class Time, class T>
-__global__ void __launch_bounds__(kMostWarps * gpu::kWarpSize, kBlocksPerMultiprocessor)
+__global__ void __launch_bounds__(kMostWarps* gpu::kWarpSize, kBlocksPerMultiprocessor)
     sums_kernel(const __grid_constant__ BucketSums problem, const __grid_constant__ Buckets buckets,
                 const __grid_constant__ Plan plan) {
   extern __shared__ Layers tables[];  // [warps, count], and then the edges.
@@ -127,10 +128,11 @@ __global__ void __launch_bounds__(kMostWarps * gpu::kWarpSize, kBlocksPerMultipr
     const T* first = static_cast<const T*>(problem.terms) + first_layer * strides[0] +
                      run.sequence * strides[1] + run.row * pairs.repeat * strides[2] +
                      column * pairs.repeat * strides[3];
-    const std::int64_t bucket =
-        pairs.are_given ? pairs.given<Time>(run.sequence, run.row, column)
-                        : bucket_of<Time>(pairs, buckets.scale, edges, run.sequence, run.row, column);
-    const bool counts = run.column + gpu::lane_index() < pairs.size && bucket >= 0 && bucket < count;
+    const std::int64_t bucket = pairs.are_given ? pairs.given<Time>(run.sequence, run.row, column)
+                                                : bucket_of<Time>(pairs, buckets.scale, edges,
+                                                                  run.sequence, run.row, column);
+    const bool counts =
+        run.column + gpu::lane_index() < pairs.size && bucket >= 0 && bucket < count;
     add_to_table(tables + warp * count, counts ? static_cast<int>(bucket) : kNoBucket,
                  plan.loads_squares ? load_square(first, strides, layers)
                                     : load_any(first, strides, layers, pairs.repeat));
@@ -143,7 +145,8 @@ __global__ void __launch_bounds__(kMostWarps * gpu::kWarpSize, kBlocksPerMultipr
     float total = 0;
     for (int from = 0; from < warps; ++from) total += tables[from * count + bucket].sums[layer];
     if (layer >= layers || total == 0) continue;
-    plan.sums.add(bucket * problem.bucket_stride + (first_layer + layer) * problem.layer_stride, total);
+    plan.sums.add(bucket * problem.bucket_stride + (first_layer + layer) * problem.layer_stride,
+                  total);
   }
 }
 
@@ -165,11 +168,13 @@ void run(const BucketSums& problem, const Buckets& buckets, Call& call) {
   const int groups = ceil_div(problem.layers, kGroupLayers);
   const std::int64_t runs = pairs.sequences * pairs.size * ceil_div(pairs.size, gpu::kWarpSize);
   const auto blocks_per_group = static_cast<int>(std::clamp<std::int64_t>(
-      kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / groups, 1, ceil_div(runs, warps)));
+      kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / groups, 1,
+      ceil_div(runs, warps)));
   const gpu::ExactSums sums = gpu::plan_exact_sums(count * problem.layers, call);
-  const gpu::Launch launch{.blocks = blocks_per_group * groups,
-                           .threads = warps * gpu::kWarpSize,
-                           .shared_bytes = warps * table_bytes + count * static_cast<int>(sizeof(float))};
+  const gpu::Launch launch{
+      .blocks = blocks_per_group * groups,
+      .threads = warps * gpu::kWarpSize,
+      .shared_bytes = warps * table_bytes + count * static_cast<int>(sizeof(float))};
   with_time_type(pairs.dtype, [&]<class Time>() {
     gpu::with_device_type(problem.dtype, [&]<class T>() {
       const Plan plan{sums, blocks_per_group, Run::numbered(blocks_per_group * warps, pairs.size),
