@@ -80,7 +80,7 @@ class Attention(Case):
         return q, k, v, *self._extras(sampler), offsets, *grads
 
     def exact(self, *inputs: Tensor) -> Results:
-        """A head of a sequence at a time, since each takes memory in the square of its length."""
+        """A sequence, or a head of a long one, at a time: each takes its length squared in memory."""
         if self.way == "forward":
             return self._forward(_plain, *inputs)
         *arguments, offsets, grad = inputs
@@ -89,7 +89,7 @@ class Attention(Case):
         sums = [torch.zeros_like(tensor) for tensor in (*arguments[:3], *weights)]
         plain = self._either_way(partial(self._forward, _plain))
         for begin, end in pairwise(offsets.tolist()):
-            step = 1 if end - begin > 1024 else self.heads
+            step = 1 if end - begin > 4096 else self.heads
             for head in range(0, self.heads, step):
                 place = (slice(begin, end), slice(head, head + step))
                 alone = offsets.new_tensor([0, end - begin])
