@@ -117,7 +117,7 @@ HF_DEVICE Vector<T, kCount> load_if(bool condition, const T* address) {
 template <class T>
 HF_DEVICE Vector<T, kFullVector<T>> load_with_neighbours_if(bool condition, const T* address) {
   Vector<T, kFullVector<T>> vector{};
-  auto& words = vector.words;
+  auto& words = vector.words;  // NOLINT(misc-const-correctness): the assembly writes.
   asm volatile(
       "{\n"
       ".reg .pred wanted;\n"

@@ -51,5 +51,13 @@ HF_DEVICE void load_transposed(std::uint32_t (&words)[4], const void* shared_row
                : "memory");
 }
 
+// sm_90 and later.
+HF_DEVICE void store_matrices(std::uint32_t row_address, const std::uint32_t (&words)[4]) {
+  asm volatile(
+      "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
+      "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])
+      : "memory");
+}
+
 }  // namespace hyperfuse::ptx
 // NOLINTEND(misc-const-correctness)

@@ -35,6 +35,15 @@ HF_DEVICE void load_tile(void* target, const CUtensorMap& map, gpu::TileCoordina
       : "memory");
 }
 
+HF_DEVICE void store_tile(const CUtensorMap& map, gpu::TileCoordinates at, const void* source) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
+          "l"(&map),
+      "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(gpu::kRowAxis), "r"(at.head),
+      "r"(shared_address(source))
+      : "memory");
+}
+
 HF_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but `kPending` of this thread's groups of stores have read their shared memory.

@@ -100,3 +100,8 @@ def test_gradcheck():
         return hstu.attention(q, k, v, offsets, 5, alpha=0.7, bias=bias, **settings)
 
     assert torch.autograd.gradcheck(attend, leaves)
+
+
+@pytest.mark.parametrize("size", [32, 128])
+def test_short_items_taken_in_runs(gpu, size):
+    check(Sampler(gpu), [300, *((37 * i) % 201 for i in range(250))], 7, size, size, BF16)

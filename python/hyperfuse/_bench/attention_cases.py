@@ -80,7 +80,7 @@ class Attention(Case):
         return q, k, v, *self._extras(sampler), offsets, *grads
 
     def exact(self, *inputs: Tensor) -> Results:
-        """A sequence, or a head of a long one, at a time: each takes its length squared in memory."""
+        """A sequence, or a head of a long one, at a time, since memory grows as its square."""
         if self.way == "forward":
             return self._forward(_plain, *inputs)
         *arguments, offsets, grad = inputs

@@ -97,7 +97,7 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
   const float early_factor = has_gradient(kPass) ? GradientFactors<T>(problem).early : 1;
   Sums<T, kPass, kSize> sums{};
   // NOLINTNEXTLINE(misc-const-correctness): one pass adds to it.
-  RelativeGradients<S::kTeamRows / 2> relative;
+  TimeGradients<S::kTeamRows / 2> time_gradients;
   StreamedTile tile{};
   for (int slot = 0; !tile.is_last; slot = (slot + 1) % S::kSlots) {
     if constexpr (S::kSlots == 1) {
@@ -125,12 +125,14 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
     const Pairs where{sequence, head, corner, has_extras, tile.edge};
     const SlowTerms<owns_keys(kPass)> terms(problem, where);
     pairs.activate(problem, where, terms);
-    if constexpr (kPass == Pass::grad_q)
-      relative.add(problem, where, terms, pairs.slow_chunks, pairs.upstream);
+    if constexpr (kPass == Pass::grad_q) {
+      add_relative_gradients(problem, where, terms, pairs.slow_chunks, pairs.upstream,
+                             time_gradients);
+    }
 
     add_tile(sums, pairs, early_factor, streamed(0), streamed(1));
   }
-  if constexpr (kPass == Pass::grad_q) relative.finish_item(problem);
+  if constexpr (kPass == Pass::grad_q) time_gradients.finish(problem.tables);
   if constexpr (S::kTeams > 1 && has_weighted(kPass)) shared.add_teams(sums.weighted, team);
   if constexpr (S::kTeams > 1 && has_gradient(kPass)) shared.add_teams(sums.gradient, team);
   if (team == 0) sums.store(sweep, own, head, warp_row);

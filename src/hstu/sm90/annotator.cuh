@@ -3,6 +3,7 @@
 #pragma once
 
 #include "hstu/sm90/block.cuh"
+#include "hstu/sweep/relative_gradients.cuh"
 
 namespace hyperfuse::hstu::sm90 {
 
@@ -52,6 +53,25 @@ class Annotator {
                          min(first_streamed + C::kStreamedRows + thread(), last_));
   }
 
+  // For notes that the consumers have done with.
+  HF_DEVICE void add_position_gradients(const typename C::Notes& notes) const {
+    if constexpr (C::kPass == Pass::grad_q) {
+      if (!problem_.tables.position_sums) return;
+      constexpr int kDiagonals = 32 * diagonal_groups(C::kStreamedRows);
+      float sums[2] = {};  // At thread() - kOwnRows from the corner, and at thread().
+#pragma unroll 2
+      for (int warp = 0; warp < kConsumerWarps; ++warp) {
+        const int at = thread() + (warp + 1) * kWarpRows;
+        if (at >= kOwnRows && at - kOwnRows < kDiagonals)
+          sums[0] += notes.diagonals[warp][at - kOwnRows];
+        if (at < kDiagonals) sums[1] += notes.diagonals[warp][at];
+      }
+      const int lane = gpu::lane_index();
+      add_diagonals(problem_, notes.corner_distance - kOwnRows + thread() - lane, lane, kOwnRows,
+                    sums);
+    }
+  }
+
   // Then the warpgroup must meet at a barrier.
   HF_DEVICE void share(typename C::Notes& notes) const {
     notes.positions[thread()] = positions_[0];
@@ -63,7 +83,8 @@ class Annotator {
     if (gpu::lane_index() == 0) notes.in_order[thread() / kChunkColumns] = in_order;
   }
 
-  HF_DEVICE void write_stretches(typename C::Notes& notes) const {
+  HF_DEVICE void write_stretches(typename C::Notes& notes, int first_streamed) const {
+    if (thread() == 0) notes.corner_distance = first_streamed - first_own_;
     if (!has_time()) {
       HF_UNROLL
       for (int chunk = 0; chunk < kChunks; ++chunk) notes.stretches[chunk][thread()] = {};

@@ -34,8 +34,8 @@ struct TileShape {
 constexpr TileShape plain_shape(Pass pass, int head_size) {
   if (!has_gradient(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true};
-    if (head_size == 128) return {128, 3, 3, 1, true, true};
-    return {64, 2, 3, 1, false, true};
+    if (head_size == 128) return {128, 2, 3, 1, true, true};
+    return {64, 2, pass == Pass::out ? 2 : 3, 1, false, true};
   }
   if (head_size <= 64) return {128, 4, 4, 2};
   if (head_size == 128) return {64, 3, 3, 2, false, pass == Pass::grad_q};
@@ -73,11 +73,14 @@ struct Config {
   static constexpr int kStreamedRows = kShape.streamed_rows;
   static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
 
+  // Stores by the copy engine hold a warp up less, but only the plain forward has room for them.
+  static constexpr bool kStagesOut = kPass == Pass::out && kExtras == Extras::none;
   static constexpr bool kTakesNotes = kExtras == Extras::relative;
 
-  using Notes = sm90::Notes<kOwnRows, kStreamedRows>;
+  using Notes = sm90::Notes<kOwnRows, kStreamedRows, kPass == Pass::grad_q>;
   using Own = Tile<kOwnRows, kSize>;
   using Streamed = Tile<kStreamedRows, kSize>;
+  using Staged = Tile<kWarpRows, smaller(kSize, 128)>;  // Some columns of a warp's `out`.
 };
 
 // One head of an own tile.
@@ -125,6 +128,7 @@ struct Shared {
   typename C::Own own[C::kShape.own_slots][C::kOwnOperands];
   typename C::Streamed firsts[C::kShape.first_slots];
   typename C::Streamed seconds[C::kShape.second_slots];
+  std::conditional_t<C::kStagesOut, typename C::Staged, std::byte> staged[kConsumerWarps];
   std::conditional_t<C::kTakesNotes, SharedRelative<C>, std::byte> relative;
   Item items[kItems];          // Each arrives with its own rows,
   StreamedTile tiles[kTiles];  // and each of these with its first operand.
@@ -141,8 +145,9 @@ struct Shared {
 };
 
 struct Params {
-  CUtensorMap own[2], streamed[2];
+  CUtensorMap own[2], streamed[2], out;
   Sweep sweep;
+  bool has_out_map;  // Only rows of whole 16-byte units can have one.
 };
 
 }  // namespace hyperfuse::hstu::sm90

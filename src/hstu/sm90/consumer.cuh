@@ -2,6 +2,7 @@
 #pragma once
 
 #include "hstu/sm90/block.cuh"
+#include "hstu/sm90/stage_out.cuh"
 #include "hstu/sweep/relative_gradients.cuh"
 #include "hstu/sweep/results.cuh"
 #include "hstu/sweep/scores.cuh"
@@ -18,9 +19,9 @@ class Consumer {
   static_assert(kShape.overlaps || !kShape.own_in_registers);
 
  public:
-  HF_DEVICE Consumer(const Sweep& sweep, Shared<C>& shared, int warp)
-      : sweep_(sweep), shared_(shared), warp_(warp) {
-    if constexpr (has_gradient(kPass)) early_factor_ = GradientFactors<T>(sweep.problem).early;
+  HF_DEVICE Consumer(const Params& params, Shared<C>& shared, int warp)
+      : params_(params), sweep_(params.sweep), shared_(shared), warp_(warp) {
+    if constexpr (has_gradient(kPass)) early_factor_ = GradientFactors<T>(sweep_.problem).early;
   }
 
   HF_DEVICE void run() {
@@ -30,6 +31,7 @@ class Consumer {
     } else {
       run_in_steps();
     }
+    if constexpr (C::kStagesOut) ptx::wait_store_sources();
   }
 
  private:
@@ -42,9 +44,9 @@ class Consumer {
   static_assert(!kAddsRelativeGradients || !kShape.overlaps);
   // The first slot is needed after the products, for the sums or for its notes.
   static constexpr bool kHoldsFirst = has_gradient(kPass) || C::kTakesNotes;
-  // A warpgroup with no rows of an item hurries on to the next, and the two alternate at that.
-  // With notes there are no registers left for it.
-  static constexpr bool kSkips = !kShape.overlaps && !kShape.takes_turns && !C::kTakesNotes;
+  // Warps with no rows of an item hurry on to the next, and the warpgroups alternate at having the
+  // later rows. With notes there are no registers left for that.
+  static constexpr bool kSkips = !kShape.takes_turns && !C::kTakesNotes;
 
   HF_DEVICE void run_in_steps() {
     for (; begin_item(); ++item_) {
@@ -54,7 +56,7 @@ class Consumer {
         continue;
       }
       // NOLINTNEXTLINE(misc-const-correctness): one pass adds to it.
-      RelativeGradients<C::kStreamedRows / 2> relative;
+      TimeGradients<C::kStreamedRows / 2> time_gradients;
       sums_ = {};
       HF_NO_UNROLL
       do {
@@ -67,12 +69,13 @@ class Consumer {
         round();
         start_sums(tile_, true);
         if constexpr (kAddsRelativeGradients) {
-          relative.add(sweep_.problem, pairs, terms, pairs_.slow_chunks, pairs_.upstream);
+          add_relative_gradients(sweep_.problem, pairs, terms, pairs_.slow_chunks, pairs_.upstream,
+                                 time_gradients);
         }
         finish_sums();
         release_summed(tile_++);
       } while (!streamed_.is_last);
-      if constexpr (kAddsRelativeGradients) relative.finish_item(sweep_.problem);
+      if constexpr (kAddsRelativeGradients) time_gradients.finish(sweep_.problem.tables);
       store_results(item_);
     }
   }
@@ -124,7 +127,10 @@ class Consumer {
 
   HF_DEVICE int warpgroup() const { return warp_ / 4; }
   // From the start of the own tile.
-  HF_DEVICE int warp_row() const { return (warp_ ^ (kSkips ? item_ % 2 * 4 : 0)) * kWarpRows; }
+  HF_DEVICE int warp_row(unsigned item) const {
+    return (warp_ ^ (kSkips ? item % 2 * 4 : 0)) * kWarpRows;
+  }
+  HF_DEVICE int warp_row() const { return warp_row(item_); }
   HF_DEVICE int warpgroup_row() const { return warp_row() / kWarpgroupRows * kWarpgroupRows; }
 
   HF_DEVICE Pairs where() const {
@@ -160,6 +166,10 @@ class Consumer {
   HF_DEVICE bool begin_item() {
     shared_.own_ring.await_loaded(item_);
     if (uniform(shared_.item(item_).head == Item::kNoHead)) return false;
+    if constexpr (kShape.overlaps) {
+      const OwnTile& own = shared_.item(item_).tile;
+      has_rows_ = uniform(own.first + warp_row() < own.sequence.length);
+    }
     if constexpr (kShape.own_in_registers) {
       HF_UNROLL
       for (int i = 0; i < C::kOwnOperands * kProductSteps; ++i) {
@@ -222,7 +232,8 @@ class Consumer {
     if constexpr (!kHoldsFirst) shared_.first_ring.release(tile_);
     if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
     if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
-    pairs_.activate(sweep_.problem, pairs, terms);
+    if (has_rows_) [[likely]]
+      pairs_.activate(sweep_.problem, pairs, terms);
     pin_pairs();
   }
 
@@ -278,15 +289,23 @@ class Consumer {
 
   HF_DEVICE void store_results(unsigned number) const {
     const Item item = shared_.item(number);
-    sums_.store(sweep_, item.tile, item.head, warp_row());
+    if constexpr (C::kStagesOut) {
+      if (params_.has_out_map && item.tile.slice == OwnTile::kAllSlices) [[likely]] {
+        return stage_out<T, C::kSize>(sums_.weighted, shared_.staged[warp_], params_, item,
+                                      warp_row(number));
+      }
+    }
+    sums_.store(sweep_, item.tile, item.head, warp_row(number));
   }
 
+  const Params& params_;
   const Sweep& sweep_;
   Shared<C>& shared_;
   int warp_;
   float early_factor_ = 1;
   unsigned item_ = 0;  // The numbers of those that `pairs_` is for.
   unsigned tile_ = 0;
+  bool has_rows_ = true;  // If not, nothing is stored of what it sums.
   StreamedTile streamed_{.first = 0, .edge = Edge::none, .is_last = true};
   std::uint32_t own_[C::kOwnOperands][kProductSteps][4];
   Scores<T, kPass, C::kStreamedRows> pairs_;

@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constan
   gpu::await_previous_kernel();
   if (warp < kConsumerWarps) {
     ptx::grow_registers<kConsumerRegisters>();
-    Consumer<C>(params.sweep, shared, warp).run();
+    Consumer<C>(params, shared, warp).run();
   } else {
     ptx::shrink_registers<kProducerRegisters>();
     Producer<C>(params, shared, warp - kConsumerWarps).run();
@@ -51,7 +51,16 @@ void launch_sweep(const Sweep& sweep, void* stream) {
     return gpu::JaggedRows{rows.data, side.rows,       problem.heads,
                            width,     rows.row_stride, rows.head_stride};
   };
-  Params params{.own = {}, .streamed = {}, .sweep = sweep};
+  Params params{.own = {},
+                .streamed = {},
+                .out = {},
+                .sweep = sweep,
+                .has_out_map = C::kStagesOut && problem.v_size % 8 == 0};
+  if (params.has_out_map) {
+    const HeadRows out{sweep.weighted.address, std::int64_t{problem.heads} * problem.v_size,
+                       problem.v_size};
+    params.out = C::Staged::map_of(rows_of({{{}, out}, sweep.own.rows}, 1));
+  }
   for (int i = 0; i < 2; ++i) {
     if (i < C::kOwnOperands) params.own[i] = C::Own::map_of(rows_of(sweep.own, i));
     params.streamed[i] = C::Streamed::map_of(rows_of(sweep.streamed, i));

@@ -18,7 +18,7 @@ struct alignas(kAlignment) Stretch {
   std::int16_t buckets[2];
 };
 
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, bool kSumsDiagonals>
 struct Notes {
   static constexpr int kChunks = kColumns / kChunkColumns;
 
@@ -29,6 +29,10 @@ struct Notes {
   // For each warp, a bit for each chunk that is slow, and above those, for each that has a split.
   std::uint8_t kinds[kRows / kWarpRows];
   bool in_order[kChunks];  // With the column before.
+  // The way back: each consumer warp's DiagonalSums, which the annotator adds up before it reuses
+  // the notes. Atomics from every warp would cost four times as many.
+  float diagonals[kRows / kWarpRows][kSumsDiagonals ? 32 * diagonal_groups(kColumns) : 1];
+  int corner_distance;
 };
 
 struct TimeTables {
@@ -37,14 +41,14 @@ struct TimeTables {
 };
 
 // In place of SlowTerms.
-template <int kRows, int kColumns>
+template <int kRows, int kColumns, bool kSumsDiagonals>
 class NotedTerms {
   static constexpr int kChunks = kColumns / kChunkColumns;
 
  public:
-  static constexpr bool kHasStretches = true;
+  static constexpr bool kHasNotes = true;
 
-  HF_DEVICE NotedTerms(const Attention& problem, const Notes<kRows, kColumns>& notes,
+  HF_DEVICE NotedTerms(const Attention& problem, Notes<kRows, kColumns, kSumsDiagonals>& notes,
                        const TimeTables& tables, int warp_row)
       : problem_(problem),
         notes_(notes),
@@ -83,6 +87,13 @@ class NotedTerms {
     }
   }
 
+  template <int kGroups>
+  HF_DEVICE void note_diagonals(int place, const float (&groups)[kGroups]) const {
+    HF_UNROLL
+    for (int i = 0; i < kGroups; ++i)
+      notes_.diagonals[row_ / kWarpRows][32 * i + place] = groups[i];
+  }
+
   static HF_DEVICE void add_slow_positions(float (& /*arguments*/)[kColumns / 2]) {}
 
   // Most chunks have no split, and take one more addition an element than attention with no bias.
@@ -104,7 +115,7 @@ class NotedTerms {
   HF_DEVICE bool has_split(int chunk) const { return (kinds_ >> (kChunks + chunk) & 1U) != 0; }
 
   const Attention& problem_;
-  const Notes<kRows, kColumns>& notes_;
+  Notes<kRows, kColumns, kSumsDiagonals>& notes_;
   const TimeTables& tables_;
   int row_;
   unsigned kinds_;

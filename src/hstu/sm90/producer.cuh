@@ -9,6 +9,7 @@ namespace hyperfuse::hstu::sm90 {
 template <class C>
 class Producer {
   static constexpr bool kOwnsKeys = owns_keys(C::kPass);
+  static constexpr unsigned kSlots = C::kShape.first_slots;
   // A single buffer that the products read is free late, and the streams must not wait for that.
   static constexpr bool kOwnComesLate = !C::kShape.own_in_registers && C::kShape.own_slots == 1;
 
@@ -22,20 +23,27 @@ class Producer {
       const auto begin_item = [&](const OwnTile& own) { annotator.begin_item(own); };
       for_tiles(begin_item, [&](StreamedTile tile, int& next_item) {
         annotator.fetch(tile.first);
-        if (tile.is_last) alone(3, [&] { shared_.relative.next_items[items_ % 2] = take_item(); });
+        if (tile.is_last)
+          alone(3, [&] { shared_.relative.next_items[items_ % 2] = take_items(1); });
         shared_.first_ring.await_free(tiles_);
         annotator.share(shared_.notes(tiles_));
+        if (tiles_ >= kSlots) annotator.add_position_gradients(shared_.notes(tiles_));
         ptx::named_wait(kAnnotatorBarrier, kWarpgroupThreads);
         if (tile.is_last) next_item = shared_.relative.next_items[items_ % 2];
         alone(0, [&] { load_first(tile); });
-        annotator.write_stretches(shared_.notes(tiles_));
+        annotator.write_stretches(shared_.notes(tiles_), tile.first);
         shared_.first_ring.loaded(tiles_).arrive_for_warp();
         alone(1, [&] { load_second(tile); });
       });
+      for (unsigned tile = max(tiles_, kSlots); C::kPass == Pass::grad_q && tile < tiles_ + kSlots;
+           ++tile) {
+        shared_.first_ring.await_free(tile);
+        annotator.add_position_gradients(shared_.notes(tile));
+      }
     } else if (warp_ == 0 && ptx::elect_one()) {
       for_tiles([](const OwnTile& /*own*/) {},
                 [&](StreamedTile tile, int& next_item) {
-                  if (tile.is_last) next_item = take_item();
+                  if (tile.is_last) next_item = item_after(next_item);
                   shared_.first_ring.await_free(tiles_);
                   load_first(tile);
                   load_second(tile);
@@ -58,8 +66,7 @@ class Producer {
   HF_DEVICE void for_tiles(auto on_item, auto on_tile) {
     const Schedule& schedule = params_.sweep.schedule;
     const int heads = params_.sweep.problem.heads;
-    const int count = schedule.state->tiles * heads;
-    for (int number = static_cast<int>(blockIdx.x); number < count; ++items_) {
+    for (int number = if_listed(static_cast<int>(blockIdx.x)); number != kNowhere; ++items_) {
       const OwnTile own = schedule.tiles[number / heads];
       on_item(own);
       Walk<kOwnsKeys, kOwnRows, C::kStreamedRows> walk(params_.sweep.problem.masks, own);
@@ -82,8 +89,28 @@ class Producer {
   }
 
   // As late as its latency allows, so that the next item goes to the block that is free first.
-  HF_DEVICE int take_item() const {
-    return static_cast<int>(gridDim.x) + atomicAdd(&params_.sweep.schedule.state->items_taken, 1);
+  HF_DEVICE int take_items(int count) const {
+    const int taken = atomicAdd(&params_.sweep.schedule.state->items_taken, count);
+    return if_listed(static_cast<int>(gridDim.x) + taken);
+  }
+
+  // A short item is over sooner than that latency, so while there are plenty they are taken in
+  // runs.
+  HF_DEVICE int item_after(int item) {
+    constexpr int kRun = 4;
+    if (left_in_run_ > 0) {
+      --left_in_run_;
+      return if_listed(item + 1);
+    }
+    const bool takes_run = shared_.item(items_).tile.sequence.length <= 2 * kOwnRows &&
+                           if_listed(item + 2 * kRun * static_cast<int>(gridDim.x)) != kNowhere;
+    left_in_run_ = takes_run ? kRun - 1 : 0;
+    return take_items(1 + left_in_run_);
+  }
+
+  HF_DEVICE int if_listed(int item) const {
+    const Sweep& sweep = params_.sweep;
+    return item < sweep.schedule.state->tiles * sweep.problem.heads ? item : kNowhere;
   }
 
   // The item comes from shared memory, since annotators have no registers to keep it in.
@@ -121,6 +148,7 @@ class Producer {
   int warp_;            // In the warpgroup.
   unsigned items_ = 0;  // Loaded so far.
   unsigned tiles_ = 0;
+  int left_in_run_ = 0;
 };
 
 }  // namespace hyperfuse::hstu::sm90

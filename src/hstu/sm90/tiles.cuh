@@ -34,7 +34,17 @@ struct alignas(1024) Tile {
     }
   }
 
-  // This lane's address for load_matrices on the 16 x 16 block there.
+  HF_DEVICE void store(const CUtensorMap& map, int row, int rows_left, int head, int column) const {
+    HF_UNROLL
+    for (int panel = 0; panel < kPanels; ++panel) {
+      ptx::store_tile(map,
+                      gpu::jagged_tile(kRows, row, rows_left, head, column + panel * kPanelColumns),
+                      panels[panel]);
+    }
+    ptx::commit_stores();
+  }
+
+  // This lane's address for load_matrices or store_matrices on the 16 x 16 block there.
   HF_DEVICE std::uint32_t block_address(int first_row, int first_column) const {
     const int lane = gpu::lane_index();
     const int row = first_row + lane % 16;

@@ -78,6 +78,15 @@ class Seen {
     return seen;
   }
 
+  // The slow way reads only what is seen, so it needs the exact answer.
+  template <bool kOwnsKeys>
+  static HF_DEVICE Seen of(const MaskSettings& masks, const Pairs& pairs) {
+    if (pairs.is_slow || pairs.edge == Edge::any) [[unlikely]] {
+      return at<kOwnsKeys>(masks, pairs.sequence, pairs.corner);
+    }
+    return pairs.edge == Edge::diagonal ? at_diagonal<kOwnsKeys>(pairs.corner) : all();
+  }
+
   HF_DEVICE bool operator[](int i) const { return (bits_[half_of(i)] >> place_of(i) & 1U) != 0; }
 
   // A bit for each 32 columns in which any of the warp's elements is seen.

@@ -12,6 +12,11 @@ inline constexpr int kChunkColumns = 32;
 inline constexpr int kChunkElements = kChunkColumns / 2;  // A lane's.
 inline constexpr unsigned kAllChunks = ~0U;
 
+// A warp's diagonals, in groups of 32 that start kWarpRows before its first element.
+HF_HOST_DEVICE constexpr int diagonal_groups(int columns) {
+  return ceil_div(kWarpRows + columns, 32);
+}
+
 // One sequence's timestamps, by position.
 template <bool kOwnsKeys>
 class Clock {
@@ -90,7 +95,7 @@ HF_DEVICE float position_term(const WeightPair* at_corner, int i) {
 template <bool kOwnsKeys>
 class SlowTerms {
  public:
-  static constexpr bool kHasStretches = false;
+  static constexpr bool kHasNotes = false;
 
   HF_DEVICE SlowTerms(const Attention& problem, const Pairs& pairs)
       : problem_(problem), pairs_(pairs) {}

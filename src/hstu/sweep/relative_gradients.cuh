@@ -24,7 +24,7 @@ HF_DEVICE float total_of_own_place(const float* values, const int (&partners)[2]
 template <int kCount>
 struct DiagonalSums {
   static constexpr int kBlocks = kCount / 4;
-  static constexpr int kGroups = ceil_div(kBlocks + 3, 4);
+  static constexpr int kGroups = diagonal_groups(2 * kCount);
 
   int first;  // The first group's least distance.
   float groups[kGroups];
@@ -33,9 +33,8 @@ struct DiagonalSums {
   static HF_DEVICE int offset() { return first_lane_column() - first_lane_row(); }
   static HF_DEVICE int place_in_group() { return (offset() & 7) + 8 * (gpu::lane_index() % 4); }
 
-  // The reduction tells the compiler that `first` is the same across the warp.
   HF_DEVICE DiagonalSums(LaneCorner corner, const float (&values)[kCount])
-      : first(__reduce_min_sync(gpu::kAllLanes, corner.streamed - corner.own) + 7 - 16) {
+      : first(corner.streamed - corner.own - offset() - kWarpRows) {
     const int lane = gpu::lane_index();
     // Both rows' elements at offset + 8 block + odd. Adding -0 costs nothing.
     const auto both_rows = [&](int block, int odd) {
@@ -65,57 +64,28 @@ struct DiagonalSums {
   }
 };
 
-// A tile's last group of diagonals is mostly the next tile's first, so it waits for that.
-template <int kCount>
-class PositionGradients {
-  using Sums = DiagonalSums<kCount>;
-
- public:
-  HF_DEVICE void add(const Attention& problem, LaneCorner corner,
-                     const float (&gradients)[kCount]) {
-    Sums sums(corner, gradients);
-    if (sums.first != waiting_at_) [[unlikely]]
-      finish(problem);
-    sums.groups[0] += waiting_;
-    add_groups<Sums::kGroups - 1>(problem, sums.first, sums.groups);
-    waiting_ = sums.groups[Sums::kGroups - 1];
-    waiting_at_ = sums.first + 32 * (Sums::kGroups - 1);
+// Adds a warp's groups of 32 diagonals, the first from distance `first` on, to their weights.
+// `place` is the lane's in each group, and they are `stride` apart.
+template <int kGroups>
+HF_DEVICE void add_diagonals(const Attention& problem, int first, int place, int stride,
+                             const float (&groups)[kGroups]) {
+  const gpu::ExactSums& weights = problem.tables.position_sums;
+  const int reach = problem.relative.reach();
+  float outer[2] = {};  // All the distances past the reach share two weights.
+  HF_UNROLL
+  for (int i = 0; i < kGroups; ++i) {
+    const int distance = first + place + stride * i;
+    if (distance < -reach) outer[0] += groups[i];
+    if (distance > reach) outer[1] += groups[i];
+    if (abs(distance) <= reach && groups[i] != 0) weights.add(reach + distance, groups[i]);
   }
-
-  HF_DEVICE void finish(const Attention& problem) {
-    if (waiting_at_ != kNowhere) add_groups<1>(problem, waiting_at_, &waiting_);
-    waiting_ = 0;
-  }
-
- private:
-  template <int kGroups>
-  static HF_DEVICE void add_groups(const Attention& problem, int first, const float* groups) {
-    const gpu::ExactSums& weights = problem.tables.position_sums;
-    const int reach = problem.relative.reach();
-    const int distance = first + Sums::place_in_group();
-    if (first >= -reach && first + 32 * kGroups <= reach) [[likely]] {
-      HF_UNROLL
-      for (int i = 0; i < kGroups; ++i) weights.add(reach + distance + 32 * i, groups[i]);
-      return;
-    }
-    // All the distances past the reach share two weights.
-    float outer[2] = {};
-    HF_UNROLL
-    for (int i = 0; i < kGroups; ++i) {
-      const int at = distance + 32 * i;
-      if (at < -reach) outer[0] += groups[i];
-      if (at > reach) outer[1] += groups[i];
-      if (abs(at) <= reach) weights.add(reach + at, groups[i]);
-    }
-    const float before = gpu::lanes_sum(outer[0]);
-    const float after = gpu::lanes_sum(outer[1]);
-    const int lane = gpu::lane_index();
-    if (lane < 2) weights.add(2 * reach * lane, lane == 0 ? before : after);
-  }
-
-  int waiting_at_ = kNowhere;
-  float waiting_ = 0;
-};
+  __syncwarp();
+  if (first >= -reach && first + stride * (kGroups - 1) + 32 <= reach) return;
+  const float before = gpu::lanes_sum(outer[0]);
+  const float after = gpu::lanes_sum(outer[1]);
+  const int lane = gpu::lane_index();
+  if (lane < 2) weights.add(2 * reach * lane, lane == 0 ? before : after);
+}
 
 // A lane's terms mostly fall in the bucket of the one before, so it keeps that bucket's sum.
 template <int kCount>
@@ -124,7 +94,7 @@ class TimeGradients {
   template <class Terms>
   HF_DEVICE void add(const RelativeTables& tables, const Terms& terms, unsigned slow_chunks,
                      const float (&gradients)[kCount]) {
-    if constexpr (Terms::kHasStretches) add_stretches(tables, terms, gradients);
+    if constexpr (Terms::kHasNotes) add_stretches(tables, terms, gradients);
     if (slow_chunks == 0) return;
     const LaneTimes times = terms.times();
     times.for_chunks<kCount>(
@@ -141,7 +111,11 @@ class TimeGradients {
         });
   }
 
-  HF_DEVICE void finish(const RelativeTables& tables) { add_to_bucket(tables, -1, 0); }
+  // At the end of an item, so that no sum depends on which block had which items.
+  HF_DEVICE void finish(const RelativeTables& tables) {
+    add_to_bucket(tables, -1, 0);
+    __syncwarp();
+  }
 
  private:
   template <class Terms>
@@ -186,26 +160,22 @@ class TimeGradients {
   float sum_ = 0;
 };
 
-// A warp's, for one item.
-template <int kCount>
-class RelativeGradients {
- public:
-  HF_DEVICE void add(const Attention& problem, const Pairs& pairs, const auto& terms,
-                     unsigned slow_chunks, const float (&gradients)[kCount]) {
-    if (problem.tables.position_sums) position_.add(problem, pairs.corner, gradients);
-    if (problem.tables.time_sums) time_.add(problem.tables, terms, slow_chunks, gradients);
-    __syncwarp();
+// For each of an item's tiles. Terms with notes leave the diagonals there, for the annotator.
+template <int kCount, class Terms>
+HF_DEVICE void add_relative_gradients(const Attention& problem, const Pairs& pairs,
+                                      const Terms& terms, unsigned slow_chunks,
+                                      const float (&gradients)[kCount],
+                                      TimeGradients<kCount>& time) {
+  if (problem.tables.position_sums) {
+    const DiagonalSums<kCount> sums(pairs.corner, gradients);
+    if constexpr (Terms::kHasNotes) {
+      terms.note_diagonals(sums.place_in_group(), sums.groups);
+    } else {
+      add_diagonals(problem, sums.first, sums.place_in_group(), 32, sums.groups);
+    }
   }
-
-  HF_DEVICE void finish_item(const Attention& problem) {
-    position_.finish(problem);
-    time_.finish(problem.tables);
-    __syncwarp();
-  }
-
- private:
-  PositionGradients<kCount> position_;
-  TimeGradients<kCount> time_;
-};
+  if (problem.tables.time_sums) time.add(problem.tables, terms, slow_chunks, gradients);
+  __syncwarp();
+}
 
 }  // namespace hyperfuse::hstu

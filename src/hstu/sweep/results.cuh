@@ -73,6 +73,15 @@ HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2]
   }
 }
 
+// Of a lane's two rows of `out`.
+struct RowScales {
+  float values[2];
+
+  HF_DEVICE RowScales(const Scale& scale, int row, int rows_left)
+      : values{scale.at<float>(rows_left > 0 ? row : 0),
+               scale.at<float>(rows_left > 8 ? row + 8 : 0)} {}
+};
+
 // kSize is the padded head size.
 template <class T, Pass kPass, int kSize>
 struct Sums {
@@ -95,16 +104,15 @@ struct Sums {
     };
 
     if constexpr (kPass == Pass::out) {
-      const float scales[2] = {problem.scale.at<float>(rows_left > 0 ? row : 0),
-                               problem.scale.at<float>(rows_left > 8 ? row + 8 : 0)};
+      const RowScales scales(problem.scale, row, rows_left);
       if (tile.slice != OwnTile::kAllSlices) [[unlikely]] {
         const SliceSums& slices = sweep.slice_sums;
         float* part = slices.at(sequence, tile.slice, head, problem.heads) +
                       (position - tile.first) * slices.width;
-        return store_runs(weighted, scales,
+        return store_runs(weighted, scales.values,
                           LaneRows<float>{part, slices.width, rows_left, slices.width});
       }
-      store(weighted, scales, sweep.weighted, problem.v_size);
+      store(weighted, scales.values, sweep.weighted, problem.v_size);
     } else {
       const GradientFactors<T> factors(problem);
       if constexpr (has_weighted(kPass)) {

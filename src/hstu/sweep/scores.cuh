@@ -23,19 +23,18 @@ struct Scores {
     slow_chunks = terms.slow_chunks();
     Seen seen = Seen::all();
     if (pairs.is_slow || pairs.edge != Edge::none || slow_chunks != 0) [[unlikely]] {
-      if (pairs.is_slow || pairs.edge == Edge::any) [[unlikely]] {
-        seen = Seen::at<kOwnsKeys>(problem.masks, pairs.sequence, pairs.corner);
-      } else if (pairs.edge == Edge::diagonal) {
-        seen = Seen::at_diagonal<kOwnsKeys>(pairs.corner);
+      seen = Seen::of<kOwnsKeys>(problem.masks, pairs);
+      // With nothing to add and no slope to find, a product of 0 hides a pair as well.
+      const bool scales_now = Terms::kHasNotes || has_gradient(kPass) || pairs.is_slow;
+      if (scales_now) {
+        HF_UNROLL
+        for (int i = 0; i < kCount; ++i) scores[i] *= alpha;
+        alpha = 1;
       }
-      HF_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] *= alpha;
-      alpha = 1;
       if (pairs.is_slow && problem.bias) add_bias(problem, pairs, seen);
       terms.add_slow_positions(scores);
       if (slow_chunks != 0) add_time_terms(terms.times(), seen);
-      HF_UNROLL
-      for (int i = 0; i < kCount; ++i) scores[i] = seen[i] ? scores[i] : kHidden;
+      hide_unseen(seen, scales_now ? kHidden : 0);
     }
     terms.for_arguments(scores, alpha, [&](int i, float argument) {
       const Silu<T> silu(argument, has_gradient(kPass) ? upstream[i] : 0);
@@ -47,6 +46,11 @@ struct Scores {
 
  private:
   static constexpr bool kOwnsKeys = owns_keys(kPass);
+
+  HF_DEVICE void hide_unseen(Seen seen, float hidden) {
+    HF_UNROLL
+    for (int i = 0; i < kCount; ++i) scores[i] = seen[i] ? scores[i] : hidden;
+  }
 
   HF_DEVICE void add_bias(const Attention& problem, const Pairs& pairs, Seen seen) {
     for_entries<false, kOwnsKeys, kCount>(problem.bias, pairs, seen, [&](int i, float bias) {
