@@ -166,7 +166,8 @@ class Consumer {
   HF_DEVICE bool begin_item() {
     shared_.own_ring.await_loaded(item_);
     if (uniform(shared_.item(item_).head == Item::kNoHead)) return false;
-    if constexpr (kShape.overlaps) {
+    // fp16's longer activation leaves no register for it.
+    if constexpr (kShape.overlaps && Silu<T>::kByTanh) {
       const OwnTile& own = shared_.item(item_).tile;
       has_rows_ = uniform(own.first + warp_row() < own.sequence.length);
     }
