@@ -75,7 +75,7 @@ HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2]
 
 // Of a lane's two rows of `out`.
 struct RowScales {
-  float values[2];
+  float values[2];  // NOLINT(modernize-use-default-member-init): they come from the arguments.
 
   HF_DEVICE RowScales(const Scale& scale, int row, int rows_left)
       : values{scale.at<float>(rows_left > 0 ? row : 0),
