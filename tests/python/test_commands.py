@@ -106,20 +106,3 @@ def test_only_right_results_are_timed(monkeypatch):
 def test_hstu_cases_agree_with_their_truth(case):
     names = ["hyperfuse", "eager", "unbiased", "fill", "sum"]
     assert {each.status for each in measure_case(case, CPU, names)} == {"ok"}
-
-
-class Coarse(Mhc):
-    def contenders(self):
-        def coarse(*inputs):
-            return mhc.post(*inputs) * 1.06
-
-        return {
-            "allowed": lambda: Contender(coarse, tolerance=2**-3),
-            "usual": lambda: Contender(coarse),
-        }
-
-
-def test_a_peer_that_is_known_to_be_coarse_is_timed_and_shows_its_error():
-    allowed, usual = measure_case(Coarse("post", 3, 64), CPU, ["allowed", "usual"])
-    assert (allowed.status, round(allowed.error, 1)) == ("ok", 0.1)
-    assert usual.status.startswith("wrong")

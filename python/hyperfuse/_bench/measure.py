@@ -17,6 +17,8 @@ from hyperfuse._bench.peers import GPU_ONLY, ISOLATED, Results
 from hyperfuse._bench.timing import Timer, median_times
 from hyperfuse._samples import Sampler, as_tuple
 
+# Several bf16 roundings of the largest result. This tells wrong from right; the tests are stricter.
+TOLERANCE = 2**-5
 # The GPU's inputs rotate until they fill its L2 several times, as a model's layers do.
 _ROTATED_BYTES = 200 * 2**20
 _MOST_INPUT_SETS = 128
@@ -91,7 +93,7 @@ def _check(
     contender = case.contenders()[measurement.contender]()
     calls = [partial(contender.run, *contender.prepare(*inputs)) for inputs in input_sets]
     error = largest_error(calls[0](), case.truth(input_sets[0], contender))
-    if error > contender.tolerance:
+    if error > TOLERANCE:
         measurement.status = f"wrong (error {error:.1e})"
         return None
     measurement.error = error

@@ -26,8 +26,6 @@ class Contender:
     prepare: Callable[..., tuple[Tensor, ...]] = lambda *inputs: inputs
     # Its formula, if that is not the case's.
     exact: Callable[..., Results] | None = None
-    # Several bf16 roundings of the largest result: it tells wrong from right. Tests are stricter.
-    tolerance: float = 2**-5
 
 
 def backward_alone(forward: Callable[..., Results]) -> Contender:
@@ -156,5 +154,4 @@ def meta_attention(max_seq_len: int, alpha: float, *, backward: bool) -> Contend
         switches.update(best)
         return inputs
 
-    # It rounds q's gradient to bf16 after every tile of keys, which adds up in a long sequence.
-    return Contender(run, prepare, tolerance=2**-3) if backward else Contender(run, prepare)
+    return Contender(run, prepare)
