@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.library import register_autograd, register_fake
+from torch.library import register_fake
 
-from hyperfuse._library import MaybeTensors, call, ops, refuse_backward, save_inputs
+from hyperfuse._library import MaybeTensors, call, ops, refuse_backward, register_with_backward
 
 
 class AttentionArguments(NamedTuple):
@@ -69,18 +69,9 @@ def _time_bias_backward(ctx: Any, grad_out: Tensor) -> MaybeTensors:
     return call(operator, grad_out, *ctx.saved_tensors, *ctx.settings), None, None, None
 
 
-def _register(name: str, shape: Any, gradient_shapes: Any, backward: Any) -> None:
-    operator = f"hyperfuse::hstu_{name}"
-    register_fake(operator, shape)
-    register_fake(f"{operator}_backward", gradient_shapes)
-    register_autograd(
-        operator, backward, setup_context=lambda ctx, inputs, output: save_inputs(ctx, inputs)
-    )
-    refuse_backward(f"{operator}_backward", f"the gradient of hstu.{name}")
-
-
-_register("attention", _attention_shape, _gradient_shapes, _attention_backward)
-_register(
+register_with_backward("hstu", "attention", _attention_shape, _gradient_shapes, _attention_backward)
+register_with_backward(
+    "hstu",
     "time_bias",
     _time_bias_shape,
     lambda _grad_out, weights, *_: weights.new_empty(weights.shape),

@@ -1,6 +1,7 @@
 """Loads the compiled operators."""
 
 import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -60,3 +61,20 @@ def refuse_backward(operator: str, public_name: str) -> None:
         raise NotImplementedError(f"{public_name} has no backward")
 
     torch.library.register_autograd(operator, backward)
+
+
+def register_with_backward(
+    family: str,
+    name: str,
+    shapes: Callable[..., object],
+    gradient_shapes: Callable[..., object],
+    backward: Callable[..., MaybeTensors],
+    setup_context: Callable[..., None] | None = None,
+) -> None:
+    """For an operator and its `_backward`. By default the inputs are saved."""
+    operator = f"hyperfuse::{family}_{name}"
+    torch.library.register_fake(operator, shapes)
+    torch.library.register_fake(f"{operator}_backward", gradient_shapes)
+    setup_context = setup_context or (lambda ctx, inputs, output: save_inputs(ctx, inputs))
+    torch.library.register_autograd(operator, backward, setup_context=setup_context)
+    refuse_backward(f"{operator}_backward", f"the gradient of {family}.{name}")

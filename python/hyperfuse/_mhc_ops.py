@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import register_autograd, register_fake
+from torch.library import register_fake
 
-from hyperfuse._library import MaybeTensors, ops, refuse_backward, save_inputs
+from hyperfuse._library import MaybeTensors, ops, register_with_backward, save_inputs
 
 
 def _coefficients(like: Tensor, *shape: int) -> Tensor:
@@ -99,7 +99,7 @@ def _register(
     name: str,
     shapes: Callable[..., object],
     gradient_shapes: Callable[..., object],
-    setup_context: Callable[..., None] = lambda ctx, inputs, output: save_inputs(ctx, inputs),
+    setup_context: Callable[..., None] | None = None,
     backward: Callable[..., MaybeTensors] | None = None,
 ) -> None:
     """By default a backward takes the first result's gradient, then all that was saved."""
@@ -110,11 +110,8 @@ def _register(
         operator = getattr(ops, f"mhc_{name}_backward").default
         return _for_all_inputs(ctx, operator(grad, *ctx.saved_tensors, *ctx.settings))
 
-    operator = f"hyperfuse::mhc_{name}"
-    register_fake(operator, shapes)
-    register_fake(f"{operator}_backward", gradient_shapes)
-    register_autograd(operator, backward or from_first_result, setup_context=setup_context)
-    refuse_backward(f"{operator}_backward", f"the gradient of mhc.{name}")
+    backward = backward or from_first_result
+    register_with_backward("mhc", name, shapes, gradient_shapes, backward, setup_context)
 
 
 def _first_like_x(_grad: Tensor, *tensors: Tensor) -> MaybeTensors:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from hyperfuse import _plain, hstu
 from hyperfuse._bench import peers
-from hyperfuse._bench.case import Case
+from hyperfuse._bench.case import Case, with_gradients
 from hyperfuse._bench.peers import Contender, Results
 from hyperfuse._samples import Sampler
 
@@ -125,10 +125,9 @@ class Attention(Case):
     def _either_way(self, forward: Callable[..., Results]) -> Contender:
         if self.way == "forward":
             return Contender(forward)
-        backward = peers.backward_alone(forward)
         if self.way == "backward":
-            return backward
-        return Contender(lambda *inputs: backward.run(*backward.prepare(*inputs)))
+            return peers.backward_alone(forward)
+        return Contender(with_gradients(forward, -1))
 
     def _padded(self, *inputs: Tensor) -> Results:
         q, k, v, offsets = inputs

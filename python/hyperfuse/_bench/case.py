@@ -48,10 +48,11 @@ class Case(ABC):
 
 
 def with_gradients(function: Callable[..., Results], count: int) -> Callable[..., Results]:
-    """From `count` inputs and then the results' gradients, to the inputs' gradients."""
+    """From `count` inputs and then the results' gradients, to the floating inputs' gradients."""
 
     def run(*tensors: Tensor) -> Results:
-        inputs = [tensor.detach().requires_grad_() for tensor in tensors[:count]]
-        return torch.autograd.grad(function(*inputs), inputs, tensors[count:])
+        inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors[:count]]
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        return torch.autograd.grad(function(*inputs), leaves, tensors[count:])
 
     return run
