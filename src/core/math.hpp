@@ -34,9 +34,4 @@ HF_FORMULA Real sigmoid(Real x) {
   return reciprocal(1 + exp(-x));
 }
 
-template <class Real>
-HF_FORMULA Real silu(Real x) {
-  return x * sigmoid(x);
-}
-
 }  // namespace hyperfuse::math

@@ -62,20 +62,6 @@ HF_DEVICE void init_all(Barrier (&barriers)[kCount], int arrivals) {
   for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
 }
 
-// A position in a ring of `kSlots` buffers, each with its own barriers.
-template <int kSlots>
-struct RingCursor {
-  int slot = 0;
-  int lap = 0;
-
-  HF_DEVICE void advance() {
-    if (++slot == kSlots) {
-      slot = 0;
-      ++lap;
-    }
-  }
-};
-
 // Publishes initialised barriers to the copy engine and to the cluster.
 HF_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
