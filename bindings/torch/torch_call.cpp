@@ -1,11 +1,17 @@
 #include "torch_call.hpp"
 
+#include <sys/mman.h>
+#include <torch/csrc/stable/ops.h>
+
 #include <algorithm>
 #include <array>
+#include <memory>
 #include <string>
 #include <utility>
 
 #include "core/check.hpp"
+#include "core/layout.hpp"
+#include "core/number.hpp"
 #include "core/portable.hpp"
 
 // Weak, because a CPU build of torch lacks it.
@@ -36,6 +42,26 @@ DType dtype_of(std::string_view argument, const Tensor& tensor) {
   return static_cast<DType>(found - dtype_codes().begin());
 }
 
+class TorchThreads final : public ThreadPool {
+ public:
+  int size() const override { return static_cast<int>(torch::stable::get_num_threads()); }
+
+  void run(int count, const std::function<void(int)>& work) override {
+    torch::stable::parallel_for(0, count, 1, [&](std::int64_t begin, std::int64_t end) {
+      for (std::int64_t i = begin; i < end; ++i) work(static_cast<int>(i));
+    });
+  }
+};
+
+// A large tensor is fresh from the system, and faulting it in 4 KB at a time takes longer than most
+// operators do. NumPy gives the same advice from the same size on. It may be ignored.
+void advise_huge_pages(void* data, std::size_t bytes) {
+  constexpr std::size_t kHugePage = std::size_t{2} << 20U;
+  if (bytes >= 2 * kHugePage && std::align(kHugePage, kHugePage, data, bytes) != nullptr) {
+    madvise(data, bytes / kHugePage * kHugePage, MADV_HUGEPAGE);
+  }
+}
+
 }  // namespace
 
 Input input(std::string_view argument, const Tensor& tensor) {
@@ -61,6 +87,11 @@ void* TorchCall::take_bytes(std::size_t bytes) {
                   {static_cast<std::int64_t>(ceil_div(bytes, sizeof(float)))});
 }
 
+ThreadPool& TorchCall::threads() const {
+  static TorchThreads threads;
+  return threads;
+}
+
 MaybeTensor TorchCall::result(const Output* member) const {
   for (const auto& [owner, tensor] : allocated_) {
     if (member != nullptr && owner == member) return tensor;
@@ -79,7 +110,9 @@ void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes)
       dtype_codes().at(static_cast<std::size_t>(dtype)),
       on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index,
       &handle));
-  return allocated_.emplace_back(member, Tensor(handle)).second.mutable_data_ptr();
+  void* data = allocated_.emplace_back(member, Tensor(handle)).second.mutable_data_ptr();
+  if (!on_gpu()) advise_huge_pages(data, element_count(sizes) * size_of(dtype));
+  return data;
 }
 
 void* TorchCall::current_stream() const {

@@ -53,6 +53,7 @@ class TorchCall final : public Call {
 
  protected:
   void* take_bytes(std::size_t bytes) override;
+  ThreadPool& threads() const override;
 
  private:
   void* allocate(const Output* member, DType dtype, const Shape& sizes);

@@ -2,6 +2,8 @@
 
 #include <cstddef>
 
+#include "hyperfuse/threads.hpp"
+
 namespace hyperfuse {
 
 // Where an operator runs and the scratch memory that it may use.
@@ -17,6 +19,8 @@ struct Context {
   // every run, and none trades fp32's accuracy for tf32's speed.
   bool deterministic = false;
   bool allow_tf32 = false;
+
+  ThreadPool* threads = nullptr;  // For the CPU; by default, `default_thread_pool()`.
 };
 
 }  // namespace hyperfuse

@@ -8,11 +8,16 @@
 #include "core/check.hpp"
 #include "core/portable.hpp"
 #include "gpu/runtime.hpp"
+#include "simd/machine.hpp"
 
 namespace hyperfuse {
 namespace {
 
-constexpr std::array kBackends{Backend::reference, Backend::cuda, Backend::sm90};
+constexpr std::array kBackends{Backend::reference, Backend::cuda, Backend::sm90, Backend::avx2,
+                               Backend::avx512};
+
+// Among the back ends for one kind of device, the later is the better.
+bool is_for_gpu(Backend backend) { return backend == Backend::cuda || backend == Backend::sm90; }
 
 // Empty if no built back end runs on that GPU.
 std::optional<Backend> best_for_gpu(int index) {
@@ -26,7 +31,7 @@ std::optional<Backend> best_for_gpu(int index) {
 }
 
 bool is_available(Backend backend) {
-  if (backend == Backend::reference) return true;
+  if (!is_for_gpu(backend)) return backend <= simd::best_backend();
   if constexpr (kCudaBuilt) {
     for (int index = 0; index < std::ssize(gpu::devices()); ++index) {
       if (best_for_gpu(index) >= backend) return true;
@@ -51,18 +56,21 @@ std::optional<Backend> requested_cap() {
 }  // namespace
 
 std::string_view name(Backend backend) {
-  constexpr std::array kNames{"reference", "cuda", "sm90"};
+  constexpr std::array kNames{"reference", "cuda", "sm90", "avx2", "avx512"};
   return kNames.at(static_cast<std::size_t>(backend));
 }
 
 std::vector<Backend> built_backends() {
-  if (kCudaBuilt) return {kBackends.begin(), kBackends.end()};
-  return {Backend::reference};
+  std::vector<Backend> built(kBackends.begin(), kBackends.end());
+  std::erase_if(built, [](Backend backend) {
+    return backend != Backend::reference && !(is_for_gpu(backend) ? kCudaBuilt : simd::kBuilt);
+  });
+  return built;
 }
 
 Backend active_backend(Device device) {
   const std::optional<Backend> cap = requested_cap();
-  if (device.kind == DeviceKind::cpu) return Backend::reference;
+  if (device.kind == DeviceKind::cpu) return cap && !is_for_gpu(*cap) ? *cap : simd::best_backend();
   const std::optional<Backend> best = best_for_gpu(device.index);
   if (!best) {
     reject("device",

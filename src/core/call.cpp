@@ -23,14 +23,16 @@ In Call::dense(const Input& input, DType dtype) {
   const bool aligned = !on_gpu() || is_aligned(input.data);
   if (count == 0 || (input.dtype == dtype && aligned && is_contiguous(input))) return {input.data};
   const Out target = scratch(count, dtype);
-  enqueue([input, target, dtype]([[maybe_unused]] void* stream) {
-    if (input.device.kind == DeviceKind::cpu) {
-      gather_on_cpu(input, target.address, dtype);
-    } else if constexpr (kCudaBuilt) {
-      gather_on_gpu(input, target.address, dtype, stream);
-    }
-  });
+  if (!on_gpu()) {
+    enqueue_threaded([=](ThreadPool& pool) { gather_on_cpu(input, target.address, dtype, pool); });
+  } else if constexpr (kCudaBuilt) {
+    enqueue([=](void* stream) { gather_on_gpu(input, target.address, dtype, stream); });
+  }
   return target.in();
+}
+
+void Call::enqueue_threaded(std::function<void(ThreadPool&)> work) {
+  enqueue([this, work = std::move(work)](void* /*stream*/) { work(threads()); });
 }
 
 void Call::enqueue_zeros(Out target, std::int64_t count, DType dtype) {

@@ -13,6 +13,7 @@
 #include "core/address.hpp"
 #include "hyperfuse/backend.hpp"
 #include "hyperfuse/tensor.hpp"
+#include "hyperfuse/threads.hpp"
 
 namespace hyperfuse {
 
@@ -32,6 +33,11 @@ class Call {
   Backend backend() const { return backend_; }
   bool on_gpu() const { return device_.kind == DeviceKind::cuda; }
 
+  // Whether avx2 or avx512 serves the call. float64 is the reference's.
+  bool is_vectorised(DType dtype) const {
+    return (backend_ == Backend::avx2 || backend_ == Backend::avx512) && dtype != DType::float64;
+  }
+
   // Uninitialised, and null if `count` is 0.
   Out scratch(std::int64_t count, DType dtype);
 
@@ -49,10 +55,12 @@ class Call {
                      std::string_view axes, const Shape& sizes) = 0;
 
   void enqueue(Work work) { queue_.push_back(std::move(work)); }
+  void enqueue_threaded(std::function<void(ThreadPool&)> work);
   void enqueue_zeros(Out target, std::int64_t count, DType dtype);
 
  protected:
   virtual void* take_bytes(std::size_t bytes) = 0;
+  virtual ThreadPool& threads() const { return default_thread_pool(); }
   void run_queue(void* stream) const;
 
  private:

@@ -1,9 +1,33 @@
 #include "core/gather.hpp"
 
+#include <algorithm>
+
 #include "core/layout.hpp"
 #include "core/number.hpp"
+#include "core/parallel.hpp"
 
 namespace hyperfuse {
+
+namespace {
+
+// A run along the innermost axis at a time, to spare the divisions.
+template <class From, class To>
+void gather_share(const StridedIndex& index, Interval elements, const From* source, To* target) {
+  const std::int64_t run = std::max<std::int64_t>(index.sizes[0], 1);
+  const std::int64_t stride = index.strides[0];
+  for (std::int64_t i = elements.begin; i < elements.end;) {
+    const std::int64_t end = std::min((i / run + 1) * run, elements.end);
+    for (std::int64_t at = index.offset(i); i < end; ++i, at += stride) {
+      if constexpr (std::is_same_v<From, To>) {
+        target[i] = source[at];
+      } else {
+        target[i] = static_cast<To>(static_cast<double>(source[at]));
+      }
+    }
+  }
+}
+
+}  // namespace
 
 StridedIndex::StridedIndex(const Input& view) {
   for (std::size_t axis = view.sizes.size(); axis-- > 0;) {
@@ -19,15 +43,14 @@ StridedIndex::StridedIndex(const Input& view) {
   }
 }
 
-void gather_on_cpu(const Input& source, void* target, DType target_dtype) {
+void gather_on_cpu(const Input& source, void* target, DType target_dtype, ThreadPool& threads) {
   const StridedIndex index(source);
-  const std::int64_t count = element_count(source.sizes);
   with_host_type(source.dtype, [&]<class From>() {
     with_host_type(target_dtype, [&]<class To>() {
-      const auto* from = static_cast<const From*>(source.data);
-      for (std::int64_t i = 0; i < count; ++i) {
-        static_cast<To*>(target)[i] = static_cast<To>(static_cast<double>(from[index.offset(i)]));
-      }
+      for_each_share(threads, element_count(source.sizes), 1, [&](Interval elements) {
+        gather_share(index, elements, static_cast<const From*>(source.data),
+                     static_cast<To*>(target));
+      });
     });
   });
 }

@@ -5,6 +5,7 @@
 
 #include "core/portable.hpp"
 #include "hyperfuse/tensor.hpp"
+#include "hyperfuse/threads.hpp"
 
 namespace hyperfuse {
 
@@ -30,7 +31,7 @@ struct StridedIndex {
   }
 };
 
-void gather_on_cpu(const Input& source, void* target, DType target_dtype);
+void gather_on_cpu(const Input& source, void* target, DType target_dtype, ThreadPool& threads);
 void gather_on_gpu(const Input& source, void* target, DType target_dtype, void* stream);
 
 }  // namespace hyperfuse

@@ -33,6 +33,9 @@ class WorkspaceCall final : public CountingCall {
 
  protected:
   void* take_bytes(std::size_t bytes) override;
+  ThreadPool& threads() const override {
+    return context_.threads != nullptr ? *context_.threads : default_thread_pool();
+  }
 
  private:
   Context context_;

@@ -38,7 +38,7 @@ void plan(const AttentionArgs& args, Call& call) {
       return (suits_sm90(problem, call) ? sm90::forward : cuda::forward)(problem, call);
     }
   }
-  reference::forward(problem, call);
+  (call.is_vectorised(problem.dtype) ? cpu::forward : reference::forward)(problem, call);
 }
 
 void plan(const AttentionBackwardArgs& args, Call& call) {
@@ -81,7 +81,9 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
       return write_relative_gradients(problem, call);
     }
   }
-  reference::backward(problem, call);
+  if (!call.is_vectorised(problem.dtype)) return reference::backward(problem, call);
+  if (problem.grad_bias.values) cpu::bias_backward(problem, call);
+  cpu::backward(problem, call);
 }
 
 }  // namespace hyperfuse::hstu

@@ -12,6 +12,14 @@ void forward(const Attention& problem, Call& call);
 void backward(const Attention& problem, Call& call);
 }  // namespace reference
 
+// avx2 and avx512.
+namespace cpu {
+void forward(const Attention& problem, Call& call);
+// All the gradients but a dense bias's.
+void backward(const Attention& problem, Call& call);
+void bias_backward(const Attention& problem, Call& call);
+}  // namespace cpu
+
 namespace cuda {
 void forward(const Attention& problem, Call& call);
 // The gradients of q, k and v.

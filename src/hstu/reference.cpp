@@ -98,9 +98,7 @@ class Head {
 
   int bucket(int query, int key) const {
     const Relative& relative = problem_.relative;
-    const std::int64_t now = relative.query_timestamps
-                                 ? relative.query_timestamps[sequence_.query_shift + query]
-                                 : relative.timestamps[sequence_.key_shift + query];
+    const std::int64_t now = relative.time_of_query(sequence_, query);
     return buckets_.of(time_between(now, relative.timestamps[sequence_.key_shift + key]));
   }
 

@@ -31,6 +31,11 @@ struct Relative {
     return time.values ? Buckets(time.count - 1, bucket_divisor) : Buckets();
   }
 
+  std::int64_t time_of_query(const Sequence& sequence, int position) const {
+    return query_timestamps ? query_timestamps[sequence.query_shift + position]
+                            : timestamps[sequence.key_shift + position];
+  }
+
   // P - 1: the furthest distance that has its own weight, and the index of distance 0.
   HF_HOST_DEVICE int reach() const { return position.count / 2; }
 

@@ -14,6 +14,7 @@ inline constexpr int kNowhere = INT_MAX;
 struct Range {
   int begin = 0, end = 0;
 
+  HF_HOST_DEVICE int size() const { return end - begin; }
   HF_HOST_DEVICE bool holds(Range other) const { return begin <= other.begin && other.end <= end; }
 
   HF_HOST_DEVICE Range within(Range other) const {

@@ -16,6 +16,17 @@ void run(const Fan& fan, Call& call);
 void run(const Sinkhorn& problem, Call& call);
 }  // namespace reference
 
+// avx2 and avx512. With `previous`, the step's x is what that writes.
+namespace cpu {
+void run(const Step& step, Call& call, const Mix* previous = nullptr);
+void run(const StepBackward& backward, Call& call);
+void run_fused(const StepBackward& backward, const MixBackward& previous, Call& call);
+void run(const Mix& mix, Call& call);
+void run(const MixBackward& backward, Call& call);
+void run(const Fan& fan, Call& call);
+void run(const Sinkhorn& problem, Call& call);
+}  // namespace cpu
+
 namespace cuda {
 void run(const Step& step, Call& call);
 void run(const StepBackward& backward, Call& call);
@@ -39,13 +50,13 @@ constexpr bool fuses_post(DType dtype) { return dtype == DType::bfloat16; }
 void run(const Step& step, const Mix* previous, Call& call);
 }  // namespace sm90
 
-// On the `cuda` or the `reference` back end, whichever serves the call's device.
+// On the best back end that serves every shape on the call's device.
 template <class Problem>
-void run_portably(const Problem& problem, Call& call) {
+void run_portably(const Problem& problem, DType dtype, Call& call) {
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) return cuda::run(problem, call);
   }
-  reference::run(problem, call);
+  call.is_vectorised(dtype) ? cpu::run(problem, call) : reference::run(problem, call);
 }
 
 }  // namespace hyperfuse::mhc

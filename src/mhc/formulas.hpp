@@ -25,6 +25,11 @@ HF_FORMULA Real gate_of(Real logit, Scalar eps) {
   return math::sigmoid(logit) + eps.as<Real>();
 }
 
+template <class Real>
+HF_FORMULA Real post_of(Real logit, Scalar post_mult) {
+  return post_mult.as<Real>() * math::sigmoid(logit);
+}
+
 // A token's logits, from its sums.
 template <class Stored, class Real, class Sum = Real>
 class Logits {
@@ -70,7 +75,7 @@ HF_FORMULA void write_coefficients(const Step& step, std::int64_t token, const R
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
     gate[j] = gate_of(logits(j), step.eps);
-    post[j] = step.post_mult.as<Real>() * math::sigmoid(logits(N + j));
+    post[j] = post_of(logits(N + j), step.post_mult);
   }
   run_sinkhorn<N>(
       comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters, step.eps.as<Real>());

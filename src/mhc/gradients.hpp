@@ -18,24 +18,13 @@ struct alignas(kAlignment) Adjoint {
 // A token's terms of the gradients of `base`, then of `scale`.
 HF_HOST_DEVICE constexpr int weight_terms(int streams) { return mix_count(streams) + 3; }
 
-// `grad_gate` is the gradient of the gate that y used. `terms` gets `weight_terms` values.
+// `grad_gate` is the gradient of the gate that y used, and `grad_comb` that of `comb`'s logits.
+// `terms` gets `weight_terms` values.
 template <int N, class Stored, int kRoom, class Real>
-HF_FORMULA void coefficients_backward(const StepBackward& backward, std::int64_t token,
-                                      const Real* grad_gate, History<Real> history,
-                                      Adjoint<kRoom, Real>& adjoint, Real* terms) {
+HF_FORMULA void logits_backward(const StepBackward& backward, std::int64_t token,
+                                const Logits<Stored, Real, Stored>& logits, const Real* grad_gate,
+                                const Real* grad_comb, Adjoint<kRoom, Real>& adjoint, Real* terms) {
   const Step& step = backward.step;
-  const Logits<Stored, Real, Stored> logits(step, N,
-                                            backward.saved.as<Stored>() + token * sums_stride(N));
-  Real grad_comb[N * N] = {};
-  if (!step.is_head) {
-    HF_UNROLL
-    for (int j = 0; j < N * N; ++j)
-      grad_comb[j] = backward.grad_comb.as<Stored>()[token * N * N + j];
-    run_sinkhorn_backward<N>(
-        grad_comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters,
-        step.eps.as<Real>(), history);
-  }
-
   const auto through_sigmoid = [&](int row, Real grad) {
     // Unlike s (1 - s), this stays exact where the sigmoid is nearly 1.
     return grad * math::sigmoid(logits(row)) * math::sigmoid(-logits(row));
@@ -71,6 +60,26 @@ HF_FORMULA void coefficients_backward(const StepBackward& backward, std::int64_t
   for (int part = 0; part < 3; ++part) terms[mix_count(N) + part] = grad_scale[part];
   adjoint.x_factor =
       -grad_factor * logits.factor() * logits.factor() / static_cast<Real>(N * step.width);
+}
+
+// The same, after taking the gradient of `comb` through Sinkhorn.
+template <int N, class Stored, int kRoom, class Real>
+HF_FORMULA void coefficients_backward(const StepBackward& backward, std::int64_t token,
+                                      const Real* grad_gate, History<Real> history,
+                                      Adjoint<kRoom, Real>& adjoint, Real* terms) {
+  const Step& step = backward.step;
+  const Logits<Stored, Real, Stored> logits(step, N,
+                                            backward.saved.as<Stored>() + token * sums_stride(N));
+  Real grad_comb[N * N] = {};
+  if (!step.is_head) {
+    HF_UNROLL
+    for (int j = 0; j < N * N; ++j)
+      grad_comb[j] = backward.grad_comb.as<Stored>()[token * N * N + j];
+    run_sinkhorn_backward<N>(
+        grad_comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters,
+        step.eps.as<Real>(), history);
+  }
+  logits_backward<N, Stored>(backward, token, logits, grad_gate, grad_comb, adjoint, terms);
 }
 
 // The output norm's backward for one token. y is the collapse before the norm.

@@ -8,7 +8,7 @@ namespace hyperfuse::mhc {
 namespace {
 
 void run(const Fan& fan, Call& call) {
-  if (fan.tokens > 0 && fan.width > 0) run_portably(fan, call);
+  if (fan.tokens > 0 && fan.width > 0) run_portably(fan, fan.one_dtype, call);
 }
 
 Fan collapse_inputs(const CollapseArgs& args, const Arguments& arguments, Call& call) {

@@ -16,7 +16,7 @@ void plan(const PostArgs& args, Call& call) {
   const auto arguments = Arguments::of_streams(args.x, call);
   Mix mix = post_inputs(args, arguments, call);
   mix.x_new = arguments.output("x_new", args.x_new, Kind::streams);
-  if (mix.tokens > 0) run_portably(mix, call);
+  if (mix.tokens > 0) run_portably(mix, mix.dtype, call);
 }
 
 void plan(const PostBackwardArgs& args, Call& call) {
@@ -28,7 +28,7 @@ void plan(const PostBackwardArgs& args, Call& call) {
       .grad_x = arguments.output("grad_x", args.grad_x, Kind::streams),
       .grad_post = arguments.output("grad_post", args.grad_post, Kind::gate),
       .grad_comb = arguments.output("grad_comb", args.grad_comb, Kind::matrix)};
-  if (backward.mix.tokens > 0) run_portably(backward, call);
+  if (backward.mix.tokens > 0) run_portably(backward, backward.mix.dtype, call);
 }
 
 }  // namespace hyperfuse::mhc

@@ -24,7 +24,7 @@ void plan(const SinkhornArgs& args, Call& call) {
   const auto arguments = Arguments::of_matrices(args.logits, call);
   Sinkhorn problem = sinkhorn_inputs(args, arguments, call);
   problem.result = arguments.output("comb", args.comb, Kind::matrix);
-  if (problem.matrices > 0) run_portably(problem, call);
+  if (problem.matrices > 0) run_portably(problem, problem.dtype, call);
 }
 
 void plan(const SinkhornBackwardArgs& args, Call& call) {
@@ -32,7 +32,7 @@ void plan(const SinkhornBackwardArgs& args, Call& call) {
   Sinkhorn problem = sinkhorn_inputs(args.forward, arguments, call);
   problem.grad_comb = arguments.input("grad_comb", args.grad_comb, Kind::matrix);
   problem.result = arguments.output("grad_logits", args.grad_logits, Kind::matrix);
-  if (problem.matrices > 0) run_portably(problem, call);
+  if (problem.matrices > 0) run_portably(problem, problem.dtype, call);
 }
 
 }  // namespace hyperfuse::mhc

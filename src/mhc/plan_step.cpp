@@ -76,15 +76,17 @@ void add_projection_outputs(Step& step, const Args& args, const Arguments& argum
 
 void run_forward(const Step& step, const Mix* previous, Call& call) {
   if (step.tokens == 0) return;
+  if (call.is_vectorised(step.dtype)) return cpu::run(step, call, previous);
+  [[maybe_unused]] bool on_hopper = false;
   if constexpr (kCudaBuilt) {
-    if (call.backend() == Backend::sm90 && sm90::suits_step(step, call.device().index)) {
-      if (sm90::fuses_post(step.dtype)) return sm90::run(step, previous, call);
-      if (previous != nullptr) run_portably(*previous, call);
-      return sm90::run(step, nullptr, call);
-    }
+    on_hopper = call.backend() == Backend::sm90 && sm90::suits_step(step, call.device().index);
+    if (on_hopper && sm90::fuses_post(step.dtype)) return sm90::run(step, previous, call);
   }
-  if (previous != nullptr) run_portably(*previous, call);
-  run_portably(step, call);
+  if (previous != nullptr) run_portably(*previous, step.dtype, call);
+  if constexpr (kCudaBuilt) {
+    if (on_hopper) return sm90::run(step, nullptr, call);
+  }
+  run_portably(step, step.dtype, call);
 }
 
 // What the backwards of `pre` and `head` have in common.
@@ -117,6 +119,7 @@ StepBackward projection_gradients(const Step& step, const Args& args, const Argu
 // `backward` has the x and grad_x of `previous` when it comes.
 void run_post_pre_backward(StepBackward backward, MixBackward previous, Call& call) {
   Step& step = backward.step;
+  if (call.is_vectorised(step.dtype)) return cpu::run_fused(backward, previous, call);
   if constexpr (kCudaBuilt) {
     if (call.on_gpu() && cuda::fuses_backward(step)) {
       step.x = {};
@@ -131,9 +134,9 @@ void run_post_pre_backward(StepBackward backward, MixBackward previous, Call& ca
   backward.grad_is_wide = previous.grad_is_wide = true;
   backward.grad_x = call.scratch(elements, coefficient_dtype(step.dtype));
   previous.grad_x_new = backward.grad_x.in();
-  run_portably(previous.mix, call);
-  run_portably(backward, call);
-  run_portably(previous, call);
+  run_portably(previous.mix, step.dtype, call);
+  run_portably(backward, step.dtype, call);
+  run_portably(previous, step.dtype, call);
 }
 
 }  // namespace
@@ -174,7 +177,7 @@ void plan(const PreBackwardArgs& args, Call& call) {
   }
   if (!forward.previous) {
     if (args.grad_x_new) reject("grad_x_new", "none, since there is no `previous`", "a tensor");
-    if (step.tokens > 0) run_portably(backward, call);
+    if (step.tokens > 0) run_portably(backward, step.dtype, call);
     return;
   }
 
@@ -196,7 +199,7 @@ void plan(const HeadBackwardArgs& args, Call& call) {
   const auto arguments = Arguments::of_streams(args.forward.x, call);
   const Step step = projection_inputs(args.forward, arguments, call);
   const StepBackward backward = projection_gradients(step, args, arguments, call);
-  if (step.tokens > 0) run_portably(backward, call);
+  if (step.tokens > 0) run_portably(backward, step.dtype, call);
 }
 
 }  // namespace hyperfuse::mhc

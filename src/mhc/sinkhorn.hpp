@@ -75,7 +75,7 @@ HF_FORMULA void run_sinkhorn(Real (&comb)[N * N], Logit logit, int iters, Real e
 // The sum of grad times matrix along a line.
 template <int N, Lines kLines, class Real>
 HF_FORMULA Real line_dot(const Real (&matrix)[N * N], const Real (&grad)[N * N], int line) {
-  Real dot = 0;
+  Real dot{};
   HF_UNROLL
   for (int b = 0; b < N; ++b) {
     dot =

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from hyperfuse._library import default_device
+from hyperfuse._library import active_backend, default_device
 from hyperfuse._samples import Sampler
 
 settings.register_profile(
@@ -17,20 +17,31 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers", "attention_helpers")
 
 
+CPU_BACKENDS = ["reference", "avx2", "avx512"]
+
+
 def _select(backend, monkeypatch):
-    if backend != "reference":
-        if default_device().type != "cuda":
-            pytest.skip("needs a GPU and a CUDA build")
-        if backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
-            pytest.skip("needs a Hopper GPU")
+    monkeypatch.delenv("HYPERFUSE_BACKEND", raising=False)
+    if backend in CPU_BACKENDS:
+        if CPU_BACKENDS.index(backend) > CPU_BACKENDS.index(active_backend(torch.device("cpu"))):
+            pytest.skip(f"needs a CPU with {backend}")
+    elif default_device().type != "cuda":
+        pytest.skip("needs a GPU and a CUDA build")
+    elif backend == "sm90" and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("HYPERFUSE_BACKEND", backend)
     monkeypatch.delenv("HYPERFUSE_CHECK", raising=False)
-    return torch.device("cpu" if backend == "reference" else "cuda")
+    return torch.device("cpu" if backend in CPU_BACKENDS else "cuda")
 
 
-@pytest.fixture(params=["reference", "cuda", "sm90"])
+@pytest.fixture(params=[*CPU_BACKENDS, "cuda", "sm90"])
 def device(request, monkeypatch):
     """Runs a test on each back end."""
+    return _select(request.param, monkeypatch)
+
+
+@pytest.fixture(params=CPU_BACKENDS[1:])
+def simd(request, monkeypatch):
     return _select(request.param, monkeypatch)
 
 

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from hyperfuse import _plain, mhc
+from hyperfuse._library import active_backend
 from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
@@ -15,6 +16,13 @@ ROUNDING = {BF16: 2**-8, FP16: 2**-11, FP32: 2e-5}
 
 STEPS = ["pre", "post_pre", "pre_shifted", "post_pre_shifted"]
 each_mhc_operator = pytest.mark.parametrize("name", mhc.__all__)
+
+
+def by_speed(device, on_gpu, vectorised, reference):
+    """A size that the back end in use gets through quickly."""
+    if device.type == "cuda":
+        return on_gpu
+    return reference if active_backend(device) == "reference" else vectorised
 
 
 def largest(tensor):

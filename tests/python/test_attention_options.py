@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from attention_helpers import CLOCKS, causal_or_not, each_head_size, sample_call
-from helpers import BF16, FP16, FP32, LAYOUTS, assert_same_bits, each_dtype
+from helpers import BF16, FP16, FP32, LAYOUTS, assert_same_bits, by_speed, each_dtype
 from hyperfuse import _plain, hstu
+from hyperfuse._library import active_backend
 from hyperfuse._samples import Sampler
 
 # A row is a query and a column a key, for 2 items of context, 4 more of history and 2 targets.
@@ -43,7 +44,7 @@ def test_what_each_query_sees(device):
     ids=str,
 )
 def test_every_combination_of_masks(sampler, causal, targets, window, context):
-    longest, size = (900, 64) if sampler.device.type == "cuda" else (300, 8)
+    longest, size = by_speed(sampler.device, (900, 64), (900, 8), (300, 8))
     sample_call(
         sampler, [longest, 3, 130, 74], 2, (size, size), BF16, causal=causal, targets=targets,
         max_attn_len=window[0], min_full_attn_seq_len=window[1], contextual_seq_len=context,
@@ -59,7 +60,7 @@ def test_counts_past_32_bits_are_no_limit(sampler):
 @each_dtype
 @each_head_size
 def test_bias_and_mask(sampler, size, dtype):
-    lengths = [131, 0, 300 if sampler.device.type == "cuda" else 20]
+    lengths = [131, 0, by_speed(sampler.device, 300, 300, 20)]
     pairs = {"bias": (3, 2, dtype), "mask": (3, 2, dtype)}
     sample_call(sampler, lengths, 2, (size, size), dtype, **pairs).assert_accurate()
 
@@ -103,10 +104,10 @@ def test_scale_as_a_tensor(sampler, dtype, scale, queries):
 @each_dtype
 @each_head_size
 def test_new_items_against_a_cache(sampler, size, dtype):
-    """On a GPU, the first four histories are cut into slices."""
+    """The first histories are cut into slices."""
     lengths = [2048, 4100, 3071, 2500, 2100, 300, 16, 50]
     queries = [16, 1, 64, 17, 65, 200, 16, 0]
-    if sampler.device.type == "cpu":
+    if active_backend(sampler.device) == "reference":
         lengths, queries = [300, 16, 50], [17, 16, 0]
     targets = [count // 2 for count in queries]
     call = sample_call(
@@ -179,6 +180,6 @@ def any_arguments(draw, longest):
 
 @given(data=st.data(), layout=st.sampled_from([torch.clone, *LAYOUTS]))
 def test_any_shape_layout_and_settings(device, data, layout):
-    arguments = data.draw(any_arguments(700 if device.type == "cuda" else 150))
+    arguments = data.draw(any_arguments(by_speed(device, 700, 500, 150)))
     call = sample_call(Sampler(device), **arguments)
     call.map(lambda tensor: layout(tensor) if tensor.dim() else tensor).assert_accurate()

@@ -4,13 +4,13 @@ import pytest
 import torch
 
 from attention_helpers import CLOCKS, causal_or_not, each_head_size, sample_call, with_relative_bias
-from helpers import BF16, FP16, FP32, assert_same_bits, each_dtype, largest, rows_of
+from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype, largest, rows_of
 from hyperfuse import hstu
 from hyperfuse._samples import Sampler
 
 
 def biased_call(sampler, size=32, dtype=BF16, **settings):
-    lengths = [1500, 3, 0, 333] if sampler.device.type == "cuda" else [130, 3, 0, 40]
+    lengths = by_speed(sampler.device, [1500, 3, 0, 333], [450, 3, 0, 133], [130, 3, 0, 40])
     settings = {"buckets": 128, "positions": 1500} | settings
     return sample_call(sampler, lengths, 2, (size, size), dtype, **settings)
 

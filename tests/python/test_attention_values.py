@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from attention_helpers import AttentionCall, causal_or_not, each_head_size, sample_call
-from helpers import BF16, FP16, FP32, assert_accurate, each_dtype, largest
+from helpers import BF16, FP16, FP32, assert_accurate, by_speed, each_dtype, largest
 from hyperfuse import _plain, hstu
 from hyperfuse._samples import Sampler, in_float64
 
@@ -19,8 +19,7 @@ def check(sampler, lengths, heads, qk_size, v_size, dtype, **settings):
     ("size", "heads", "longest"), [(32, 2, 4096), (64, 8, 1024), (128, 4, 2048), (256, 2, 4096)]
 )
 def test_the_stated_tolerances(sampler, size, heads, longest, dtype):
-    if sampler.device.type == "cpu":
-        longest //= 4 if size == 32 else 16
+    longest //= by_speed(sampler.device, 1, 1 if size <= 64 else 4, 4 if size == 32 else 16)
     offsets = torch.tensor([0, longest, longest + 301], device=sampler.device)
     q, k, v, grad = (sampler.uniform(longest + 301, heads, size).to(dtype) for _ in range(4))
     call = AttentionCall(grad, q=q, k=k, v=v, seq_offsets=offsets, max_seq_len=longest)
@@ -33,7 +32,7 @@ def test_the_stated_tolerances(sampler, size, heads, longest, dtype):
 @each_head_size
 @causal_or_not
 def test_lengths_around_tile_edges(sampler, size, dtype, causal):
-    longer = [256, 385] if sampler.device.type == "cuda" else []
+    longer = by_speed(sampler.device, [256, 385], [47, 49, 385], [])
     check(sampler, [0, 63, 64, 65, 127, 129, 0, *longer], 2, size, size, dtype, causal=causal)
 
 

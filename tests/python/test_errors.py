@@ -183,7 +183,7 @@ def test_float64_is_refused_on_the_gpu(gpu):
         operator(**arguments | {"x": arguments["x"].double()})
 
 
-@pytest.mark.parametrize("backend", ["fastest", "SM90", "avx512"])
+@pytest.mark.parametrize("backend", ["fastest", "SM90", "avx1024"])
 @pytest.mark.parametrize("name", ["pre", "post", "attention"])
 def test_unknown_back_end(name, backend, monkeypatch):
     operator, arguments = good_call(name, Sampler("cpu"))
@@ -195,12 +195,13 @@ def test_unknown_back_end(name, backend, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_unavailable_back_end(monkeypatch):
     monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
-    with pytest.raises(ValueError, match=r"available here \(reference\), got cuda"):
+    with pytest.raises(ValueError, match=r"available here \(reference[, avx0-9]*\), got cuda"):
         active_backend(torch.device("cpu"))
 
 
 def test_a_cap_holds_for_its_own_kind_of_device(hopper, monkeypatch):
+    best = active_backend(torch.device("cpu"))
     for cap, on_gpu in (("sm90", "sm90"), ("cuda", "cuda"), ("reference", "sm90"), ("", "sm90")):
         monkeypatch.setenv("HYPERFUSE_BACKEND", cap)
         assert active_backend(hopper) == on_gpu
-        assert active_backend(torch.device("cpu")) == "reference"
+        assert active_backend(torch.device("cpu")) == (cap if cap == "reference" else best)

@@ -9,6 +9,7 @@ from helpers import (
     FP32,
     STEPS,
     assert_same_bits,
+    by_speed,
     each_dtype,
     each_layout,
     each_mhc_operator,
@@ -24,7 +25,7 @@ from hyperfuse._samples import Sampler, as_tuple, tensor_names
 @pytest.mark.large
 @pytest.mark.parametrize("tokens", [65, 1100])
 def test_the_same_bits_on_every_run(sampler, tokens):
-    d = 4096 if sampler.device.type == "cuda" else 32
+    d = by_speed(sampler.device, 4096, 1100, 32)
     x, *weights = sampler.mhc_inputs("pre", tokens, 4, d, BF16)
     x *= 2 ** (torch.arange(tokens, device=x.device) % 8).reshape(-1, 1, 1)
     first = mhc.pre(x, *weights)
@@ -44,7 +45,7 @@ def of_tokens(name, inputs, rows):
 @pytest.mark.parametrize("d", [1000, 4096, 5120])
 @pytest.mark.parametrize("name", [name for name in mhc.__all__ if name != "broadcast"])
 def test_a_token_does_not_depend_on_its_batch(sampler, name, d, dtype):
-    inputs = sampler.mhc_inputs(name, 1700 if sampler.device.type == "cuda" else 24, 4, d, dtype)
+    inputs = sampler.mhc_inputs(name, by_speed(sampler.device, 1700, 100, 24), 4, d, dtype)
     for settings in [{}, norm_settings(sampler, d, dtype)] if name in STEPS else [{}]:
         whole = getattr(mhc, name)(*inputs, **settings)
         for rows in (0, slice(3, 20), slice(21, None)):
@@ -64,7 +65,7 @@ def test_both_gpu_back_ends_give_the_same_bits(hopper, name, monkeypatch):
 @pytest.mark.parametrize("d", [100, 1000])
 @pytest.mark.parametrize("name", ["pre", "post", "post_pre", "post_pre_shifted", "collapse"])
 def test_a_bad_token_reaches_no_other(sampler, name, d, poison):
-    tokens = 5003 if sampler.device.type == "cuda" else 30
+    tokens = by_speed(sampler.device, 5003, 300, 30)
     inputs = sampler.mhc_inputs(name, tokens, 4, d, BF16)
     settings = norm_settings(sampler, d, BF16) if "shifted" in name else {}
     grads = sample_grads(name, inputs, **settings)
@@ -89,7 +90,7 @@ def test_a_bad_token_reaches_no_other(sampler, name, d, poison):
 @each_mhc_operator
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_any_layout(sampler, name, dtype, layout):
-    tokens, d = (400, 4096) if sampler.device.type == "cuda" else (9, 64)
+    tokens, d = by_speed(sampler.device, (400, 4096), (40, 1100), (9, 64))
     inputs = sampler.mhc_inputs(name, tokens, 4, d, dtype)
     grads = sample_grads(name, inputs)
     operator = getattr(mhc, name)

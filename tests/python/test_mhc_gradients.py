@@ -15,6 +15,7 @@ from helpers import (
     assert_calls_accurate,
     assert_gradients_accurate,
     assert_same_bits,
+    by_speed,
     each_dtype,
     each_mhc_operator,
     gradients,
@@ -55,8 +56,8 @@ def test_every_operator_and_stream_count(sampler, n, d, dtype):
 @pytest.mark.parametrize("tokens", [1, 17, 513])
 @pytest.mark.parametrize("d", [*range(2048, 8193, 1024), 1, 7, 100, 4100])
 def test_no_width_or_batch_size_is_special(sampler, d, tokens):
-    if sampler.device.type == "cpu" and tokens * d > 2**20:
-        tokens = 33  # The reference has no tiles, and is slow.
+    if tokens * d > 2**20:  # The truth is slow on a CPU.
+        tokens = by_speed(sampler.device, tokens, 131, 33)
     # One token has only four entries of `post`, on which PyTorch's roundings can cancel by luck.
     calls = [
         sampler.mhc_inputs("post_pre", tokens, 4, d, BF16) for _ in range(8 if tokens == 1 else 1)
@@ -134,7 +135,7 @@ def test_sinkhorn_before_it_converges(sampler):
 
 @pytest.mark.parametrize("name", [*STEPS, "head"])
 def test_training_gives_the_bits_of_inference(sampler, name):
-    inputs = sampler.mhc_inputs(name, 400, 4, 4096 if sampler.device.type == "cuda" else 8, BF16)
+    inputs = sampler.mhc_inputs(name, 400, 4, by_speed(sampler.device, 4096, 600, 8), BF16)
     inference = getattr(mhc, name)(*inputs)
     assert_same_bits(getattr(mhc, name)(*(t.requires_grad_() for t in inputs)), inference)
 

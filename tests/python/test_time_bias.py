@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from attention_helpers import CLOCKS
-from helpers import BF16, FP16, FP32, assert_same_bits, each_dtype, each_layout, gradients
+from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype, each_layout, gradients
 from hyperfuse import _plain, hstu
 from hyperfuse._library import ops
 from hyperfuse._samples import Sampler
@@ -116,7 +116,7 @@ def check(weights, times, grad=None, **settings):
 @each_dtype
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_values_and_gradient(sampler, clock, dtype):
-    size = 200 if sampler.device.type == "cuda" else 50
+    size = by_speed(sampler.device, 200, 200, 50)
     times = CLOCKS[clock](sampler, sampler.timestamps(3 * size)).view(3, size)
     check(sampler.normal(129, 8, dtype=dtype), times, repeat=2)
 

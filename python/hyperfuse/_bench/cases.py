@@ -13,7 +13,25 @@ def suite(device: torch.device) -> list[Case]:
         return [
             *(Mhc(name, tokens) for name in ("pre", "post", "post_pre") for tokens in (1, 16, 512)),
             Mhc("post_pre", 512, trains=True),
+            *(Mhc("post", 512, trains=True), Mhc("post", 2048), Mhc("post", 2048, trains=True)),
+            *(
+                Mhc(name, tokens, trains=trains)
+                for name in ("distribute", "broadcast")
+                for tokens in (512, 2048)
+                for trains in (False, True)
+            ),
             Attention(64, longest=1024, tokens=8192),
+            *(
+                kind(64, longest=1024, sequences=16, dtype=dtype, way=way)
+                for kind in (Attention, Relative)
+                for dtype in (torch.float32, torch.bfloat16)
+                for way in ("forward", "both")
+            ),
+            *(
+                TimeBias(dtype, backward)
+                for backward in (False, True)
+                for dtype in (torch.float32, torch.bfloat16)
+            ),
         ]
     return [
         *(Mhc(name, tokens) for name in ("pre", "post") for tokens in (1, 16, 512, 8192)),

@@ -77,6 +77,8 @@ class Mhc(Case):
             "eager": lambda: Contender(self._whole(plain)),
             "compile": lambda: Contender(self._whole(peers.compiled(plain))),
         }
+        if self.operator in ("post", "distribute", "broadcast"):
+            found["copy"] = partial(peers.copy_into_new, self.least_bytes)
         if self.operator in ("pre", "post", "post_pre") and not self.norm:
             found["liger"] = self._liger
         return found

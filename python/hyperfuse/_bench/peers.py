@@ -50,6 +50,18 @@ def compiled(function: Callable[..., Results]) -> Callable[..., Results]:
     return torch.compile(function, fullgraph=True, dynamic=False)
 
 
+def copy_into_new(bytes_moved: int) -> Contender:
+    """Reads half of them, and writes the rest into a new tensor."""
+
+    def source(*inputs: Tensor) -> tuple[Tensor]:
+        return (torch.ones(bytes_moved // 8, device=inputs[0].device),)
+
+    def copy(tensor: Tensor) -> Tensor:
+        return torch.empty_like(tensor).copy_(tensor)
+
+    return Contender(copy, source, lambda *inputs: source(*inputs)[0])
+
+
 def liger(operator: str) -> tuple[Callable[..., Results], Callable[..., tuple[Tensor, ...]]]:
     """The operator and its `prepare`. Liger's `fn` and `comb` are ours transposed."""
     kernels = import_module("liger_kernel.transformers.functional")

@@ -27,7 +27,9 @@ def _installed_version(package: str) -> str | None:
         return None
 
 
-def new_record(device: torch.device, copy_bytes_per_second: float) -> Record:
+def new_record(
+    device: torch.device, copy_bytes_per_second: float, mm_flops_per_second: float | None
+) -> Record:
     return {
         "format_version": FORMAT_VERSION,
         "time": datetime.now(timezone.utc).isoformat(timespec="seconds"),
@@ -43,6 +45,7 @@ def new_record(device: torch.device, copy_bytes_per_second: float) -> Record:
             "liger-kernel": _installed_version("liger-kernel"),
         },
         "copy_bytes_per_second": copy_bytes_per_second,
+        "mm_flops_per_second": mm_flops_per_second,
         "cases": [],
     }
 
@@ -57,6 +60,8 @@ def case_record(case: Case, measurements: Sequence[Measurement]) -> Record:
 
 
 def _rate(record: Record, case: Record, microseconds: float) -> str:
+    if case["flops"] and record.get("mm_flops_per_second"):
+        return f"{case['flops'] / (microseconds * 1e-6) / record['mm_flops_per_second']:.0%} of mm"
     if case["flops"]:
         return f"{case['flops'] / microseconds / 1e6:.3g} TFLOP/s"
     share = case["least_bytes"] / (microseconds * 1e-6) / record["copy_bytes_per_second"]

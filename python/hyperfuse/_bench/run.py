@@ -13,10 +13,10 @@ from hyperfuse._bench import report
 from hyperfuse._bench.case import Case
 from hyperfuse._bench.cases import suite
 from hyperfuse._bench.measure import measure_case
-from hyperfuse._bench.timing import copy_rate
+from hyperfuse._bench.timing import copy_rate, mm_rate
 from hyperfuse._library import default_device
 
-PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add", "fill", "sum", "unbiased")
+PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add", "fill", "sum", "unbiased", "copy")
 
 
 def _select(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
@@ -35,7 +35,9 @@ def run_bench(
     if device.type == "cuda" and default_device().type != "cuda":
         raise ValueError("--device: expected cpu, since `info` shows no usable GPU, got cuda")
     cases = _select(suite(device), patterns)
-    record = report.new_record(device, copy_rate(device))
+    record = report.new_record(
+        device, copy_rate(device), mm_rate() if device.type == "cpu" else None
+    )
     path = path or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
     try:
         path.touch(exist_ok=False)

@@ -68,7 +68,10 @@ class TimeBias(Case):
         def total(*inputs: Tensor) -> Tensor:
             return inputs[2].sum()
 
-        found: dict[str, Callable[[], Contender]] = {"hyperfuse": partial(Contender, ours)}
+        found: dict[str, Callable[[], Contender]] = {
+            "hyperfuse": partial(Contender, ours),
+            "copy": partial(peers.copy_into_new, self.least_bytes),
+        }
         if self.backward:
             return found | {"sum": partial(Contender, total, exact=total)}
         return found | {

@@ -61,3 +61,11 @@ def copy_rate(device: torch.device) -> float:
     # In a graph, a copy may go to a slower engine.
     (microseconds,) = median_times([Timer([lambda: target.copy_(source)], device, graph=False)])
     return 2 * source.nbytes / (microseconds * 1e-6)
+
+
+def mm_rate() -> float:
+    """FLOPs a second of a large fp32 `torch.mm` on the CPU."""
+    side = 3072
+    left, right, result = torch.rand(3, side, side)
+    timer = Timer([lambda: torch.mm(left, right, out=result)], result.device)
+    return 2 * side**3 / (median_times([timer])[0] * 1e-6)

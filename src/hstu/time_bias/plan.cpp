@@ -78,6 +78,7 @@ void dispatch(const auto& problem, const Buckets& buckets, Call& call) {
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) return cuda::run(problem, buckets, call);
   }
+  if (call.is_vectorised(problem.dtype)) return cpu::run(problem, buckets, call);
   reference::run(problem, buckets, call);
 }
 

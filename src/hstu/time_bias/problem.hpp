@@ -22,10 +22,16 @@ struct EventPairs {
   HF_HOST_DEVICE int side() const { return size * repeat; }
 
   template <class Time>
+  using Wide = std::conditional_t<std::is_integral_v<Time>, std::int64_t, double>;
+
+  template <class Time>
+  HF_HOST_DEVICE Wide<Time> time(std::int64_t sequence, int event) const {
+    return (static_cast<const Time*>(values) + sequence * strides[0])[event * strides[1]];
+  }
+
+  template <class Time>
   HF_HOST_DEVICE float time_between(std::int64_t sequence, int row, int column) const {
-    using Wide = std::conditional_t<std::is_integral_v<Time>, std::int64_t, double>;
-    const Time* times = static_cast<const Time*>(values) + sequence * strides[0];
-    return hstu::time_between(Wide(times[row * strides[1]]), Wide(times[column * strides[1]]));
+    return hstu::time_between(time<Time>(sequence, row), time<Time>(sequence, column));
   }
 
   template <class Int>
@@ -71,6 +77,11 @@ namespace reference {
 void run(const BucketLookup& problem, const Buckets& buckets, Call& call);
 void run(const BucketSums& problem, const Buckets& buckets, Call& call);
 }  // namespace reference
+
+namespace cpu {
+void run(const BucketLookup& problem, const Buckets& buckets, Call& call);
+void run(const BucketSums& problem, const Buckets& buckets, Call& call);
+}  // namespace cpu
 
 namespace cuda {
 void run(const BucketLookup& problem, const Buckets& buckets, Call& call);

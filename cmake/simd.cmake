@@ -1,0 +1,14 @@
+# Adds the avx2 and avx512 kernels to the `hyperfuse` target. They get no -m flag: see region.hpp.
+
+# add_simd_kernels(<target> <1 for AVX-512> <sources>...)
+function(add_simd_kernels target is_avx512)
+  add_library(${target} OBJECT ${ARGN})
+  target_compile_definitions(${target} PRIVATE HYPERFUSE_AVX512=${is_avx512})
+  # No contraction: a sum must have the same bits in a tile of any shape.
+  target_compile_options(${target} PRIVATE -ffp-contract=off)
+  target_link_libraries(${target} PRIVATE hyperfuse_internal)
+  target_sources(hyperfuse PRIVATE $<TARGET_OBJECTS:${target}>)
+endfunction()
+
+add_simd_kernels(hyperfuse_avx2 0 src/simd/target/kernels.cpp)
+add_simd_kernels(hyperfuse_avx512 1 src/simd/target/kernels.cpp src/simd/target/amx_products.cpp)

@@ -1,0 +1,133 @@
+// One task gives all of a head's gradients, in five products a tile. A sequence that is too much
+// for one task is cut up twice instead, by keys and by queries. That takes seven products, and
+// gives the same bits.
+#include <algorithm>
+
+#include "hstu/backends.hpp"
+#include "hstu/cpu/tasks.hpp"
+
+namespace hyperfuse::hstu::cpu {
+namespace {
+
+constexpr std::int64_t kRoomForGradQ = 1 << 19;
+static_assert(room_for(kMaxPieceQueries, kMaxHeadSize) <= kRoomForGradQ);
+
+struct alignas(64) Sums {
+  float grad_q[kRoomForGradQ];
+  float grad_k[room_for(kMaxHeadSize, kKeyTile)];
+  float grad_v[room_for(kMaxHeadSize, kKeyTile)];
+  float by_keys[room_for(kKeyTile, kMaxHeadSize)];
+};
+
+Piece whole(const Sequence& sequence) {
+  return {sequence, queries_of(sequence), {0, sequence.length}, {.grad_q = true, .grad_kv = true}};
+}
+
+class Backward {
+ public:
+  explicit Backward(const Job& job)
+      : job_(job),
+        problem_(job.problem),
+        grad_q_(job, problem_.grad_q, problem_.qk_size, false),
+        grad_k_(job, problem_.grad_k, problem_.qk_size, true),
+        grad_v_(job, problem_.grad_v, problem_.v_size, true) {
+    const std::vector<Sequence> sequences = sequences_of(problem_.batch);
+    for (const Result& result : {grad_q_, grad_k_, grad_v_}) result.zero_rows_outside(sequences);
+    double cost_per_thread = 0;
+    for (const Sequence& sequence : sequences) {
+      cost_per_thread +=
+          cost_of(problem_, whole(sequence)) * problem_.heads / job.machine.threads.size();
+      longest_ = larger(longest_, sequence.length);
+    }
+    const int step = queries_per_piece(job, sequences);
+    for (const Sequence& sequence : sequences)
+      add_pieces(whole(sequence), 1.3 * cost_per_thread, step);
+    sort_longest_first(problem_, pieces_);
+  }
+
+  void run() const {
+    const Relative& relative = problem_.relative;
+    ThreadPool& threads = job_.machine.threads;
+    const std::int64_t tasks = std::ssize(pieces_) * problem_.heads;
+    if (!relative.time.gradient && !relative.position.gradient) {
+      return for_each_task(threads, tasks, [&](std::int64_t task) { run_task(task, nullptr); });
+    }
+    // Which tasks share their sums must not depend on the timing.
+    const std::int64_t groups = std::min<std::int64_t>(tasks, 4 * threads.size());
+    std::vector<RelativeSums> sums(groups, RelativeSums(relative, longest_ + kKeyTile));
+    for_each_task(threads, groups, [&](std::int64_t group) {
+      for (std::int64_t task = group; task < tasks; task += groups) run_task(task, &sums[group]);
+    });
+    write_gradients(relative, sums);
+  }
+
+ private:
+  void add_pieces(const Piece& all, double most_cost, int step) {
+    if (room_for(all.queries.size(), problem_.qk_size) <= kRoomForGradQ &&
+        cost_of(problem_, all) <= most_cost) {
+      return pieces_.push_back(all);
+    }
+    for (int first = 0; first < all.keys.end; first += kKeyTile) {
+      pieces_.push_back({all.sequence,
+                         all.queries,
+                         all.keys.within({first, first + kKeyTile}),
+                         {.grad_kv = true}});
+    }
+    for (int first = all.queries.begin; first < all.queries.end; first += step) {
+      pieces_.push_back(
+          {all.sequence, all.queries.within({first, first + step}), all.keys, {.grad_q = true}});
+    }
+  }
+
+  void run_task(std::int64_t task, RelativeSums* relative) const {
+    const Piece& piece = pieces_[task / problem_.heads];
+    const auto head = static_cast<int>(task % problem_.heads);
+    const Wanted wanted = piece.wanted;
+    const auto alpha = problem_.alpha.as<float>();
+    auto& sums = thread_memory<Sums>();
+    const Tile grad_q =
+        zeros_in(sums.grad_q, wanted.grad_q ? piece.queries.size() : 0, problem_.qk_size);
+    HeadTiles tiles(job_, piece.sequence, head, wanted);
+    // Keys that nothing sees still need their zeros.
+    const auto tile_from = [&](int key) {
+      return wanted.grad_kv ? key : tiles.tile_from(key, piece.queries);
+    };
+    for (int key = tile_from(piece.keys.begin); key < piece.keys.end;
+         key = tile_from(key + kKeyTile)) {
+      const Tile grad_k = zeros_in(sums.grad_k, wanted.grad_kv ? problem_.qk_size : 0, kKeyTile);
+      const Tile grad_v = zeros_in(sums.grad_v, wanted.grad_kv ? problem_.v_size : 0, kKeyTile);
+      tiles.sweep(key, piece.queries, [&](Range block) {
+        if (wanted.grad_q && relative != nullptr) tiles.add_relative_gradients(*relative);
+        if (wanted.grad_q) tiles.add_grad_q(grad_q.from_row(block.begin - piece.queries.begin));
+        if (wanted.grad_kv) tiles.add_grad_kv(grad_k, grad_v);
+      });
+      if (!wanted.grad_kv) continue;
+      const Range keys = piece.keys.within({key, key + kKeyTile});
+      grad_k_.store(transposed(grad_k.block(problem_.qk_size, keys.size())), piece.sequence, head,
+                    keys, alpha);
+      grad_v_.store(transposed(grad_v.block(problem_.v_size, keys.size())), piece.sequence, head,
+                    keys);
+    }
+    if (wanted.grad_q) grad_q_.store(grad_q, piece.sequence, head, piece.queries, alpha);
+  }
+
+  Tile transposed(const simd::Block& block) const {
+    const Tile result{thread_memory<Sums>().by_keys, simd::pitch_for(block.rows)};
+    job_.machine.widen(block.transposed(), result);
+    return result;
+  }
+
+  const Job& job_;
+  const Attention& problem_;
+  Result grad_q_, grad_k_, grad_v_;
+  std::vector<Piece> pieces_;
+  int longest_ = 0;
+};
+
+}  // namespace
+
+void backward(const Attention& problem, Call& call) {
+  simd::enqueue(call, [problem](const Machine& machine) { Backward(Job(machine, problem)).run(); });
+}
+
+}  // namespace hyperfuse::hstu::cpu

@@ -1,0 +1,76 @@
+#include "hstu/cpu/tasks.hpp"
+
+#include <algorithm>
+
+#include "core/number.hpp"
+
+namespace hyperfuse::hstu::cpu {
+
+std::vector<Sequence> sequences_of(const Batch& batch) {
+  std::vector<Sequence> sequences;
+  for (int index = 0; index < batch.sequences; ++index) {
+    Sequence sequence{};
+    batch.read(index, sequence);
+    if (sequence.length > 0) sequences.push_back(sequence);
+  }
+  return sequences;
+}
+
+double cost_of(const Attention& problem, const Piece& piece) {
+  if (piece.queries.size() == 0) return 0;
+  const Visibility visibility = problem.visibility(piece.sequence);
+  constexpr int kSamples = 4;
+  double pairs = 0;
+  for (int sample = 0; sample < kSamples; ++sample) {
+    const int query =
+        piece.queries.begin + static_cast<int>((sample + 0.5) / kSamples * piece.queries.size());
+    const Range seen = visibility.keys_seen_by({query, query + 1}).parts[0].within(piece.keys);
+    pairs += static_cast<double>(larger(seen.size(), 1)) * piece.queries.size() / kSamples;
+  }
+  return pairs;
+}
+
+void sort_longest_first(const Attention& problem, std::vector<Piece>& pieces) {
+  std::ranges::stable_sort(pieces, std::greater(),
+                           [&](const Piece& piece) { return cost_of(problem, piece); });
+}
+
+int queries_per_piece(const Job& job, const std::vector<Sequence>& sequences) {
+  std::int64_t queries = 0;
+  for (const Sequence& sequence : sequences) queries += queries_of(sequence).size();
+  const int rows = job.multiplier.block_rows;
+  const std::int64_t blocks_per_thread =
+      queries * job.problem.heads / rows / job.machine.threads.size();
+  return rows * static_cast<int>(std::clamp<std::int64_t>(blocks_per_thread / 4, 1,
+                                                          kMaxPieceQueries / kMaxBlockRows));
+}
+
+std::byte* Result::at(std::int64_t row, int head) const {
+  const Attention& problem = job_.problem;
+  return values_.as<std::byte>() + (row * problem.heads + head) * width_ * size_of(problem.dtype);
+}
+
+void Result::zero_rows_outside(const std::vector<Sequence>& sequences) const {
+  std::int64_t row = 0;
+  for (const Sequence& sequence : sequences) {
+    const int shift = by_keys_ ? sequence.key_shift : sequence.query_shift;
+    std::fill(at(row, 0), at(shift + (by_keys_ ? 0 : sequence.first_query), 0), std::byte{});
+    row = shift + sequence.length;
+  }
+  const Batch& batch = job_.problem.batch;
+  std::fill(at(row, 0), at(by_keys_ ? batch.key_rows : batch.query_rows, 0), std::byte{});
+}
+
+void Result::store(Tile sums, const Sequence& sequence, int head, Range positions,
+                   float factor) const {
+  const int shift = by_keys_ ? sequence.key_shift : sequence.query_shift;
+  job_.machine.store(sums, positions.size(), width_, factor, at(shift + positions.begin, head),
+                     job_.problem.dtype, std::int64_t{job_.problem.heads} * width_);
+}
+
+Tile zeros_in(float* room, int rows, int width) {
+  std::fill_n(room, room_for(rows, width), 0.0F);
+  return {room, simd::pitch_for(width)};
+}
+
+}  // namespace hyperfuse::hstu::cpu

@@ -1,0 +1,24 @@
+#include "mhc/backends.hpp"
+#include "mhc/cpu/streams.hpp"
+
+namespace hyperfuse::mhc::cpu {
+
+void run(const Sinkhorn& problem, Call& call) {
+  simd::enqueue(call, [problem](const Machine& machine) {
+    const int entries = problem.streams * problem.streams;
+    const Slices groups{problem.matrices, 64};
+    for_each_slice(machine, 1, groups, entries * problem.iters, [&](auto /*token*/, auto group) {
+      const std::int64_t first = groups[group].first * entries;
+      machine.sinkhorn(
+          {.count = groups[group].count,
+           .streams = problem.streams,
+           .iters = problem.iters,
+           .eps = problem.eps.as<float>(),
+           .logits = problem.logits.as<float>() + first,
+           .grad_comb = problem.grad_comb ? problem.grad_comb.as<float>() + first : nullptr,
+           .results = problem.result.as<float>() + first});
+    });
+  });
+}
+
+}  // namespace hyperfuse::mhc::cpu

@@ -1,0 +1,176 @@
+// The CPU's inner loops, each on one thread and on what fits its caches. target/ defines them once,
+// and is compiled for each instruction set. Threads and blocking are the operators' business.
+//
+// No result's bits depend on how many other rows the same call has.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <numeric>
+
+#include "hstu/buckets.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse::simd {
+
+// A kernel's own rows are padded to a multiple of this many columns, so it has no last few to mind.
+inline constexpr int kPadding = 32;
+
+// Rows a cache line further apart than they need be do not compete for the same cache sets.
+constexpr int pitch_for(int columns) { return round_up(columns, kPadding) + 16; }
+
+// A view of a tensor. Strides are in elements.
+struct Block {
+  const void* data;
+  DType dtype;
+  int rows, columns;
+  std::int64_t row_stride, column_stride = 1;
+  std::int64_t ahead = 0;  // The block that will be wanted next is this far on.
+
+  Block transposed() const {
+    return {data, dtype, columns, rows, column_stride, row_stride, ahead};
+  }
+};
+
+// fp32 rows, padded.
+struct Tile {
+  float* data = nullptr;
+  std::int64_t pitch = 0;
+
+  float* operator[](std::int64_t row) const { return data + row * pitch; }
+  Tile from_row(std::int64_t row) const { return {(*this)[row], pitch}; }
+  Block block(int rows, int columns) const { return {data, DType::float32, rows, columns, pitch}; }
+};
+
+// Rows that are evenly spaced from the second on.
+template <class Byte>
+struct BasicRows {
+  Byte* first;
+  Byte* second;
+  std::int64_t stride;  // In bytes.
+  std::int64_t count;
+  DType dtype;
+
+  Byte* operator[](std::int64_t i) const { return i == 0 ? first : second + (i - 1) * stride; }
+  // Both are evenly spaced throughout.
+  BasicRows after(const BasicRows& row) const {
+    return {row.first, first, stride, count + 1, dtype};
+  }
+};
+
+using Sources = BasicRows<const std::byte>;
+using Targets = BasicRows<std::byte>;
+
+// targets[j] = the sum over s of weights[s source_step + j target_step] sources[s]
+// The two have the same type, or one is fp32. A single target may be one of the sources.
+struct Combination {
+  Sources sources;
+  Targets targets;
+  std::int64_t width;
+  const float* weights;
+  int source_step = 1, target_step = 1;
+};
+
+// results[i result_pitch + j] = left[i] . right[j]. Neither need be padded.
+struct DotProducts {
+  Block left, right;  // fp32, of one width, with contiguous rows.
+  float* results;
+  int result_pitch;
+};
+
+inline constexpr int kMaxDotRows = 6;
+
+// result (+)= left right, where `left` is fp32 and `right` has as many rows as that has columns.
+struct Product {
+  Block left;
+  Tile right, result;
+  int columns;
+  bool adds;
+};
+
+// A way of multiplying matrices.
+struct Multiplier {
+  int block_rows;  // Of `left`, for the best speed.
+  // The result's columns are written up to a multiple of this. Its rows may be, to one of kPadding.
+  int granule;
+  // Around a thread's products.
+  void (*begin)();
+  void (*end)();
+  // Turns a tile into a `right`, in place, and may write rows up to a multiple of kPadding.
+  void (*prepare)(Tile right, int rows, int columns);
+  void (*multiply)(const Product&);
+};
+
+inline constexpr int kMaxScoreColumns = 128;
+using ColumnBits = std::array<std::uint64_t, kMaxScoreColumns / 64>;
+
+// With s = alpha scores + terms and f = scales[row] mask, where a column is seen:
+//   scores = f silu(s)      upstream = f silu'(s) upstream
+// and both zero elsewhere. The tiles have the pitch of `scores`.
+struct Activation {
+  Tile scores;
+  int rows, columns;
+  float alpha;
+  const float* scales;
+  // Each may be null.
+  float* upstream = nullptr;
+  const float* terms = nullptr;
+  const float* mask = nullptr;
+  const ColumnBits* seen = nullptr;
+};
+
+// n x n matrices: `comb` from the logits, or with `grad_comb` their gradient. That may be in place.
+struct Matrices {
+  int count, streams, iters;
+  float eps;
+  const float* logits;
+  const float* grad_comb;
+  float* results;
+};
+
+// A table by bucket has room for kPadding entries past the last.
+constexpr int table_size(int buckets) { return buckets + kPadding; }
+
+struct alignas(64) BucketSum {
+  double values[8];
+
+  double total() const { return std::accumulate(values, values + 8, 0.0); }
+};
+
+struct Kernels {
+  // Pads each row with zeros. bf16, fp16 or fp32, and one of the strides is 1.
+  void (*widen)(const Block& source, Tile target);
+  void (*combine)(const Combination&);
+  // Row by row. The rows of either may overlap, and the columns are rounded up to kPadding.
+  void (*add)(Tile source, Tile target, int rows, int columns);
+
+  float (*dot)(const float* padded, const float* other, int count);
+  void (*dots)(const DotProducts&);
+  int dot_rows;  // Of `left`, for the best speed.
+  Multiplier exact;
+
+  void (*activate)(const Activation&);
+  void (*sinkhorn)(const Matrices&);
+
+  // Arrays of times, buckets and terms are padded. `out` is not, and takes `bytes` of each entry.
+  void (*bucket_integers)(const hstu::Buckets&, std::int64_t now, const std::int64_t* times,
+                          std::int32_t* buckets, int count);
+  void (*bucket_reals)(const hstu::Buckets&, double now, const double* times, std::int32_t* buckets,
+                       int count);
+  void (*look_up)(const void* table, const std::int32_t* buckets, void* out, int bytes, int count);
+  void (*add_by_bucket)(const float* terms, const std::int32_t* buckets, BucketSum* sums,
+                        int count);
+};
+
+namespace avx2 {
+extern const Kernels kKernels;
+}
+
+namespace avx512 {
+extern const Kernels kKernels;
+// It rounds both factors to bf16. `left` has at most 256 columns.
+extern const Multiplier kAmx;
+}  // namespace avx512
+
+}  // namespace hyperfuse::simd

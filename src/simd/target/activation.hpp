@@ -1,0 +1,44 @@
+// Attention's activation, between its products.
+#pragma once
+
+#include "simd/target/vector.hpp"
+
+HF_TARGET_BEGIN
+namespace hyperfuse::simd::HF_TARGET {
+
+template <bool kHasUpstream, bool kIsPlain>
+void activate_rows(const Activation job) {
+  for (int row = 0; row < job.rows; ++row) {
+    const float scale = job.scales[row];
+    for (int column = 0; column < job.columns; column += kLanes) {
+      const std::int64_t at = row * job.scores.pitch + column;
+      Floats score = load(job.scores.data + at) * job.alpha;
+      Floats factor = splat(scale);
+      unsigned seen = kAllLanes;
+      if constexpr (!kIsPlain) {
+        if (job.terms != nullptr) score += load(job.terms + at);
+        if (job.mask != nullptr) factor *= load(job.mask + at);
+        if (job.seen != nullptr) seen = job.seen[row][column / 64] >> column % 64;
+      }
+      const Floats gate = reciprocal(1 + exp(-score));
+      const Floats value = score * gate;
+      store(job.scores.data + at, kIsPlain ? factor * value : zero_unless(seen, factor * value));
+      if constexpr (kHasUpstream) {
+        const Floats gradient =
+            multiply_add(value, 1 - gate, gate) * factor * load(job.upstream + at);
+        store(job.upstream + at, kIsPlain ? gradient : zero_unless(seen, gradient));
+      }
+    }
+  }
+}
+
+inline void activate(const Activation& job) {
+  const bool is_plain = job.terms == nullptr && job.mask == nullptr && job.seen == nullptr;
+  if (job.upstream == nullptr) {
+    return (is_plain ? activate_rows<false, true> : activate_rows<false, false>)(job);
+  }
+  (is_plain ? activate_rows<true, true> : activate_rows<true, false>)(job);
+}
+
+}  // namespace hyperfuse::simd::HF_TARGET
+HF_TARGET_END
