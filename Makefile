@@ -23,7 +23,7 @@ define compile
 	@env cmake --install $(BUILD) --component python --prefix python --strip
 endef
 
-.PHONY: demo test build build-tests bench pack lint format clean
+.PHONY: demo test sanitize build build-tests bench pack lint format clean
 .NOTPARALLEL:
 
 demo: build
@@ -32,6 +32,13 @@ demo: build
 test: build-tests
 	$(BUILD)/tests/cpp/core_tests --gtest_brief=1
 	.venv/bin/python -m pytest
+
+sanitize:
+	@"$(OUTER_PYTHON)" tools/setup_env.py pip
+	@env cmake -S . -B $(BUILD)/sanitized -DCMAKE_BUILD_TYPE=None -DHYPERFUSE_SANITIZE=ON \
+		-DHYPERFUSE_CUDA=OFF -DHYPERFUSE_TESTS=ON
+	@env cmake --build $(BUILD)/sanitized --parallel $(JOBS)
+	$(BUILD)/sanitized/tests/cpp/core_tests --gtest_brief=1
 
 bench: build
 	.venv/bin/python -m hyperfuse bench

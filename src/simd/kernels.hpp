@@ -8,6 +8,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <numeric>
+#include <span>
 
 #include "hstu/buckets.hpp"
 #include "hyperfuse/tensor.hpp"
@@ -26,12 +27,12 @@ struct Block {
   DType dtype;
   int rows, columns;
   std::int64_t row_stride, column_stride = 1;
-  std::int64_t ahead = 0;  // The block that will be wanted next is this far on.
 
-  Block transposed() const {
-    return {data, dtype, columns, rows, column_stride, row_stride, ahead};
-  }
+  Block transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
 };
+
+// What will be read or written next, for a product to fetch meanwhile. The rows are contiguous.
+using Upcoming = std::span<const Block>;
 
 // fp32 rows, padded.
 struct Tile {
@@ -77,6 +78,7 @@ struct DotProducts {
   Block left, right;  // fp32, of one width, with contiguous rows.
   float* results;
   int result_pitch;
+  Upcoming upcoming = {};
 };
 
 inline constexpr int kMaxDotRows = 6;
@@ -87,6 +89,7 @@ struct Product {
   Tile right, result;
   int columns;
   bool adds;
+  Upcoming upcoming = {};
 };
 
 // A way of multiplying matrices.
@@ -141,6 +144,9 @@ struct alignas(64) BucketSum {
 struct Kernels {
   // Pads each row with zeros. bf16, fp16 or fp32, and one of the strides is 1.
   void (*widen)(const Block& source, Tile target);
+  // `target` gets `factor` times each row. Its stride is in elements.
+  void (*narrow)(Tile source, int rows, int columns, float factor, void* target, DType dtype,
+                 std::int64_t stride);
   void (*combine)(const Combination&);
   // Row by row. The rows of either may overlap, and the columns are rounded up to kPadding.
   void (*add)(Tile source, Tile target, int rows, int columns);

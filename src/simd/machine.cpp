@@ -86,15 +86,10 @@ void Machine::load(const Block& source, Tile target) const {
 
 void Machine::store(Tile source, int rows, int columns, float factor, void* target, DType dtype,
                     std::int64_t stride) const {
+  if (dtype != DType::float64) return narrow(source, rows, columns, factor, target, dtype, stride);
   for (int row = 0; row < rows; ++row) {
-    std::byte* to = static_cast<std::byte*>(target) + row * stride * size_of(dtype);
-    if (dtype == DType::float64) {
-      std::transform(source[row], source[row] + columns, reinterpret_cast<double*>(to),
-                     [factor](float value) { return factor * value; });
-      continue;
-    }
-    const auto* from = reinterpret_cast<const std::byte*>(source[row]);
-    combine({{from, from, 0, 1, DType::float32}, {to, to, 0, 1, dtype}, columns, &factor});
+    std::transform(source[row], source[row] + columns, static_cast<double*>(target) + row * stride,
+                   [factor](float value) { return factor * value; });
   }
 }
 

@@ -33,7 +33,7 @@ struct Machine : Kernels {
 
   // `widen` for any strides, and bool and float64 too.
   void load(const Block& source, Tile target) const;
-  // `target` gets `factor` times each row. Its stride is in elements.
+  // `narrow`, and for float64 too.
   void store(Tile source, int rows, int columns, float factor, void* target, DType dtype,
              std::int64_t stride) const;
 };

@@ -10,6 +10,7 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
 FetchContent_MakeAvailable(googletest)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${HYPERFUSE_STRICT})
 
-add_executable(core_tests api_test.cpp buckets_test.cpp indexing_test.cpp visibility_test.cpp number_test.cpp)
+add_executable(core_tests api_test.cpp buckets_test.cpp indexing_test.cpp visibility_test.cpp number_test.cpp
+  backends_test.cpp simd_test.cpp threads_test.cpp)
 target_link_libraries(core_tests PRIVATE hyperfuse hyperfuse_internal GTest::gtest_main)
 add_test(NAME core_tests COMMAND core_tests)

@@ -64,8 +64,8 @@ void Result::zero_rows_outside(const std::vector<Sequence>& sequences) const {
 void Result::store(Tile sums, const Sequence& sequence, int head, Range positions,
                    float factor) const {
   const int shift = by_keys_ ? sequence.key_shift : sequence.query_shift;
-  job_.machine.store(sums, positions.size(), width_, factor, at(shift + positions.begin, head),
-                     job_.problem.dtype, std::int64_t{job_.problem.heads} * width_);
+  job_.machine.narrow(sums, positions.size(), width_, factor, at(shift + positions.begin, head),
+                      job_.problem.dtype, std::int64_t{job_.problem.heads} * width_);
 }
 
 Tile zeros_in(float* room, int rows, int width) {

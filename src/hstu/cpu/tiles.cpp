@@ -59,8 +59,7 @@ simd::Block HeadTiles::block_of(const HeadRows& rows, int shift, Range positions
           .dtype = problem_.dtype,
           .rows = positions.size(),
           .columns = width,
-          .row_stride = rows.row_stride,
-          .ahead = positions.size() * rows.row_stride};
+          .row_stride = rows.row_stride};
 }
 
 simd::Block HeadTiles::block_of(const PairValues& values) const {
@@ -70,8 +69,7 @@ simd::Block HeadTiles::block_of(const PairValues& values) const {
           .rows = queries_.size(),
           .columns = smaller(columns_, keys_.size()),
           .row_stride = values.query_stride,
-          .column_stride = values.key_stride,
-          .ahead = queries_.size() * values.query_stride};
+          .column_stride = values.key_stride};
 }
 
 void HeadTiles::load_keys() {
@@ -90,6 +88,7 @@ void HeadTiles::load_keys() {
   if (wanted_.grad_q) load(k, {staged_.key_rows, pitch_for(k.columns)});
   staged_.relative.set_keys(problem_.relative, sequence_, keys_);
   has_keys_ = true;
+  fetched_keys_ = keys_.end;
 }
 
 bool HeadTiles::meet(Range queries) {
@@ -104,13 +103,6 @@ bool HeadTiles::meet(Range queries) {
   columns_ =
       round_up(end - keys_.begin, problem_.relative ? simd::kPadding : job_.multiplier.granule);
 
-  const auto multiply = [&](const HeadRows& rows, int width, float* left, float* right,
-                            float* result) {
-    const Tile tile{left, pitch_for(width)};
-    machine_.widen(block_of(rows, sequence_.query_shift, queries, width), tile);
-    job_.multiplier.multiply(
-        {tile.block(queries.size(), width), by_keys(right), by_keys(result), columns_, false});
-  };
   multiply(problem_.q, problem_.qk_size, staged_.q, staged_.k_columns, staged_.scores);
   if (!wanted_.out) {
     multiply(problem_.grad_out, problem_.v_size, staged_.grad_out, staged_.v_columns,
@@ -131,6 +123,29 @@ bool HeadTiles::meet(Range queries) {
                      .mask = problem_.mask ? staged_.dense : nullptr,
                      .seen = find_seen()});
   return true;
+}
+
+// pairs = the block's `rows`, staged in `left`, times the keys' columns.
+void HeadTiles::multiply(const HeadRows& rows, int width, float* left, float* columns,
+                         float* pairs) const {
+  const Tile tile{left, pitch_for(width)};
+  machine_.widen(block_of(rows, sequence_.query_shift, queries_, width), tile);
+  const Range later{queries_.end, smaller(queries_.end + queries_.size(), sequence_.length)};
+  const simd::Block next = block_of(rows, sequence_.query_shift, later, width);
+  job_.multiplier.multiply({tile.block(queries_.size(), width),
+                            by_keys(columns),
+                            by_keys(pairs),
+                            columns_,
+                            false,
+                            {&next, 1}});
+}
+
+// A few more rows of the next tile each time.
+std::array<simd::Block, 2> HeadTiles::upcoming_keys() {
+  const int first = fetched_keys_;
+  fetched_keys_ = smaller(first + kKeyTile / 4, smaller(keys_.end + kKeyTile, sequence_.length));
+  return {block_of(problem_.k, sequence_.key_shift, {first, fetched_keys_}, problem_.qk_size),
+          block_of(problem_.v, sequence_.key_shift, {first, fetched_keys_}, problem_.v_size)};
 }
 
 const float* HeadTiles::load_terms() const {
@@ -164,18 +179,17 @@ const simd::ColumnBits* HeadTiles::find_seen() const {
   return staged_.seen;
 }
 
-void HeadTiles::add_by_keys(float* pairs, int width, Tile sums) const {
+void HeadTiles::add_by_keys(float* pairs, int width, Tile sums) {
   job_.multiplier.multiply({by_keys(pairs).block(queries_.size(), smaller(columns_, keys_.size())),
                             {staged_.key_rows, pitch_for(width)},
                             sums,
                             width,
-                            true});
+                            true,
+                            upcoming_keys()});
 }
 
-void HeadTiles::add_out(Tile sums) const { add_by_keys(staged_.scores, problem_.v_size, sums); }
-void HeadTiles::add_grad_q(Tile sums) const {
-  add_by_keys(staged_.upstream, problem_.qk_size, sums);
-}
+void HeadTiles::add_out(Tile sums) { add_by_keys(staged_.scores, problem_.v_size, sums); }
+void HeadTiles::add_grad_q(Tile sums) { add_by_keys(staged_.upstream, problem_.qk_size, sums); }
 
 void HeadTiles::add_grad_scores(Tile sums) const {
   const Tile gradients = by_keys(staged_.upstream);

@@ -60,10 +60,10 @@ class HeadTiles {
   }
 
   // For a block, in this order. The sums have a row for each of its queries.
-  void add_out(Tile sums) const;
+  void add_out(Tile sums);
   void add_grad_scores(Tile sums) const;
   void add_relative_gradients(RelativeSums& sums) const;
-  void add_grad_q(Tile sums) const;
+  void add_grad_q(Tile sums);
   // These have a row for each of a head's columns, and a column for each key.
   void add_grad_kv(Tile grad_k, Tile grad_v) const;
 
@@ -72,11 +72,13 @@ class HeadTiles {
 
   bool meet(Range queries);
   void load_keys();
+  void multiply(const HeadRows& rows, int width, float* left, float* columns, float* pairs) const;
+  std::array<simd::Block, 2> upcoming_keys();
   const float* load_terms() const;
   const simd::ColumnBits* find_seen() const;
   simd::Block block_of(const HeadRows& rows, int shift, Range positions, int width) const;
   simd::Block block_of(const PairValues& values) const;
-  void add_by_keys(float* pairs, int width, Tile sums) const;
+  void add_by_keys(float* pairs, int width, Tile sums);
 
   const Job& job_;
   const Machine& machine_;
@@ -88,6 +90,7 @@ class HeadTiles {
   Staged& staged_;
   Range keys_, queries_;
   bool has_keys_ = false;
+  int fetched_keys_ = 0;
   int columns_ = 0;  // Past these the block sees nothing.
 };
 

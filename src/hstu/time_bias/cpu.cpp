@@ -125,7 +125,7 @@ void add_stretch(const Machine& machine, const BucketSums& problem, const Stretc
                             stretch.first * strides[3];
     // A row stride of 1 would invite a transposition.
     machine.load({static_cast<const std::byte*>(problem.terms) + at * size_of(problem.dtype),
-                  problem.dtype, 1, stretch.count, 0, strides[3], strides[2]},
+                  problem.dtype, 1, stretch.count, 0, strides[3]},
                  {terms});
   };
   for (int copy = 0; copy < repeat; copy += 2) {

@@ -36,7 +36,7 @@ class Stepper {
         const std::int64_t count = tokens.size() * stride_;
         std::fill_n(staged.totals, count, 0.0);
         for (std::int64_t slice = 0; slice < flat_.count(); ++slice) {
-          project(tokens, flat_[slice], staged.part);
+          project(tokens, slice, staged.part);
           for (int i = 0; i < count; ++i) staged.totals[i] += staged.part[i];
         }
         std::copy_n(staged.totals, count, staged.sums);
@@ -50,7 +50,7 @@ class Stepper {
     if (previous != nullptr) run_now(machine_, *previous);
     const Parts<float> parts(1, flat_.count(), step_.tokens * stride_);
     for_each_slice(machine_, 1, flat_, step_.tokens * step_.rows(), [&](auto /*all*/, auto slice) {
-      project({0, step_.tokens}, flat_[slice], parts.at(0, slice));
+      project({0, step_.tokens}, slice, parts.at(0, slice));
     });
     for_each_share(machine_.threads, step_.tokens, flat_.width, [&](Interval share) {
       for_each_block(share, [&](Interval tokens) {
@@ -91,18 +91,28 @@ class Stepper {
     }
   }
 
-  // The tokens' sums over some of their n d values.
-  void project(Interval tokens, Columns columns, float* sums) const {
+  // The tokens' sums over a slice of their n d values.
+  void project(Interval tokens, std::int64_t slice, float* sums) const {
+    const Columns columns = flat_[slice];
     const Tile x{thread_memory<Staged>().x, kSlicePitch};
-    const simd::Block fn =
-        array_of(step_.fn, DType::float32, step_.rows(), flat_.width).block(0, columns);
+    const auto fn = array_of(step_.fn, DType::float32, step_.rows(), flat_.width);
+    const auto group_at = [&](std::int64_t first, Columns within) {
+      return array_of(step_.x, step_.dtype, 1, flat_.width)
+          .block(first, within, std::min<std::int64_t>(tokens.end - first, machine_.dot_rows));
+    };
     std::fill_n(sums, tokens.size() * stride_, 0.0F);
     for (std::int64_t first = tokens.begin; first < tokens.end; first += machine_.dot_rows) {
-      simd::Block source = array_of(step_.x, step_.dtype, 1, flat_.width).block(first, columns);
-      source.rows = static_cast<int>(std::min<std::int64_t>(tokens.end - first, machine_.dot_rows));
+      const simd::Block source = group_at(first, columns);
+      const simd::Block next = first + source.rows < tokens.end
+                                   ? group_at(first + source.rows, columns)
+                                   : group_at(tokens.begin, flat_[(slice + 1) % flat_.count()]);
       machine_.widen(source, x);
       float* results = sums + (first - tokens.begin) * stride_;
-      machine_.dots({x.block(source.rows, columns.count), fn, results, stride_});
+      machine_.dots({x.block(source.rows, columns.count),
+                     fn.block(0, columns),
+                     results,
+                     stride_,
+                     {&next, 1}});
       for (int i = 0; i < source.rows; ++i) {
         results[i * stride_ + mix_count(step_.streams)] = machine_.dot(x[i], x[i], columns.count);
       }
@@ -160,7 +170,7 @@ class Stepper {
       machine_.widen(result.block(token, columns), {y});
       machine_.widen(norm_weight_of(step_, columns), {weight});
       for (int i = 0; i < columns.count; ++i) y[i] = normalised(y[i], factor, weight[i]);
-      machine_.store({y}, 1, columns.count, 1, result.at(token, 0, columns.first), step_.dtype, 0);
+      machine_.narrow({y}, 1, columns.count, 1, result.at(token, 0, columns.first), step_.dtype, 0);
     }
   }
 

@@ -24,7 +24,7 @@ struct alignas(64) Staged {
 struct Shared {
   const Machine& machine;
   const StepBackward& backward;
-  const Mix* previous;
+  const std::optional<MixBackward>& previous;
   const MixGradients* mix_gradients;
   const TokenAdjoint* adjoints;
 };
@@ -32,7 +32,7 @@ struct Shared {
 class SliceTask {
  public:
   SliceTask(const Shared& shared, Slices slices, std::int64_t slice)
-      : reader_(shared.machine, shared.backward, shared.previous),
+      : reader_(shared.machine, shared.backward, shared.previous ? &shared.previous->mix : nullptr),
         shared_(shared),
         machine_(shared.machine),
         step_(shared.backward.step),
@@ -56,25 +56,51 @@ class SliceTask {
       for (int i = 0; i < count; ++i) begin_token(first + i, i, grad_norm_weight);
       const simd::Block dots{shared_.adjoints[first].dots, DType::float32, count, step_.rows(),
                              sizeof(TokenAdjoint) / sizeof(float)};
-      machine_.exact.multiply({dots, {staged_.fn, pitch_}, {staged_.grad_x, pitch_}, width_, true});
+      machine_.exact.multiply({dots,
+                               {staged_.fn, pitch_},
+                               {staged_.grad_x, pitch_},
+                               width_,
+                               true,
+                               outputs_of({first, first + count})});
       if (grad_fn != nullptr) {
-        machine_.exact.multiply({dots.transposed(),
-                                 {staged_.x, pitch_},
-                                 {staged_.grad_fn, pitch_},
-                                 width_,
-                                 first > tokens.begin});
+        machine_.exact.multiply(
+            {dots.transposed(),
+             {staged_.x, pitch_},
+             {staged_.grad_fn, pitch_},
+             width_,
+             first > tokens.begin,
+             inputs_of({first + count, std::min(first + count + kBlockTokens, tokens.end)})});
       }
       for (int i = 0; i < count; ++i) finish_token(first + i, streams_in(staged_.grad_x, i));
     }
     for (int row = 0; grad_fn != nullptr && row < step_.rows(); ++row) {
-      machine_.store(streams_in(staged_.grad_fn, row), step_.streams, columns_.count, 1,
-                     grad_fn + row * step_.streams * step_.width + columns_.first, DType::float32,
-                     step_.width);
+      machine_.narrow(streams_in(staged_.grad_fn, row), step_.streams, columns_.count, 1,
+                      grad_fn + row * step_.streams * step_.width + columns_.first, DType::float32,
+                      step_.width);
     }
   }
 
  private:
   Tile streams_in(float* rows, int row) const { return {rows + row * pitch_, padded_}; }
+
+  simd::Block block_of(In array, int rows, Interval tokens) const {
+    if (!array) return {nullptr, step_.dtype, 0, 0, 0};
+    return array_of(array, step_.dtype, rows, step_.width)
+        .block(tokens.begin, columns_, tokens.size());
+  }
+
+  std::array<simd::Block, 4> inputs_of(Interval tokens) const {
+    const Mix* mix = shared_.previous ? &shared_.previous->mix : nullptr;
+    return {block_of(mix != nullptr ? mix->x : step_.x, step_.streams, tokens),
+            block_of(mix != nullptr ? mix->h : In{}, 1, tokens),
+            block_of(shared_.backward.grad_y, 1, tokens),
+            block_of(shared_.backward.grad_x_from_later, step_.streams, tokens)};
+  }
+
+  std::array<simd::Block, 2> outputs_of(Interval tokens) const {
+    return {block_of(shared_.backward.grad_x.in(), step_.streams, tokens),
+            block_of(shared_.previous ? shared_.previous->grad_h.in() : In{}, 1, tokens)};
+  }
 
   // Stages the streams, and all of their gradient but the projection's share.
   void begin_token(std::int64_t token, int place, double* grad_norm_weight) {
@@ -102,9 +128,9 @@ class SliceTask {
 
   void finish_token(std::int64_t token, Tile grad_x) const {
     if (shared_.mix_gradients != nullptr) return shared_.mix_gradients->take(token, slice_, grad_x);
-    machine_.store(grad_x, step_.streams, columns_.count, 1,
-                   streams_of(step_, shared_.backward.grad_x).at(token, 0, columns_.first),
-                   step_.dtype, step_.width);
+    machine_.narrow(grad_x, step_.streams, columns_.count, 1,
+                    streams_of(step_, shared_.backward.grad_x).at(token, 0, columns_.first),
+                    step_.dtype, step_.width);
   }
 
   StepColumns reader_;
@@ -151,12 +177,11 @@ void run_slices(const Shared& shared, Slices slices) {
 void enqueue(const StepBackward& backward, const std::optional<MixBackward>& previous, Call& call) {
   auto* adjoints = call.scratch<TokenAdjoint>(backward.step.tokens);
   simd::enqueue(call, [=](const Machine& machine) {
-    const Mix* mix = previous ? &previous->mix : nullptr;
-    find_adjoints(machine, backward, mix, adjoints);
+    find_adjoints(machine, backward, previous ? &previous->mix : nullptr, adjoints);
     const Slices slices{backward.step.width, kBackwardSlice};
-    if (!previous) return run_slices({machine, backward, nullptr, nullptr, adjoints}, slices);
+    if (!previous) return run_slices({machine, backward, previous, nullptr, adjoints}, slices);
     const MixGradients gradients(machine, *previous, slices);
-    run_slices({machine, backward, mix, &gradients, adjoints}, slices);
+    run_slices({machine, backward, previous, &gradients, adjoints}, slices);
     gradients.finish();
   });
 }

@@ -49,15 +49,9 @@ struct BasicArray {
             dtype};
   }
 
-  // Expects the next slice to follow, or the next token.
-  simd::Block block(std::int64_t token, Columns columns) const {
-    const bool is_last = columns.first + columns.count == width;
-    return {.data = at(token, 0, columns.first),
-            .dtype = dtype,
-            .rows = static_cast<int>(count),
-            .columns = columns.count,
-            .row_stride = width,
-            .ahead = is_last ? count * width - columns.first : columns.count};
+  simd::Block block(std::int64_t token, Columns columns, std::int64_t tokens = 1) const {
+    return {at(token, 0, columns.first), dtype, static_cast<int>(tokens * count), columns.count,
+            width};
   }
 };
 

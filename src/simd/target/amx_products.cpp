@@ -1,6 +1,6 @@
 // Products of bf16 factors on AMX, in squares of two by two tile registers.
 #include "simd/target/amx.hpp"
-#include "simd/target/vector.hpp"
+#include "simd/target/fetcher.hpp"
 
 HF_FEATURES_BEGIN("avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl,avx512bf16")
 namespace hyperfuse::simd::avx512 {
@@ -83,6 +83,7 @@ void multiply_square(const BFloat16* left, Tile right, Tile result, int depth, b
 void multiply(const Product& job) {
   alignas(64) float transposed[kSide * kMaxDepth];
   alignas(64) BFloat16 rounded[kSide * kLeftPitch];
+  Fetcher fetcher(job.upcoming, ceil_div(job.left.rows, kSide) * ceil_div(job.columns, kSide));
   for (int row = 0; row < job.left.rows; row += kSide) {
     Block left = job.left;
     left.data = static_cast<const float*>(left.data) + row * left.row_stride;
@@ -96,6 +97,7 @@ void multiply(const Product& job) {
     for (int column = 0; column < job.columns; column += kSide) {
       multiply_square(rounded, {job.right.data + column, job.right.pitch},
                       {job.result[row] + column, job.result.pitch}, left.columns, job.adds);
+      fetcher.step();
     }
   }
 }

@@ -9,6 +9,7 @@ namespace hyperfuse::simd::HF_TARGET {
 
 constinit const Kernels kKernels{
     .widen = widen,
+    .narrow = narrow,
     .combine = combine,
     .add = add,
     .dot = dot,

@@ -1,7 +1,7 @@
 // Products in fp32, with three quarters of the registers holding sums.
 #pragma once
 
-#include "simd/target/vector.hpp"
+#include "simd/target/fetcher.hpp"
 
 HF_TARGET_BEGIN
 namespace hyperfuse::simd::HF_TARGET {
@@ -60,8 +60,11 @@ void dots_tile(const DotProducts& job, int first_left, int first_right) {
 }
 
 inline void dots(const DotProducts& job) {
+  Fetcher fetcher(job.upcoming,
+                  ceil_div(job.left.rows, kDotLeftRows) * ceil_div(job.right.rows, kDotRightRows));
   for (int i = 0; i < job.left.rows; i += kDotLeftRows) {
     for (int j = 0; j < job.right.rows; j += kDotRightRows) {
+      fetcher.step();
       with_count<kDotLeftRows>(job.left.rows - i, [&]<int kLeft>() {
         with_count<kDotRightRows>(job.right.rows - j,
                                   [&]<int kRight>() { dots_tile<kLeft, kRight>(job, i, j); });
@@ -107,9 +110,12 @@ void multiply_tile(const Product& job, int row, int column) {
 }
 
 inline void multiply(const Product& job) {
+  Fetcher fetcher(job.upcoming, ceil_div(job.left.rows, kProductRows) *
+                                    ceil_div(job.columns, kProductVectors * kLanes));
   for (int column = 0; column < job.columns; column += kProductVectors * kLanes) {
     with_count<kProductVectors>(ceil_div(job.columns - column, kLanes), [&]<int kVectors>() {
       for (int row = 0; row < job.left.rows; row += kProductRows) {
+        fetcher.step();
         with_count<kProductRows>(job.left.rows - row, [&]<int kRows>() {
           multiply_tile<kRows, kVectors>(job, row, column);
         });

@@ -7,26 +7,26 @@ HF_TARGET_BEGIN
 namespace hyperfuse::simd::HF_TARGET {
 
 template <class T>
-void widen_rows(const Block source, const Tile target) {
+void widen_rows(const Block& source, Tile target) {
+  const int columns = source.columns;
   for (int row = 0; row < source.rows; ++row) {
     const T* from = static_cast<const T*>(source.data) + row * source.row_stride;
     float* to = target[row];
-    for_each_pair(source.columns, [&](std::int64_t column, auto access) {
+    for_each_pair(columns, [&](std::int64_t column, auto access) {
       Floats first;
       Floats second;
       access.read(from + column, first, second);
-      prefetch(from + column, source.ahead);
-      if constexpr (kPair * sizeof(T) > 64) prefetch(from + column, source.ahead + kLanes);
       store(to + column, first, second);
     });
-    const int written = round_up(source.columns, kPair);
+    const int written = round_up(columns, kPair);
     if (written % kPadding != 0) store(to + written, Floats{}, Floats{});
   }
 }
 
 // For a source whose columns are contiguous.
 template <class T>
-void widen_columns(const Block source, const Tile target) {
+void widen_columns(const Block& block, Tile target) {
+  const Block source = block;  // Or every store might have changed it.
   for (int column = 0; column < round_up(source.columns, kPadding); column += kLanes) {
     for_each_pair(source.rows, [&](std::int64_t row, auto access) {
       Floats squares[2][kLanes];
@@ -36,8 +36,6 @@ void widen_columns(const Block source, const Tile target) {
         if (column + i >= source.columns) continue;
         const T* from = static_cast<const T*>(source.data) + (column + i) * source.column_stride;
         access.read(from + row, squares[0][i], squares[1][i]);
-        prefetch(from + row, source.ahead);
-        if constexpr (kPair * sizeof(T) > 64) prefetch(from + row, source.ahead + kLanes);
       }
       for (auto& square : squares) {
         transpose(square);
@@ -57,22 +55,46 @@ inline void widen(const Block& source, Tile target) {
   });
 }
 
-// By value, or every store might have changed it.
+inline void narrow(Tile source, int rows, int columns, float factor, void* target, DType dtype,
+                   std::int64_t stride) {
+  with_type(dtype, [=]<class T>() {
+    for (int row = 0; row < rows; ++row) {
+      const float* from = source[row];
+      T* to = static_cast<T*>(target) + row * stride;
+      for_each_pair(columns, [=](std::int64_t column, auto access) {
+        access.write(to + column, factor * load(from + column),
+                     factor * load(from + column + kLanes));
+      });
+    }
+  });
+}
+
 template <class From, class To, int kTargets>
-void combine_group(const Combination job, std::int64_t first_target) {
+void combine_group(const Combination& job, std::int64_t first_target) {
   To* targets[kTargets];
   for (int j = 0; j < kTargets; ++j)
     targets[j] = reinterpret_cast<To*>(job.targets[first_target + j]);
+  // Copied one by one: a wide load of what the caller has just stored would wait for all its
+  // stores.
+  const auto* first_source = reinterpret_cast<const From*>(job.sources.first);
+  const std::byte* second_source = job.sources.second;
+  const std::int64_t stride = job.sources.stride;
+  const std::int64_t sources = job.sources.count;
+  const std::int64_t source_step = job.source_step;
+  const std::int64_t target_step = job.target_step;
+  const float* first_weights = job.weights + first_target * target_step;
   for_each_pair(job.width, [&](std::int64_t column, auto access) {
     Floats sums[kTargets][2] = {};
-    const float* weights = job.weights + first_target * job.target_step;
-    for (std::int64_t s = 0; s < job.sources.count; ++s, weights += job.source_step) {
+    const From* from = first_source;
+    for (std::int64_t s = 0; s < sources;
+         from = reinterpret_cast<const From*>(second_source + s++ * stride)) {
+      const float* weights = first_weights + s * source_step;
       Floats first;
       Floats second;
-      access.read(reinterpret_cast<const From*>(job.sources[s]) + column, first, second);
+      access.read(from + column, first, second);
       HF_EACH
       for (int j = 0; j < kTargets; ++j) {
-        const Floats weight = splat(weights[j * job.target_step]);
+        const Floats weight = splat(weights[j * target_step]);
         sums[j][0] = multiply_add(weight, first, sums[j][0]);
         sums[j][1] = multiply_add(weight, second, sums[j][1]);
       }

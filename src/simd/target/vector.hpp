@@ -116,14 +116,6 @@ HF_INLINE void with_count(std::int64_t count, Body body) {
   body.template operator()<kMost>();
 }
 
-// Into L2. The address may be past the array, so it is no pointer.
-template <class T>
-HF_INLINE void prefetch(const T* from, std::int64_t ahead) {
-  const std::uintptr_t address = reinterpret_cast<std::uintptr_t>(from) + ahead * sizeof(T);
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0,
-                     2);  // NOLINT(performance-no-int-to-ptr)
-}
-
 // Each round of interleaving rotates the bits of (row, column) by one.
 HF_INLINE void transpose(Floats (&rows)[kLanes]) {
   HF_EACH
