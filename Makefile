@@ -11,9 +11,9 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
 RUNTIME := 'torch>=2.10' numpy
-TESTING := pytest hypothesis 'transformers>=5.17'
-LINTERS := 'clang-format==23.*' 'clang-tidy==23.*' 'ruff==0.17.*' 'mypy==2.5.*'
-NATIVE_FILES = $(shell find bindings include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+TESTING := pytest hypothesis 'transformers>=5.17' accelerate -r examples/requirements.txt
+LINTERS := 'clang-format==23.*' 'clang-tidy==23.*' 'ruff==0.17.*' 'mypy==2.5.*' pandas-stubs types-tqdm
+NATIVE_FILES = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
 # $(call compile,<requirements>,<CMake options>)
 define compile
@@ -23,7 +23,7 @@ define compile
 	@env cmake --install $(BUILD) --component python --prefix python --strip
 endef
 
-.PHONY: demo test sanitize build build-tests bench pack lint format clean
+.PHONY: demo test sanitize check-packages build build-tests bench pack lint format clean
 .NOTPARALLEL:
 
 demo: build
@@ -40,6 +40,10 @@ sanitize:
 	@env cmake --build $(BUILD)/sanitized --parallel $(JOBS)
 	$(BUILD)/sanitized/tests/cpp/core_tests --gtest_brief=1
 
+check-packages: build
+	@"$(OUTER_PYTHON)" tools/setup_env.py scikit-build-core 'pip>=23.1'
+	tools/check_packages.sh $(BUILD)
+
 bench: build
 	.venv/bin/python -m hyperfuse bench
 
@@ -52,7 +56,7 @@ build-tests:
 pack: build-tests
 	rm -rf dist/hyperfuse
 	mkdir -p dist/hyperfuse/tests
-	cp -R python/hyperfuse LICENSE README.md docs pyproject.toml tools/run_tests.sh dist/hyperfuse
+	cp -R python/hyperfuse LICENSE README.md docs examples pyproject.toml tools/run_tests.sh dist/hyperfuse
 	cp -R tests/python dist/hyperfuse/tests
 	strip -o dist/hyperfuse/tests/core_tests $(BUILD)/tests/cpp/core_tests
 	tar -czf dist/hyperfuse.tar.gz --exclude=__pycache__ -C dist hyperfuse
@@ -63,6 +67,7 @@ lint: build-tests
 	.venv/bin/python -m ruff format --check .
 	.venv/bin/python -m ruff check .
 	.venv/bin/python -m mypy
+	for example in deepseek recommend train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
 	@env clang-format --dry-run --Werror $(NATIVE_FILES)
 	tools/tidy.sh $(BUILD) $(JOBS)
 

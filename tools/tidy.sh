@@ -8,6 +8,8 @@ status=0
 sed -n "s|^ *\"file\": \"$PWD/\(.*\.cpp\)\".*|\1|p" "$build/compile_commands.json" |
   grep -E '^(bindings|src|tests)/' | xargs -P "$jobs" -n 1 clang-tidy --quiet -p "$build" || status=1
 
+clang-tidy --quiet examples/cpp/main.cpp -- -std=c++20 -Iinclude || status=1
+
 if grep -q '\.cu"' "$build/compile_commands.json"; then
   # nvcc's flags mean nothing to clang, so CUDA files get their own.
   toolkit=$(sed -n 's/^HYPERFUSE_CUDA_ROOT:INTERNAL=//p' "$build/CMakeCache.txt")

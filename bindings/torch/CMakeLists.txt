@@ -23,4 +23,4 @@ target_link_libraries(hyperfuse_torch PRIVATE
 # Python imports torch first, so its libraries need no search path.
 set_target_properties(hyperfuse_torch PROPERTIES PREFIX "" OUTPUT_NAME _kernels SKIP_BUILD_RPATH ON)
 
-install(TARGETS hyperfuse_torch LIBRARY DESTINATION hyperfuse COMPONENT python)
+install(TARGETS hyperfuse_torch LIBRARY DESTINATION hyperfuse COMPONENT python EXCLUDE_FROM_ALL)

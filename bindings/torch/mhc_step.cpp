@@ -56,7 +56,7 @@ struct PreOperators<mhc::PreArgs(Forward...)> {
                     MaybeTensor, MaybeTensor>
   backward(const Tensor& grad_y, const Tensor& grad_post, const Tensor& grad_comb,
            const MaybeTensor& grad_x_new, const MaybeTensor& grad_next_gate, const Tensor& saved,
-           bool wants_fn, Forward... inputs) {
+           std::int64_t wants_fn, Forward... inputs) {
     mhc::PreBackwardArgs args{.forward = pre_args(inputs...),
                               .saved = input("saved", saved),
                               .grad_y = input("grad_y", grad_y),
@@ -64,7 +64,8 @@ struct PreOperators<mhc::PreArgs(Forward...)> {
                               .grad_comb = input("grad_comb", grad_comb)};
     args.grad_x_new = input("grad_x_new", grad_x_new);
     if (args.forward.shift) args.grad_next_gate = input("grad_next_gate", given(grad_next_gate));
-    if (wants_fn) args.grad_fn.emplace();
+    // Not a bool, because DTensor remembers a call's settings only from the first integer on.
+    if (wants_fn != 0) args.grad_fn.emplace();
     const TorchCall call(args);
     const auto [grad_x, grad_scale, grad_base] =
         call.results(args.grad_x, args.grad_scale, args.grad_base);
@@ -133,7 +134,7 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hyperfuse, library) {
   define("mhc_pre_inference(" + pre + results);
   define(
       "mhc_pre_backward(Tensor grad_y, Tensor grad_post, Tensor grad_comb, Tensor? grad_x_new, "
-      "Tensor? grad_next_gate, Tensor saved, bool wants_fn, " +
+      "Tensor? grad_next_gate, Tensor saved, int wants_fn, " +
       pre + "(Tensor, Tensor?, Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor?, Tensor?)");
   const std::string head = weights + "float eps, float norm_eps) -> ";
   define("mhc_head(" + head + "(Tensor, Tensor)");

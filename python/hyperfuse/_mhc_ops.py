@@ -87,7 +87,7 @@ def _pre_backward(ctx: Any, *grads: Tensor | None) -> MaybeTensors:
         grad_x_new,
         None if gate is None else or_zeros(grad_next_gate, saved, n),
         saved,
-        ctx.needs_input_grad[1],
+        int(ctx.needs_input_grad[1]),
         x,
         *weights_and_options,
         *ctx.settings,

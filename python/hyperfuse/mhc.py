@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperfuse import _mhc_ops  # noqa: F401 (registers shapes and gradients)
+from hyperfuse import _mhc_ops, _sharding  # noqa: F401 (they register shapes, gradients and shardings)
 from hyperfuse._library import call, ops
 
 __all__ = [

@@ -2,8 +2,6 @@
 
 import json
 import os
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -15,14 +13,14 @@ from hyperfuse._bench.mhc_cases import Mhc
 from hyperfuse._bench.peers import Contender
 from hyperfuse._bench.run import run_bench
 from hyperfuse._bench.time_bias_cases import TimeBias
+from programs import run_program
 
 CPU = torch.device("cpu")
 pytestmark = pytest.mark.large
 
 
 def command(*arguments):
-    line = [sys.executable, "-m", "hyperfuse", *map(str, arguments)]
-    return subprocess.run(line, capture_output=True, text=True, check=False)
+    return run_program("-m", "hyperfuse", *arguments)
 
 
 def test_info():

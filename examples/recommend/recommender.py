@@ -1,0 +1,115 @@
+"""A next-item model in the manner of the HSTU paper's, and its batches."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, normalize, silu
+
+from hyperfuse.nn import HSTULayer
+from interactions import Histories
+
+TEMPERATURE = 0.05
+NEGATIVES = 256
+
+
+class Batch(NamedTuple):
+    """Histories packed end to end. Each row is an item, and is to predict the next."""
+
+    items: Tensor
+    times: Tensor
+    next_items: Tensor
+    next_times: Tensor
+    offsets: Tensor
+
+
+def make_batch(
+    histories: Histories,
+    users: Sequence[int],
+    longest: int,
+    *,
+    held_out: bool,
+    device: torch.device,
+) -> Batch:
+    """Only with `held_out` does it reach each user's last item, as the last row's next."""
+    window = slice(-longest - 1, None) if held_out else slice(-longest - 2, -1)
+    items, times = (
+        [each[user][window] for user in users] for each in (histories.items, histories.times)
+    )
+    nothing = torch.zeros(0, dtype=torch.int64)
+    rows = (
+        torch.cat([nothing, *(history[part] for history in each)])
+        for part in (slice(None, -1), slice(1, None))
+        for each in (items, times)
+    )
+    offsets = torch.tensor([0, *(len(history) - 1 for history in items)]).cumsum(0)
+    return Batch(*(tensor.to(device) for tensor in (*rows, offsets)))
+
+
+class PlainHSTULayer(HSTULayer):
+    """The same layer on PyTorch's own operators: padded, and with the bias in memory."""
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
+    ) -> Tensor:
+        bias, lengths = options["relative_bias"], seq_offsets.diff()
+        positions = torch.arange(max(lengths.tolist(), default=0), device=q.device)
+        is_used = positions < lengths[:, None]
+        place = is_used.nonzero(as_tuple=True)
+
+        def padded(rows: Tensor) -> Tensor:
+            return rows.new_zeros(*is_used.shape, *rows.shape[1:]).index_put_(place, rows)
+
+        def entries(weights: Tensor, index: Tensor) -> Tensor:
+            return weights.index_select(0, index.flatten()).view(index.shape)
+
+        gaps = (
+            padded(bias.query_timestamps)[:, None, :, None] - padded(bias.timestamps)[:, None, None]
+        )
+        buckets = (gaps.abs().clamp(min=1).log() / bias.bucket_divisor).long()
+        q, k, v = (padded(rows).transpose(1, 2) for rows in (q, k, v))
+        scores = (
+            q @ k.mT * options["alpha"]
+            + entries(bias.time_weights, buckets.clamp(max=len(bias.time_weights) - 1))
+            + entries(
+                bias.position_weights, positions - positions[:, None] + options["max_seq_len"] - 1
+            )
+        )
+        out: Tensor = (silu(scores).tril() @ v * options["scale"]).transpose(1, 2)[place]
+        return out
+
+
+class Recommender(nn.Module):
+    def __init__(
+        self, item_count: int, longest: int, *, plain: bool = False, dim: int = 50
+    ) -> None:
+        super().__init__()
+        self.items = nn.Embedding(item_count, dim)
+        nn.init.trunc_normal_(self.items.weight, std=0.02)
+        self.dropout = nn.Dropout(0.2)
+        kind = PlainHSTULayer if plain else HSTULayer
+        self.layers = nn.ModuleList(
+            kind(dim, 1, dim, dim, max_seq_len=longest, dropout=0.2) for _ in range(2)
+        )
+
+    def encode(self, batch: Batch) -> Tensor:
+        x = self.dropout(self.items(batch.items) * self.items.embedding_dim**0.5)
+        for layer in self.layers:
+            # A query knows when the next item is asked for.
+            x = layer(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
+        return normalize(x) / TEMPERATURE
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The sum of the rows' losses, against one sample of other items."""
+        queries = self.encode(batch)
+        others = torch.randint(self.items.num_embeddings, (NEGATIVES,), device=queries.device)
+        right = (queries * normalize(self.items(batch.next_items))).sum(1, keepdim=True)
+        wrong = queries @ normalize(self.items(others)).T
+        wrong = wrong.masked_fill(others == batch.next_items[:, None], -torch.inf)
+        logits = torch.cat([right, wrong], 1)
+        return cross_entropy(logits, torch.zeros_like(batch.items), reduction="sum")
+
+    def scores(self, batch: Batch) -> Tensor:
+        """Of every item, to follow each history."""
+        return self.encode(batch)[batch.offsets[1:] - 1] @ normalize(self.items.weight).T

@@ -1,0 +1,5 @@
+"""hyperfuse in other projects' models. None of those is imported until it is needed."""
+
+from hyperfuse.integrations import generative_recommenders, transformers
+
+__all__ = ["generative_recommenders", "transformers"]

@@ -1,0 +1,8 @@
+"""Layers built on the operators."""
+
+from hyperfuse.nn._cache import HSTUCache
+from hyperfuse.nn._connection import HyperConnection, HyperHead
+from hyperfuse.nn._hstu import HSTULayer
+from hyperfuse.nn._stack import HyperStack
+
+__all__ = ["HSTUCache", "HSTULayer", "HyperConnection", "HyperHead", "HyperStack"]

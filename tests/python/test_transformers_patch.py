@@ -1,0 +1,148 @@
+"""`patch` on the real DeepseekV4ForCausalLM, from a small configuration."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch.profiler import ProfilerActivity, profile
+from torch.testing import assert_close
+
+from helpers import BF16, assert_same_bits
+from hyperfuse.integrations.transformers import patch, unpatch
+
+transformers = pytest.importorskip("transformers")
+pytestmark = pytest.mark.large
+LAYERS = 4
+
+
+@pytest.fixture
+def model(device):
+    config = transformers.DeepseekV4Config(
+        vocab_size=97, hidden_size=80, moe_intermediate_size=32, num_hidden_layers=LAYERS,
+        num_attention_heads=4, head_dim=32, q_lora_rank=16, o_groups=2, o_lora_rank=16,
+        n_routed_experts=4, num_experts_per_tok=2, index_n_heads=2, index_head_dim=16,
+        sliding_window=8, hc_sinkhorn_iters=7, hc_eps=1e-3, rms_norm_eps=1e-2,
+        initializer_range=0.1, experts_implementation="eager",
+    )  # fmt: skip
+    torch.manual_seed(0)
+    model = transformers.DeepseekV4ForCausalLM(config)
+    with torch.no_grad():
+        for name, weight in model.named_parameters():
+            if name.endswith(("base", "scale", "layernorm.weight")):
+                weight += 0.3 * torch.randn_like(weight)
+    return model.to(device)
+
+
+def text_for(model):
+    return torch.randint(2, 97, (2, 19), generator=torch.Generator().manual_seed(1)).to(
+        model.device
+    )
+
+
+def training_step(model):
+    model.train().zero_grad()
+    text = text_for(model)
+    output = model(text, labels=text, use_cache=False, output_hidden_states=True)
+    output.loss.backward()
+    gradients = {
+        name: each.grad for name, each in model.named_parameters() if each.grad is not None
+    }
+    return output.logits, output.loss, output.hidden_states, gradients
+
+
+def assert_same_step(model, expected):
+    assert_close(training_step(model), expected, rtol=1e-3, atol=1e-4)
+
+
+def operators_run(model):
+    with torch.no_grad(), profile(activities=[ProfilerActivity.CPU]) as profiler:
+        model(text_for(model))
+    return {each.key: each.count for each in profiler.key_averages() if "hyperfuse" in each.key}
+
+
+def test_logits_loss_and_gradients_agree(model):
+    expected = training_step(model)
+    assert_same_step(patch(model), expected)
+
+
+def test_gradient_checkpointing(model):
+    expected = training_step(model)
+    patch(model).gradient_checkpointing_enable()
+    assert_same_step(model, expected)
+
+
+def test_generate(model):
+    settings = {"max_new_tokens": 12, "min_new_tokens": 12, "do_sample": False}
+    expected = model.eval().generate(text_for(model), **settings)
+    assert_same_bits(patch(model).generate(text_for(model), **settings), expected)
+
+
+def test_post_is_fused_within_each_layer_and_unpatch_restores_all(model):
+    expected = model.eval()(text_for(model)).logits
+    fused = {
+        "hyperfuse::mhc_pre_inference": 2 * LAYERS,
+        "hyperfuse::mhc_post": LAYERS,
+        "hyperfuse::mhc_head": 1,
+    }
+    assert operators_run(patch(patch(model))) == fused
+    assert operators_run(unpatch(model)) == {}
+    assert_same_bits(model(text_for(model)).logits, expected)
+
+
+def test_a_saved_model_loads_unpatched_and_in_bf16(model, tmp_path):
+    state = copy.deepcopy(model.state_dict())
+    patch(model).save_pretrained(tmp_path)
+    kind = transformers.DeepseekV4ForCausalLM
+    assert_close(
+        kind.from_pretrained(tmp_path).to(model.device).state_dict(), state, rtol=0, atol=0
+    )
+
+    # Only the first layers: a later one's choice of experts can flip with any rounding.
+    narrow = kind.from_pretrained(tmp_path, experts_implementation="eager").to(model.device, BF16)
+    truth, theirs, ours = (
+        change(each).eval()(text_for(model), output_hidden_states=True).hidden_states[2].float()
+        for each, change in ((model, unpatch), (narrow, unpatch), (narrow, patch))
+    )
+    assert (ours - truth).norm() <= 1.1 * (theirs - truth).norm()
+
+
+def test_a_copy_uses_its_own_weights(model):
+    expected = patch(model).eval()(text_for(model)).logits
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    torch.nn.init.zeros_(model.model.layers[0].ffn_hc.fn)
+    for each in copies:
+        assert_same_bits(each(text_for(model)).logits, expected)
+
+
+def test_a_hooked_norm_is_still_called(model):
+    model.model.layers[1].input_layernorm.register_forward_hook(lambda _, __, y: 2 * y)
+    expected = training_step(model)
+    assert_same_step(patch(model), expected)
+
+
+def test_offloaded_weights(model):
+    accelerate = pytest.importorskip("accelerate")
+    text = text_for(model)
+    expected = model.eval()(text).logits
+    accelerate.cpu_offload(model, text.device)
+    for change, is_patched in ((patch, True), (unpatch, False)):
+        with torch.no_grad(), profile(activities=[ProfilerActivity.CPU]) as profiler:
+            assert_close(change(model)(text).logits, expected, rtol=1e-3, atol=1e-4)
+        assert any("hyperfuse" in each.key for each in profiler.key_averages()) == is_patched
+
+
+def test_another_model_is_refused_by_name():
+    with pytest.raises(ValueError, match=r"model: expected a DeepseekV4ForCausalLM, .*got Linear"):
+        patch(torch.nn.Linear(1, 1))
+
+
+def test_a_changed_layer_is_refused_before_anything_is_patched(model):
+    layer = model.model.layers[-1]
+    forward = layer.forward
+    layer.forward = lambda *args, **kwargs: forward(*args, **kwargs)
+    with pytest.raises(
+        ValueError, match=r"DeepseekV4DecoderLayer's own forward in 'model\.layers\.3'"
+    ):
+        patch(model)
+    assert operators_run(model) == {}

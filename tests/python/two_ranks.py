@@ -1,0 +1,178 @@
+"""What each of two gloo processes checks under torchrun, and prints for test_distributed.py."""
+
+import copy
+import itertools
+import traceback
+
+import torch
+from torch import distributed, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
+from torch.testing import assert_close
+
+from helpers import BF16, FP32, STEPS, gradients, sample_grads
+from hyperfuse import mhc
+from hyperfuse._samples import Sampler, as_tuple, tensor_names
+from hyperfuse.nn import HSTULayer, HyperConnection, HyperHead, HyperStack
+
+D = 32
+SHARES = {"even": [[20, 7], [13]], "idle": [[20, 7, 13], []]}
+
+
+class Model(nn.Module):
+    """Both families, with HSTU layers as the stack's sublayers."""
+
+    def __init__(self, **options):
+        super().__init__()
+        layers = [HSTULayer(D, 2, 8, 8, max_seq_len=20) for _ in range(3)]
+        self.stack = HyperStack(layers, D, out_norm=True, **options)
+
+    def forward(self, x, offsets, times):
+        return self.stack(x, offsets, times).float().sin().sum()
+
+
+def new_model(**options):
+    torch.manual_seed(0)
+    model = Model(**options)
+    for name, weight in model.named_parameters():
+        if name.endswith(("scale", "base")):
+            nn.init.normal_(weight)
+    return model
+
+
+def batch_of(shares, ranks):
+    sampler = Sampler("cpu")
+    x, times = sampler.normal(40, D), sampler.timestamps(40)
+    first = sum(map(sum, shares[: ranks[0]]))
+    offsets = torch.tensor([0, *itertools.chain(*(shares[rank] for rank in ranks))]).cumsum(0)
+    rows = slice(first, first + int(offsets[-1]))
+    return x[rows], offsets, times[rows]
+
+
+def shard(model, mesh, dtype):
+    """The recipe in docs/distributed.md."""
+    wide = MixedPrecisionPolicy(cast_forward_inputs=False)
+    narrow = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=FP32)
+    for module in model.modules():
+        if isinstance(module, HyperConnection | HyperHead):
+            fully_shard(module, mesh=mesh, mp_policy=wide)
+    for sublayer in model.stack.sublayers:
+        fully_shard(sublayer, mesh=mesh, mp_policy=narrow)
+    return fully_shard(model, mesh=mesh, mp_policy=narrow)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def check_gradients(mesh, wrapper, shares, **options):
+    alone, model = new_model(**options), new_model(**options)
+    alone(*batch_of(SHARES[shares], [0, 1])).backward()
+    shared = (
+        nn.parallel.DistributedDataParallel(model) if wrapper == "ddp" else shard(model, mesh, FP32)
+    )
+    (2 * shared(*batch_of(SHARES[shares], [mesh.get_rank()]))).backward()
+    for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        assert_close(
+            whole(ours.grad), expected.grad, rtol=1e-3, atol=1e-4 * float(expected.grad.abs().max())
+        )
+
+
+def check_fsdp_in_bf16(mesh):
+    model = new_model()
+    alone = copy.deepcopy(model).to(BF16)  # This leaves the mHC weights in fp32.
+    x, *others = batch_of(SHARES["idle"], [0])
+    expected = alone(x.to(BF16), *others)
+    expected.backward()
+    loss = shard(model, mesh, BF16)(x, *others)
+    loss.backward()
+    assert_close(loss, expected, rtol=0, atol=0)
+    for ours, plain in zip(model.parameters(), alone.parameters(), strict=True):
+        assert_close(whole(ours.grad), plain.grad.float(), rtol=0, atol=0)
+
+
+def check_fsdp_from_meta(mesh):
+    with torch.device("meta"):
+        model = Model()
+    shard(model, mesh, BF16).to_empty(device="cpu")
+    for module in (model.stack, *model.stack.sublayers):
+        module.reset_parameters()
+    assert_close(whole(model.stack.connections[1].base), HyperConnection(D).base)
+    assert model(*batch_of(SHARES["even"], [mesh.get_rank()])).isfinite()
+
+
+def check_dtensor(mesh, name):
+    operator = getattr(mhc, name)
+    # DTensor gathers an axis that is shorter than the mesh, such as one token.
+    for tokens, axis in ((7, 1), (1, 1), (7, 0))[: 2 if name == "broadcast" else 3]:
+        plain = Sampler("cpu").mhc_inputs(name, 4 * tokens, 4, D, FP32)
+        is_weight = [label in ("fn", "scale", "base", "weights") for label in tensor_names(name)]
+        plain = [
+            tensor
+            if weight
+            else tensor.reshape(4, tokens, *tensor.shape[2 if name == "broadcast" else 1 :])
+            for tensor, weight in zip(plain, is_weight, strict=True)
+        ]
+        settings = {"out_norm_weight": torch.linspace(1, 2, D)} if name in STEPS else {}
+        grads = sample_grads(name, plain, **settings)
+
+        def spread(tensor, weight=False, axis=axis):
+            return distribute_tensor(tensor, mesh, [Replicate() if weight else Shard(axis)])
+
+        inputs, spread_grads = [*map(spread, plain, is_weight)], [*map(spread, grads)]
+        spread_settings = {key: spread(value, True) for key, value in settings.items()}
+        with CommDebugMode() as communication:
+            results = as_tuple(operator(*inputs, **spread_settings))
+            results += gradients(operator, inputs, spread_grads, **spread_settings)
+        assert communication.get_total_counts() == 0 or tokens == 1
+        expected = as_tuple(operator(*plain, **settings)) + gradients(
+            operator, plain, grads, **settings
+        )
+        assert_close([*map(whole, results)], [*expected], rtol=1e-4, atol=1e-4)
+
+
+def check_dtensor_with_frozen_fn_and_other_shardings(mesh):
+    plain = Sampler("cpu").mhc_inputs("pre", 6, 4, D, FP32)
+    for trains_fn, placement in itertools.product((False, True), (Shard(0), Shard(2))):
+        x, fn, *others = (distribute_tensor(each, mesh, [Replicate()]) for each in plain)
+        x = x.redistribute(mesh, [placement]).requires_grad_()
+        mhc.pre(x, fn.requires_grad_(trains_fn), *others)[0].sin().sum().backward()
+        leaves = [each.detach().requires_grad_() for each in plain]
+        mhc.pre(*leaves)[0].sin().sum().backward()
+        assert_close(whole(x.grad), leaves[0].grad)
+        assert_close(whole(fn.grad), leaves[1].grad if trains_fn else None)
+
+
+CHECKS = {
+    **{
+        f"{wrapper}-{shares}-{label}": (check_gradients, [wrapper, shares], options)
+        for wrapper in ("ddp", "fsdp")
+        for shares in SHARES
+        for label, options in (
+            ("plain", {}),
+            ("shifted-checkpointed", {"shifted": True, "checkpoint_every": 2}),
+        )
+    },
+    "fsdp-bf16": (check_fsdp_in_bf16, [], {}),
+    "fsdp-meta": (check_fsdp_from_meta, [], {}),
+    **{f"dtensor-{name}": (check_dtensor, [name], {}) for name in mhc.__all__},
+    "dtensor-others": (check_dtensor_with_frozen_fn_and_other_shardings, [], {}),
+}
+
+
+def main():
+    distributed.init_process_group("gloo")
+    mesh = init_device_mesh("cpu", (2,))
+    for label, (check, args, options) in CHECKS.items():
+        try:
+            check(mesh, *args, **options)
+            print(f"passed {label} on rank {mesh.get_rank()}\n", end="", flush=True)
+        except Exception:
+            traceback.print_exc()
+    distributed.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
