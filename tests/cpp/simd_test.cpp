@@ -53,6 +53,19 @@ TEST_P(Simd, ConvertsAsTheScalarTypesDo) {
   expect_conversions_as_scalar<Float16>(DType::float16);
 }
 
+TEST_P(Simd, ANanWeightWithAnyPayloadGivesNan) {
+  const std::vector<BFloat16> ones(70, BFloat16(1));
+  std::vector<BFloat16> results(ones.size());
+  const auto* from = reinterpret_cast<const std::byte*>(ones.data());
+  auto* to = reinterpret_cast<std::byte*>(results.data());
+  for (const unsigned bits : {0x7FFFFFFFU, 0xFFFFFFFFU, 0x7F800001U}) {
+    const auto weight = std::bit_cast<float>(bits);
+    kernels.combine(
+        {{from, from, 0, 1, DType::bfloat16}, {to, to, 0, 1, DType::bfloat16}, 70, &weight});
+    for (const BFloat16 result : results) ASSERT_TRUE(std::isnan(static_cast<double>(result)));
+  }
+}
+
 TEST_P(Simd, SiluAndItsSlopeAreAccurateEverywhere) {
   std::vector<float> scores{-3e38F, -1e30F, -1e9F, -200, -89, -88, 88, 89, 200, 1e9F, 3e38F};
   while (scores.size() < 4096) scores.push_back(static_cast<float>(scores.size()) / 100 - 20);

@@ -123,7 +123,7 @@ class HyperConnection(_Projection):
         if 0 < len(missing) < len(previous):
             raise ValueError(f"{missing[0]}: expected h, post and comb together, got none")
         forms = (mhc.pre_shifted, mhc.post_pre_shifted) if self.shifted else (mhc.pre, mhc.post_pre)
-        operator = cast(Callable[..., tuple[Tensor, ...]], forms[not missing])
+        operator = cast(Callable[..., tuple[Tensor, ...]], forms[0 if missing else 1])
         return operator(
             *(tensor for tensor in (h, x, post, comb, gate) if tensor is not None),
             self.fn,

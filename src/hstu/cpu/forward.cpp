@@ -49,8 +49,8 @@ class Forward {
       const Piece& piece = split_[task / heads];
       const auto head = static_cast<int>(task % heads);
       const auto slice_at = [&](int first_key) {
-        const std::int64_t part = piece.first_part + first_key / keys_per_slice(piece.sequence);
-        return Tile{parts.at(part, head), simd::pitch_for(problem_.v_size)};
+        const std::int64_t slice = piece.first_part + first_key / keys_per_slice(piece.sequence);
+        return Tile{parts.at(slice, head), simd::pitch_for(problem_.v_size)};
       };
       finish(piece, head, slice_at(0), slice_at);
     });

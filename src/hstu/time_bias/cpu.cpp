@@ -144,7 +144,7 @@ void add_up(const Machine& machine, const BucketSums& problem, const Buckets& bu
   const int count = buckets.scale.last + 1;
   const std::int64_t events = pairs.sequences * pairs.size;
   const int groups = ceil_div(problem.layers, kLayersAtOnce);
-  const std::int64_t least_events = ceil_div<std::int64_t>(
+  const auto least_events = ceil_div<std::int64_t>(
       kLeastTaskEntries, std::int64_t{pairs.side()} * pairs.repeat * problem.layers / groups);
   const std::int64_t shares =
       std::min<std::int64_t>(ceil_div(kEnoughTasks, groups), ceil_div(events, least_events));

@@ -51,10 +51,9 @@ class AdjointFinder {
   void undo_sinkhorn(Interval tokens) {
     if (step_.is_head) return;
     const int n = step_.streams;
-    float* to = staged_.logits;
-    for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
-      const auto logits = logits_of(token);
-      for (int j = 0; j < n * n; ++j) *to++ = logits(2 * n + j);
+    for (int i = 0; i < tokens.size(); ++i) {
+      const auto logits = logits_of(tokens.begin + i);
+      for (int j = 0; j < n * n; ++j) staged_.logits[i * n * n + j] = logits(2 * n + j);
     }
     machine_.sinkhorn({static_cast<int>(tokens.size()), n, step_.sinkhorn_iters,
                        step_.eps.as<float>(), staged_.logits,

@@ -149,9 +149,9 @@ class Stepper {
       }
       step_.post.as<float>()[token * n + j] =
           static_cast<float>(post_of(logits(n + j), step_.post_mult));
-    }
-    for (int j = 0; j < n * n; ++j) {
-      step_.comb.as<float>()[token * n * n + j] = static_cast<float>(logits(2 * n + j));
+      for (int i = j * n; i < (j + 1) * n; ++i) {
+        step_.comb.as<float>()[token * n * n + i] = static_cast<float>(logits(2 * n + i));
+      }
     }
   }
 

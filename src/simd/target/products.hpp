@@ -38,6 +38,7 @@ void dots_tile(const DotProducts& job, int first_left, int first_right) {
     for (int j = 0; j < kRight; ++j) rights[j] = read(right + j * right_stride + column);
     HF_EACH
     for (int i = 0; i < kLeft; ++i) {
+      // NOLINTNEXTLINE(misc-const-correctness)
       Floats values = read(left + i * left_stride + column);
       asm("" : "+v"(values));  // Or it is loaded again for each product.
       HF_EACH

@@ -69,7 +69,7 @@ inline void narrow(Tile source, int rows, int columns, float factor, void* targe
   });
 }
 
-template <class From, class To, int kTargets>
+template <class From, class To, class Access, int kTargets>
 void combine_group(const Combination& job, std::int64_t first_target) {
   To* targets[kTargets];
   for (int j = 0; j < kTargets; ++j)
@@ -83,7 +83,7 @@ void combine_group(const Combination& job, std::int64_t first_target) {
   const std::int64_t source_step = job.source_step;
   const std::int64_t target_step = job.target_step;
   const float* first_weights = job.weights + first_target * target_step;
-  for_each_pair(job.width, [&](std::int64_t column, auto access) {
+  for_each_pair<Access>(job.width, [&](std::int64_t column, auto access) {
     Floats sums[kTargets][2] = {};
     const From* from = first_source;
     for (std::int64_t s = 0; s < sources;
@@ -104,16 +104,33 @@ void combine_group(const Combination& job, std::int64_t first_target) {
   });
 }
 
-inline void combine(const Combination& job) {
+template <class From, class To, class Access = Whole>
+void combine_as(const Combination& job) {
   constexpr int kMostTargets = 5;
+  for (std::int64_t j = 0; j < job.targets.count; j += kMostTargets) {
+    with_count<kMostTargets>(job.targets.count - j, [&]<int kCount>() {
+      combine_group<From, To, Access, kCount>(job, j);
+    });
+  }
+}
+
+inline bool has_nan_weight(const Combination& job) {
+  const std::int64_t last =
+      (job.sources.count - 1) * job.source_step + (job.targets.count - 1) * job.target_step;
+  unsigned found = 0;
+  for (std::int64_t i = 0; i <= last; ++i) found |= std::isnan(job.weights[i]) ? 1U : 0U;
+  return found != 0;
+}
+
+inline void combine(const Combination& job) {
+  if (job.sources.dtype == DType::bfloat16 && job.targets.dtype == DType::bfloat16 &&
+      !has_nan_weight(job)) {
+    return combine_as<BFloat16, BFloat16, Alternate>(job);
+  }
   with_type(job.sources.dtype, [&]<class From>() {
     with_type(job.targets.dtype, [&]<class To>() {
-      if constexpr (std::is_same_v<From, To> || sizeof(From) != sizeof(To)) {
-        for (std::int64_t j = 0; j < job.targets.count; j += kMostTargets) {
-          with_count<kMostTargets>(job.targets.count - j,
-                                   [&]<int kCount>() { combine_group<From, To, kCount>(job, j); });
-        }
-      }
+      if constexpr (std::is_same_v<From, To> || sizeof(From) != sizeof(To))
+        combine_as<From, To>(job);
     });
   });
 }
