@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <array>
 #include <memory>
+#include <stdexcept>
 #include <string>
 #include <utility>
 
@@ -105,11 +106,17 @@ void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes)
   for (std::size_t axis = sizes.size(); axis-- > 1;) {
     strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
   }
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
+  const AOTITorchError error = aoti_torch_empty_strided(
       std::ssize(sizes), sizes.data(), strides.data(),
       dtype_codes().at(static_cast<std::size_t>(dtype)),
       on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index,
-      &handle));
+      &handle);
+  // The stable interface only logs the cause. Tools that search for a batch size know these words.
+  if (error != AOTI_TORCH_SUCCESS) {
+    throw std::runtime_error(std::string(on_gpu() ? "CUDA" : "CPU") +
+                             " out of memory. hyperfuse could not allocate a tensor of shape " +
+                             to_string(sizes));
+  }
   void* data = allocated_.emplace_back(member, Tensor(handle)).second.mutable_data_ptr();
   if (!on_gpu()) advise_huge_pages(data, element_count(sizes) * size_of(dtype));
   return data;

@@ -18,12 +18,14 @@ MaybeTensors = tuple[torch.Tensor | None, ...]
 
 
 def call(operator: Any, *arguments: object) -> Any:
-    """Recent versions of PyTorch turn the core's std::invalid_argument into a RuntimeError."""
+    """Gives the exceptions their types back: PyTorch's stable interface makes RuntimeErrors."""
     try:
         return operator(*arguments)
     except RuntimeError as error:
         if re.match(r"\w+: expected .*, got ", str(error)):
             raise ValueError(str(error)) from None
+        if "out of memory. hyperfuse" in str(error):
+            raise torch.OutOfMemoryError(str(error)) from None
         raise
 
 

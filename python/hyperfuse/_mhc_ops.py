@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.library import register_fake
 
-from hyperfuse._library import MaybeTensors, ops, register_with_backward, save_inputs
+from hyperfuse._library import MaybeTensors, call, ops, register_with_backward, save_inputs
 
 
 def _coefficients(like: Tensor, *shape: int) -> Tensor:
@@ -80,7 +80,8 @@ def _pre_backward(ctx: Any, *grads: Tensor | None) -> MaybeTensors:
     def or_zeros(grad: Tensor | None, like: Tensor, *tail: int) -> Tensor:
         return like.new_zeros((*leading, *tail)) if grad is None else grad
 
-    gradients = ops.mhc_pre_backward.default(
+    gradients = call(
+        ops.mhc_pre_backward.default,
         or_zeros(grad_y, x, d),
         or_zeros(grad_post, saved, n),
         or_zeros(grad_comb, saved, n, n),
@@ -108,7 +109,7 @@ def _register(
         if grad is None:
             return (None,) * len(ctx.needs_input_grad)
         operator = getattr(ops, f"mhc_{name}_backward").default
-        return _for_all_inputs(ctx, operator(grad, *ctx.saved_tensors, *ctx.settings))
+        return _for_all_inputs(ctx, call(operator, grad, *ctx.saved_tensors, *ctx.settings))
 
     backward = backward or from_first_result
     register_with_backward("mhc", name, shapes, gradient_shapes, backward, setup_context)

@@ -1,10 +1,13 @@
+from functools import partial
 from itertools import accumulate
 
 import pytest
 import torch
+from torch.testing import assert_close
 
-from helpers import assert_within, widened
+from helpers import BF16, FP16, FP32, assert_same_bits, assert_within, gradients, widened
 from hyperfuse import _plain, hstu
+from hyperfuse._samples import Sampler
 
 each_head_size = pytest.mark.parametrize("size", [32, 64, 128, 256])
 causal_or_not = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
@@ -112,3 +115,16 @@ def sample_call(
     grad_out = sampler.normal(len(q), heads, sizes[1], dtype=dtype)
     settings |= {"seq_offsets": offsets, "max_seq_len": longest, "alpha": sizes[0] ** -0.5}
     return AttentionCall(grad_out, q=q, k=k, v=v, **settings)
+
+
+def check_time_bias(weights, times, grad=None, **settings):
+    bias = hstu.time_bias(weights, times, **settings)
+    assert_same_bits(bias, _plain.time_bias(weights, times, **settings))
+    if grad is None:
+        grad = Sampler(bias.device, 1).normal(*bias.shape, dtype=bias.dtype)
+    (ours,) = gradients(partial(hstu.time_bias, timestamps=times), [weights], [grad], **settings)
+    formula = partial(_plain.time_bias, timestamps=times)
+    (truth,) = gradients(formula, [weights.double()], [grad.double()], **settings)
+    tolerance = {FP32: 1e-4, FP16: 1e-3, BF16: 2**-7}[weights.dtype]
+    assert ours.dtype == weights.dtype
+    assert_close(ours.double(), truth, rtol=tolerance, atol=tolerance)

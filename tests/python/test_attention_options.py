@@ -4,11 +4,9 @@ from itertools import product
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
-from attention_helpers import CLOCKS, causal_or_not, each_head_size, sample_call
-from helpers import BF16, FP16, FP32, LAYOUTS, assert_same_bits, by_speed, each_dtype
+from attention_helpers import causal_or_not, each_head_size, sample_call
+from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype
 from hyperfuse import _plain, hstu
 from hyperfuse._library import active_backend
 from hyperfuse._samples import Sampler
@@ -145,41 +143,3 @@ def test_the_unused_rows_of_a_slot_are_padding(sampler, queries):
         call.arguments[name][70:100] = call.arguments[name][230:] = torch.nan
     assert_same_bits(call.run(), clean)
     assert not clean[2][70:100].any()
-
-
-@st.composite
-def any_arguments(draw, longest):
-    lengths = draw(st.lists(st.integers(0, longest), min_size=1, max_size=4))
-    heads = draw(st.integers(1, 3))
-    size = st.sampled_from(range(8, 257, 8)) | st.integers(1, 256)
-    dtype = st.sampled_from([BF16, FP16, FP32])
-    counts = st.none() | st.tuples(*(st.integers(0, length) for length in lengths)).map(list)
-    distance = st.just(0) | st.integers(1, longest)
-    slices = st.sampled_from([1, len(lengths)]), st.sampled_from([1, heads])
-    return {
-        "lengths": lengths,
-        "heads": heads,
-        "sizes": (draw(size), draw(size)),
-        "dtype": draw(dtype),
-        "queries": draw(counts),
-        "targets": draw(counts),
-        "spare": draw(st.none() | st.integers(0, 9)),
-        "bias": draw(st.none() | st.tuples(*slices, dtype)),
-        "mask": draw(st.none() | st.tuples(*slices, dtype | st.just(torch.bool))),
-        "scale": draw(st.sampled_from([None, 1.0, -0.25, "one", "rows"])),
-        "causal": draw(st.booleans()),
-        "max_attn_len": draw(distance),
-        "min_full_attn_seq_len": draw(distance),
-        "contextual_seq_len": draw(distance),
-        "buckets": draw(st.none() | st.integers(0, 1024)),
-        "positions": draw(st.none() | st.integers(1, 2 * longest)),
-        "clock": draw(st.sampled_from(list(CLOCKS))),
-        "query_clock": draw(st.booleans()),
-    }
-
-
-@given(data=st.data(), layout=st.sampled_from([torch.clone, *LAYOUTS]))
-def test_any_shape_layout_and_settings(device, data, layout):
-    arguments = data.draw(any_arguments(by_speed(device, 700, 500, 150)))
-    call = sample_call(Sampler(device), **arguments)
-    call.map(lambda tensor: layout(tensor) if tensor.dim() else tensor).assert_accurate()

@@ -149,7 +149,7 @@ def test_zero_tokens(sampler, name):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", ["pre", "post", "post_pre", "collapse", "distribute"])
+@pytest.mark.parametrize("name", [*STEPS, "head", "post", "collapse", "distribute"])
 def test_past_32_bit_offsets(gpu, name):
     inputs = Sampler(gpu).mhc_inputs(name, 131073, 4, 4096, BF16)
     operator = getattr(mhc, name)
@@ -158,3 +158,20 @@ def test_past_32_bit_offsets(gpu, name):
     assert_same_bits(rows_of(grads, slice(-1, None)), operator(*last))
     whole = gradients(operator, inputs, grads)[0]
     assert_same_bits(whole[-1:], gradients(operator, last, rows_of(grads, slice(-1, None)))[0])
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "shape", "dtype"),
+    [("broadcast", (2**16 + 1, 2, 2**14), BF16), ("sinkhorn", (2**27 + 1, 4, 4), FP32)],
+)
+def test_other_operators_past_32_bit_offsets(gpu, name, shape, dtype):
+    first = Sampler(gpu).normal(*shape, dtype=dtype)
+    weights = [torch.full((1,), 0.5, device=gpu)] * (name == "broadcast")
+    operator = getattr(mhc, name)
+
+    def of_last(tensor):
+        result = operator(tensor, *weights)
+        return result[-1:], gradients(operator, [tensor, *weights], [result])[0][-1:]
+
+    assert_same_bits(of_last(first), of_last(first[-1:]))

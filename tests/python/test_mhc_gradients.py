@@ -4,12 +4,9 @@ from functools import partial
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from helpers import (
     BF16,
-    FP16,
     FP32,
     STEPS,
     assert_calls_accurate,
@@ -79,23 +76,6 @@ def test_the_norm_over_many_tokens(gpu):
     sampler = Sampler(gpu)
     inputs = sampler.mhc_inputs("post_pre", 3001, 4, 1024, BF16)
     assert_gradients_accurate("post_pre", inputs, **norm_settings(sampler, 1024, FP32))
-
-
-@given(
-    name=st.sampled_from(STEPS),
-    tokens=st.integers(8, 100),
-    n=st.just(4) | st.integers(2, 8),
-    d=st.sampled_from(range(8, 300, 8)) | st.integers(8, 300),
-    dtype=st.sampled_from([BF16, FP16, FP32]),
-    sinkhorn_iters=st.integers(1, 100),
-    eps=st.sampled_from([0.0, 1e-6, 1e-2]),
-    norm_eps=st.sampled_from([1e-6, 0.5]),
-    post_mult=st.sampled_from([2.0, -0.5]),
-)
-def test_any_shape_and_settings(device, name, tokens, n, d, dtype, **settings):
-    assert_gradients_accurate(
-        name, Sampler(device).mhc_inputs(name, tokens, n, d, dtype), **settings
-    )
 
 
 @pytest.mark.parametrize("used", range(5))

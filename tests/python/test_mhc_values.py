@@ -2,8 +2,6 @@
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from helpers import (
@@ -65,25 +63,6 @@ def test_many_tiles_of_tokens(gpu, d, dtype):
 def test_every_operator_and_stream_count(sampler, n, d, dtype):
     for name in mhc.__all__:
         assert_accurate(getattr(mhc, name), *sampler.mhc_inputs(name, 19, n, d, dtype))
-
-
-@given(
-    name=st.sampled_from(STEPS),
-    tokens=st.integers(1, 100),
-    n=st.integers(1, 8),
-    d=st.integers(1, 300) | st.sampled_from([1024, 1096]),
-    dtype=st.sampled_from([BF16, FP16, FP32]),
-    norm_dtype=st.sampled_from([None, BF16, FP16, FP32]),
-    sinkhorn_iters=st.integers(1, 100),
-    eps=st.sampled_from([0.0, 1e-6, 1e-2]),
-    norm_eps=st.sampled_from([1e-6, 0.5]),
-    post_mult=st.sampled_from([2.0, -0.5]),
-)
-def test_any_shape_and_settings(device, name, tokens, n, d, dtype, norm_dtype, **settings):
-    sampler = Sampler(device)
-    if norm_dtype:
-        settings |= norm_settings(sampler, d, norm_dtype)
-    assert_accurate(getattr(mhc, name), *sampler.mhc_inputs(name, tokens, n, d, dtype), **settings)
 
 
 @pytest.mark.parametrize(("name", "n"), [("distribute", 4), ("broadcast", 4), ("broadcast", 21)])

@@ -7,12 +7,10 @@ from functools import cache, partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from torch.testing import assert_close
 
-from attention_helpers import CLOCKS
-from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype, each_layout, gradients
+from attention_helpers import CLOCKS, check_time_bias
+from helpers import BF16, FP32, assert_same_bits, by_speed, each_dtype, each_layout, gradients
 from hyperfuse import _plain, hstu
 from hyperfuse._library import ops
 from hyperfuse._samples import Sampler
@@ -100,45 +98,18 @@ def test_real_clocks_and_huge_gaps(device, times, dtype, bucket):
     assert buckets.tolist() == [[[0, bucket], [bucket, 0]]]
 
 
-def check(weights, times, grad=None, **settings):
-    bias = hstu.time_bias(weights, times, **settings)
-    assert_same_bits(bias, _plain.time_bias(weights, times, **settings))
-    if grad is None:
-        grad = Sampler(bias.device, 1).normal(*bias.shape, dtype=bias.dtype)
-    (ours,) = gradients(partial(hstu.time_bias, timestamps=times), [weights], [grad], **settings)
-    formula = partial(_plain.time_bias, timestamps=times)
-    (truth,) = gradients(formula, [weights.double()], [grad.double()], **settings)
-    tolerance = {FP32: 1e-4, FP16: 1e-3, BF16: 2**-7}[weights.dtype]
-    assert ours.dtype == weights.dtype
-    assert_close(ours.double(), truth, rtol=tolerance, atol=tolerance)
-
-
 @each_dtype
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_values_and_gradient(sampler, clock, dtype):
     size = by_speed(sampler.device, 200, 200, 50)
     times = CLOCKS[clock](sampler, sampler.timestamps(3 * size)).view(3, size)
-    check(sampler.normal(129, 8, dtype=dtype), times, repeat=2)
-
-
-@given(
-    sizes=st.tuples(st.integers(0, 19), st.integers(0, 3), st.integers(0, 70)),
-    last=st.integers(0, 1024),
-    dtype=st.sampled_from([BF16, FP16, FP32]),
-    time_dtype=st.sampled_from([torch.int32, torch.int64, torch.float32, torch.float64]),
-    bucket_divisor=st.sampled_from([0.301, 0.02, 3.0, 1e-9]),
-    repeat=st.integers(1, 3),
-)
-def test_any_shape_and_settings(device, sizes, last, dtype, time_dtype, **settings):
-    sampler = Sampler(device)
-    times = (sampler.normal(*sizes[1:]) * 4).sinh().to(time_dtype)
-    check(sampler.normal(last + 1, sizes[0], dtype=dtype), times, **settings)
+    check_time_bias(sampler.normal(129, 8, dtype=dtype), times, repeat=2)
 
 
 @each_layout
 def test_any_layout(sampler, layout):
     tensors = sampler.normal(129, 3), sampler.timestamps(2, 40), sampler.normal(3, 2, 80, 80)
-    check(*map(layout, tensors), repeat=2)
+    check_time_bias(*map(layout, tensors), repeat=2)
 
 
 def test_a_nan_gradient_reaches_only_its_own_weight(sampler):

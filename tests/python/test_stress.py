@@ -1,0 +1,99 @@
+"""What a long run meets: a busy card, other host threads, and memory running out."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import pytest
+import torch
+
+from attention_helpers import sample_call
+from helpers import BF16, FP16, FP32, assert_same_bits, gradients, sample_grads
+from hyperfuse import hstu, mhc
+from hyperfuse._samples import Sampler, as_tuple
+
+pytestmark = pytest.mark.large
+
+
+def mhc_job(name, tokens, d, dtype, sampler):
+    operator, inputs = getattr(mhc, name), sampler.mhc_inputs(name, tokens, 4, d, dtype)
+    settings = {"out_norm_weight": sampler.normal(d)} if "shifted" in name else {}
+    grads = sample_grads(name, inputs, **settings)
+    return lambda: (
+        as_tuple(operator(*inputs, **settings)) + gradients(operator, inputs, grads, **settings)
+    )
+
+
+def attention_job(size, dtype, sampler, **options):
+    return sample_call(sampler, [1300, 0, 77, 260], 2, (size, size), dtype, **options).run
+
+
+def time_bias_job(sampler):
+    bias = partial(hstu.time_bias, timestamps=sampler.timestamps(2, 150), repeat=2)
+    weights, grad = sampler.normal(129, 3), sampler.normal(3, 2, 300, 300)
+    return lambda: (bias(weights), *gradients(bias, [weights], [grad]))
+
+
+# Each makes, from a sampler, a function that gives results and gradients.
+JOBS = {
+    **{name: partial(mhc_job, name, 600, 1024, BF16) for name in mhc.__all__},
+    "post_pre-wide": partial(mhc_job, "post_pre", 600, 7168, BF16),
+    "post_pre-decoding": partial(mhc_job, "post_pre", 3, 4096, FP16),
+    **{f"attention-{size}": partial(attention_job, size, BF16) for size in (32, 64, 128, 256)},
+    "attention-fp32": partial(attention_job, 32, FP32),
+    "attention-relative": partial(attention_job, 64, BF16, buckets=128, positions=500),
+    "attention-dense": partial(attention_job, 128, FP16, bias=(1, 1, FP16), max_attn_len=300),
+    "attention-cached": partial(attention_job, 64, BF16, queries=[9, 0, 1, 30]),
+    "time_bias": time_bias_job,
+}
+
+
+def count_changes(job, first, repeats, between=lambda: None):
+    changes = torch.zeros((), dtype=torch.int64, device=first[0].device)
+    for _ in range(repeats):
+        between()
+        changes += sum((now != before).sum() for now, before in zip(job(), first, strict=True))
+    return int(changes)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_the_same_bits_while_another_stream_takes_the_multiprocessors(gpu, name):
+    job, other = JOBS[name](Sampler(gpu)), torch.cuda.Stream(priority=-1)
+    first, matrix = job(), torch.randn(3000, 3000, dtype=BF16, device=gpu)
+
+    def disturb():
+        with torch.cuda.stream(other):
+            matrix @ matrix
+
+    assert count_changes(job, first, 1000, disturb) == 0
+    other.synchronize()
+
+
+@pytest.mark.parametrize(
+    "name", ["post_pre", "post_pre-decoding", "attention-relative", "attention-cached", "time_bias"]
+)
+def test_two_host_threads_at_once(device, name):
+    on_gpu = device.type == "cuda"
+    jobs = [JOBS[name](Sampler(device, seed)) for seed in (1, 2)]
+    firsts, together = [job() for job in jobs], threading.Barrier(2)
+    torch.get_device_module(device).synchronize()
+
+    def repeat(job, first):
+        with torch.cuda.stream(torch.cuda.Stream() if on_gpu else None):
+            together.wait()
+            return count_changes(job, first, 50 if on_gpu else 2)
+
+    with ThreadPoolExecutor(2) as threads:
+        assert [*threads.map(repeat, jobs, firsts)] == [0, 0]
+
+
+@pytest.mark.parametrize("name", ["pre", "post", "post_pre", "collapse", "distribute"])
+def test_a_failed_allocation_is_an_ordinary_exception(sampler, name):
+    inputs = sampler.mhc_inputs(name, 1, 4, 4096, BF16)
+    operator = getattr(mhc, name)
+    before = operator(*inputs)
+    # Petabytes, which no system even promises.
+    vast = [each.expand(2**38, *each.shape[1:]) if len(each) == 1 else each for each in inputs]
+    with pytest.raises(torch.OutOfMemoryError, match=r"out of memory\. .*shape \["):
+        operator(*vast)
+    assert_same_bits(operator(*inputs), before)
