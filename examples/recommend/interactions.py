@@ -17,6 +17,8 @@ HEADINGS = {
     "time": r"time|timestamp|date|datetime",
 }
 TITLE_LINES = 20
+# The years 1954 to 2064, as a spreadsheet numbers their days.
+SPREADSHEET_DAYS = (20000, 60000)
 # Two to learn from, and one to hold out.
 SHORTEST = 3
 
@@ -70,6 +72,8 @@ def _seconds(texts: "pd.Series[str]", time_format: str | None) -> "pd.Series[int
     is_compact_date = texts.str.fullmatch(r"(19|20)\d\d[01]\d[0-3]\d").all()
     if time_format is None and re.fullmatch(r"-?\d+(\.\d*)?", first) and not is_compact_date:
         readings = [pd.to_numeric(texts.where(texts.str.fullmatch(r"-?\d{1,18}(\.\d*)?")))]
+        if readings[0].between(*SPREADSHEET_DAYS).all():
+            raise ValueError(f"expected Unix seconds or dates, got a spreadsheet's day, {first!r}")
     else:
         formats = [time_format or "ISO8601"]
         if time_format is None and not re.match(r"\d{4}", first):

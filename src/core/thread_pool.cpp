@@ -1,4 +1,5 @@
 #include <sched.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <condition_variable>
@@ -27,12 +28,12 @@ class SleepingPool final : public ThreadPool {
 
   int size() const override { return static_cast<int>(helpers_.size()) + 1; }
 
-  // It waits only for calls that have begun, so it also ends in a forked child, which has no
-  // helpers.
   void run(int count, const std::function<void(int)>& work) override {
-    std::unique_lock lock(mutex_);
-    if (work_ != nullptr) {
-      lock.unlock();
+    // A forked child has no helpers, and they may have held the locks.
+    std::unique_lock lock(mutex_, std::defer_lock);
+    if (getpid() == process_) lock.lock();
+    if (!lock || work_ != nullptr) {
+      lock = {};
       for (int i = 0; i < count; ++i) work(i);
       return;
     }
@@ -55,6 +56,7 @@ class SleepingPool final : public ThreadPool {
     }
   }
 
+  pid_t process_ = getpid();
   std::mutex mutex_;
   std::condition_variable_any offered_;
   std::condition_variable finished_;

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <atomic>
+#include <cstdlib>
 #include <latch>
 #include <stdexcept>
 #include <thread>
@@ -42,6 +43,17 @@ TEST(ThreadPool, ServesSeveralCallersAndItself) {
   call_often();
   other.join();
   EXPECT_EQ(calls, 2 * 200 * 3 * 2);
+}
+
+TEST(ThreadPool, WorksInAForkedChild) {
+  const auto count_calls = [] {
+    std::atomic<int> calls = 0;
+    ThreadPool& pool = default_thread_pool();
+    for (int round = 0; round < 50; ++round) pool.run(pool.size(), [&](int /*index*/) { ++calls; });
+    return calls / pool.size();
+  };
+  ASSERT_EQ(count_calls(), 50);
+  EXPECT_EXIT(std::_Exit(count_calls()), testing::ExitedWithCode(50), "");
 }
 
 TEST(ThreadPool, NeedsAThread) { EXPECT_THROW(make_thread_pool(0), std::invalid_argument); }

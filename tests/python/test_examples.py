@@ -69,6 +69,7 @@ def test_every_layout_gives_the_same_histories(recommend, tmp_path, kind):
         ("user,item,date,time\n", r"expected one time column, got \['date', 'time'\]"),
         (CSV + "1,1,5\n\n1,,6\n", "line 4: expected the item, got nothing"),
         (CSV + "1,1,5\n1,2,6\n1,3,soon\n", "line 4: expected Unix seconds or a date.*got 'soon'"),
+        (CSV + "1,1,45010.5\n" * 3, "got a spreadsheet's day, '45010.5'"),
         (CSV + "1,1,01/02/2024\n" * 3, "expected --time-format, as the day of '01/02/2024'"),
     ],
 )
