@@ -16,7 +16,7 @@ struct alignas(64) Staged {
   float x[simd::kMaxDotRows * kSlicePitch];
   float part[kBlockTokens * kMaxSums];
   double totals[kBlockTokens * kMaxSums];
-  float sums[kBlockTokens * kMaxSums];
+  float sums[kBlockTokens * kMaxSums] = {};
 };
 
 class Stepper {
