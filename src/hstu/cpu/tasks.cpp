@@ -31,8 +31,8 @@ double cost_of(const Attention& problem, const Piece& piece) {
 }
 
 void sort_longest_first(const Attention& problem, std::vector<Piece>& pieces) {
-  std::ranges::stable_sort(pieces, std::greater(),
-                           [&](const Piece& piece) { return cost_of(problem, piece); });
+  for (Piece& piece : pieces) piece.cost = cost_of(problem, piece);
+  std::ranges::stable_sort(pieces, std::greater(), &Piece::cost);
 }
 
 int queries_per_piece(const Job& job, const std::vector<Sequence>& sequences) {

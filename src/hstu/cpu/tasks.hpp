@@ -13,6 +13,7 @@ struct Piece {
   Range queries, keys;
   Wanted wanted;
   std::int64_t first_part = -1;  // If its sums are only part of their total, where they go.
+  double cost = 0;               // Set by `sort_longest_first`.
 };
 
 inline Range queries_of(const Sequence& sequence) {
