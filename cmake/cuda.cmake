@@ -33,11 +33,10 @@ add_kernels(hyperfuse_cuda
   src/hstu/time_bias/lookup.cu
   src/hstu/time_bias/sums.cu
   src/mhc/cuda/fan.cu
+  src/mhc/cuda/grad_bands.cu
   src/mhc/cuda/grad_coefficients.cu
-  src/mhc/cuda/grad_fn_mma.cu
   src/mhc/cuda/grad_gate.cu
   src/mhc/cuda/grad_streams.cu
-  src/mhc/cuda/grad_streams_mma.cu
   src/mhc/cuda/mix.cu
   src/mhc/cuda/mix_backward.cu
   src/mhc/cuda/normalise.cu
@@ -50,6 +49,11 @@ add_kernels(hyperfuse_sm90
   src/hstu/sm90/plain.cu
   src/hstu/sm90/relative.cu
   src/mhc/sm90/step.cu)
+
+option(HYPERFUSE_RACECHECK "Barriers that compute-sanitizer's racecheck can follow; slower" OFF)
+if(HYPERFUSE_RACECHECK)
+  target_compile_definitions(hyperfuse_sm90 PRIVATE HYPERFUSE_RACECHECK)
+endif()
 
 target_sources(hyperfuse PRIVATE src/gpu/runtime.cpp src/gpu/tensor_map.cpp
   src/hstu/sm90/sweeps.cpp src/hstu/sweep/sweep.cpp src/mhc/cuda/step_backward.cpp)

@@ -67,7 +67,7 @@ struct PreBackwardArgs {
   Input grad_post = {};
   Input grad_comb = {};
   Output grad_x = {};
-  std::optional<Output> grad_fn = std::nullopt;  // Leaving it out can save a pass.
+  std::optional<Output> grad_fn = std::nullopt;  // Leaving it out can save time.
   Output grad_scale = {};
   Output grad_base = {};
   // With `out_norm_weight`:

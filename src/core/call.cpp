@@ -1,6 +1,7 @@
 #include "core/call.hpp"
 
 #include <cstring>
+#include <utility>
 
 #include "core/gather.hpp"
 #include "core/layout.hpp"
@@ -29,6 +30,14 @@ In Call::dense(const Input& input, DType dtype) {
     enqueue([=](void* stream) { gather_on_gpu(input, target.address, dtype, stream); });
   }
   return target.in();
+}
+
+Call::Work Call::set_aside(const std::function<void()>& plan) {
+  std::vector<Work> before = std::exchange(queue_, {});
+  plan();
+  return [aside = std::exchange(queue_, std::move(before))](void* stream) {
+    for (const Work& work : aside) work(stream);
+  };
 }
 
 void Call::enqueue_threaded(std::function<void(ThreadPool&)> work) {

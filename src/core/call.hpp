@@ -55,6 +55,8 @@ class Call {
                      std::string_view axes, const Shape& sizes) = 0;
 
   void enqueue(Work work) { queue_.push_back(std::move(work)); }
+  // Returns, as one piece, what `plan` would have queued.
+  Work set_aside(const std::function<void()>& plan);
   void enqueue_threaded(std::function<void(ThreadPool&)> work);
   void enqueue_zeros(Out target, std::int64_t count, DType dtype);
 

@@ -17,6 +17,8 @@ namespace hyperfuse::gpu {
 
 inline constexpr int kWarpSize = 32;
 inline constexpr unsigned kAllLanes = 0xFFFFFFFFU;
+// What a block can have on every GPU from sm_80 on.
+inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 HF_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
@@ -89,12 +91,18 @@ struct Launch {
   }
 
   template <class... Params>
-  void now(void* stream, void (*kernel)(Params...),
-           const std::type_identity_t<Params>&... args) const {
+  [[nodiscard]] cudaError_t attempt(void* stream, void (*kernel)(Params...),
+                                    const std::type_identity_t<Params>&... args) const {
     allow(kernel);
     Attributes attributes{};
     const cudaLaunchConfig_t settings = config(stream, attributes);
-    check(cudaLaunchKernelEx(&settings, kernel, args...));
+    return cudaLaunchKernelEx(&settings, kernel, args...);
+  }
+
+  template <class... Params>
+  void now(void* stream, void (*kernel)(Params...),
+           const std::type_identity_t<Params>&... args) const {
+    check(attempt(stream, kernel, args...));
   }
 
   template <class... Params>

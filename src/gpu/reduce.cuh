@@ -15,6 +15,23 @@ HF_DEVICE float lanes_sum(float value) {
   return value;
 }
 
+// Four lanes, one from each place t of a four, each get the total of their values[t]. `partners`
+// are those at the places t ^ 1 and t ^ 2.
+HF_DEVICE float total_of_own_place(const float* values, const int (&partners)[2]) {
+  const auto exchange = [&](int round, float low, float high) {
+    const bool keeps_high = (lane_index() >> round & 1) != 0;
+    return (keeps_high ? high : low) +
+           __shfl_sync(kAllLanes, keeps_high ? low : high, partners[round]);
+  };
+  const float low = exchange(0, values[0], values[1]);
+  return exchange(1, low, exchange(0, values[2], values[3]));
+}
+
+// The same for the lanes of one four.
+HF_DEVICE float total_of_own_place(const float* values) {
+  return total_of_own_place(values, {lane_index() ^ 1, lane_index() ^ 2});
+}
+
 HF_DEVICE void operator+=(float2& sum, float2 term) { sum = {sum.x + term.x, sum.y + term.y}; }
 
 HF_DEVICE void operator+=(float4& sum, float4 term) {

@@ -1,6 +1,6 @@
 #include "gpu/runtime.hpp"
 
-#include "gpu/error.hpp"
+#include "gpu/driver.hpp"
 
 namespace hyperfuse::gpu {
 namespace {
@@ -52,6 +52,13 @@ bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
   return status != cudaStreamCaptureStatusNone;
+}
+
+bool has_green_context(void* stream) {
+  static const auto get_context =
+      driver_function<PFN_cuStreamGetGreenCtx_v12040>("cuStreamGetGreenCtx", 12040);
+  CUgreenCtx context = nullptr;
+  return get_context(static_cast<CUstream>(stream), &context) == CUDA_SUCCESS && context != nullptr;
 }
 
 void fill_zeros(void* target, std::size_t bytes, void* stream) {

@@ -27,6 +27,9 @@ void restore_device(int index) noexcept;
 
 bool is_capturing(void* stream);
 
+// Whether it may have only some of the multiprocessors.
+bool has_green_context(void* stream);
+
 void fill_zeros(void* target, std::size_t bytes, void* stream);
 
 // Waits for the stream.

@@ -1,27 +1,14 @@
 #include "gpu/tensor_map.hpp"
 
-#include <cudaTypedefs.h>
-
 #include <array>
 
-#include "gpu/error.hpp"
+#include "gpu/driver.hpp"
 
 namespace hyperfuse::gpu {
-namespace {
-
-// Looked up rather than linked, so that the library loads on a machine with no driver.
-PFN_cuTensorMapEncodeTiled_v12000 find_encoder() {
-  void* address = nullptr;
-  check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &address, 12000,
-                                         cudaEnableDefault, nullptr));
-  if (address == nullptr) check(cudaErrorSymbolNotFound);
-  return reinterpret_cast<PFN_cuTensorMapEncodeTiled_v12000>(address);
-}
-
-}  // namespace
 
 CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns) {
-  static const auto encode = find_encoder();
+  static const auto encode =
+      driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled", 12000);
   constexpr cuuint64_t kBytes = 2;
   const cuuint64_t row_bytes = tensor.row_stride * kBytes;
 

@@ -112,23 +112,6 @@ HF_DEVICE Vector<T, kCount> load_if(bool condition, const T* address) {
   return condition ? load<kCount>(address) : Vector<T, kCount>{};
 }
 
-// From global memory, for kernels that come back for the neighbouring bytes later. L2 fetches those
-// along with it, since memory is slow at short runs.
-template <class T>
-HF_DEVICE Vector<T, kFullVector<T>> load_with_neighbours_if(bool condition, const T* address) {
-  Vector<T, kFullVector<T>> vector{};
-  auto& words = vector.words;  // NOLINT(misc-const-correctness): the assembly writes.
-  asm volatile(
-      "{\n"
-      ".reg .pred wanted;\n"
-      "setp.ne.b32 wanted, %4, 0;\n"
-      "@wanted ld.global.L2::128B.v4.b32 {%0, %1, %2, %3}, [%5];\n"
-      "}"
-      : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
-      : "r"(static_cast<int>(condition)), "l"(address));
-  return vector;
-}
-
 // To global memory. Written out because the compiler may split the store of a struct, and turns a
 // condition into a branch around all the arithmetic that feeds it.
 template <int kCount, class T>

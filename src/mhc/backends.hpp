@@ -46,8 +46,9 @@ namespace sm90 {
 bool suits_step(const Extent& extent, int device);
 // fp16's two parts leave no registers for `post`.
 constexpr bool fuses_post(DType dtype) { return dtype == DType::bfloat16; }
-// With `previous`, the step's x is what that writes.
-void run(const Step& step, const Mix* previous, Call& call);
+// With `previous`, the step's x is what that writes. A stream that has only a part of the GPU (a
+// green context's) may have no room for a cluster, and then runs `otherwise`.
+void run(const Step& step, const Mix* previous, const Call::Work& otherwise, Call& call);
 }  // namespace sm90
 
 // On the best back end that serves every shape on the call's device.

@@ -1,4 +1,6 @@
 // Checks and dispatch of every form of `pre`, of `head`, and of their gradients.
+#include <utility>
+
 #include "core/check.hpp"
 #include "core/layout.hpp"
 #include "core/number.hpp"
@@ -77,16 +79,18 @@ void add_projection_outputs(Step& step, const Args& args, const Arguments& argum
 void run_forward(const Step& step, const Mix* previous, Call& call) {
   if (step.tokens == 0) return;
   if (call.is_vectorised(step.dtype)) return cpu::run(step, call, previous);
-  [[maybe_unused]] bool on_hopper = false;
+  const auto in_passes = [&] {
+    if (previous != nullptr) run_portably(*previous, step.dtype, call);
+    run_portably(step, step.dtype, call);
+  };
   if constexpr (kCudaBuilt) {
-    on_hopper = call.backend() == Backend::sm90 && sm90::suits_step(step, call.device().index);
-    if (on_hopper && sm90::fuses_post(step.dtype)) return sm90::run(step, previous, call);
+    if (call.backend() == Backend::sm90 && sm90::suits_step(step, call.device().index)) {
+      if (previous != nullptr && !sm90::fuses_post(step.dtype))
+        cuda::run(*std::exchange(previous, nullptr), call);
+      return sm90::run(step, previous, call.set_aside(in_passes), call);
+    }
   }
-  if (previous != nullptr) run_portably(*previous, step.dtype, call);
-  if constexpr (kCudaBuilt) {
-    if (on_hopper) return sm90::run(step, nullptr, call);
-  }
-  run_portably(step, step.dtype, call);
+  in_passes();
 }
 
 // What the backwards of `pre` and `head` have in common.

@@ -12,6 +12,14 @@ HF_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// racecheck does not carry the order that __syncwarp gives on through one lane's arrival. In a
+// build for it, every lane arrives.
+#ifdef HYPERFUSE_RACECHECK
+inline constexpr int kWarpArrivals = 32;
+#else
+inline constexpr int kWarpArrivals = 1;
+#endif
+
 // An mbarrier. A phase ends when all its arrivals and all the bytes it expects have come.
 class Barrier {
  public:
@@ -26,10 +34,10 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // One arrival, once all lanes have come this far.
+  // kWarpArrivals of them, once all lanes have come this far.
   HF_DEVICE void arrive_for_warp() {
     __syncwarp();
-    if (threadIdx.x % 32 == 0) arrive();
+    if (kWarpArrivals > 1 || threadIdx.x % 32 == 0) arrive();
   }
 
   HF_DEVICE void arrive_expecting(int bytes) {

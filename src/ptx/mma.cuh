@@ -51,6 +51,12 @@ HF_DEVICE void load_transposed(std::uint32_t (&words)[4], const void* shared_row
                : "memory");
 }
 
+// An 8 x 8 matrix of 16-bit values, of which lane 4 g + t has columns 2 t and 2 t + 1 of row g.
+HF_DEVICE std::uint32_t transposed(std::uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // sm_90 and later.
 HF_DEVICE void store_matrices(std::uint32_t row_address, const std::uint32_t (&words)[4]) {
   asm volatile(

@@ -13,4 +13,7 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR ${HYPERFUSE_STRICT})
 add_executable(core_tests api_test.cpp buckets_test.cpp indexing_test.cpp visibility_test.cpp number_test.cpp
   backends_test.cpp simd_test.cpp threads_test.cpp)
 target_link_libraries(core_tests PRIVATE hyperfuse hyperfuse_internal GTest::gtest_main)
+if(HYPERFUSE_CUDA)
+  target_link_libraries(core_tests PRIVATE CUDA::cudart_static)
+endif()
 add_test(NAME core_tests COMMAND core_tests)

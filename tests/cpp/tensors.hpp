@@ -1,4 +1,4 @@
-// Tensors for tests. Each has its own allocation of just the right size, for the sanitizers' sake.
+// Tensors for tests. Each has its own allocation, between guard values.
 #pragma once
 
 #include <algorithm>
@@ -8,6 +8,7 @@
 
 #include "core/layout.hpp"
 #include "core/number.hpp"
+#include "guarded.hpp"
 #include "hyperfuse/context.hpp"
 
 namespace hyperfuse {
@@ -22,20 +23,18 @@ struct Values {
 // Two of these give the same inputs.
 class Tensors {
  public:
-  explicit Tensors(ThreadPool* threads) : threads_(threads) {}
+  explicit Tensors(ThreadPool* threads, Device device = {}) : threads_(threads), device_(device) {}
 
   Input normal(DType dtype, const Shape& sizes, double deviation = 1) {
     std::vector<double> values(element_count(sizes));
     std::ranges::generate(values, [&] { return deviation * normal_(random_); });
-    void* data = allocate(dtype, sizes);
-    round_into(data, dtype, values.data(), std::ssize(values));
-    return {data, dtype, sizes};
+    return input(dtype, sizes,
+                 [&](void* data) { round_into(data, dtype, values.data(), std::ssize(values)); });
   }
 
   Input integers(const std::vector<std::int64_t>& values) {
-    void* data = allocate(DType::int64, {std::ssize(values)});
-    std::ranges::copy(values, static_cast<std::int64_t*>(data));
-    return {data, DType::int64, {std::ssize(values)}};
+    return input(DType::int64, {std::ssize(values)},
+                 [&](void* data) { std::ranges::copy(values, static_cast<std::int64_t*>(data)); });
   }
 
   // Mostly rising.
@@ -44,11 +43,13 @@ class Tensors {
     std::int64_t now = 1'700'000'000;
     for (std::int64_t& time : times) time = now += std::llround(std::exp(4 * normal_(random_))) - 1;
     std::shuffle(times.begin(), times.begin() + std::ssize(times) / 8, random_);
-    return {integers(times).data, DType::int64, sizes};
+    return {integers(times).data, DType::int64, sizes, device_};
   }
 
   Output result(DType dtype, const Shape& sizes) {
-    return results_.emplace_back(Output{allocate(dtype, sizes), dtype, sizes});
+    Result& made = results_.emplace_back(Result{
+        Guarded(element_count(sizes) * size_of(dtype), device_), dtype, element_count(sizes)});
+    return {made.memory.address(), dtype, sizes, device_};
   }
 
   Output like(const Input& input) { return result(input.dtype, input.sizes); }
@@ -56,36 +57,46 @@ class Tensors {
 
   template <class Args>
   void run(void (*function)(const Args&, const Context&), const Args& args) {
-    std::vector<std::byte> workspace(workspace_bytes(args));
-    function(
-        args,
-        {.workspace = workspace.data(), .workspace_bytes = workspace.size(), .threads = threads_});
+    const std::size_t bytes = workspace_bytes(args);
+    Guarded workspace(bytes, device_);
+    function(args,
+             {.workspace = workspace.address(), .workspace_bytes = bytes, .threads = threads_});
+    workspace.check_guards();
   }
 
-  std::vector<Values> results() const {
+  std::vector<Values> results() {
     std::vector<Values> all;
-    for (const Output& result : results_) {
-      with_host_type(result.dtype, [&]<class T>() {
-        Values& values = all.emplace_back(Values{result.dtype, {}});
-        for (std::int64_t i = 0; i < element_count(result.sizes); ++i) {
-          values.numbers.push_back(static_cast<double>(static_cast<const T*>(result.data)[i]));
-        }
-      });
+    for (Result& result : results_) {
+      const void* data = result.memory.check_guards();
+      Values& values = all.emplace_back(Values{result.dtype, std::vector<double>(result.count)});
+      const auto read = [&]<class T>() {
+        std::transform(static_cast<const T*>(data), static_cast<const T*>(data) + result.count,
+                       values.numbers.begin(), [](T value) { return static_cast<double>(value); });
+      };
+      result.dtype == DType::int32 ? read.operator()<std::int32_t>()
+                                   : with_host_type(result.dtype, read);
     }
     return all;
   }
 
  private:
-  // Full of NaN.
-  void* allocate(DType dtype, const Shape& sizes) {
-    return memory_.emplace_back(element_count(sizes) * size_of(dtype), std::byte{0xFF}).data();
+  struct Result {
+    Guarded memory;
+    DType dtype;
+    std::int64_t count;
+  };
+
+  Input input(DType dtype, const Shape& sizes, const auto& write) {
+    Guarded& memory = inputs_.emplace_back(element_count(sizes) * size_of(dtype), device_, write);
+    return {memory.address(), dtype, sizes, device_};
   }
 
   ThreadPool* threads_;
+  Device device_;
   std::mt19937 random_{1};  // NOLINT(bugprone-random-generator-seed)
   std::normal_distribution<double> normal_;
-  std::deque<std::vector<std::byte>> memory_;
-  std::vector<Output> results_;
+  std::deque<Guarded> inputs_;
+  std::deque<Result> results_;
 };
 
 }  // namespace hyperfuse

@@ -15,8 +15,8 @@ from hyperfuse._samples import Sampler, as_tuple
 pytestmark = pytest.mark.large
 
 
-def mhc_job(name, tokens, d, dtype, sampler):
-    operator, inputs = getattr(mhc, name), sampler.mhc_inputs(name, tokens, 4, d, dtype)
+def mhc_job(name, tokens, d, dtype, sampler, n=4):
+    operator, inputs = getattr(mhc, name), sampler.mhc_inputs(name, tokens, n, d, dtype)
     settings = {"out_norm_weight": sampler.normal(d)} if "shifted" in name else {}
     grads = sample_grads(name, inputs, **settings)
     return lambda: (
@@ -24,8 +24,8 @@ def mhc_job(name, tokens, d, dtype, sampler):
     )
 
 
-def attention_job(size, dtype, sampler, **options):
-    return sample_call(sampler, [1300, 0, 77, 260], 2, (size, size), dtype, **options).run
+def attention_job(size, dtype, sampler, longest=1300, **options):
+    return sample_call(sampler, [longest, 0, 77, 260], 2, (size, size), dtype, **options).run
 
 
 def time_bias_job(sampler):
@@ -37,13 +37,18 @@ def time_bias_job(sampler):
 # Each makes, from a sampler, a function that gives results and gradients.
 JOBS = {
     **{name: partial(mhc_job, name, 600, 1024, BF16) for name in mhc.__all__},
+    "pre-one-pass": partial(mhc_job, "pre", 400, 4096, BF16),
+    "head-one-pass": partial(mhc_job, "head", 400, 4096, FP16),
+    "post_pre_shifted-one-pass": partial(mhc_job, "post_pre_shifted", 1600, 1024, BF16),
     "post_pre-wide": partial(mhc_job, "post_pre", 600, 7168, BF16),
+    "post_pre-odd": partial(mhc_job, "post_pre", 70, 37, FP32, n=7),
     "post_pre-decoding": partial(mhc_job, "post_pre", 3, 4096, FP16),
     **{f"attention-{size}": partial(attention_job, size, BF16) for size in (32, 64, 128, 256)},
     "attention-fp32": partial(attention_job, 32, FP32),
     "attention-relative": partial(attention_job, 64, BF16, buckets=128, positions=500),
     "attention-dense": partial(attention_job, 128, FP16, bias=(1, 1, FP16), max_attn_len=300),
-    "attention-cached": partial(attention_job, 64, BF16, queries=[9, 0, 1, 30]),
+    "attention-cached": partial(attention_job, 64, BF16, longest=2100, queries=[9, 0, 1, 30]),
+    "attention-odd": partial(attention_job, 25, BF16, longest=300, bias=(1, 2, FP32)),
     "time_bias": time_bias_job,
 }
 
@@ -67,6 +72,28 @@ def test_the_same_bits_while_another_stream_takes_the_multiprocessors(gpu, name)
 
     assert count_changes(job, first, 1000, disturb) == 0
     other.synchronize()
+
+
+@pytest.mark.parametrize("multiprocessors", [8, 24])
+def test_the_same_bits_on_a_part_of_the_card(hopper, multiprocessors):
+    jobs = {name: make(Sampler(hopper)) for name, make in JOBS.items()}
+    firsts = {name: job() for name, job in jobs.items()}
+    torch.cuda.synchronize()
+    part = torch.cuda.GreenContext.create(num_sms=multiprocessors, device_id=0)
+    with torch.cuda.stream(part.Stream()):
+        changes = {name: count_changes(job, firsts[name], 3) for name, job in jobs.items()}
+    assert changes == dict.fromkeys(JOBS, 0)
+
+
+def test_a_graph_on_a_part_of_the_card(hopper):
+    inputs = Sampler(hopper).mhc_inputs("post_pre", 600, 4, 7168, BF16)
+    expected, graph = mhc.post_pre(*inputs), torch.cuda.CUDAGraph()
+    part = torch.cuda.GreenContext.create(num_sms=8, device_id=0)
+    with torch.cuda.stream(part.Stream()):
+        with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+            results = mhc.post_pre(*inputs)
+        graph.replay()
+        assert_same_bits(results, expected)
 
 
 @pytest.mark.parametrize(

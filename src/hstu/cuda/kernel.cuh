@@ -141,7 +141,7 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
 template <class T, Pass kPass, int kSize>
 void enqueue_sweep(const Attention& problem, Call& call) {
   using S = Shared<T, kPass, kSize>;
-  static_assert(sizeof(S) <= 99 * 1024, "what the smallest GPUs have");
+  static_assert(sizeof(S) <= gpu::kPortableSharedBytes);
   const Sweep sweep = plan_sweep(problem, kPass, S::kOwnRows, call);
   gpu::Launch{.blocks = std::int64_t{sweep.schedule.capacity} * problem.heads,
               .threads = S::kThreads,

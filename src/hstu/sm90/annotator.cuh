@@ -111,8 +111,7 @@ class Annotator {
     HF_UNROLL
     for (int i = 0; i <= kChunks; ++i) {
       between[i] = time_between(own_time_, notes.streamed_times[larger(i * kChunkColumns - 1, 0)]);
-      const float gap = fabsf(between[i]);
-      buckets[i] = problem_.tables.scale.bucket(tables_.edges, gap, ptx::log2(gap));
+      buckets[i] = bucket_at(problem_.tables.scale, tables_.edges, between[i]);
       weights[i] = tables_.weights[buckets[i]];
     }
     unsigned kinds = 0;

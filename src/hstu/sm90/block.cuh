@@ -97,7 +97,7 @@ class RingBarriers {
  public:
   HF_DEVICE void init(int loads) {
     ptx::init_all(loaded_, loads);
-    ptx::init_all(free_, kConsumerWarps);
+    ptx::init_all(free_, kConsumerWarps * ptx::kWarpArrivals);
   }
 
   static HF_DEVICE unsigned slot(unsigned number) { return number % kSlots; }

@@ -24,7 +24,8 @@ __global__ void __launch_bounds__(kThreads, 1) sweep_kernel(const __grid_constan
   const int warp = gpu::warp_index();
   if (warp == 0 && ptx::elect_one()) {
     shared.own_ring.init(C::kOwnOperands);
-    shared.first_ring.init(C::kTakesNotes ? 1 + kWarpgroupThreads / gpu::kWarpSize : 1);
+    constexpr int kAnnotatorWarps = C::kTakesNotes ? kWarpgroupThreads / gpu::kWarpSize : 0;
+    shared.first_ring.init(1 + kAnnotatorWarps * ptx::kWarpArrivals);
     shared.second_ring.init(1);
     for (int i = 0; i < C::kOwnOperands; ++i) ptx::prefetch_map(params.own[i]);
     for (const CUtensorMap& map : params.streamed) ptx::prefetch_map(map);

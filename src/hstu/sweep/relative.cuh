@@ -2,8 +2,8 @@
 // instructions an element. sm90/notes.cuh has a quicker way for most of a sorted history.
 #pragma once
 
+#include "hstu/buckets.cuh"
 #include "hstu/sweep/lane.cuh"
-#include "ptx/math.cuh"
 
 namespace hyperfuse::hstu {
 
@@ -65,8 +65,7 @@ struct LaneTimes {
       int buckets[kElements];
       HF_UNROLL
       for (int i = 0; i < kElements; ++i) {
-        const float gap = fabsf(time_between(own[half_of(i)], times[column_of(i)]));
-        buckets[i] = scale.bucket(edges, gap, ptx::log2(gap));
+        buckets[i] = bucket_at(scale, edges, time_between(own[half_of(i)], times[column_of(i)]));
       }
       body(chunks & -chunks, buckets);
     }

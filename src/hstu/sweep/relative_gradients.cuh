@@ -8,18 +8,6 @@
 
 namespace hyperfuse::hstu {
 
-// Four lanes, one from each place t of a four, each get the total of their values[t]. `partners`
-// are those at the places t ^ 1 and t ^ 2.
-HF_DEVICE float total_of_own_place(const float* values, const int (&partners)[2]) {
-  const auto exchange = [&](int round, float low, float high) {
-    const bool keeps_high = (gpu::lane_index() >> round & 1) != 0;
-    return (keeps_high ? high : low) +
-           __shfl_sync(gpu::kAllLanes, keeps_high ? low : high, partners[round]);
-  };
-  const float low = exchange(0, values[0], values[1]);
-  return exchange(1, low, exchange(0, values[2], values[3]));
-}
-
 // The sums along the diagonals of a warp's tile, in groups of 32: one for each lane.
 template <int kCount>
 struct DiagonalSums {
@@ -59,7 +47,7 @@ struct DiagonalSums {
     };
     HF_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      groups[group] = total_of_own_place(sums + 4 * group, {partner(1), partner(2)});
+      groups[group] = gpu::total_of_own_place(sums + 4 * group, {partner(1), partner(2)});
     }
   }
 };
@@ -140,7 +128,7 @@ class TimeGradients {
     int buckets[2 * kTurns];
     HF_UNROLL
     for (int i = 0; i < 2 * kTurns; ++i) {
-      totals[i] = total_of_own_place(sums[i % 2] + i / 2 * 4, {lane ^ 1, lane ^ 2});
+      totals[i] = gpu::total_of_own_place(sums[i % 2] + i / 2 * 4);
       buckets[i] = terms.stretch((i / 2 * 2 + lane / 2 % 2) % kChunks, lane % 2).buckets[i % 2];
     }
     HF_UNROLL

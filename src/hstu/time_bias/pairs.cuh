@@ -2,8 +2,8 @@
 #pragma once
 
 #include "gpu/launch.cuh"
+#include "hstu/buckets.cuh"
 #include "hstu/time_bias/problem.hpp"
-#include "ptx/math.cuh"
 
 namespace hyperfuse::hstu::cuda {
 
@@ -19,9 +19,7 @@ HF_DEVICE void copy_edges(float* edges, const Buckets& buckets) {
 template <class Time>
 HF_DEVICE int bucket_of(const EventPairs& pairs, BucketScale scale, const float* edges,
                         std::int64_t sequence, int row, int column) {
-  const float gap = fabsf(pairs.time_between<Time>(sequence, row, column));
-  // Just above 1, where no integer is, the quick logarithm is too coarse for a tiny divisor.
-  return scale.bucket(edges, gap, std::is_integral_v<Time> ? ptx::log2(gap) : log2f(gap));
+  return bucket_at<Time>(scale, edges, pairs.time_between<Time>(sequence, row, column));
 }
 
 }  // namespace hyperfuse::hstu::cuda

@@ -41,10 +41,11 @@ void run(const Fan& fan, Call& call) {
     const std::int64_t parts = fan.tokens / owners * slices.count();
     const Parts<float> dots(fan.dots ? owners : 0, parts, fan.count);
     for_each_slice(machine, fan.tokens, slices, fan.count + 1, [&](auto token, auto slice) {
+      // First, since it draws all the rows from memory at once.
+      weigh(machine, fan, token, slices[slice]);
       if (fan.dots) {
         take_dots(machine, fan, token, slices[slice], dots.at(0, token * slices.count() + slice));
       }
-      weigh(machine, fan, token, slices[slice]);
     });
     if (!fan.dots) return;
     for_each_share(machine.threads, owners * fan.count, parts, [&](Interval entries) {

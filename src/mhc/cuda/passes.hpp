@@ -39,10 +39,10 @@ In coefficient_gradients(const StepBackward& backward, const float* grad_gate, C
 // The gradients of x and `fn`, for any call.
 void stream_and_fn_gradients(const StepBackward& backward, In adjoints, Call& call);
 
-// The same on the tensor cores, where `fuses_backward` holds. With `previous`, the first goes on
-// through `post` and writes that one's gradients.
-void stream_gradients_mma(const StepBackward& backward, const MixBackward* previous, In adjoints,
-                          Call& call);
-void fn_gradient_mma(const StepBackward& backward, const Mix* previous, In adjoints, Call& call);
+namespace bands {
+// The same in one pass on the tensor cores, where `fuses_backward` holds. With `previous`, it goes
+// on through `post` and writes that one's gradients.
+void run(const StepBackward& backward, const MixBackward* previous, In adjoints, Call& call);
+}  // namespace bands
 
 }  // namespace hyperfuse::mhc::cuda

@@ -16,18 +16,22 @@ constexpr int kTileSums = kRowsPerTile + 1;  // A token's 8 dot products, then i
 template <class T>
 constexpr int kAlignedBatch = std::is_same_v<T, gpu::bf16> ? 8 : 4;
 
+// The block with the first rows also writes all that follows the last: the squares, and zeros.
 HF_DEVICE void store_group_sums(const Step& step, const Slicing& slicing,
                                 const float (&slice_sums)[kMaxSlices][kTokensPerTile][kTileSums],
                                 std::int64_t first_token, int first_row, int group, float* parts) {
-  for (unsigned entry = threadIdx.x; entry < kTokensPerTile * kTileSums; entry += blockDim.x) {
-    const std::int64_t token = first_token + entry / kTileSums;
-    const int index = static_cast<int>(entry % kTileSums);
-    const bool is_dot = index < kRowsPerTile;
-    if (token >= step.tokens || (is_dot ? first_row + index >= step.rows() : first_row > 0))
-      continue;
-    float* group_sums = parts + (token * slicing.groups + group) * sums_stride(step.streams);
-    group_sums[is_dot ? first_row + index : mix_count(step.streams)] = gpu::add_in_order<8>(
-        &slice_sums[0][entry / kTileSums][index], 2 * step.streams, kTokensPerTile * kTileSums);
+  const int stride = sums_stride(step.streams);
+  const int dots = min(step.rows() - first_row, kRowsPerTile);
+  const int count = dots + (first_row == 0 ? stride - step.rows() : 0);
+  for (unsigned entry = threadIdx.x; entry < kTokensPerTile * count; entry += blockDim.x) {
+    const int place = static_cast<int>(entry % kTokensPerTile);
+    const int number = static_cast<int>(entry / kTokensPerTile);
+    const int index = number < dots ? first_row + number : step.rows() + number - dots;
+    if (first_token + place >= step.tokens) continue;
+    const bool is_sum = number < dots || index == mix_count(step.streams);
+    parts[((first_token + place) * slicing.groups + group) * stride + index] =
+        gpu::add_in_order<8>(&slice_sums[0][place][number < dots ? number : kRowsPerTile],
+                             is_sum ? 2 * step.streams : 0, kTokensPerTile * kTileSums);
   }
 }
 

@@ -33,13 +33,8 @@ HF_DEVICE void finish_coefficients(const Step& step, int groups, const float* pa
     const float4* first =
         reinterpret_cast<const float4*>(parts) + (first_token + token) * groups * kQuads;
     const float4 sum = gpu::add_in_order<8>(first + quad, groups, kQuads);
-    // The other entries were never written.
-    const auto known = [&](int i, float value) {
-      return 4 * quad + i < step.rows() || 4 * quad + i == mix_count(N) ? value : 0.0F;
-    };
-    const float4 kept = {known(0, sum.x), known(1, sum.y), known(2, sum.z), known(3, sum.w)};
-    sums[token][quad] = kept;  // NOLINT(clang-analyzer-security.ArrayBound): token < tokens.
-    if (step.saved) step.saved.as<float4>()[first_token * kQuads + entry] = kept;
+    sums[token][quad] = sum;  // NOLINT(clang-analyzer-security.ArrayBound): token < tokens.
+    if (step.saved) step.saved.as<float4>()[first_token * kQuads + entry] = sum;
   }
   __syncthreads();
   if (thread < tokens) {

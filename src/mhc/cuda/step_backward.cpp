@@ -12,8 +12,7 @@ void run_passes(StepBackward backward, const MixBackward* previous, Call& call) 
   backward.grad_y = gate.grad_y;
   const In adjoints = coefficient_gradients(backward, gate.grad_gate, call);
   if (!fuses_backward(backward.step)) return stream_and_fn_gradients(backward, adjoints, call);
-  if (backward.grad_fn) fn_gradient_mma(backward, mix, adjoints, call);
-  stream_gradients_mma(backward, previous, adjoints, call);
+  bands::run(backward, previous, adjoints, call);
 }
 
 }  // namespace

@@ -29,9 +29,9 @@ HF_DEVICE void initialise(const Block<C>& block) {
   Shared<C>& shared = block.shared;
   if (gpu::warp_index() == kProjectors && ptx::elect_one()) {
     ptx::init_all(shared.loaded, kTokensPerTile);
-    ptx::init_all(shared.mixed, kMixers);
-    for (auto& stage : shared.gated) ptx::init_all(stage, 1);
-    for (auto& stage : shared.collapsed) ptx::init_all(stage, 1);
+    ptx::init_all(shared.mixed, kMixers * ptx::kWarpArrivals);
+    for (auto& stage : shared.gated) ptx::init_all(stage, ptx::kWarpArrivals);
+    for (auto& stage : shared.collapsed) ptx::init_all(stage, ptx::kWarpArrivals);
     for (auto& slot : shared.sums_arrived) ptx::init_all(slot, 2);
     for (auto& parity : shared.y_squares_arrived) ptx::init_all(parity, 1);
   }
@@ -99,7 +99,7 @@ bool suits_step(const Extent& extent, int device) {
          resident_clusters(device, groups) > 0;
 }
 
-void run(const Step& step, const Mix* previous, Call& call) {
+void run(const Step& step, const Mix* previous, const Call::Work& otherwise, Call& call) {
   const Slicing slicing(step.width);
   const auto tokens = static_cast<int>(step.tokens);
   Params params{.step = step,
@@ -117,11 +117,15 @@ void run(const Step& step, const Mix* previous, Call& call) {
   }
   if (!step.saved) params.step.saved = call.scratch(step.tokens * kSums, DType::float32);
   gpu::with_16_bit_type(step.dtype, [&]<class T>() {
-    launch_of(params.clusters, slicing.groups)
-        .enqueue(call,
-                 previous == nullptr ? step_kernel<Config<T, false>>
-                                     : step_kernel<Config<gpu::bf16, true>>,
-                 params);
+    const auto kernel =
+        previous == nullptr ? step_kernel<Config<T, false>> : step_kernel<Config<gpu::bf16, true>>;
+    call.enqueue([=](void* stream) {
+      // A captured launch would only fail later, with the whole graph.
+      if (gpu::is_capturing(stream) && gpu::has_green_context(stream)) return otherwise(stream);
+      const cudaError_t error =
+          launch_of(params.clusters, params.slicing.groups).attempt(stream, kernel, params);
+      error == cudaErrorInvalidClusterSize ? otherwise(stream) : gpu::check(error);
+    });
   });
 }
 
