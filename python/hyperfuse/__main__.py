@@ -4,7 +4,7 @@ import argparse
 import sys
 from pathlib import Path
 
-from hyperfuse._bench.run import PEERS, run_bench
+from hyperfuse._bench.run import PEERS, run_bench, show_saved
 from hyperfuse._demo import run_demo
 from hyperfuse._info import print_info
 
@@ -29,6 +29,15 @@ def _parser() -> argparse.ArgumentParser:
     bench.add_argument(
         "--json", type=Path, metavar="FILE", help="a new file (default: bench-<time>.json)"
     )
+    bench.add_argument(
+        "--figure",
+        type=Path,
+        metavar="FILE",
+        help="a new SVG, PNG or PDF chart of the speed-ups",
+    )
+    bench.add_argument(
+        "--from", dest="saved", type=Path, metavar="FILE", help="show an earlier run; time nothing"
+    )
     return parser
 
 
@@ -41,7 +50,13 @@ def _main() -> int:
             return 0
         if args.command == "demo":
             return 0 if run_demo() else 1
-        return 0 if run_bench(args.cases, args.peers, args.device, args.json) else 1
+        if not args.saved:
+            return (
+                0 if run_bench(args.cases, args.peers, args.device, args.json, args.figure) else 1
+            )
+        if args.device or args.json:
+            raise ValueError("--from: expected no --device or --json, since nothing runs, got one")
+        return 0 if show_saved(args.cases, args.peers, args.saved, args.figure) else 1
     except ValueError as error:
         parser.error(str(error))
 

@@ -96,6 +96,17 @@ def test_frozen_weights(sampler, dtype):
     assert_same_bits(frozen, gradients(mhc.post_pre, inputs, grads)[:4])
 
 
+@pytest.mark.parametrize(("weight", "grad"), [(1 + 2**-9, 1), (1, 1 + 2**-9)])
+def test_no_factor_of_the_streams_gradient_passes_through_bf16(device, weight, grad):
+    """Two rows of `fn` cancel, but for the bits that bf16 would drop."""
+    x = torch.zeros(40, 4, 256, dtype=BF16, device=device)
+    fn, grad_post = torch.zeros(24, 1024, device=device), torch.zeros(40, 4, device=device)
+    fn[4], fn[5], grad_post[:, 0], grad_post[:, 1] = weight, -1, grad, 1
+    inputs = x, fn, fn.new_ones(3), fn.new_zeros(24)
+    grad_x, *_ = gradients(mhc.pre, inputs, [None, grad_post, None], norm_eps=1.0)
+    assert_same_bits(grad_x, torch.full_like(x, 2**-10))
+
+
 def test_broadcast_over_many_weights(sampler):
     assert_gradients_accurate("broadcast", sampler.mhc_inputs("broadcast", 30, 21, 200, BF16))
 

@@ -100,11 +100,18 @@ def test_coefficients_never_pass_through_bf16(device):
     assert_close(post, torch.full_like(post, 1.001953), rtol=0, atol=1e-6)
 
 
-def test_each_epsilon_has_its_own_purpose(device):
-    x = torch.full((3, 4, 4096), 2**-10, device=device)
+@pytest.mark.parametrize(("dtype", "tokens", "atol"), [(FP32, 3, 1e-4), (BF16, 513, 2**-9)], ids=str)
+def test_each_epsilon_has_its_own_purpose(device, dtype, tokens, atol):
+    x = torch.full((tokens, 4, 4096), 2**-10, dtype=dtype, device=device)
     fn = torch.full((24, 16384), 1 / 16384, device=device)
-    y, _, _ = mhc.pre(x, fn, x.new_ones(3), x.new_zeros(24), norm_eps=1e-5)
-    assert_close(256 * y, torch.full_like(y, 0.5732), rtol=0, atol=1e-4)
+    y, post, _ = mhc.pre(x, fn, fn.new_ones(3), fn.new_zeros(24), norm_eps=1e-5)
+    assert_close(256 * y.float(), fn.new_full(y.shape, 0.5732), rtol=0, atol=atol)
+    assert_close(post / 2, torch.full_like(post, 0.5732), rtol=0, atol=1e-4)
+
+
+def test_a_shut_gate_is_eps(device):
+    y, _, _ = pre_of_logits(device, torch.full((24,), -50.0), eps=2**-6)
+    assert (y == 4 * 2**-6).all()
 
 
 def test_sinkhorn_survives_empty_columns(device):

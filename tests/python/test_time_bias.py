@@ -106,6 +106,11 @@ def test_values_and_gradient(sampler, clock, dtype):
     check_time_bias(sampler.normal(129, 8, dtype=dtype), times, repeat=2)
 
 
+@pytest.mark.parametrize(("layers", "repeat"), [(9, 3), (16, 1), (19, 4)])
+def test_many_layers_and_repeats(sampler, layers, repeat):
+    check_time_bias(sampler.normal(129, layers), sampler.timestamps(2, 21), repeat=repeat)
+
+
 @each_layout
 def test_any_layout(sampler, layout):
     tensors = sampler.normal(129, 3), sampler.timestamps(2, 40), sampler.normal(3, 2, 80, 80)

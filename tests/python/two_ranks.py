@@ -7,7 +7,6 @@ import traceback
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
@@ -15,7 +14,8 @@ from torch.testing import assert_close
 from helpers import BF16, FP32, STEPS, gradients, sample_grads
 from hyperfuse import mhc
 from hyperfuse._samples import Sampler, as_tuple, tensor_names
-from hyperfuse.nn import HSTULayer, HyperConnection, HyperHead, HyperStack
+from hyperfuse.nn import HSTULayer, HyperConnection, HyperStack
+from manual import examples, run_example
 
 D = 32
 SHARES = {"even": [[20, 7], [13]], "idle": [[20, 7, 13], []]}
@@ -51,16 +51,8 @@ def batch_of(shares, ranks):
     return x[rows], offsets, times[rows]
 
 
-def shard(model, mesh, dtype):
-    """The recipe in docs/distributed.md."""
-    wide = MixedPrecisionPolicy(cast_forward_inputs=False)
-    narrow = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=FP32)
-    for module in model.modules():
-        if isinstance(module, HyperConnection | HyperHead):
-            fully_shard(module, mesh=mesh, mp_policy=wide)
-    for sublayer in model.stack.sublayers:
-        fully_shard(sublayer, mesh=mesh, mp_policy=narrow)
-    return fully_shard(model, mesh=mesh, mp_policy=narrow)
+# The manual's recipe.
+shard = run_example(*examples("distributed.md", "python"))["shard"]
 
 
 def whole(tensor):

@@ -1,10 +1,12 @@
 """The benchmark's record, as JSON holds it, and its table. docs/benchmarks.md has the format."""
 
+import json
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib import metadata
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -57,6 +59,20 @@ def case_record(case: Case, measurements: Sequence[Measurement]) -> Record:
         "flops": case.flops,
         "measurements": [asdict(measurement) for measurement in measurements],
     }
+
+
+def read_record(path: Path) -> Record:
+    try:
+        record: Record = json.loads(path.read_bytes())
+        if record["format_version"] != FORMAT_VERSION:
+            raise ValueError(f"it has format {record['format_version']!r}")
+        table(record)  # Uses every field that is needed later.
+    except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
+        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        raise ValueError(
+            f"--from: expected a benchmark's JSON of format {FORMAT_VERSION}, got {path} ({cause})"
+        ) from error
+    return record
 
 
 def _rate(record: Record, case: Record, microseconds: float) -> str:

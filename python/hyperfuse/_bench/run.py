@@ -9,8 +9,7 @@ from pathlib import Path
 
 import torch
 
-from hyperfuse._bench import report
-from hyperfuse._bench.case import Case
+from hyperfuse._bench import chart, report
 from hyperfuse._bench.cases import suite
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.timing import copy_rate, mm_rate
@@ -19,22 +18,54 @@ from hyperfuse._library import default_device
 PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add", "fill", "sum", "unbiased", "copy")
 
 
-def _select(cases: Sequence[Case], patterns: Sequence[str]) -> list[Case]:
+def _select(names: Sequence[str], patterns: Sequence[str]) -> set[str]:
     for pattern in patterns:
-        if not any(fnmatchcase(case.name, pattern) for case in cases):
-            names = ", ".join(case.name for case in cases)
-            raise ValueError(f"--cases: expected a pattern for some of {names}, got {pattern!r}")
-    return [case for case in cases if any(fnmatchcase(case.name, p) for p in patterns)]
+        if not any(fnmatchcase(name, pattern) for name in names):
+            known = ", ".join(names)
+            raise ValueError(f"--cases: expected a pattern for some of {known}, got {pattern!r}")
+    return {name for name in names if any(fnmatchcase(name, pattern) for pattern in patterns)}
+
+
+def _show(record: report.Record, chart_path: Path | None) -> bool:
+    print(report.table(record))
+    if chart_path:
+        chart.draw(record, chart_path)
+        print(f"Drew {chart_path}")
+    return all(case["measurements"][0]["status"] == "ok" for case in record["cases"])
+
+
+def show_saved(
+    patterns: Sequence[str], peers: Sequence[str], path: Path, chart_path: Path | None
+) -> bool:
+    """Like `run_bench`, from an earlier run's file."""
+    if chart_path:
+        chart.check_can_draw(chart_path)
+    record = report.read_record(path)
+    wanted = _select([case["name"] for case in record["cases"]], patterns)
+    record["cases"] = [case for case in record["cases"] if case["name"] in wanted]
+    for case in record["cases"]:
+        ours, *others = case["measurements"]
+        case["measurements"] = [ours, *(row for row in others if row["contender"] in peers)]
+    return _show(record, chart_path)
 
 
 def run_bench(
-    patterns: Sequence[str], peers: Sequence[str], device_kind: str | None, path: Path | None
+    patterns: Sequence[str],
+    peers: Sequence[str],
+    device_kind: str | None,
+    path: Path | None,
+    chart_path: Path | None = None,
 ) -> bool:
     """Returns whether all of our own results were right."""
     device = torch.device(device_kind) if device_kind else default_device()
     if device.type == "cuda" and default_device().type != "cuda":
         raise ValueError("--device: expected cpu, since `info` shows no usable GPU, got cuda")
-    cases = _select(suite(device), patterns)
+    if chart_path:
+        chart.check_can_draw(chart_path)
+        if path and path.resolve() == chart_path.resolve():
+            raise ValueError(f"--figure: expected another file than --json's, got {chart_path}")
+    wanted = _select([case.name for case in suite(device)], patterns)
+    cases = [case for case in suite(device) if case.name in wanted]
     record = report.new_record(
         device, copy_rate(device), mm_rate() if device.type == "cpu" else None
     )
@@ -50,6 +81,5 @@ def run_bench(
         record["cases"].append(report.case_record(case, measurements))
         # After every case, so that an interrupted run keeps what it has.
         path.write_text(json.dumps(record, indent=1), encoding="utf-8")
-    print(report.table(record))
     print(f"Saved {path}")
-    return all(case["measurements"][0]["status"] == "ok" for case in record["cases"])
+    return _show(record, chart_path)
