@@ -100,7 +100,9 @@ def test_coefficients_never_pass_through_bf16(device):
     assert_close(post, torch.full_like(post, 1.001953), rtol=0, atol=1e-6)
 
 
-@pytest.mark.parametrize(("dtype", "tokens", "atol"), [(FP32, 3, 1e-4), (BF16, 513, 2**-9)], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "tokens", "atol"), [(FP32, 3, 1e-4), (BF16, 513, 2**-9)], ids=str
+)
 def test_each_epsilon_has_its_own_purpose(device, dtype, tokens, atol):
     x = torch.full((tokens, 4, 4096), 2**-10, dtype=dtype, device=device)
     fn = torch.full((24, 16384), 1 / 16384, device=device)
