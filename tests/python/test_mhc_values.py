@@ -116,6 +116,13 @@ def test_a_shut_gate_is_eps(device):
     assert (y == 4 * 2**-6).all()
 
 
+@pytest.mark.parametrize("tokens", [3, 1600])
+def test_a_shut_gate_is_handed_on_as_eps(sampler, tokens):
+    *others, fn, scale, base = sampler.mhc_inputs("post_pre_shifted", tokens, 4, 1024, BF16)
+    *_, next_gate = mhc.post_pre_shifted(*others, 0 * fn, scale, 0 * base - 50, eps=2**-6)
+    assert (next_gate == 2**-6).all()
+
+
 def test_sinkhorn_survives_empty_columns(device):
     logits = torch.full((4, 4), -100.0)
     logits[:, 0] = 100
