@@ -61,10 +61,9 @@ HF_DEVICE void start_loading(const Params& params, LoadedToken<kPost> (&tile)[kT
   // The first lanes have a vector each of the adjoint, and the next of the mix's weights.
   constexpr int kAdjointLanes = sizeof(TokenAdjoint) / kAlignment;
   const int mix_row = lane - kAdjointLanes;
-  const float* source = mix_row < 0 ? params.adjoints[token].dots + 4 * lane
-                        : mix_row == 0
-                            ? mix.post.as<float>() + token * kStreams
-                            : mix.comb.as<float>() + (token * kStreams + mix_row - 1) * 4;
+  const float* weights = mix_row == 0 ? mix.post.as<float>() + token * kStreams
+                                      : mix.comb.as<float>() + (token * kStreams + mix_row - 1) * 4;
+  const float* source = mix_row < 0 ? params.adjoints[token].dots + 4 * lane : weights;
   const int bytes = mix_row == -1 ? sizeof(TokenAdjoint::x_factor) : kAlignment;
   if (mix_row < (kPost ? kStreams + 1 : 0)) {
     ptx::copy_start(exists ? bytes : 0, reinterpret_cast<float4*>(&loaded.adjoint) + lane, source);

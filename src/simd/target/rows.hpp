@@ -72,7 +72,7 @@ inline void narrow(Tile source, int rows, int columns, float factor, void* targe
 template <class From, class To, class Access, int kTargets>
 void combine_group(const Combination& job, std::int64_t first_target) {
   // The hardware's prefetcher starts afresh on every page, and a row is only a page or two.
-  constexpr int kAheadBytes = 512;
+  constexpr int kAhead = 512 / sizeof(From);
   To* targets[kTargets];
   for (int j = 0; j < kTargets; ++j)
     targets[j] = reinterpret_cast<To*>(job.targets[first_target + j]);
@@ -94,7 +94,7 @@ void combine_group(const Combination& job, std::int64_t first_target) {
       Floats first;
       Floats second;
       access.read(from + column, first, second);
-      __builtin_prefetch(from + column + kAheadBytes / sizeof(From), 0, 2);
+      __builtin_prefetch(from + column + kAhead, 0, 2);
       HF_EACH
       for (int j = 0; j < kTargets; ++j) {
         const Floats weight = splat(weights[j * target_step]);
