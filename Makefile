@@ -23,7 +23,7 @@ define compile
 	@env cmake --install $(BUILD) --component python --prefix python --strip
 endef
 
-.PHONY: demo test sanitize check-packages build build-tests bench pack lint format clean
+.PHONY: demo test release sanitize check-packages build build-tests bench pack lint format clean
 .NOTPARALLEL:
 
 demo: build
@@ -31,7 +31,12 @@ demo: build
 
 test: build-tests
 	$(BUILD)/tests/cpp/core_tests --gtest_brief=1
+	@env ctest --test-dir $(BUILD) --tests-regex ^release_ --output-on-failure
 	.venv/bin/python -m pytest
+
+release: build-tests
+	git diff --quiet HEAD
+	.venv/bin/python tests/releases/record.py . tests/releases/$$(git rev-parse --short=7 HEAD)
 
 sanitize:
 	@"$(OUTER_PYTHON)" tools/setup_env.py pip
@@ -57,7 +62,7 @@ pack: build-tests
 	rm -rf dist/hyperfuse
 	mkdir -p dist/hyperfuse/tests
 	cp -R python/hyperfuse LICENSE README.md docs examples pyproject.toml tools/run_tests.sh dist/hyperfuse
-	cp -R tests/python dist/hyperfuse/tests
+	cp -R tests/conftest.py tests/python tests/releases dist/hyperfuse/tests
 	strip -o dist/hyperfuse/tests/core_tests $(BUILD)/tests/cpp/core_tests
 	tar -czf dist/hyperfuse.tar.gz --exclude=__pycache__ -C dist hyperfuse
 	rm -rf dist/hyperfuse

@@ -1,0 +1,102 @@
+"""Describes the public API as JSON, and lists what a later description has broken."""
+
+import inspect
+import re
+import subprocess
+import sys
+from importlib import import_module
+
+import torch
+
+import hyperfuse
+
+_COMMENT_OR_DIRECTIVE = re.compile(r"//.*|^#.*", re.MULTILINE)
+_SCOPE = re.compile(r"(?:template <[^>]*> )?(namespace|struct|class|enum class) ([\w:]+)")
+
+
+def parameters(function):
+    return [
+        [each.name, each.kind.name, None if each.default is each.empty else repr(each.default)]
+        for each in inspect.signature(function).parameters.values()
+    ]
+
+
+def python_signatures(module=hyperfuse):
+    """`[name, kind, default]` for each parameter of each public function, class and method."""
+    found = {}
+    for name in module.__all__:
+        path, value = f"{module.__name__}.{name}", getattr(module, name)
+        if inspect.ismodule(value):
+            found |= python_signatures(import_module(path))
+            continue
+        found[path] = parameters(value)
+        for method, function in inspect.getmembers(value, inspect.isroutine):
+            is_ours = (getattr(function, "__module__", None) or "").startswith("hyperfuse")
+            if inspect.isclass(value) and is_ours and not method.startswith("_"):
+                found[f"{path}.{method}"] = parameters(function)
+    return found
+
+
+def command_line():
+    """Each command's flags."""
+
+    def usage(*command):
+        line = [sys.executable, "-m", "hyperfuse", *command, "--help"]
+        return subprocess.run(line, capture_output=True, text=True, check=True).stdout
+
+    commands = re.search(r"{(.*?)}", usage())[1].split(",")
+    return {command: sorted({*re.findall(r"--[\w-]+", usage(command))}) for command in commands}
+
+
+def operator_schemas():
+    schemas = torch._C._jit_get_all_schemas()
+    return dict(sorted((s.name, str(s)) for s in schemas if s.name.startswith("hyperfuse::")))
+
+
+def cpp_declarations(texts):
+    """The declarations in each namespace, struct and enum, in order and without their bodies."""
+    found, scopes, pending, depth = {}, [], "", 0
+    for piece in re.split(r"([{};])", _COMMENT_OR_DIRECTIVE.sub("", "\n".join(texts))):
+        text = " ".join(pending.split())
+        if depth > 0 or piece not in ("{", "}", ";"):
+            depth += (piece == "{") - (piece == "}")
+            pending += piece
+            if piece == "}" and depth == 0 and re.match(r"[^=]*\) [\w ]*{", text):
+                found[scopes[-1]].append(text.partition(" {")[0])
+                pending = ""
+        elif piece == "{" and (scope := _SCOPE.match(text)):
+            outer = scopes[-1].split()[-1] + "::" if scopes else ""
+            scopes.append(f"{scope[1]} {outer}{scope[2]}")
+            found.setdefault(scopes[-1], [])
+            pending = ""
+        elif piece == "{":
+            depth, pending = 1, pending + piece
+        else:
+            if text:
+                found[scopes[-1]] += text.split(", ") if scopes[-1].startswith("enum") else [text]
+            if piece == "}":
+                scopes.pop()
+            pending = ""
+    return found
+
+
+def keeps_signature(old, new):
+    """Every call that `old` took means the same to `new`."""
+    by_name = {name: (kind, default) for name, kind, default in new}
+    for position, (name, kind, default) in enumerate(old):
+        new_kind, new_default = by_name.pop(name, (None, None))
+        if new_kind != kind or default not in (None, new_default):
+            return False
+        if kind == "POSITIONAL_OR_KEYWORD" and new[position][0] != name:
+            return False
+    return all(default is not None or "VAR" in kind for kind, default in by_name.values())
+
+
+def keeps_schema(old, new):
+    old, new = map(torch._C.parse_schema, (old, new))
+    return new.is_backward_compatible_with(old)
+
+
+def keeps_declarations(scope, old, new):
+    """Aggregates are initialised by position, so structs and enums may grow only at the end."""
+    return {*old} <= {*new} if scope.startswith("namespace") else new[: len(old)] == old

@@ -1,0 +1,138 @@
+"""What worked with a release still works. CMake builds and runs each release's C++ program."""
+
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import hyperfuse
+import public_api
+from hyperfuse._bench.run import PEERS, show_saved
+
+HERE = Path(__file__).parent
+HEADERS = sorted(HERE.parents[1].glob("include/hyperfuse/*.hpp"))
+
+
+@pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/api.json")))
+def release(request):
+    return HERE / request.param
+
+
+@pytest.fixture
+def api(release):
+    return json.loads((release / "api.json").read_text(encoding="utf-8"))
+
+
+def load(path, device):
+    return torch.load(path, map_location=device, weights_only=False)
+
+
+def assert_same(results, expected):
+    """To fp32's accuracy: another processor adds in another order."""
+    assert_close(results, expected, rtol=1e-4, atol=2e-5)
+
+
+def broken(old, new, keeps):
+    return [name for name in old if name not in new or not keeps(name, old[name], new[name])]
+
+
+def test_the_first_release_is_recorded():
+    assert (HERE / "0a08ec6/api.json").exists()
+
+
+def test_python_signatures(api):
+    now = public_api.python_signatures()
+    assert broken(api["python"], now, lambda _, *both: public_api.keeps_signature(*both)) == []
+
+
+def test_commands_and_flags(api):
+    now = public_api.command_line()
+    assert broken(api["commands"], now, lambda _, old, new: {*old} <= {*new}) == []
+
+
+def test_operator_schemas(api):
+    now = public_api.operator_schemas()
+    assert broken(api["schemas"], now, lambda _, *both: public_api.keeps_schema(*both)) == []
+
+
+@pytest.mark.skipif(not HEADERS, reason="needs the sources")
+def test_cpp_declarations(api):
+    now = public_api.cpp_declarations(path.read_text(encoding="utf-8") for path in HEADERS)
+    assert broken(api["cpp"], now, public_api.keeps_declarations) == []
+
+
+def test_state_dicts_and_pickled_modules(release, device):
+    for row in load(release / "modules.pt", device):
+        name, args, kwargs = row["constructor"]
+        module = getattr(hyperfuse.nn, name)(*args, **kwargs).eval().to(device)
+        module.load_state_dict(row["state_dict"])
+        for each in (module, row["pickled"]):
+            assert_same(each(*row["inputs"]), row["results"])
+            assert_close(each.state_dict(), row["state_dict"], rtol=0, atol=0)
+
+
+def test_a_pickled_layer_with_its_cache(release, device):
+    stored = load(release / "cache.pt", device)
+    assert_same(stored["layer"](*stored["inputs"], cache=stored["cache"]), stored["results"])
+    assert torch.equal(stored["cache"].lengths, stored["lengths"])
+
+
+@pytest.mark.parametrize("name", ["training", "inference"])
+def test_exported_programs(release, api, name):
+    if torch.__version__ < api["torch"]:
+        pytest.skip(f"needs torch {api['torch']}, which exported it, or later")
+    stored = load(release / "programs.pt", "cpu")
+    program = torch.export.load(release / f"{name}.pt2").module()
+    assert_same(program(*stored["inputs"]), stored["results"])
+
+
+def test_a_benchmark_record(release, capsys):
+    assert show_saved(["*"], PEERS, release / "bench.json", None)
+    then = (release / "bench.txt").read_text(encoding="utf-8")
+    for old, new in zip(then.splitlines(), capsys.readouterr().out.splitlines(), strict=True):
+        assert {*old.split()} <= {*new.split()}
+
+
+@pytest.mark.parametrize(
+    ("new", "is_kept"),
+    [
+        (lambda x, y=1, z=0, *, mode="a", more=None: 0, True),
+        (lambda x, z=0, y=1, *, mode="a": 0, False),
+        (lambda x, y=2, *, mode="a": 0, False),
+        (lambda x, *, y=1, mode="a": 0, False),
+        (lambda x, y=1, *, mode="a", more: 0, False),
+        (lambda x, y=1: 0, False),
+    ],
+)
+def test_a_changed_signature_is_noticed(new, is_kept):
+    old = public_api.parameters(lambda x, y=1, *, mode="a": 0)
+    assert public_api.keeps_signature(old, public_api.parameters(new)) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_kept"),
+    [("Tensor x, int n, float eps=0.1", True), ("Tensor x, int n, float eps", False),
+     ("Tensor x, int count", False), ("int n, Tensor x", False)],
+)  # fmt: skip
+def test_a_changed_schema_is_noticed(arguments, is_kept):
+    schema = "a::b({}) -> Tensor".format
+    assert public_api.keeps_schema(schema("Tensor x, int n"), schema(arguments)) == is_kept
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "expected"),
+    [
+        ("int n = 1; }", "int n = 1; int more = 0; }", []),
+        ("int n = 1;", "int more = 0; int n = 1;", ["struct a::Args"]),
+        ("n = 1", "n = 2", ["struct a::Args"]),
+        ("x, y", "y, x", ["enum class a::Kind"]),
+        ("run(Args)", "run(Args, int)", ["namespace a"]),
+    ],
+)
+def test_a_changed_header_is_noticed(old, new, expected):
+    text = """namespace a { enum class Kind { x, y }; constexpr int one() { return 1; }
+              struct Args { Kind kind = {}; int n = 1; }; void run(Args); }"""
+    both = (public_api.cpp_declarations([each]) for each in (text, text.replace(old, new)))
+    assert broken(*both, public_api.keeps_declarations) == expected
