@@ -48,47 +48,10 @@ target_compile_definitions(hyperfuse_internal INTERFACE
   HYPERFUSE_CUDA=$<BOOL:${HYPERFUSE_CUDA}> HYPERFUSE_SIMD=$<BOOL:${HYPERFUSE_SIMD}>)
 target_compile_options(hyperfuse_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
 
-add_library(hyperfuse STATIC
-  src/core/backend.cpp
-  src/core/call.cpp
-  src/core/check.cpp
-  src/core/gather.cpp
-  src/core/host_values.cpp
-  src/core/parallel.cpp
-  src/core/thread_pool.cpp
-  src/core/workspace.cpp
-  src/hstu/arguments.cpp
-  src/hstu/attention.cpp
-  src/hstu/batch.cpp
-  src/hstu/buckets.cpp
-  src/hstu/cpu/backward.cpp
-  src/hstu/cpu/bias_backward.cpp
-  src/hstu/cpu/forward.cpp
-  src/hstu/cpu/relative.cpp
-  src/hstu/cpu/tasks.cpp
-  src/hstu/cpu/tiles.cpp
-  src/hstu/reference.cpp
-  src/hstu/time_bias/cpu.cpp
-  src/hstu/time_bias/plan.cpp
-  src/hstu/time_bias/reference.cpp
-  src/mhc/arguments.cpp
-  src/mhc/cpu/adjoints.cpp
-  src/mhc/cpu/fan.cpp
-  src/mhc/cpu/mix.cpp
-  src/mhc/cpu/sinkhorn.cpp
-  src/mhc/cpu/step.cpp
-  src/mhc/cpu/step_backward.cpp
-  src/mhc/plan_fan.cpp
-  src/mhc/plan_post.cpp
-  src/mhc/plan_sinkhorn.cpp
-  src/mhc/plan_step.cpp
-  src/mhc/reference/fan.cpp
-  src/mhc/reference/mix.cpp
-  src/mhc/reference/sinkhorn.cpp
-  src/mhc/reference/step.cpp
-  src/mhc/reference/step_backward.cpp
-  src/operators.cpp
-  src/simd/machine.cpp)
+# A file's folder decides how it is compiled: here as plain C++, or by cmake/simd.cmake or cuda.cmake.
+file(GLOB sources CONFIGURE_DEPENDS
+  src/core/*.cpp src/*/cpu/*.cpp src/*/formulas/*.cpp src/*/plan/*.cpp src/*/reference/*.cpp)
+add_library(hyperfuse STATIC ${sources} src/operators.cpp src/simd/machine.cpp)
 add_library(hyperfuse::hyperfuse ALIAS hyperfuse)
 target_include_directories(hyperfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(hyperfuse PUBLIC cxx_std_20)

@@ -10,5 +10,5 @@ function(add_simd_kernels target is_avx512)
   target_sources(hyperfuse PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-add_simd_kernels(hyperfuse_avx2 0 src/simd/target/kernels.cpp)
-add_simd_kernels(hyperfuse_avx512 1 src/simd/target/kernels.cpp src/simd/target/amx_products.cpp)
+add_simd_kernels(hyperfuse_avx2 0 src/simd/kernels.cpp)
+add_simd_kernels(hyperfuse_avx512 1 src/simd/kernels.cpp src/simd/isa/amx_gemm.cpp)

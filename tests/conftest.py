@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from hyperfuse._library import active_backend, default_device
+from hyperfuse._ops.library import active_backend, default_device
 from hyperfuse._samples import Sampler
 
 settings.register_profile(

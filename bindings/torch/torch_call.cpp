@@ -11,8 +11,8 @@
 #include <utility>
 
 #include "core/check.hpp"
+#include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "core/number.hpp"
 #include "core/portable.hpp"
 
 // Weak, because a CPU build of torch lacks it.

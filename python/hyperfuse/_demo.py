@@ -4,7 +4,7 @@ from hyperfuse._bench.attention_cases import Attention
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.mhc_cases import Mhc
 from hyperfuse._info import describe, print_info
-from hyperfuse._library import default_device
+from hyperfuse._ops.library import default_device
 
 
 def run_demo() -> bool:

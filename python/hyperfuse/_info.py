@@ -5,7 +5,7 @@ import platform
 import torch
 
 import hyperfuse
-from hyperfuse._library import active_backend, built_backends
+from hyperfuse._ops.library import active_backend, built_backends
 
 
 def device_name(device: torch.device) -> str:

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from hyperfuse import hstu, mhc
-from hyperfuse._hstu_ops import AttentionArguments
-from hyperfuse._library import call, ops
+from hyperfuse._ops.hstu import AttentionArguments
+from hyperfuse._ops.library import call, ops
 
 __all__ = [
     "hc_post_bmm1",

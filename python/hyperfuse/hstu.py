@@ -5,8 +5,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyperfuse._hstu_ops import AttentionArguments
-from hyperfuse._library import call, ops
+from hyperfuse._ops.hstu import AttentionArguments
+from hyperfuse._ops.library import call, ops
 
 __all__ = ["RelativeBias", "attention", "time_bias", "time_buckets"]
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperfuse import _mhc_ops, _sharding  # noqa: F401 (they register shapes, gradients and shardings)
-from hyperfuse._library import call, ops
+from hyperfuse._ops import mhc as _formulas  # noqa: F401 (they register shapes, gradients and shardings)
+from hyperfuse._ops.library import call, ops
 
 __all__ = [
     "broadcast",

@@ -3,9 +3,9 @@
 #include <cstring>
 #include <utility>
 
+#include "core/dtype.hpp"
 #include "core/gather.hpp"
 #include "core/layout.hpp"
-#include "core/number.hpp"
 #include "gpu/runtime.hpp"
 
 namespace hyperfuse {

@@ -10,7 +10,7 @@
 #include <string_view>
 #include <vector>
 
-#include "core/address.hpp"
+#include "core/pointer.hpp"
 #include "hyperfuse/backend.hpp"
 #include "hyperfuse/tensor.hpp"
 #include "hyperfuse/threads.hpp"

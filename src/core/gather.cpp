@@ -2,8 +2,8 @@
 
 #include <algorithm>
 
+#include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "core/number.hpp"
 #include "core/parallel.hpp"
 
 namespace hyperfuse {

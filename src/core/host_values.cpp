@@ -1,8 +1,8 @@
 #include "core/host_values.hpp"
 
 #include "core/check.hpp"
+#include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "core/number.hpp"
 #include "gpu/runtime.hpp"
 
 namespace hyperfuse {

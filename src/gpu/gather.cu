@@ -1,7 +1,7 @@
 #include "core/gather.hpp"
 
+#include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "core/number.hpp"
 #include "gpu/launch.cuh"
 #include "gpu/vector.cuh"
 

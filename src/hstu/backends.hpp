@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/call.hpp"
-#include "hstu/problem.hpp"
+#include "hstu/params.hpp"
 
 namespace hyperfuse::hstu {
 

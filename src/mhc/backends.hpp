@@ -3,7 +3,7 @@
 #pragma once
 
 #include "core/call.hpp"
-#include "mhc/problem.hpp"
+#include "mhc/params.hpp"
 
 namespace hyperfuse::mhc {
 

@@ -10,7 +10,7 @@
 #include <numeric>
 #include <span>
 
-#include "hstu/buckets.hpp"
+#include "hstu/formulas/buckets.hpp"
 #include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse::simd {

@@ -10,8 +10,9 @@ set(CMAKE_COMPILE_WARNING_AS_ERROR OFF)
 FetchContent_MakeAvailable(googletest)
 set(CMAKE_COMPILE_WARNING_AS_ERROR ${HYPERFUSE_STRICT})
 
-add_executable(core_tests api_test.cpp buckets_test.cpp indexing_test.cpp visibility_test.cpp number_test.cpp
-  backends_test.cpp simd_test.cpp threads_test.cpp)
+file(GLOB sources CONFIGURE_DEPENDS */*_test.cpp)
+add_executable(core_tests ${sources})
+target_include_directories(core_tests PRIVATE .)
 target_link_libraries(core_tests PRIVATE hyperfuse hyperfuse_internal GTest::gtest_main)
 if(HYPERFUSE_CUDA)
   target_link_libraries(core_tests PRIVATE CUDA::cudart_static)

@@ -10,7 +10,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from hyperfuse import _plain, hstu
+from hyperfuse import _reference, hstu
 from hyperfuse._bench import peers
 from hyperfuse._bench.case import Case, with_gradients
 from hyperfuse._bench.peers import Contender, Results
@@ -82,12 +82,12 @@ class Attention(Case):
     def exact(self, *inputs: Tensor) -> Results:
         """A sequence, or a head of a long one, at a time, since memory grows as its square."""
         if self.way == "forward":
-            return self._forward(_plain, *inputs)
+            return self._forward(_reference, *inputs)
         *arguments, offsets, grad = inputs
         weights = [tensor for tensor in arguments[3:] if tensor.is_floating_point()]
         times = arguments[3 + len(weights) :]
         sums = [torch.zeros_like(tensor) for tensor in (*arguments[:3], *weights)]
-        plain = self._either_way(partial(self._forward, _plain))
+        plain = self._either_way(partial(self._forward, _reference))
         for begin, end in pairwise(offsets.tolist()):
             step = 1 if end - begin > 4096 else self.heads
             for head in range(0, self.heads, step):
@@ -131,7 +131,7 @@ class Attention(Case):
 
     def _padded(self, *inputs: Tensor) -> Results:
         q, k, v, offsets = inputs
-        return _plain.padded_attention(q, k, v, offsets, self.longest, alpha=self.alpha)
+        return _reference.padded_attention(q, k, v, offsets, self.longest, alpha=self.alpha)
 
     def _padded_peers(self) -> dict[str, Callable[[], Contender]]:
         return {
@@ -198,7 +198,7 @@ class Relative(Attention):
         return self._with_bias(module.attention, *inputs)
 
     def _padded(self, *inputs: Tensor) -> Results:
-        return self._with_bias(_plain.padded_attention, *inputs)
+        return self._with_bias(_reference.padded_attention, *inputs)
 
     def _with_bias(self, attention: Callable[..., Results], *inputs: Tensor) -> Results:
         *rows, by_time, by_position, times, offsets = inputs
@@ -247,7 +247,7 @@ class Cached(Case):
         return q, k, v, numbers * self.length, numbers * self.queries
 
     def exact(self, *inputs: Tensor) -> Results:
-        return self._forward(_plain, *inputs)
+        return self._forward(_reference, *inputs)
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
         return {"hyperfuse": partial(Contender, partial(self._forward, hstu))}

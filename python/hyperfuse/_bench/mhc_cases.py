@@ -8,7 +8,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from hyperfuse import _plain, mhc
+from hyperfuse import _reference, mhc
 from hyperfuse._bench import peers
 from hyperfuse._bench.case import Case, with_gradients
 from hyperfuse._bench.peers import Contender, Results
@@ -59,7 +59,7 @@ class Mhc(Case):
         return inputs
 
     def exact(self, *inputs: Tensor) -> Results:
-        formula = self._whole(self._forward(_plain))
+        formula = self._whole(self._forward(_reference))
         if self.tokens <= _TOKENS_AT_ONCE:
             return formula(*inputs)
         # In float64 the plain formula takes over a megabyte a token.
@@ -71,7 +71,7 @@ class Mhc(Case):
         return tuple(map(torch.cat, zip(*pieces, strict=True)))
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
-        plain = self._forward(_plain)
+        plain = self._forward(_reference)
         found: dict[str, Callable[[], Contender]] = {
             "hyperfuse": lambda: Contender(self._whole(self._forward(mhc))),
             "eager": lambda: Contender(self._whole(plain)),

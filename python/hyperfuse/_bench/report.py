@@ -15,7 +15,7 @@ import hyperfuse
 from hyperfuse._bench.case import Case
 from hyperfuse._bench.measure import Measurement
 from hyperfuse._info import device_name
-from hyperfuse._library import active_backend
+from hyperfuse._ops.library import active_backend
 
 FORMAT_VERSION = 1
 

@@ -13,7 +13,7 @@ from hyperfuse._bench import chart, report
 from hyperfuse._bench.cases import suite
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.timing import copy_rate, mm_rate
-from hyperfuse._library import default_device
+from hyperfuse._ops.library import default_device
 
 PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add", "fill", "sum", "unbiased", "copy")
 

@@ -7,11 +7,11 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from hyperfuse import _plain, hstu
+from hyperfuse import _reference, hstu
 from hyperfuse._bench import peers
 from hyperfuse._bench.case import Case
 from hyperfuse._bench.peers import Contender, Results
-from hyperfuse._library import ops
+from hyperfuse._ops.library import ops
 from hyperfuse._samples import Sampler
 
 _LAYERS = 8
@@ -50,8 +50,8 @@ class TimeBias(Case):
     def exact(self, *inputs: Tensor) -> Results:
         weights, times, grad = inputs
         if not self.backward:
-            return _plain.time_bias(weights, times, repeat=_REPEAT)
-        buckets = _plain.time_buckets(times.repeat_interleave(_REPEAT, 1)).flatten()
+            return _reference.time_bias(weights, times, repeat=_REPEAT)
+        buckets = _reference.time_buckets(times.repeat_interleave(_REPEAT, 1)).flatten()
         return torch.stack([buckets.bincount(layer.flatten(), len(weights)) for layer in grad], 1)
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from hyperfuse import mhc
-from hyperfuse._sharding import like_parameter
+from hyperfuse._ops.sharding import like_parameter
 from hyperfuse.nn._checks import Device, check_count
 
 # So small that `base` decides at first. The random `fn` still tells the streams apart.

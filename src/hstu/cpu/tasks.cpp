@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "core/number.hpp"
+#include "core/dtype.hpp"
 
 namespace hyperfuse::hstu::cpu {
 

@@ -5,7 +5,7 @@
 // So every sum has the same terms in the same order, however the work is shared out.
 #pragma once
 
-#include "hstu/cpu/relative.hpp"
+#include "hstu/cpu/relative_bias.hpp"
 
 namespace hyperfuse::hstu::cpu {
 

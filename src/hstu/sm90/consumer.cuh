@@ -1,11 +1,11 @@
 // A warpgroup that sweeps 64 of a block's own rows.
 #pragma once
 
-#include "hstu/sm90/block.cuh"
-#include "hstu/sm90/stage_out.cuh"
-#include "hstu/sweep/relative_gradients.cuh"
-#include "hstu/sweep/results.cuh"
-#include "hstu/sweep/scores.cuh"
+#include "hstu/gpu/epilogue.cuh"
+#include "hstu/gpu/relative_bias_bwd.cuh"
+#include "hstu/gpu/scores.cuh"
+#include "hstu/sm90/epilogue_tma.cuh"
+#include "hstu/sm90/shared_storage.cuh"
 #include "ptx/mma.cuh"
 
 namespace hyperfuse::hstu::sm90 {

@@ -2,7 +2,7 @@
 // relative bias its whole warpgroup follows, as the Annotator.
 #pragma once
 
-#include "hstu/sm90/annotator.cuh"
+#include "hstu/sm90/bias_producer.cuh"
 
 namespace hyperfuse::hstu::sm90 {
 

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 
-#include "core/number.hpp"
-#include "mhc/problem.hpp"
+#include "core/dtype.hpp"
+#include "mhc/params.hpp"
 #include "simd/machine.hpp"
 
 namespace hyperfuse::mhc::cpu {

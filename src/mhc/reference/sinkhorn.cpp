@@ -1,4 +1,4 @@
-#include "mhc/sinkhorn.hpp"
+#include "mhc/formulas/sinkhorn.hpp"
 
 #include <array>
 

@@ -5,8 +5,8 @@
 #include <type_traits>
 
 #include "core/call.hpp"
-#include "core/number.hpp"
-#include "mhc/problem.hpp"
+#include "core/dtype.hpp"
+#include "mhc/params.hpp"
 
 namespace hyperfuse::mhc::reference {
 

@@ -1,0 +1,1 @@
+"""The compiled operators as PyTorch knows them: shapes, gradients and shardings."""

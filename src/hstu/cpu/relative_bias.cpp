@@ -1,0 +1,79 @@
+#include "hstu/cpu/relative_bias.hpp"
+
+#include <algorithm>
+
+#include "core/dtype.hpp"
+
+namespace hyperfuse::hstu::cpu {
+
+TimeTable::TimeTable(const Relative& relative)
+    : buckets(relative.buckets()), weights(simd::table_size(relative.time.count)) {
+  std::copy_n(relative.time.values.as<double>(), relative.time.count, weights.begin());
+}
+
+RelativeSums::RelativeSums(const Relative& relative, int longest)
+    : by_bucket(relative.time.gradient ? relative.time.count : 0),
+      first_position(relative.position_index(-longest)),
+      by_position(relative.position.gradient ? relative.position_index(longest) + 1 - first_position
+                                             : 0) {}
+
+void write_gradients(const Relative& relative, const std::vector<RelativeSums>& parts) {
+  const auto write = [&](const Weights& weights, auto add_part) {
+    if (!weights.gradient) return;
+    std::vector<double> totals(weights.count);
+    for (const RelativeSums& part : parts) add_part(part, totals.data());
+    round_into(weights.gradient.address, weights.dtype, totals.data(), weights.count);
+  };
+  write(relative.time, [](const RelativeSums& part, double* totals) {
+    for (const simd::BucketSum& sum : part.by_bucket) *totals++ += sum.total();
+  });
+  write(relative.position, [](const RelativeSums& part, double* totals) {
+    totals += part.first_position;
+    for (const double sum : part.by_position) *totals++ += sum;
+  });
+}
+
+void RelativeTile::set_keys(const Relative& relative, const Sequence& sequence, Range keys) {
+  first_key_ = keys.begin;
+  for (int i = 0; relative.time.values && i < kKeyTile; ++i) {
+    key_times_[i] = relative.timestamps[sequence.key_shift + smaller(keys.begin + i, keys.end - 1)];
+  }
+}
+
+void RelativeTile::write_terms(const simd::Machine& machine, const Relative& relative,
+                               const TimeTable& table, const Sequence& sequence, Range queries,
+                               int columns, simd::Tile terms) {
+  rows_ = queries.size();
+  columns_ = round_up(columns, simd::kPadding);
+  first_distance_ = first_key_ - (queries.end - 1);
+  for (int row = 0; row < rows_; ++row) {
+    if (!relative.time.values) {
+      std::fill_n(terms[row], columns_, 0.0F);
+      continue;
+    }
+    machine.bucket_integers(table.buckets, relative.time_of_query(sequence, queries.begin + row),
+                            key_times_, buckets_[row], columns_);
+    machine.look_up(table.weights.data(), buckets_[row], terms[row], sizeof(float), columns_);
+  }
+  if (!relative.position.values) return;
+  for (int i = 0; i < diagonal_count(); ++i) {
+    diagonals_[i] =
+        static_cast<float>(relative.position.values.as<double>()[weight_of(relative, i)]);
+  }
+  machine.add(diagonals_by_row(), terms, rows_, columns_);
+}
+
+void RelativeTile::add_gradients(const simd::Machine& machine, const Relative& relative,
+                                 simd::Tile grad_scores, RelativeSums& sums) {
+  for (int row = 0; relative.time.gradient && row < rows_; ++row) {
+    machine.add_by_bucket(grad_scores[row], buckets_[row], sums.by_bucket.data(), columns_);
+  }
+  if (!relative.position.gradient) return;
+  std::fill_n(diagonals_, diagonal_count(), 0.0F);
+  machine.add(grad_scores, diagonals_by_row(), rows_, columns_);
+  for (int i = 0; i < diagonal_count(); ++i) {
+    sums.by_position[weight_of(relative, i) - sums.first_position] += diagonals_[i];
+  }
+}
+
+}  // namespace hyperfuse::hstu::cpu

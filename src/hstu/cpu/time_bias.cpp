@@ -1,0 +1,184 @@
+// The time bias, vectorised. An event's buckets are found once, for all its rows in all the layers.
+#include <algorithm>
+#include <cstring>
+#include <vector>
+
+#include "core/dtype.hpp"
+#include "core/parts.hpp"
+#include "hstu/time_bias_params.hpp"
+#include "simd/machine.hpp"
+
+namespace hyperfuse::hstu::cpu {
+namespace {
+
+using simd::Machine;
+
+constexpr int kChunk = 2048;  // Columns of the bias.
+constexpr int kLayersAtOnce = 8;
+// Each task has its own sums. Their number does not follow the threads', so no bit does.
+constexpr int kEnoughTasks = 128;
+constexpr int kLeastTaskEntries = 1 << 17;
+
+// Some columns of an event's rows of the bias.
+struct Stretch {
+  std::int64_t sequence;
+  int event, first, count;
+  const std::int32_t* buckets;  // Padded with the last.
+};
+
+// For the columns from `first` on, values[i] = value_of(the event of that column).
+template <class T>
+void spread_over_columns(int repeat, int first, int count, T* values, auto value_of) {
+  int event = first / repeat;
+  for (int i = 0, end = (event + 1) * repeat - first; i < count; ++event, end += repeat) {
+    const auto value = static_cast<T>(value_of(event));
+    for (; i < smaller(end, count); ++i) values[i] = value;
+  }
+  std::fill(values + count, values + round_up(count, simd::kPadding), values[count - 1]);
+}
+
+// `events` are numbered across the sequences.
+template <class Time>
+void for_each_stretch_of(const Machine& machine, const EventPairs& pairs, const Buckets& buckets,
+                         Interval events, auto body) {
+  alignas(64) EventPairs::Wide<Time> times[kChunk];
+  alignas(64) std::int32_t found[kChunk];
+  for (std::int64_t i = events.begin; i < events.end; ++i) {
+    const std::int64_t sequence = i / pairs.size;
+    const auto event = static_cast<int>(i % pairs.size);
+    const auto time_of = [&](int other) { return pairs.time<Time>(sequence, other); };
+    for (int first = 0; first < pairs.side(); first += kChunk) {
+      const int count = smaller(pairs.side() - first, kChunk);
+      if (pairs.are_given) {
+        spread_over_columns(pairs.repeat, first, count, found,
+                            [&](int other) { return pairs.given<Time>(sequence, event, other); });
+      } else {
+        if (i == events.begin || event == 0 || count < pairs.side()) {
+          spread_over_columns(pairs.repeat, first, count, times, time_of);
+        }
+        machine.find_buckets(buckets, time_of(event), times, found, count);
+      }
+      body(Stretch{sequence, event, first, count, found});
+    }
+  }
+}
+
+void for_each_stretch(const Machine& machine, const EventPairs& pairs, const Buckets& buckets,
+                      Interval events, const std::function<void(const Stretch&)>& body) {
+  with_time_type(pairs.dtype, [&]<class Time>() {
+    for_each_stretch_of<Time>(machine, pairs, buckets, events, std::cref(body));
+  });
+}
+
+// Each layer's weights as they are stored, a 32-bit word apart.
+std::vector<std::uint32_t> tables_of(const BucketLookup& problem, int buckets) {
+  const int bytes = size_of(problem.dtype);
+  std::vector<std::uint32_t> tables(problem.layers * simd::table_size(buckets));
+  for (int layer = 0; layer < problem.layers; ++layer) {
+    for (int bucket = 0; bucket < buckets; ++bucket) {
+      const std::int64_t from = bucket * problem.bucket_stride + layer * problem.layer_stride;
+      std::memcpy(&tables[layer * simd::table_size(buckets) + bucket],
+                  problem.weights == nullptr
+                      ? static_cast<const void*>(&bucket)
+                      : static_cast<const std::byte*>(problem.weights) + from * bytes,
+                  bytes);
+    }
+  }
+  return tables;
+}
+
+void look_up(const Machine& machine, const BucketLookup& problem, const Buckets& buckets) {
+  const EventPairs& pairs = problem.pairs;
+  const std::int64_t side = pairs.side();
+  const int bytes = size_of(problem.dtype);
+  const std::vector<std::uint32_t> tables = tables_of(problem, buckets.scale.last + 1);
+  const auto write = [&](const Stretch& stretch) {
+    for (int layer = 0; layer < problem.layers; ++layer) {
+      const std::int64_t row =
+          (layer * pairs.sequences + stretch.sequence) * side + stretch.event * pairs.repeat;
+      std::byte* to = problem.out.as<std::byte>() + (row * side + stretch.first) * bytes;
+      machine.look_up(&tables[layer * simd::table_size(buckets.scale.last + 1)], stretch.buckets,
+                      to, bytes, stretch.count);
+      for (int copy = 1; copy < pairs.repeat; ++copy)
+        std::memcpy(to + copy * side * bytes, to, stretch.count * bytes);
+    }
+  };
+  for_each_share(
+      machine.threads, pairs.sequences * pairs.size, side * pairs.repeat * problem.layers,
+      [&](Interval events) { for_each_stretch(machine, pairs, buckets, events, write); });
+}
+
+struct alignas(64) Staged {
+  simd::BucketSum sums[kLayersAtOnce][kMaxLastBucket + 1];
+  float terms[kChunk];
+  float more_terms[kChunk];
+};
+
+void add_stretch(const Machine& machine, const BucketSums& problem, const Stretch& stretch,
+                 std::int64_t layer, simd::BucketSum* sums) {
+  auto& staged = thread_memory<Staged>();
+  const int repeat = problem.pairs.repeat;
+  const std::int64_t* strides = problem.strides;
+  const auto load = [&](int copy, float* terms) {
+    const std::int64_t at = layer * strides[0] + stretch.sequence * strides[1] +
+                            (stretch.event * repeat + copy) * strides[2] +
+                            stretch.first * strides[3];
+    // A row stride of 1 would invite a transposition.
+    machine.load({static_cast<const std::byte*>(problem.terms) + at * size_of(problem.dtype),
+                  problem.dtype, 1, stretch.count, 0, strides[3]},
+                 {terms});
+  };
+  for (int copy = 0; copy < repeat; copy += 2) {
+    load(copy, staged.terms);
+    if (copy + 1 < repeat) {
+      load(copy + 1, staged.more_terms);
+      machine.add({staged.more_terms}, {staged.terms}, 1, stretch.count);
+    }
+    machine.add_by_bucket(staged.terms, stretch.buckets, sums, stretch.count);
+  }
+}
+
+void add_up(const Machine& machine, const BucketSums& problem, const Buckets& buckets,
+            double* totals) {
+  const EventPairs& pairs = problem.pairs;
+  const int count = buckets.scale.last + 1;
+  const std::int64_t events = pairs.sequences * pairs.size;
+  const int groups = ceil_div(problem.layers, kLayersAtOnce);
+  const auto least_events = ceil_div<std::int64_t>(
+      kLeastTaskEntries, std::int64_t{pairs.side()} * pairs.repeat * problem.layers / groups);
+  const std::int64_t shares =
+      std::min<std::int64_t>(ceil_div(kEnoughTasks, groups), ceil_div(events, least_events));
+  const Parts<double> parts(problem.layers, shares, count);
+  for_each_task(machine.threads, groups * shares, [&](std::int64_t task) {
+    const Interval layers = share_of(problem.layers, groups, task / shares);
+    auto& sums = thread_memory<Staged>().sums;
+    for (int i = 0; i < layers.size(); ++i) std::fill_n(sums[i], count, simd::BucketSum{});
+    for_each_stretch(machine, pairs, buckets, share_of(events, shares, task % shares),
+                     [&](const Stretch& stretch) {
+                       for (int i = 0; i < layers.size(); ++i)
+                         add_stretch(machine, problem, stretch, layers.begin + i, sums[i]);
+                     });
+    for (int i = 0; i < layers.size(); ++i) {
+      std::transform(sums[i], sums[i] + count, parts.at(layers.begin + i, task % shares),
+                     std::mem_fn(&simd::BucketSum::total));
+    }
+  });
+  for (int i = 0; i < problem.layers * count; ++i) {
+    totals[i % count * problem.bucket_stride + i / count * problem.layer_stride] =
+        parts.total(i / count, i % count);
+  }
+  round_into(problem.sums.address, problem.sum_dtype, totals, problem.layers * count);
+}
+
+}  // namespace
+
+void run(const BucketLookup& problem, const Buckets& buckets, Call& call) {
+  simd::enqueue(call, [=](const Machine& machine) { look_up(machine, problem, buckets); });
+}
+
+void run(const BucketSums& problem, const Buckets& buckets, Call& call) {
+  auto* totals = call.scratch<double>((buckets.scale.last + 1) * problem.layers);
+  simd::enqueue(call, [=](const Machine& machine) { add_up(machine, problem, buckets, totals); });
+}
+
+}  // namespace hyperfuse::hstu::cpu

@@ -1,0 +1,89 @@
+// Before the sweeps, lays the relative bias out for them. After them, rounds its gradients.
+#include <algorithm>
+
+#include "gpu/launch.cuh"
+#include "hstu/backends.hpp"
+#include "hstu/gpu/silu.cuh"
+
+namespace hyperfuse::hstu {
+namespace {
+
+constexpr int kThreads = 256;
+constexpr int kMargin = RelativeTables::kMargin;
+
+HF_DEVICE void copy_time(std::int64_t* times, const Integers& timestamps, int rows, int row) {
+  if (times != nullptr && row < rows + kMargin) times[row] = timestamps[min(row, rows - 1)];
+}
+
+__global__ void __launch_bounds__(kThreads)
+    tables_kernel(const __grid_constant__ Attention problem,
+                  const __grid_constant__ Buckets buckets, float unit) {
+  gpu::await_previous_kernel();
+  const Relative& relative = problem.relative;
+  const RelativeTables& tables = problem.tables;
+  const auto i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
+  copy_time(tables.key_times, relative.timestamps, problem.batch.key_rows, i);
+  copy_time(tables.query_times, relative.query_timestamps, problem.batch.query_rows, i);
+
+  if (i < relative.time.count) {
+    tables.edges[i] = buckets.edges[i];
+    tables.time_weights[i] = unit * relative.time.values.as<float>()[i];
+  }
+  if (const int distance = i - relative.reach() - kMargin; distance <= relative.reach() + kMargin) {
+    const auto weight = [&](int at) {
+      const auto* weights = relative.position.values.as<float>();
+      return weights == nullptr ? 0 : unit * weights[relative.position_index(at)];
+    };
+    tables.by_distance[0][distance] = {weight(distance), weight(distance + 1)};
+    tables.by_distance[1][distance] = {weight(-distance), weight(-distance - 1)};
+  }
+}
+
+float unit_of(DType dtype) {
+  return dtype == DType::bfloat16 ? Silu<gpu::bf16>::kUnit : Silu<float>::kUnit;
+}
+
+}  // namespace
+
+void plan_relative_tables(Attention& problem, Call& call) {
+  const Relative& relative = problem.relative;
+  if (!relative) return;
+  RelativeTables& tables = problem.tables;
+  const Buckets buckets = relative.buckets();
+  const int distances = 2 * (relative.reach() + kMargin) + 1;
+  int threads = distances;
+  const auto table = [&]<class T>(T*& values, int count) {
+    values = call.scratch<T>(count);
+    threads = std::max(threads, count);
+  };
+  if (relative.time.values) {
+    table(tables.key_times, problem.batch.key_rows + kMargin);
+    if (relative.query_timestamps) table(tables.query_times, problem.batch.query_rows + kMargin);
+    table(tables.edges, relative.time.count);
+    table(tables.time_weights, relative.time.count);
+    tables.scale = buckets.scale;
+  }
+  tables.by_distance[0] = call.scratch<WeightPair>(2 * distances) + distances / 2;
+  tables.by_distance[1] = tables.by_distance[0] + distances;
+  if (relative.time.gradient) tables.time_sums = gpu::plan_exact_sums(relative.time.count, call);
+  if (relative.position.gradient) {
+    tables.position_sums = gpu::plan_exact_sums(relative.position.count, call);
+  }
+  gpu::Launch{.blocks = ceil_div(threads, kThreads), .threads = kThreads}.enqueue(
+      call, tables_kernel, problem, buckets, unit_of(problem.dtype));
+}
+
+void write_relative_gradients(const Attention& problem, Call& call) {
+  // The sums are of gradients by the activation's argument, and hold only a per-row scale.
+  const Scale& scale = problem.scale;
+  const gpu::Factor factor{
+      .number = unit_of(problem.dtype) * (scale.values == nullptr ? scale.number.as<double>() : 1),
+      .value = scale.is_per_row() ? nullptr : scale.values};
+  const auto write = [&](const gpu::ExactSums& sums, const Weights& weights) {
+    if (sums) gpu::write_exact_sums(sums, factor, weights.gradient, weights.dtype, call);
+  };
+  write(problem.tables.time_sums, problem.relative.time);
+  write(problem.tables.position_sums, problem.relative.position);
+}
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,130 @@
+// Block 0 sorts the sequences by their number of tiles, by counting. The others zero the padding.
+#include "hstu/gpu/scheduler.hpp"
+
+#include <algorithm>
+
+#include "gpu/launch.cuh"
+
+namespace hyperfuse::hstu {
+namespace {
+
+constexpr int kThreads = 1024;
+constexpr int kBins = kThreads;  // Bin 0 holds all sequences of `kBins` tiles or more.
+constexpr int kPaddingBlocks = 64;
+
+HF_DEVICE int bin_of(int tiles) { return max(kBins - tiles, 0); }
+
+HF_DEVICE int inclusive_warp_sum(int value) {
+  HF_UNROLL
+  for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
+    const int before = __shfl_up_sync(gpu::kAllLanes, value, distance);
+    if (gpu::lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
+HF_DEVICE int inclusive_block_sum(int value) {
+  static_assert(kThreads == gpu::kWarpSize * gpu::kWarpSize);
+  __shared__ int warp_totals[gpu::kWarpSize];
+  const int warp = gpu::warp_index();
+  const int lane = gpu::lane_index();
+  value = inclusive_warp_sum(value);
+  if (lane == gpu::kWarpSize - 1) warp_totals[warp] = value;
+  __syncthreads();
+  return value + __reduce_add_sync(gpu::kAllLanes, lane < warp ? warp_totals[lane] : 0);
+}
+
+HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& schedule,
+                          int mingled_tiles) {
+  __shared__ int bin_tiles[kBins];
+  __shared__ int bin_start[kBins];
+  __shared__ int bin_placed[kBins];
+  const int thread = static_cast<int>(threadIdx.x);
+  bin_tiles[thread] = bin_placed[thread] = 0;
+  __syncthreads();
+
+  Sequence sequence{};
+  bool valid = true;
+  for (int index = thread; index < batch.sequences && valid; index += kThreads) {
+    valid = batch.read(index, sequence) == Fault::none;
+    const int tiles = valid ? tiling.count(sequence) : 0;
+    if (tiles > 0) atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
+  }
+  valid = __syncthreads_and(valid ? 1 : 0) != 0;
+  const int bin_end = inclusive_block_sum(valid ? bin_tiles[thread] : 0);
+  if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .items_taken = 0};
+  if (!valid) return;
+  bin_start[thread] = bin_end - bin_tiles[thread];
+  __syncthreads();
+
+  for (int index = thread; index < batch.sequences; index += kThreads) {
+    batch.read(index, sequence);
+    const int tiles = tiling.count(sequence);
+    if (tiles == 0) continue;
+    const int bin = bin_of(tiles);
+    const int placed = atomicAdd(&bin_placed[bin], tiles);
+    // Bin 0's sequences differ in length, so each is a run of its own.
+    OwnTile* run = schedule.tiles + bin_start[bin] + (bin == 0 ? placed : 0);
+    const int rank = bin == 0 ? 0 : placed / tiles;
+    const int count = bin == 0 ? 1 : bin_tiles[bin] / tiles;
+    const int mingled = ceil_div(mingled_tiles, tiles);
+    for (int tile = 0; tile < tiles; ++tile) {
+      run[tile_place(rank, tile, count, tiles, mingled)] = tiling.tile(sequence, tile, tiles);
+    }
+  }
+}
+
+// `used` are the rows from the first sequence to the last.
+template <class Unit>
+HF_DEVICE void zero_units(const PaddedResult& result, Range used, int rows) {
+  const std::int64_t row_units = result.row_bytes / std::int64_t{sizeof(Unit)};
+  const auto zero = [&](int begin, int end) {
+    for (std::int64_t i = begin * row_units + (blockIdx.x - 1) * kThreads + threadIdx.x;
+         i < end * row_units; i += std::int64_t{kPaddingBlocks} * kThreads) {
+      result.rows.as<Unit>()[i] = Unit{};
+    }
+  };
+  zero(0, used.begin);
+  zero(used.end, rows);
+}
+
+HF_DEVICE void zero_padding(const Batch& batch, bool owns_keys, const PaddedResult& result) {
+  const Integers offsets = owns_keys ? batch.seq_offsets : batch.query_offsets();
+  const int rows = owns_keys ? batch.key_rows : batch.query_rows;
+  const auto row_at = [&](int index) {
+    return static_cast<int>(max(min(offsets[index], std::int64_t{rows}), std::int64_t{0}));
+  };
+  const Range used{row_at(0), row_at(batch.sequences)};
+  if (result.row_bytes % sizeof(uint4) == 0) return zero_units<uint4>(result, used, rows);
+  zero_units<std::uint16_t>(result, used, rows);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    schedule_kernel(const __grid_constant__ Batch batch, const Tiling tiling,
+                    const Schedule schedule, int mingled_tiles, const PaddedResult one,
+                    const PaddedResult other) {
+  gpu::await_previous_kernel();
+  if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, mingled_tiles);
+  zero_padding(batch, tiling.owns_keys, one);
+  zero_padding(batch, tiling.owns_keys, other);
+}
+
+}  // namespace
+
+Schedule plan_schedule(const Attention& problem, Tiling tiling, PaddedResult one,
+                       PaddedResult other, Call& call) {
+  const Batch& batch = problem.batch;
+  const int rows = tiling.owns_keys ? batch.key_rows : batch.query_rows;
+  const int capacity = std::min(rows / tiling.rows + batch.sequences, rows) +
+                       (tiling.sliced_queries > 0 ? batch.key_rows / kSliceKeys : 0);
+  const Schedule schedule{.capacity = capacity,
+                          .state = call.scratch<ScheduleState>(1),
+                          .tiles = call.scratch<OwnTile>(capacity)};
+  // Two items a multiprocessor: a long one and a short one.
+  const int mingled_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
+  gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
+      call, schedule_kernel, batch, tiling, schedule, mingled_tiles, one, other);
+  return schedule;
+}
+
+}  // namespace hyperfuse::hstu

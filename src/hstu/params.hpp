@@ -1,0 +1,105 @@
+// A checked attention call as the back ends see it.
+#pragma once
+
+#include <cstdint>
+
+#include "core/pointer.hpp"
+#include "core/portable.hpp"
+#include "hstu/formulas/mask.hpp"
+#include "hstu/formulas/relative_bias.hpp"
+#include "hstu/formulas/seqlen.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse::hstu {
+
+inline constexpr int kMaxHeadSize = 256;
+// Of rows times heads, and of sequences times heads: kernels number their work in 32 bits.
+inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 30U;
+
+// [rows, heads, width], contiguous along the last axis. Strides are in elements. On the GPU each
+// head's row starts on a 16-byte boundary.
+struct HeadRows {
+  const void* data = nullptr;
+  std::int64_t row_stride = 0, head_stride = 0;
+
+  template <class T>
+  HF_HOST_DEVICE const T* at(std::int64_t row, int head) const {
+    return static_cast<const T*>(data) + row * row_stride + head * head_stride;
+  }
+};
+
+// A value for each pair of positions; null if the call has none. A shared axis has stride 0.
+struct PairValues {
+  const void* data = nullptr;
+  DType dtype = DType::float32;
+  std::int64_t sequence_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
+
+  HF_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
+
+  HF_HOST_DEVICE std::int64_t offset(int sequence, int head, int query, int key) const {
+    return sequence * sequence_stride + head * head_stride + query * query_stride +
+           key * key_stride;
+  }
+};
+
+struct Scale {
+  Scalar number;
+  const float* values = nullptr;  // If given, these count instead.
+  std::int64_t stride = 0;
+
+  HF_HOST_DEVICE bool is_per_row() const { return stride != 0; }
+
+  template <class Real>
+  HF_HOST_DEVICE Real at(std::int64_t query_row) const {
+    return values == nullptr ? number.as<Real>() : values[query_row * stride];
+  }
+};
+
+// [sequences, heads, size, size], contiguous, of the bias's type. Either count may be 1 for all.
+struct BiasGradient {
+  Out values = {};
+  int sequences = 0, heads = 0;
+  std::int64_t size = 0;
+};
+
+// The results are contiguous.
+struct Attention {
+  DType dtype;
+  int heads, qk_size, v_size;
+  Batch batch;  // On the GPU its values are unchecked.
+  MaskSettings masks;
+  HeadRows q, k, v;
+  Scalar alpha;
+  Scale scale;
+  PairValues bias, mask;
+  Relative relative;
+  RelativeTables tables = {};  // On the GPU.
+  // The forward's:
+  Out out = {};
+  // The backward's:
+  HeadRows grad_out = {};
+  Out grad_q = {}, grad_k = {}, grad_v = {};
+  BiasGradient grad_bias = {};
+
+  HF_HOST_DEVICE Visibility visibility(const Sequence& sequence) const {
+    return {masks, sequence.length, sequence.targets};
+  }
+
+  template <class T>
+  HF_HOST_DEVICE T* row_of(Out result, int width, std::int64_t row, int head) const {
+    return result.as<T>() + (row * heads + head) * width;
+  }
+};
+
+// Calls body<kSize>() with the least of the four head sizes that holds both of the call's.
+template <int kSize = 32, class Body>
+void with_padded_size(const Attention& problem, Body body) {
+  if constexpr (kSize < kMaxHeadSize) {
+    if (problem.qk_size > kSize || problem.v_size > kSize) {
+      return with_padded_size<2 * kSize>(problem, body);
+    }
+  }
+  return body.template operator()<kSize>();
+}
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,198 @@
+#include "hstu/plan/attention_inputs.hpp"
+
+#include <algorithm>
+#include <functional>
+#include <string>
+
+#include "core/check.hpp"
+#include "core/dtype.hpp"
+#include "core/layout.hpp"
+#include "hstu/backends.hpp"
+
+namespace hyperfuse::hstu {
+namespace {
+
+bool has_head_size(const Shape& sizes) {
+  return sizes.size() == 3 && sizes[2] >= 1 && sizes[2] <= kMaxHeadSize;
+}
+
+std::int64_t most_per_head(const Input& q) {
+  return kMaxCount / std::max<std::int64_t>(q.sizes[1], 1);
+}
+
+void check_rows(const AttentionArgs& args) {
+  const Input& q = args.q;
+  const Check q_check("q", q, q.device);
+  q_check.floating().shape_if(has_head_size(q.sizes), "[total, H, Dqk] with Dqk from 1 to 256");
+  const std::int64_t most = most_per_head(q);
+  constexpr std::string_view kLimit = "[total, H, Dqk] with total H at most 2^30";
+  q_check.shape_if(q.sizes[0] <= most && most > 0, kLimit);
+  const std::int64_t keys = args.q_offsets && !args.k.sizes.empty() ? args.k.sizes[0] : q.sizes[0];
+  Check("k", args.k, q.device)
+      .dtype({q.dtype})
+      .shape("[total, H, Dqk]", {keys, q.sizes[1], q.sizes[2]})
+      .shape_if(keys <= most, kLimit);
+  const Check v_check("v", args.v, q.device);
+  v_check.dtype({q.dtype}).shape_if(has_head_size(args.v.sizes),
+                                    "[total, H, Dv] with Dv from 1 to 256");
+  v_check.shape("[total, H, Dv]", {keys, q.sizes[1], args.v.sizes[2]});
+}
+
+Integers integers_of(std::string_view argument, const std::optional<Input>& vector, Device device,
+                     std::string_view axes, std::int64_t count) {
+  if (!vector) return {};
+  Check(argument, *vector, device).dtype({DType::int32, DType::int64}).shape(axes, {count});
+  return {vector->data, stride_of(*vector, 0), vector->dtype == DType::int64};
+}
+
+Batch batch_of(const AttentionArgs& args) {
+  const Device device = args.q.device;
+  const Shape& offsets = args.seq_offsets.sizes;
+  Check("seq_offsets", args.seq_offsets, device)
+      .shape_if(offsets.size() == 1 && offsets[0] >= 1 && offsets[0] - 1 <= most_per_head(args.q),
+                "[B + 1] with B H from 0 to 2^30");
+  const std::int64_t count = offsets[0] - 1;
+  return {.sequences = static_cast<int>(count),
+          .key_rows = static_cast<int>(args.k.sizes[0]),
+          .query_rows = static_cast<int>(args.q.sizes[0]),
+          .longest = args.bias || args.mask ? args.max_seq_len : kMaxCount,
+          .seq_offsets = integers_of("seq_offsets", args.seq_offsets, device, "[B + 1]", count + 1),
+          .q_offsets = integers_of("q_offsets", args.q_offsets, device, "[B + 1]", count + 1),
+          .seq_lengths = integers_of("seq_lengths", args.seq_lengths, device, "[B]", count),
+          .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count)};
+}
+
+void check_at_least(std::string_view argument, std::int64_t value, int least) {
+  if (value < least) reject(argument, "at least " + std::to_string(least), std::to_string(value));
+}
+
+MaskSettings masks_of(const AttentionArgs& args) {
+  const auto count = [](std::string_view argument, std::int64_t value) {
+    check_at_least(argument, value, 0);
+    return static_cast<int>(std::min(value, kMaxCount));  // No sequence is longer.
+  };
+  return {.causal = args.causal,
+          .window = count("max_attn_len", args.max_attn_len),
+          .full_tail = count("min_full_attn_seq_len", args.min_full_attn_seq_len),
+          .context = count("contextual_seq_len", args.contextual_seq_len)};
+}
+
+Scale scale_of(const AttentionArgs& args) {
+  // The longest length of an empty batch is 0, and nothing is divided by it.
+  const bool divides = !args.scale && !args.scale_tensor && args.q.sizes[0] > 0;
+  check_at_least("max_seq_len", args.max_seq_len, divides ? 1 : 0);
+  if (!args.scale_tensor) {
+    if (args.scale) check_finite("scale", *args.scale);
+    const auto longest = static_cast<double>(std::max<std::int64_t>(args.max_seq_len, 1));
+    return {.number = Scalar(args.scale.value_or(1 / longest))};
+  }
+  if (args.scale) reject("scale", "a number or a tensor", "both");
+  const Input& tensor = *args.scale_tensor;
+  const bool single = element_count(tensor.sizes) == 1;
+  const Shape rows{args.q.sizes[0]};
+  Check("scale", tensor, args.q.device)
+      .dtype({DType::float32})
+      .shape_if(single || tensor.sizes == rows, "[1], or [rows of q] = " + to_string(rows));
+  return {.number = {},
+          .values = static_cast<const float*>(tensor.data),
+          .stride = single ? 0 : stride_of(tensor, 0)};
+}
+
+PairValues pair_values_of(std::string_view argument, const std::optional<Input>& given,
+                          const AttentionArgs& args, bool may_be_bool) {
+  if (!given) return {};
+  const Shape& sizes = given->sizes;
+  const Shape whole{args.seq_offsets.sizes[0] - 1, args.q.sizes[1], args.max_seq_len,
+                    args.max_seq_len};
+  const auto fits = [&](int axis) {
+    return sizes[axis] == whole[axis] || (axis < 2 && sizes[axis] == 1);
+  };
+  const Check check(argument, *given, args.q.device);
+  if (!may_be_bool) {
+    check.floating();
+  } else if (given->dtype != DType::float64 || given->device.kind != DeviceKind::cpu) {
+    check.dtype({DType::boolean, DType::bfloat16, DType::float16, DType::float32});
+  }
+  check.shape_if(sizes.size() == 4 && fits(0) && fits(1) && fits(2) && fits(3),
+                 "[B or 1, H or 1, max_seq_len, max_seq_len] within " + to_string(whole));
+  const auto stride = [&](int axis) { return sizes[axis] == 1 ? 0 : stride_of(*given, axis); };
+  return {given->data, given->dtype, stride(0), stride(1), stride(2), stride(3)};
+}
+
+Weights weights_of(std::string_view argument, const std::optional<Input>& given,
+                   bool (*suits)(std::int64_t count), std::string_view expected, Call& call) {
+  if (!given) return {};
+  Check(argument, *given, call.device())
+      .floating()
+      .shape_if(given->sizes.size() == 1 && suits(given->sizes[0]), expected);
+  return {.values = call.dense(*given, call.on_gpu() ? DType::float32 : DType::float64),
+          .count = static_cast<int>(given->sizes[0]),
+          .dtype = given->dtype};
+}
+
+Relative relative_of(const AttentionArgs& args, Call& call) {
+  const RelativeBias& given = args.relative_bias;
+  check_positive("bucket_divisor", given.bucket_divisor);
+  if (given.time_weights && !given.timestamps) {
+    reject("timestamps", "a tensor, since there are time_weights", "none");
+  }
+  return {.time = weights_of(
+              "time_weights", given.time_weights,
+              [](std::int64_t count) { return count >= 1 && count <= kMaxLastBucket + 1; },
+              "[K + 1] with K from 0 to 1024", call),
+          .position = weights_of(
+              "position_weights", given.position_weights,
+              [](std::int64_t count) { return count % 2 == 1 && count / 2 < kMaxPositions; },
+              "[2 P - 1] with P from 1 to 2^24", call),
+          .timestamps = integers_of("timestamps", given.timestamps, call.device(), "[rows of k]",
+                                    args.k.sizes[0]),
+          .query_timestamps = integers_of("query_timestamps", given.query_timestamps, call.device(),
+                                          "[rows of q]", args.q.sizes[0]),
+          .bucket_divisor = given.bucket_divisor};
+}
+
+}  // namespace
+
+HeadRows head_rows(const Input& tensor, Call& call) {
+  if (element_count(tensor.sizes) == 0) return {};
+  const std::int64_t width = tensor.sizes[2];
+  const int per_unit = kAlignment / size_of(tensor.dtype);
+  // The stride of an axis of size 1 is arbitrary.
+  const auto stride = [&](int axis) {
+    return tensor.sizes[axis] > 1 ? stride_of(tensor, axis) : round_up(width, per_unit);
+  };
+  const auto suits_gpu = [&](int axis) {
+    return stride(axis) > 0 && stride(axis) < (std::int64_t{1} << 32U) &&
+           stride(axis) % per_unit == 0;
+  };
+  const bool readable = !call.on_gpu() || (is_aligned(tensor.data) && suits_gpu(0) && suits_gpu(1));
+  if (readable && (width == 1 || stride(2) == 1)) return {tensor.data, stride(0), stride(1)};
+  if constexpr (kCudaBuilt) {
+    if (call.on_gpu()) return padded_copy(tensor, call);
+  }
+  return {call.dense(tensor, tensor.dtype).address, tensor.sizes[1] * width, width};
+}
+
+Attention problem_of(const AttentionArgs& args, Call& call) {
+  check_rows(args);
+  check_finite("alpha", args.alpha);
+  const Batch batch = batch_of(args);
+  call.run_on(args.q.device);
+  call.enqueue(std::bind_front(check_values, batch, args.q.device));
+  return {.dtype = args.q.dtype,
+          .heads = static_cast<int>(args.q.sizes[1]),
+          .qk_size = static_cast<int>(args.q.sizes[2]),
+          .v_size = static_cast<int>(args.v.sizes[2]),
+          .batch = batch,
+          .masks = masks_of(args),
+          .q = head_rows(args.q, call),
+          .k = head_rows(args.k, call),
+          .v = head_rows(args.v, call),
+          .alpha = Scalar(args.alpha),
+          .scale = scale_of(args),
+          .bias = pair_values_of("bias", args.bias, args, false),
+          .mask = pair_values_of("mask", args.mask, args, true),
+          .relative = relative_of(args, call)};
+}
+
+}  // namespace hyperfuse::hstu

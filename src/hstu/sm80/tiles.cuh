@@ -1,0 +1,180 @@
+// Tiles of rows in shared memory, and a warp's products of them with mma.sync.
+#pragma once
+
+#include <type_traits>
+
+#include "gpu/vector.cuh"
+#include "hstu/gpu/fragment.cuh"
+#include "ptx/async_copy.cuh"
+#include "ptx/mma.cuh"
+
+namespace hyperfuse::hstu::cuda {
+
+template <class T, int kRows, int kColumns>
+struct alignas(kAlignment) Tile {
+  static constexpr int kUnit = gpu::kFullVector<T>;
+
+  T rows[kRows][kColumns + kUnit];  // The padding spreads a column over the banks.
+
+  // Starts the block's copies. Row r comes from `first` + r `stride` if it is in `existing`, and
+  // all the rest, with the columns from `width` on, is zero.
+  template <int kThreads>
+  HF_DEVICE void load(const T* first, std::int64_t stride, Range existing, int width) {
+    constexpr int kUnits = kColumns / kUnit;
+    static_assert(kThreads % kUnits == 0);
+    const int column = static_cast<int>(threadIdx.x % kUnits) * kUnit;
+    const int bytes = min(width - column, kUnit) * static_cast<int>(sizeof(T));
+    HF_NO_UNROLL
+    for (int row = static_cast<int>(threadIdx.x / kUnits); row < kRows; row += kThreads / kUnits) {
+      const bool exists = bytes > 0 && existing.holds({row, row + 1});
+      ptx::copy_start(exists ? bytes : 0, &rows[row][column],
+                      exists ? first + row * stride + column : first + existing.begin * stride);
+    }
+  }
+
+  template <int kPartRows>
+  HF_DEVICE const Tile<T, kPartRows, kColumns>& part(int first_row) const {
+    return *reinterpret_cast<const Tile<T, kPartRows, kColumns>*>(rows[first_row]);
+  }
+
+  // This lane's address for ptx::load_matrices on the 16 rows by 32 bytes there.
+  HF_DEVICE const T* block(int first_row, int first_column) const {
+    const int lane = gpu::lane_index();
+    return &rows[first_row + lane % 16][first_column + lane / 16 * kUnit];
+  }
+
+  HF_DEVICE void load_block(std::uint32_t (&words)[4], int first_row, int first_column) const {
+    ptx::load_matrices(words, __cvta_generic_to_shared(block(first_row, first_column)));
+  }
+};
+
+// An `a` operand of 16 rows by 32 bytes.
+template <class T>
+struct Factor {
+  std::uint32_t words[4];
+
+  HF_DEVICE explicit Factor(const std::uint32_t (&given)[4]) {
+    HF_UNROLL
+    for (int i = 0; i < 4; ++i) words[i] = given[i];
+  }
+
+  HF_DEVICE void multiply_into(float (&sum)[4], std::uint32_t b0, std::uint32_t b1) const {
+    if constexpr (std::is_same_v<T, gpu::bf16>) return ptx::mma_bf16(sum, words, b0, b1);
+    ptx::mma_fp16(sum, words, b0, b1);
+  }
+};
+
+// fp32 keeps its accuracy as three products of high and low tf32 parts.
+template <>
+struct Factor<float> {
+  std::uint32_t high[4], low[4];
+
+  HF_DEVICE explicit Factor(const std::uint32_t (&given)[4]) {
+    HF_UNROLL
+    for (int i = 0; i < 4; ++i) {
+      high[i] = high_part(given[i]);
+      low[i] = low_part(given[i]);
+    }
+  }
+
+  HF_DEVICE void multiply_into(float (&sum)[4], std::uint32_t b0, std::uint32_t b1) const {
+    ptx::mma_tf32(sum, low, high_part(b0), high_part(b1));
+    ptx::mma_tf32(sum, high, low_part(b0), low_part(b1));
+    ptx::mma_tf32(sum, high, high_part(b0), high_part(b1));
+  }
+
+ private:
+  // Rounded, so that the product left out has no sign of its own. A NaN survives in the low part.
+  static HF_DEVICE std::uint32_t high_part(std::uint32_t bits) {
+    return (bits + 0x1000U) & 0xFFFFE000U;
+  }
+
+  static HF_DEVICE std::uint32_t low_part(std::uint32_t bits) {
+    return __float_as_uint(__uint_as_float(bits) - __uint_as_float(high_part(bits)));
+  }
+};
+
+// The accumulator of columns 8 `index` and on.
+template <int kCount>
+HF_DEVICE auto accumulator(float (&sums)[kCount], int index) -> float (&)[4] {
+  return *reinterpret_cast<float (*)[4]>(&sums[4 * index]);
+}
+
+// products += own streamed^T, over the first `width` columns
+template <class T, int kRows, int kColumns>
+HF_DEVICE void add_products(float (&products)[kRows / 2], const Tile<T, kWarpRows, kColumns>& own,
+                            const Tile<T, kRows, kColumns>& streamed, int width) {
+  constexpr int kStep = 2 * gpu::kFullVector<T>;
+  HF_NO_UNROLL
+  for (int first = 0; first < width; first += 2 * kStep) {
+    // Tensor cores truncate their sums, so long chains drift further than fp32 allows.
+    float chain[kRows / 2] = {};
+    auto& sums = sizeof(T) == 4 ? chain : products;
+    HF_UNROLL
+    for (int column = 0; column < 2 * kStep; column += kStep) {
+      std::uint32_t words[4];
+      own.load_block(words, 0, first + column);
+      const Factor<T> factor(words);
+      HF_UNROLL
+      for (int row = 0; row < kRows; row += 16) {
+        streamed.load_block(words, row, first + column);
+        factor.multiply_into(accumulator(sums, row / 8), words[0], words[2]);
+        factor.multiply_into(accumulator(sums, row / 8 + 1), words[1], words[3]);
+      }
+    }
+    if constexpr (sizeof(T) == 4) {
+      HF_UNROLL
+      for (int i = 0; i < kRows / 2; ++i) products[i] += chain[i];
+    }
+  }
+}
+
+// sums += factors streamed, with `factors` in the accumulators' layout
+template <class T, int kRows, int kColumns>
+HF_DEVICE void add_rows(float (&sums)[kColumns / 2], const float (&factors)[kRows / 2],
+                        const Tile<T, kRows, kColumns>& streamed) {
+  HF_UNROLL
+  for (int row = 0; row < kRows; row += 16) {
+    const float* f = &factors[row / 2];
+    const Factor<T> factor({gpu::pack<T>(f[0], f[1]), gpu::pack<T>(f[2], f[3]),
+                            gpu::pack<T>(f[4], f[5]), gpu::pack<T>(f[6], f[7])});
+    HF_UNROLL
+    for (int column = 0; column < kColumns; column += 16) {
+      std::uint32_t words[4];
+      ptx::load_transposed(words, streamed.block(row, column));
+      factor.multiply_into(accumulator(sums, column / 8), words[0], words[1]);
+      factor.multiply_into(accumulator(sums, column / 8 + 1), words[2], words[3]);
+    }
+  }
+}
+
+// A lane's two neighbouring factors take the places t and t + 4 of the 8 that an mma sums over.
+template <int kRows, int kColumns>
+HF_DEVICE void add_rows(float (&sums)[kColumns / 2], const float (&factors)[kRows / 2],
+                        const Tile<float, kRows, kColumns>& streamed) {
+  HF_UNROLL
+  for (int first = 0; first < kRows; first += 16) {
+    const auto factor = [&](int row) {
+      const float* f = &factors[row / 2];
+      return Factor<float>({__float_as_uint(f[0]), __float_as_uint(f[2]), __float_as_uint(f[1]),
+                            __float_as_uint(f[3])});
+    };
+    const Factor<float> halves[2] = {factor(first), factor(first + 8)};
+    HF_UNROLL
+    for (int column = 0; column < kColumns; column += 8) {
+      float chain[4] = {};
+      HF_UNROLL
+      for (int half = 0; half < 2; ++half) {
+        const auto value = [&](int row) {
+          return __float_as_uint(streamed.rows[first + 8 * half + first_lane_column() + row]
+                                              [column + first_lane_row()]);
+        };
+        halves[half].multiply_into(chain, value(0), value(1));
+      }
+      HF_UNROLL
+      for (int i = 0; i < 4; ++i) sums[column / 2 + i] += chain[i];
+    }
+  }
+}
+
+}  // namespace hyperfuse::hstu::cuda

@@ -1,0 +1,25 @@
+// What the time bias's two kernels share.
+#pragma once
+
+#include "gpu/launch.cuh"
+#include "hstu/gpu/buckets.cuh"
+#include "hstu/time_bias_params.hpp"
+
+namespace hyperfuse::hstu::cuda {
+
+// A pair's bucket is found once for this many layers, and a block keeps to one such group.
+inline constexpr int kGroupLayers = 8;
+
+HF_DEVICE void copy_edges(float* edges, const Buckets& buckets) {
+  for (auto i = static_cast<int>(threadIdx.x); i <= buckets.scale.last; i += blockDim.x) {
+    edges[i] = buckets.edges[i];
+  }
+}
+
+template <class Time>
+HF_DEVICE int bucket_of(const EventPairs& pairs, BucketScale scale, const float* edges,
+                        std::int64_t sequence, int row, int column) {
+  return bucket_at<Time>(scale, edges, pairs.time_between<Time>(sequence, row, column));
+}
+
+}  // namespace hyperfuse::hstu::cuda

@@ -1,3 +1,0 @@
-#include "hstu/sm90/kernel.cuh"
-
-template struct hyperfuse::hstu::sm90::Sweeps<hyperfuse::hstu::Extras::none>;

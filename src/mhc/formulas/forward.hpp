@@ -1,0 +1,115 @@
+// One token's arithmetic, shared by every back end. N is the number of streams, `Stored` the type
+// of the coefficients in memory, and `Real` the type to compute in.
+#pragma once
+
+#include "math/functions.hpp"
+#include "mhc/formulas/sinkhorn.hpp"
+#include "mhc/params.hpp"
+
+namespace hyperfuse::mhc {
+
+template <class Real>
+HF_FORMULA Real inverse_rms(Real squares, std::int64_t count, Scalar eps) {
+  return math::rsqrt(
+      math::multiply_add(squares, math::reciprocal(static_cast<Real>(count)), eps.as<Real>()));
+}
+
+// `dot` is a row of `fn` times the token.
+template <class Real>
+HF_FORMULA Real logit_of(Real dot, Real inverse_rms, Real scale, Real base) {
+  return math::multiply_add(dot * inverse_rms, scale, base);
+}
+
+template <class Real>
+HF_FORMULA Real gate_of(Real logit, Scalar eps) {
+  return math::sigmoid(logit) + eps.as<Real>();
+}
+
+template <class Real>
+HF_FORMULA Real post_of(Real logit, Scalar post_mult) {
+  return post_mult.as<Real>() * math::sigmoid(logit);
+}
+
+// A token's logits, from its sums.
+template <class Stored, class Real, class Sum = Real>
+class Logits {
+ public:
+  HF_FORMULA Logits(const Step& step, int streams, const Sum* sums)
+      : step_(step),
+        streams_(streams),
+        sums_(sums),
+        factor_(inverse_rms<Real>(sums[mix_count(streams)], streams * step.width, step.norm_eps)) {}
+
+  // 0 for the gate's rows, 1 for those of `post`, 2 for those of `comb`.
+  HF_FORMULA int part_of(int row) const { return row < 2 * streams_ ? row / streams_ : 2; }
+  HF_FORMULA Real factor() const { return factor_; }
+  HF_FORMULA Real dot(int row) const { return sums_[row]; }
+  HF_FORMULA Real scale(int row) const { return step_.scale.as<Stored>()[part_of(row)]; }
+
+  HF_FORMULA Real operator()(int row) const {
+    return logit_of<Real>(dot(row), factor_, scale(row), step_.base.as<Stored>()[row]);
+  }
+
+  // The one that y uses.
+  HF_FORMULA Real gate(std::int64_t token, int i) const {
+    return step_.given_gate ? step_.given_gate.as<Stored>()[token * streams_ + i]
+                            : gate_of((*this)(i), step_.eps);
+  }
+
+ private:
+  const Step& step_;
+  int streams_;
+  const Sum* sums_;
+  Real factor_;
+};
+
+// Writes a token's `post`, `comb` and `next_gate`.
+template <int N, class Stored, class Real>
+HF_FORMULA void write_coefficients(const Step& step, std::int64_t token, const Real* sums) {
+  if (step.is_head) return;
+  const Logits<Stored, Real> logits(step, N, sums);
+  // All loads come first: for all the compiler knows, a store could change `base`.
+  Real gate[N];
+  Real post[N];
+  Real comb[N * N];
+  HF_UNROLL
+  for (int j = 0; j < N; ++j) {
+    gate[j] = gate_of(logits(j), step.eps);
+    post[j] = post_of(logits(N + j), step.post_mult);
+  }
+  run_sinkhorn<N>(
+      comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters, step.eps.as<Real>());
+  HF_UNROLL
+  for (int j = 0; j < N; ++j) {
+    if (step.next_gate) step.next_gate.as<Stored>()[token * N + j] = static_cast<Stored>(gate[j]);
+    step.post.as<Stored>()[token * N + j] = static_cast<Stored>(post[j]);
+  }
+  HF_UNROLL
+  for (int j = 0; j < N * N; ++j)
+    step.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
+}
+
+// One column of y, from that column of the streams.
+template <int N, class Real>
+HF_FORMULA Real collapsed(const Real (&gate)[N], const Real (&x)[N]) {
+  Real sum = gate[0] * x[0];
+  HF_UNROLL
+  for (int i = 1; i < N; ++i) sum = math::multiply_add(gate[i], x[i], sum);
+  return sum;
+}
+
+// One column of stream j of x_new.
+template <int N, class Stored, class Real>
+HF_FORMULA Real mixed(int j, const Stored* post, const Stored* comb, Real h, const Real (&x)[N]) {
+  Real sum = post[j] * h;
+  HF_UNROLL
+  for (int i = 0; i < N; ++i) sum = math::multiply_add(Real{comb[i * N + j]}, x[i], sum);
+  return sum;
+}
+
+template <class Real>
+HF_FORMULA Real normalised(Real y, Real inverse_rms, Real weight) {
+  return y * inverse_rms * weight;
+}
+
+}  // namespace hyperfuse::mhc

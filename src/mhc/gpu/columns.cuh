@@ -1,0 +1,101 @@
+// The column-wise formulas, on a lane's vector of columns from each stream.
+#pragma once
+
+#include "gpu/vector.cuh"
+#include "mhc/formulas/forward.hpp"
+
+namespace hyperfuse::mhc {
+
+// One token's `post` and `comb`, in registers.
+template <int N>
+struct MixWeights {
+  float post[N];
+  float comb[N * N];
+
+  HF_DEVICE MixWeights(const float* token_post, const float* token_comb) {
+    constexpr int kRun = N % 4 == 0 ? 4 : 1;
+    gpu::load_floats<kRun>(post, token_post);
+    gpu::load_floats<kRun>(comb, token_comb);
+  }
+
+  HF_DEVICE MixWeights(const Mix& mix, std::int64_t token)
+      : MixWeights(mix.post.as<float>() + token * N, mix.comb.as<float>() + token * N * N) {}
+};
+
+template <int N, class T, int kCount>
+struct StreamVectors {
+  using Vector = gpu::Vector<T, kCount>;
+
+  Vector streams[N];
+
+  StreamVectors() = default;
+
+  // Streams from `present` on are zero.
+  HF_DEVICE StreamVectors(const T* first, std::int64_t stream_stride, int present = N) {
+    HF_UNROLL
+    for (int i = 0; i < N; ++i)
+      streams[i] = gpu::load_if<kCount>(i < present, first + i * stream_stride);
+  }
+
+  HF_DEVICE void read_column(int column, float (&values)[N]) const {
+    HF_UNROLL
+    for (int i = 0; i < N; ++i) values[i] = streams[i][column];
+  }
+
+  HF_DEVICE Vector collapse(const float (&gate)[N]) const {
+    float y[kCount];
+    HF_UNROLL
+    for (int column = 0; column < kCount; ++column) {
+      float x[N];
+      read_column(column, x);
+      y[column] = collapsed(gate, x);
+    }
+    return Vector::rounded(y);
+  }
+
+  HF_DEVICE StreamVectors mix(const MixWeights<N>& weights, const Vector& h) const {
+    float x_new[N][kCount];
+    HF_UNROLL
+    for (int column = 0; column < kCount; ++column) {
+      float x[N];
+      read_column(column, x);
+      HF_UNROLL
+      for (int j = 0; j < N; ++j)
+        x_new[j][column] = mixed(j, weights.post, weights.comb, h[column], x);
+    }
+    StreamVectors result;
+    HF_UNROLL
+    for (int j = 0; j < N; ++j) result.streams[j] = Vector::rounded(x_new[j]);
+    return result;
+  }
+};
+
+// x_new, from global memory.
+template <class T, int kCount, int N>
+HF_DEVICE StreamVectors<N, T, kCount> mixed_streams(const Mix& mix, const MixWeights<N>& weights,
+                                                    std::int64_t token, std::int64_t column) {
+  const StreamVectors<N, T, kCount> x(mix.x.as<T>() + token * N * mix.width + column, mix.width);
+  return x.mix(weights, gpu::load<kCount>(mix.h.as<T>() + token * mix.width + column));
+}
+
+template <class T, int kCount>
+HF_DEVICE void load_norm_weights(const Step& step, std::int64_t column, float (&weights)[kCount]) {
+  if (step.norm_weight_is_narrow) {
+    const auto narrow = gpu::load<kCount>(step.norm_weight.as<T>() + column);
+    HF_UNROLL
+    for (int i = 0; i < kCount; ++i) weights[i] = narrow[i];
+  } else {
+    gpu::load_floats<kCount % 4 == 0 ? 4 : 1>(weights, step.norm_weight.as<float>() + column);
+  }
+}
+
+template <class T, int kCount>
+HF_DEVICE gpu::Vector<T, kCount> normalised_vector(const gpu::Vector<T, kCount>& y, float factor,
+                                                   const float (&weights)[kCount]) {
+  float values[kCount];
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) values[i] = normalised(y[i], factor, weights[i]);
+  return gpu::Vector<T, kCount>::rounded(values);
+}
+
+}  // namespace hyperfuse::mhc

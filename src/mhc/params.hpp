@@ -1,0 +1,103 @@
+// Checked mHC calls as the back ends see them: contiguous arrays, the leading axes flattened.
+// Arrays with a d axis hold `dtype`, and the others its coefficient type.
+#pragma once
+
+#include <cstdint>
+
+#include "core/pointer.hpp"
+#include "core/portable.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse::mhc {
+
+inline constexpr int kMaxStreams = 8;
+inline constexpr int kMaxSinkhornIters = 100;
+
+// M, the rows of `fn`: n for the gate, n for `post`, n n for `comb`.
+HF_HOST_DEVICE constexpr int mix_count(int streams) { return (2 + streams) * streams; }
+
+// A token's *sums* are its M dot products with `fn`, then its sum of squares, in whole float4s.
+HF_HOST_DEVICE constexpr int sums_stride(int streams) {
+  return round_up(mix_count(streams) + 1, 4);
+}
+
+struct Extent {
+  DType dtype;
+  std::int64_t tokens;
+  int streams;
+  std::int64_t width;
+};
+
+// `post`.
+struct Mix : Extent {
+  In h, x, post, comb;
+  Out x_new = {};
+};
+
+struct MixBackward {
+  Mix mix;
+  In grad_x_new;
+  Out grad_h, grad_x, grad_post, grad_comb;
+  bool grad_is_wide = false;  // `grad_x_new` holds the coefficient type.
+};
+
+// Projection, coefficients and collapse: every form of `pre`, and `head`.
+struct Step : Extent {
+  In x = {}, fn = {}, scale = {}, base = {};
+  bool is_head = false;  // Then `fn` and `base` have only the gate's rows.
+  In given_gate = {};
+  In norm_weight = {};
+  bool norm_weight_is_narrow = false;  // It holds `dtype`.
+  Out y = {}, post = {}, comb = {}, next_gate = {};
+  Out saved = {};  // The sums.
+  int sinkhorn_iters = 1;
+  Scalar eps = {}, norm_eps = {}, post_mult = {}, out_norm_eps = {};
+
+  HF_HOST_DEVICE int rows() const { return is_head ? streams : mix_count(streams); }
+  HF_HOST_DEVICE int scales() const { return is_head ? 1 : 3; }
+};
+
+struct StepBackward {
+  Step step;
+  In saved = {}, grad_y = {}, grad_post = {}, grad_comb = {}, grad_next_gate = {};
+  In grad_x_from_later = {};  // Added to grad_x.
+  Out grad_x = {}, grad_fn = {}, grad_scale = {}, grad_base = {};
+  Out grad_given_gate = {}, grad_norm_weight = {};
+  bool grad_is_wide = false;  // `grad_x` holds the coefficient type.
+};
+
+// Weighted traffic between a token's *one* row and its *many*: `collapse`, `distribute`,
+// `broadcast` and their gradients. Each result is optional.
+struct Fan {
+  DType one_dtype, many_dtype;
+  std::int64_t tokens, count, width;
+  In weights;                   // [tokens, count]
+  bool shared_weights = false;  // Then they and `dots` have no token axis.
+  In one = {};                  // [tokens, width]
+  In many = {};                 // [tokens, count, width]
+  Out copies = {};              // weights[j] one
+  Out sum = {};                 // The sum over j of weights[j] many[j].
+  Out dots = {};                // many[j] . one
+};
+
+// The forward, or with `grad_comb` the backward.
+struct Sinkhorn {
+  DType dtype;
+  std::int64_t matrices;
+  int streams, iters;
+  Scalar eps;
+  In logits;
+  In grad_comb = {};
+  Out result = {};
+};
+
+// Calls body<N>() with N = `streams`.
+template <int N = 1, class Body>
+void with_streams(int streams, Body body) {
+  if constexpr (N < kMaxStreams) {
+    if (streams != N) return with_streams<N + 1>(streams, body);
+  }
+  body.template operator()<N>();
+}
+
+}  // namespace hyperfuse::mhc

@@ -1,0 +1,61 @@
+// The shared Sinkhorn iteration, with a matrix in each lane.
+#pragma once
+
+#include "core/parallel.hpp"
+#include "math/functions.hpp"
+#include "mhc/params.hpp"
+#include "simd/vector.hpp"
+
+namespace hyperfuse::math {
+using simd::HF_TARGET::exp;
+using simd::HF_TARGET::max;
+using simd::HF_TARGET::multiply_add;
+using simd::HF_TARGET::reciprocal;
+}  // namespace hyperfuse::math
+
+HF_TARGET_BEGIN
+// Its templates must be defined here to take vectors. Their instances are named after those.
+#include "mhc/formulas/sinkhorn.hpp"
+
+namespace hyperfuse::simd::HF_TARGET {
+
+// Spare lanes get zeros.
+template <int kEntries>
+void spread_over_lanes(const float* matrices, int count, Floats (&entries)[kEntries]) {
+  for (int j = 0; j < kEntries; ++j) entries[j] = Floats{};
+  for (int lane = 0; lane < count; ++lane) {
+    for (int j = 0; j < kEntries; ++j) entries[j][lane] = matrices[lane * kEntries + j];
+  }
+}
+
+struct alignas(64) SinkhornHistory {
+  Floats divisors[mhc::history_size(mhc::kMaxStreams, mhc::kMaxSinkhornIters)];
+};
+
+template <int N>
+void sinkhorn_lanes(const Matrices& job, int first) {
+  const int count = smaller(job.count - first, kLanes);
+  Floats logits[N * N];
+  Floats results[N * N];
+  spread_over_lanes(job.logits + first * N * N, count, logits);
+  const auto logit = [&](int j) { return logits[j]; };
+  if (job.grad_comb == nullptr) {
+    mhc::run_sinkhorn<N>(results, logit, job.iters, splat(job.eps));
+  } else {
+    spread_over_lanes(job.grad_comb + first * N * N, count, results);
+    mhc::run_sinkhorn_backward<N>(results, logit, job.iters, splat(job.eps),
+                                  mhc::History<Floats>{thread_memory<SinkhornHistory>().divisors});
+  }
+  for (int lane = 0; lane < count; ++lane) {
+    for (int j = 0; j < N * N; ++j) job.results[(first + lane) * N * N + j] = results[j][lane];
+  }
+}
+
+inline void sinkhorn(const Matrices& job) {
+  with_count<mhc::kMaxStreams>(job.streams, [&]<int N>() {
+    for (int first = 0; first < job.count; first += kLanes) sinkhorn_lanes<N>(job, first);
+  });
+}
+
+}  // namespace hyperfuse::simd::HF_TARGET
+HF_TARGET_END

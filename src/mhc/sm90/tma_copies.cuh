@@ -1,0 +1,79 @@
+// Filling a token's place in a stage, and emptying it. A whole warp calls each bulk copy.
+#pragma once
+
+#include "mhc/sm90/shared_storage.cuh"
+#include "ptx/tma.cuh"
+
+namespace hyperfuse::mhc::sm90 {
+
+template <class C>
+HF_DEVICE void load_token(const Block<C>& block, int tile, int place) {
+  using T = typename C::T;
+  const Params& params = block.params;
+  Stage<C>& stage = block.shared.stages[C::slot(tile)];
+  ptx::Barrier& loaded = block.shared.loaded[C::slot(tile)];
+  const int token = block.token(tile, place);
+  const int bytes = block.row_bytes();
+  const auto load_coefficients = [&]<int kFloats>(float (&target)[kTokensPerTile][kFloats],
+                                                  In source) {
+    ptx::load_bytes(target[place], source.as<float>() + std::int64_t{token} * kFloats,
+                    sizeof(target[0]), loaded);
+  };
+  const int coefficient_bytes = (C::kPost ? sizeof(stage.post[0]) + sizeof(stage.comb[0]) : 0) +
+                                (params.step.given_gate ? sizeof(stage.gate[0]) : 0);
+  if (ptx::elect_one()) {
+    loaded.arrive_expecting(block.exists(token) ? C::kTokenRows * bytes + coefficient_bytes : 0);
+    if (block.exists(token)) {
+      const T* x = (C::kPost ? params.previous.x : params.step.x).template as<T>() +
+                   block.offset(token * kStreams);
+      HF_UNROLL
+      for (int i = 0; i < kStreams; ++i) {
+        ptx::load_bytes(&stage.rows[place][i * kMaxGroupColumns], x + i * params.width, bytes,
+                        loaded);
+      }
+      if constexpr (C::kPost) {
+        ptx::load_bytes(&stage.rows[place][kStreams * kMaxGroupColumns],
+                        params.previous.h.as<T>() + block.offset(token), bytes, loaded);
+        load_coefficients(stage.post, params.previous.post);
+        load_coefficients(stage.comb, params.previous.comb);
+      }
+      if (params.step.given_gate) load_coefficients(stage.gate, params.step.given_gate);
+    }
+  }
+  __syncwarp();
+}
+
+template <class C>
+HF_DEVICE void store_x_new(const Block<C>& block, int tile, int place, const Stage<C>& stage) {
+  const int token = block.token(tile, place);
+  if (ptx::elect_one()) {
+    ptx::fence_async_proxy();
+    if (block.exists(token)) {
+      auto* x_new =
+          block.params.previous.x_new.template as<typename C::T>() + block.offset(token * kStreams);
+      HF_UNROLL
+      for (int j = 0; j < kStreams; ++j) {
+        ptx::store_bytes(x_new + j * block.params.width, &stage.rows[place][j * kMaxGroupColumns],
+                         block.row_bytes());
+      }
+    }
+    ptx::commit_stores();
+  }
+  __syncwarp();
+}
+
+// The last group may end inside a slice. Its weights there are 0, but 0 times a stale NaN is not.
+template <class C>
+HF_DEVICE void clear_missing_columns(const Block<C>& block, Stage<C>& stage, int place, int lane,
+                                     int lanes) {
+  const int end = 2 * block.params.slicing.slice_columns;
+  HF_NO_UNROLL
+  for (int column = block.columns + lane * kLaneColumns; column < end;
+       column += lanes * kLaneColumns) {
+    HF_UNROLL
+    for (int j = 0; j < kStreams; ++j)
+      reinterpret_cast<uint4&>(stage.rows[place][j * kMaxGroupColumns + column]) = {};
+  }
+}
+
+}  // namespace hyperfuse::mhc::sm90

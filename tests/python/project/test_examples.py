@@ -1,0 +1,166 @@
+"""The programs in examples/."""
+
+import os
+import random
+import re
+from datetime import datetime, timezone
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from programs import run_program
+
+EXAMPLES = Path(__file__).parents[3] / "examples"
+pytestmark = pytest.mark.large
+
+# user, item, time; not in order.
+ROWS = [(7, 30, 1700000000), (8, 10, 1000000000), (7, 10, 1600000000), (7, 20, 1650000000),
+        (8, 20, 1000003600), (9, 10, 1000000000), (8, 40, 1000000060)]  # fmt: skip
+
+
+@pytest.fixture
+def recommend(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES / "recommend")
+    return import_module
+
+
+def lines(template, date="%s"):
+    def when(time):
+        return time if date == "%s" else datetime.fromtimestamp(time, timezone.utc).strftime(date)
+
+    return "".join(template.format(user, item, when(time)) + "\n" for user, item, time in ROWS)
+
+
+CSV = "user,item,time\n"
+FILES = {
+    "u.data": lines("{}\t{}\t5\t{}"),
+    "ratings.dat": lines("{}::{}::4.5::{}"),
+    "ratings.csv": "userId,movieId,rating,timestamp\n" + lines("{},{},4.0,{}"),
+    "RecBole": "user_id:token\titem_id:token\trating:float\ttimestamp:float\n"
+    + lines("{}\t{}\t3\t{}"),
+    "spreadsheet": '\ufeffViews, all shops\r\n;;\r\nTIME;"Item ID"; User\r\n;;\r\n'
+    + lines('{2};"a;{1}"; {0}\r\n\r'),
+    "ISO dates": CSV + lines("{},{},{}", "%Y-%m-%dT%H:%M:%SZ"),
+    "day first": CSV + lines("{},{},{}", "%d.%m.%Y %H:%M:%S"),
+    "month first": CSV + lines("{},{},{}", "%m/%d/%Y %I:%M:%S %p"),
+    "month names": CSV + lines('{},{},"{}"', "%b %d, %Y %H:%M:%S"),
+}
+
+
+@pytest.mark.parametrize("kind", FILES)
+def test_every_layout_gives_the_same_histories(recommend, tmp_path, kind):
+    path = tmp_path / "data"
+    path.write_bytes(FILES[kind].encode())
+    histories = recommend("interactions").read_histories(path)
+    assert [items.tolist() for items in histories.items] == [[1, 2, 0], [1, 3, 2]]
+    assert histories.times[1].tolist() == [1000000000, 1000000060, 1000003600]
+    assert histories.item_count == 4
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "expected a line that names user, item and time columns"),
+        ("a,b,c\n1,2,3\n", "got 'a,b,c' at the top"),
+        (CSV, "expected a user with at least 3 items"),
+        ("user,item,date,time\n", r"expected one time column, got \['date', 'time'\]"),
+        (CSV + "1,1,5\n\n1,,6\n", "line 4: expected the item, got nothing"),
+        (CSV + "1,1,5\n1,2,6\n1,3,soon\n", "line 4: expected Unix seconds or a date.*got 'soon'"),
+        (CSV + "1,1,45010.5\n" * 3, "got a spreadsheet's day, '45010.5'"),
+        (CSV + "1,1,01/02/2024\n" * 3, "expected --time-format, as the day of '01/02/2024'"),
+    ],
+)
+def test_a_bad_file_gets_a_message(recommend, tmp_path, text, message):
+    path = tmp_path / "data"
+    path.write_text(text)
+    with pytest.raises(ValueError, match=message):
+        recommend("interactions").read_histories(path)
+
+
+def test_only_evaluation_sees_the_last_item(recommend):
+    histories = recommend("interactions").Histories([torch.arange(9)], [torch.arange(9) * 10], 9)
+    make_batch = recommend("recommender").make_batch
+    training, held_out = (
+        make_batch(histories, [0], 3, held_out=each, device="cpu") for each in (False, True)
+    )
+    assert [each.tolist() for each in training] == [
+        [4, 5, 6],
+        [40, 50, 60],
+        [5, 6, 7],
+        [50, 60, 70],
+        [0, 3],
+    ]
+    assert held_out.next_items.tolist() == [6, 7, 8]
+
+
+def test_the_plain_recommender_is_the_same_model(recommend, sampler):
+    module = recommend("recommender")
+    items = [torch.arange(length) % 50 for length in (3, 90, 40)]
+    times = [sampler.timestamps(len(each)).cpu() for each in items]
+    histories = recommend("interactions").Histories(items, times, 50)
+    batch = module.make_batch(histories, [0, 1, 2], 60, held_out=False, device=sampler.device)
+    results = []
+    for plain in (False, True):
+        torch.manual_seed(0)
+        model = module.Recommender(50, 60, plain=plain).to(sampler.device)
+        loss = model(batch)
+        results.append((loss, *torch.autograd.grad(loss, list(model.parameters()))))
+    for ours, plain in zip(*results, strict=True):
+        assert_close(ours, plain, rtol=0, atol=1e-3 * float(plain.detach().abs().max()))
+
+
+def hit_rates(path, tmp_path, *options, ranks=0):
+    curve = tmp_path / "curve.png"
+    done = run_program(
+        EXAMPLES / "recommend/train.py", path, "--curve", curve, *options, ranks=ranks
+    )
+    assert done.returncode == 0, done.stderr
+    assert curve.read_bytes().startswith(b"\x89PNG")
+    return map(float, re.findall(r"HR@10 ([\d.]+)", done.stdout))
+
+
+def test_the_recommender_learns_a_rule_under_torchrun(tmp_path):
+    # Each item is followed by the next. With 97 users, one rank has none in the last batch.
+    draw = random.Random(0)
+    starts = [draw.randrange(200) for _ in range(97)]
+    rows = (
+        f"{user},{(start + i) % 200},{60 * i}\n"
+        for user, start in enumerate(starts)
+        for i in range(30)
+    )
+    path = tmp_path / "data.csv"
+    path.write_text(CSV + "".join(rows))
+    popular, model = hit_rates(path, tmp_path, "--epochs=15", "--device=cpu", ranks=2)
+    assert popular < 0.2
+    assert model > 0.9
+
+
+@pytest.mark.skipif(
+    "MOVIELENS_100K" not in os.environ, reason="needs MOVIELENS_100K, the path of its ratings"
+)
+def test_the_recommender_beats_the_most_popular_twice_on_movielens(tmp_path):
+    popular, model = hit_rates(os.environ["MOVIELENS_100K"], tmp_path)
+    assert model >= 2 * popular > 0
+
+
+def test_the_recommender_never_overwrites(tmp_path):
+    (path := tmp_path / "curve.png").write_text("earlier")
+    done = run_program(EXAMPLES / "recommend/train.py", path, "--curve", path)
+    assert "--curve: expected a new file" in done.stderr
+    assert path.read_text() == "earlier"
+
+
+@pytest.mark.parametrize("ranks", [0, 2])
+def test_the_language_model_follows_its_plain_version(ranks):
+    options = ["--steps=40", "--dim=64", *["--device=cpu"][:ranks]]
+    done = run_program(EXAMPLES / "train_mhc/train.py", *options, ranks=ranks)
+    assert done.returncode == 0, done.stderr
+    curve = [
+        (float(a), float(b))
+        for a, b in re.findall(r"^ +\d+ +([\d.]+) +([\d.]+)$", done.stdout, re.M)
+    ]
+    assert curve[-1][0] < 0.7 * curve[0][0]
+    assert max(abs(ours - plain) for ours, plain in curve) < 2e-3

@@ -1,0 +1,130 @@
+from functools import partial
+from itertools import accumulate
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from helpers import BF16, FP16, FP32, assert_same_bits, assert_within, gradients, widened
+from hyperfuse import _reference, hstu
+from hyperfuse._samples import Sampler
+
+each_head_size = pytest.mark.parametrize("size", [32, 64, 128, 256])
+causal_or_not = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])
+
+
+TRAINED = ("q", "k", "v", "bias", "time_weights", "position_weights")
+
+
+def _with_some_swapped(sampler, times):
+    rows = torch.arange(len(times), device=times.device)
+    return times[(rows + 40 * (sampler.uniform(len(times)) < 0.01)).argsort(stable=True)]
+
+
+# From sorted Unix seconds to other timestamps.
+CLOCKS = {
+    "sorted": lambda _, times: times,
+    "int32": lambda _, times: (times // 4 - 2**31).int(),
+    "milliseconds": lambda _, times: times * 1000 + times % 999,
+    "nanoseconds": lambda _, times: (times // 4 + 10**9) * 10**9 + times,
+    "reversed": lambda _, times: -times,
+    "shuffled": lambda sampler, times: times[sampler.uniform(len(times)).argsort()],
+    "nearly sorted": _with_some_swapped,
+    "bursts": lambda _, times: times // 10**8 * 10**8,
+    "equal": lambda _, times: times * 0,
+}
+
+
+def with_relative_bias(arguments):
+    """Gathers the arguments that are a RelativeBias's."""
+    inner = {name: arguments[name] for name in hstu.RelativeBias._fields if name in arguments}
+    outer = {name: value for name, value in arguments.items() if name not in inner}
+    return outer | ({"relative_bias": hstu.RelativeBias(**inner)} if inner else {})
+
+
+class AttentionCall:
+    """The arguments of `hstu.attention` and its RelativeBias, and a gradient for its result."""
+
+    def __init__(self, grad_out, **arguments):
+        self.grad_out = grad_out
+        self.arguments = arguments
+        self.trained = [name for name in TRAINED if arguments.get(name) is not None]
+
+    def replaced(self, **arguments):
+        return AttentionCall(self.grad_out, **self.arguments | arguments)
+
+    def map(self, change):
+        """With every tensor changed."""
+        tensors = {name: t for name, t in self.arguments.items() if torch.is_tensor(t)}
+        changed = {name: change(tensor) for name, tensor in tensors.items()}
+        return AttentionCall(change(self.grad_out), **self.arguments | changed)
+
+    def run(self, attention=hstu.attention):
+        """The result, and then the gradients."""
+        leaves = {name: self.arguments[name].detach().requires_grad_() for name in self.trained}
+        out = attention(**with_relative_bias(self.arguments | leaves))
+        return out.detach(), *torch.autograd.grad(out, list(leaves.values()), self.grad_out)
+
+    def truth(self):
+        return self.map(lambda tensor: widened([tensor])[0]).run(_reference.attention)
+
+    def assert_accurate(self):
+        ways = self.run(), self.run(_reference.attention), self.truth()
+        assert_within(2, ["out"], *(way[:1] for way in ways))
+        assert_within(3, self.trained, *(way[1:] for way in ways))
+
+
+def sample_call(
+    sampler, lengths, heads, sizes, dtype, *,
+    queries=None, spare=None, targets=None, bias=None, mask=None,
+    buckets=None, positions=None, clock="sorted", query_clock=False, **settings,
+):  # fmt: skip
+    """Seeded inputs.
+
+    `queries` and `targets` are counts, `spare` each slot's unused rows, `bias` and `mask` their
+    (sequences, heads, type), and `scale` may be "one" or "rows" for a tensor. `buckets` and
+    `positions` are the relative bias's K and P, and `clock` is one of CLOCKS.
+    """
+
+    def integers(values):
+        return torch.tensor(values, dtype=torch.int64, device=sampler.device)
+
+    spares = spare if isinstance(spare, list) else [spare or 0] * len(lengths)
+    slots = [sum(parts) for parts in zip(lengths, spares, strict=True)]
+    q, k, v, offsets = sampler.attention_inputs(slots, heads, *sizes, dtype)
+    longest = max([*lengths, 1])
+    if queries is not None:
+        q, settings["q_offsets"] = q[: sum(queries)], integers([0, *accumulate(queries)])
+    if spare is not None:
+        settings["seq_lengths"] = integers(lengths)
+    if targets is not None:
+        settings["num_targets"] = integers(targets)
+    for name, kind in (("bias", bias), ("mask", mask)):
+        if kind is not None:
+            values = sampler.normal(*kind[:2], longest, longest)
+            settings[name] = values > 0 if kind[2] == torch.bool else values.to(kind[2])
+    if settings.get("scale") in ("one", "rows"):
+        settings["scale"] = sampler.uniform(*[len(q)] * (settings["scale"] == "rows")) / 16
+    if buckets is not None:
+        settings["time_weights"] = sampler.normal(buckets + 1)
+        settings["timestamps"] = CLOCKS[clock](sampler, sampler.timestamps(len(k)))
+        if query_clock:
+            settings["query_timestamps"] = settings["timestamps"].roll(-1)[len(k) - len(q) :]
+    if positions is not None:
+        settings["position_weights"] = sampler.normal(2 * positions - 1)
+    grad_out = sampler.normal(len(q), heads, sizes[1], dtype=dtype)
+    settings |= {"seq_offsets": offsets, "max_seq_len": longest, "alpha": sizes[0] ** -0.5}
+    return AttentionCall(grad_out, q=q, k=k, v=v, **settings)
+
+
+def check_time_bias(weights, times, grad=None, **settings):
+    bias = hstu.time_bias(weights, times, **settings)
+    assert_same_bits(bias, _reference.time_bias(weights, times, **settings))
+    if grad is None:
+        grad = Sampler(bias.device, 1).normal(*bias.shape, dtype=bias.dtype)
+    (ours,) = gradients(partial(hstu.time_bias, timestamps=times), [weights], [grad], **settings)
+    formula = partial(_reference.time_bias, timestamps=times)
+    (truth,) = gradients(formula, [weights.double()], [grad.double()], **settings)
+    tolerance = {FP32: 1e-4, FP16: 1e-3, BF16: 2**-7}[weights.dtype]
+    assert ours.dtype == weights.dtype
+    assert_close(ours.double(), truth, rtol=tolerance, atol=tolerance)
