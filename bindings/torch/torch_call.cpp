@@ -78,8 +78,8 @@ Input input(std::string_view argument, const Tensor& tensor) {
           .strides = {strides.begin(), strides.end()}};
 }
 
-Out TorchCall::output(std::string_view /*argument*/, const Output& given, DType dtype,
-                      std::string_view /*axes*/, const Shape& sizes) {
+OutputPtr TorchCall::output(std::string_view /*argument*/, const Output& given, DType dtype,
+                            std::string_view /*axes*/, const Shape& sizes) {
   return {allocate(&given, dtype, sizes)};
 }
 

@@ -39,8 +39,8 @@ class TorchCall final : public Call {
     run_queue(current_stream());
   }
 
-  Out output(std::string_view argument, const Output& given, DType dtype, std::string_view axes,
-             const Shape& sizes) override;
+  OutputPtr output(std::string_view argument, const Output& given, DType dtype,
+                   std::string_view axes, const Shape& sizes) override;
 
   // What was allocated for that member of the argument struct, if anything.
   MaybeTensor result(const Output* member) const;

@@ -16,7 +16,7 @@ namespace {
 constexpr std::array kBackends{Backend::reference, Backend::cuda, Backend::sm90, Backend::avx2,
                                Backend::avx512};
 
-// Among the back ends for one kind of device, the later is the better.
+// Within one kind of device, a higher enum value is a faster back end.
 bool is_for_gpu(Backend backend) { return backend == Backend::cuda || backend == Backend::sm90; }
 
 // Empty if no built back end runs on that GPU.

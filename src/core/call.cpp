@@ -15,15 +15,15 @@ void Call::run_on(Device device) {
   device_ = device;
 }
 
-Out Call::scratch(std::int64_t count, DType dtype) {
+OutputPtr Call::scratch(std::int64_t count, DType dtype) {
   return {scratch<std::byte>(count * size_of(dtype))};
 }
 
-In Call::dense(const Input& input, DType dtype) {
+InputPtr Call::contiguous(const Input& input, DType dtype) {
   const std::int64_t count = element_count(input.sizes);
   const bool aligned = !on_gpu() || is_aligned(input.data);
   if (count == 0 || (input.dtype == dtype && aligned && is_contiguous(input))) return {input.data};
-  const Out target = scratch(count, dtype);
+  const OutputPtr target = scratch(count, dtype);
   if (!on_gpu()) {
     enqueue_threaded([=](ThreadPool& pool) { gather_on_cpu(input, target.address, dtype, pool); });
   } else if constexpr (kCudaBuilt) {
@@ -32,11 +32,11 @@ In Call::dense(const Input& input, DType dtype) {
   return target.in();
 }
 
-Call::Work Call::set_aside(const std::function<void()>& plan) {
+Call::Work Call::plan_fallback(const std::function<void()>& plan) {
   std::vector<Work> before = std::exchange(queue_, {});
   plan();
-  return [aside = std::exchange(queue_, std::move(before))](void* stream) {
-    for (const Work& work : aside) work(stream);
+  return [fallback = std::exchange(queue_, std::move(before))](void* stream) {
+    for (const Work& work : fallback) work(stream);
   };
 }
 
@@ -44,7 +44,7 @@ void Call::enqueue_threaded(std::function<void(ThreadPool&)> work) {
   enqueue([this, work = std::move(work)](void* /*stream*/) { work(threads()); });
 }
 
-void Call::enqueue_zeros(Out target, std::int64_t count, DType dtype) {
+void Call::enqueue_zeros(OutputPtr target, std::int64_t count, DType dtype) {
   if (count == 0) return;
   enqueue([this, target, bytes = count * size_of(dtype)]([[maybe_unused]] void* stream) {
     if (!on_gpu()) {

@@ -26,7 +26,7 @@ class Call {
   Call& operator=(const Call&) = delete;
   virtual ~Call() = default;
 
-  // Comes before everything below.
+  // Must be called before any other member.
   void run_on(Device device);
 
   Device device() const { return device_; }
@@ -39,7 +39,7 @@ class Call {
   }
 
   // Uninitialised, and null if `count` is 0.
-  Out scratch(std::int64_t count, DType dtype);
+  OutputPtr scratch(std::int64_t count, DType dtype);
 
   template <class T>
   T* scratch(std::int64_t count) {
@@ -48,17 +48,17 @@ class Call {
 
   // The floating-point `input` as a contiguous array of `dtype`, aligned for the device's kernels.
   // That is its own memory if possible, and otherwise a queued copy.
-  In dense(const Input& input, DType dtype);
+  InputPtr contiguous(const Input& input, DType dtype);
 
   // The memory for the argument struct's member `given`. `axes` names the sizes in a message.
-  virtual Out output(std::string_view argument, const Output& given, DType dtype,
-                     std::string_view axes, const Shape& sizes) = 0;
+  virtual OutputPtr output(std::string_view argument, const Output& given, DType dtype,
+                           std::string_view axes, const Shape& sizes) = 0;
 
   void enqueue(Work work) { queue_.push_back(std::move(work)); }
-  // Returns, as one piece, what `plan` would have queued.
-  Work set_aside(const std::function<void()>& plan);
+  // Runs `plan` and returns what it queues as one function, without adding it to this call's queue.
+  Work plan_fallback(const std::function<void()>& plan);
   void enqueue_threaded(std::function<void(ThreadPool&)> work);
-  void enqueue_zeros(Out target, std::int64_t count, DType dtype);
+  void enqueue_zeros(OutputPtr target, std::int64_t count, DType dtype);
 
  protected:
   virtual void* take_bytes(std::size_t bytes) = 0;

@@ -10,9 +10,9 @@ namespace hyperfuse {
 
 namespace {
 
-// A run along the innermost axis at a time, to spare the divisions.
+// Copies one innermost row at a time, to avoid a division per element.
 template <class From, class To>
-void gather_share(const StridedIndex& index, Interval elements, const From* source, To* target) {
+void gather_range(const StridedIndex& index, Range64 elements, const From* source, To* target) {
   const std::int64_t run = std::max<std::int64_t>(index.sizes[0], 1);
   const std::int64_t stride = index.strides[0];
   for (std::int64_t i = elements.begin; i < elements.end;) {
@@ -47,8 +47,8 @@ void gather_on_cpu(const Input& source, void* target, DType target_dtype, Thread
   const StridedIndex index(source);
   with_host_type(source.dtype, [&]<class From>() {
     with_host_type(target_dtype, [&]<class To>() {
-      for_each_share(threads, element_count(source.sizes), 1, [&](Interval elements) {
-        gather_share(index, elements, static_cast<const From*>(source.data),
+      parallel_for(threads, element_count(source.sizes), 1, [&](Range64 elements) {
+        gather_range(index, elements, static_cast<const From*>(source.data),
                      static_cast<To*>(target));
       });
     });

@@ -8,15 +8,14 @@
 
 namespace hyperfuse {
 
-// On the GPU that synchronises, so it needs HYPERFUSE_CHECK and a stream that is not being
-// captured.
+// Checking GPU values synchronises, so it needs HYPERFUSE_CHECK=1 and no graph capture.
 bool may_check_values(Device device, void* stream);
 
 class HostValues {
  public:
   HostValues(const Input& tensor, void* stream);
 
-  // In place of the tensor's own, with the same strides.
+  // Host address of the values, with the tensor's own strides.
   const void* data() const { return data_; }
 
  private:

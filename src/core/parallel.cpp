@@ -9,7 +9,7 @@
 namespace hyperfuse {
 namespace {
 
-constexpr std::int64_t kLeastCostOfShare = 16384;
+constexpr std::int64_t kMinCostPerThread = 16384;
 
 void run_together(ThreadPool& threads, std::int64_t count, const std::function<void(int)>& work) {
   if (count == 1) return work(0);
@@ -31,24 +31,24 @@ std::int64_t threads_for(const ThreadPool& threads, std::int64_t wanted) {
 
 }  // namespace
 
-Interval share_of(std::int64_t count, std::int64_t parts, std::int64_t part) {
+Range64 nth_split(std::int64_t count, std::int64_t parts, std::int64_t part) {
   const auto start = [&](std::int64_t i) { return count / parts * i + std::min(i, count % parts); };
   return {start(part), start(part + 1)};
 }
 
-void for_each_task(ThreadPool& threads, std::int64_t count,
-                   const std::function<void(std::int64_t)>& body) {
+void parallel_tasks(ThreadPool& threads, std::int64_t count,
+                    const std::function<void(std::int64_t)>& body) {
   std::atomic<std::int64_t> next = 0;
   run_together(threads, threads_for(threads, count), [&](int /*thread*/) {
     for (std::int64_t task = next++; task < count; task = next++) body(task);
   });
 }
 
-void for_each_share(ThreadPool& threads, std::int64_t count, std::int64_t cost,
-                    const std::function<void(Interval)>& body) {
-  const std::int64_t least = ceil_div(kLeastCostOfShare, std::max<std::int64_t>(cost, 1));
-  const std::int64_t shares = threads_for(threads, count / least);
-  run_together(threads, shares, [&](int share) { body(share_of(count, shares, share)); });
+void parallel_for(ThreadPool& threads, std::int64_t count, std::int64_t cost,
+                  const std::function<void(Range64)>& body) {
+  const std::int64_t least = ceil_div(kMinCostPerThread, std::max<std::int64_t>(cost, 1));
+  const std::int64_t splits = threads_for(threads, count / least);
+  run_together(threads, splits, [&](int split) { body(nth_split(count, splits, split)); });
 }
 
 }  // namespace hyperfuse

@@ -5,8 +5,8 @@
 
 namespace hyperfuse {
 
-// Sums that threads work out in parts: [owners, parts, count], uninitialised. The parts are added
-// in order, so that no total depends on which thread did what.
+// Partial sums, [owners, parts, count], uninitialised. They are reduced in a fixed order, so totals
+// do not depend on the threads.
 template <class T>
 class Parts {
  public:

@@ -1,4 +1,4 @@
-// Values whose type a back end knows only after it has dispatched on a DType.
+// Type-erased pointers and scalars. A kernel casts them after dispatching on the DType.
 #pragma once
 
 #include <type_traits>
@@ -8,7 +8,7 @@
 namespace hyperfuse {
 
 // An array to read; null if the call has none.
-struct In {
+struct InputPtr {
   const void* address = nullptr;
 
   template <class T>
@@ -20,7 +20,7 @@ struct In {
 };
 
 // An array to write; null if the call has none.
-struct Out {
+struct OutputPtr {
   void* address = nullptr;
 
   template <class T>
@@ -29,7 +29,7 @@ struct Out {
   }
 
   HF_HOST_DEVICE explicit operator bool() const { return address != nullptr; }
-  HF_HOST_DEVICE In in() const { return {address}; }
+  HF_HOST_DEVICE InputPtr in() const { return {address}; }
 };
 
 // A setting in both precisions, so that no kernel has to convert a double.

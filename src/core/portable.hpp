@@ -21,7 +21,7 @@ namespace hyperfuse {
 
 inline constexpr bool kCudaBuilt = HYPERFUSE_CUDA;
 
-// What vector loads and the copy engine need of an address or a stride, in bytes.
+// The alignment of addresses and strides that vector loads and TMA need, in bytes.
 inline constexpr int kAlignment = 16;
 
 // std::min and std::max are not device functions.

@@ -15,8 +15,8 @@ void* placeholder() {
 
 }  // namespace
 
-Out CountingCall::output(std::string_view /*argument*/, const Output& /*given*/, DType /*dtype*/,
-                         std::string_view /*axes*/, const Shape& /*sizes*/) {
+OutputPtr CountingCall::output(std::string_view /*argument*/, const Output& /*given*/,
+                               DType /*dtype*/, std::string_view /*axes*/, const Shape& /*sizes*/) {
   return {placeholder()};
 }
 
@@ -26,8 +26,8 @@ void* CountingCall::take_bytes(std::size_t bytes) {
   return placeholder();
 }
 
-Out WorkspaceCall::output(std::string_view argument, const Output& given, DType dtype,
-                          std::string_view axes, const Shape& sizes) {
+OutputPtr WorkspaceCall::output(std::string_view argument, const Output& given, DType dtype,
+                                std::string_view axes, const Shape& sizes) {
   check_output(argument, given, device(), dtype, axes, sizes);
   return {given.data};
 }

@@ -6,11 +6,11 @@
 
 namespace hyperfuse {
 
-// Only counts. Its addresses are never used, but a plan may test them for null.
+// Measures the workspace. It returns dummy non-null addresses, since a plan may test for null.
 class CountingCall : public Call {
  public:
-  Out output(std::string_view argument, const Output& given, DType dtype, std::string_view axes,
-             const Shape& sizes) override;
+  OutputPtr output(std::string_view argument, const Output& given, DType dtype,
+                   std::string_view axes, const Shape& sizes) override;
 
   std::size_t bytes() const { return used_; }
 
@@ -25,8 +25,8 @@ class WorkspaceCall final : public CountingCall {
  public:
   explicit WorkspaceCall(const Context& context) : context_(context) {}
 
-  Out output(std::string_view argument, const Output& given, DType dtype, std::string_view axes,
-             const Shape& sizes) override;
+  OutputPtr output(std::string_view argument, const Output& given, DType dtype,
+                   std::string_view axes, const Shape& sizes) override;
 
   // Throws unless the workspace holds all that was taken.
   void finish() const;

@@ -9,16 +9,16 @@
 namespace hyperfuse::gpu {
 namespace {
 
-constexpr int kEntries = 8;  // A block's.
+constexpr int kEntriesPerBlock = 8;
 
 template <class T>
-__global__ void __launch_bounds__(kEntries* ExactSums::kBins)
+__global__ void __launch_bounds__(kEntriesPerBlock* ExactSums::kBins)
     write_kernel(const ExactSums sums, const Factor factor, T* target) {
-  __shared__ double totals[ExactSums::kBins][kEntries];
-  await_previous_kernel();
-  const unsigned bin = threadIdx.x / kEntries;
-  const unsigned column = threadIdx.x % kEntries;
-  const unsigned entry = blockIdx.x * kEntries + column;
+  __shared__ double totals[ExactSums::kBins][kEntriesPerBlock];
+  pdl_wait_and_trigger();
+  const unsigned bin = threadIdx.x / kEntriesPerBlock;
+  const unsigned column = threadIdx.x % kEntriesPerBlock;
+  const unsigned entry = blockIdx.x * kEntriesPerBlock + column;
   const bool exists = entry < static_cast<unsigned>(sums.entries);
   double total = 0;
 #pragma unroll 8
@@ -38,14 +38,15 @@ __global__ void __launch_bounds__(kEntries* ExactSums::kBins)
 ExactSums plan_exact_sums(int entries, Call& call) {
   const auto copies = static_cast<int>(std::bit_floor<unsigned>(std::clamp(8192 / entries, 1, 32)));
   const std::int64_t count = std::int64_t{copies} * ExactSums::kBins * entries;
-  const Out bins = call.scratch(count, DType::float64);
+  const OutputPtr bins = call.scratch(count, DType::float64);
   call.enqueue_zeros(bins, count, DType::float64);
   return {bins.as<double>(), entries, copies};
 }
 
-void write_exact_sums(const ExactSums& sums, Factor factor, Out target, DType dtype, Call& call) {
-  const Launch launch{.blocks = ceil_div(sums.entries, kEntries),
-                      .threads = kEntries * ExactSums::kBins};
+void write_exact_sums(const ExactSums& sums, Factor factor, OutputPtr target, DType dtype,
+                      Call& call) {
+  const Launch launch{.blocks = ceil_div(sums.entries, kEntriesPerBlock),
+                      .threads = kEntriesPerBlock * ExactSums::kBins};
   with_device_type(dtype, [&]<class T>() {
     launch.enqueue(call, write_kernel<T>, sums, factor, target.as<T>());
   });

@@ -1,8 +1,8 @@
-// Sums that many threads add floats to with atomics, in any order, with the same result.
+// Order-independent atomic accumulation of floats.
 //
-// Each entry has a double for every 8 exponents. The floats in such a *bin* are whole multiples of
-// 2^-31 of its top, so adding them is exact until the sum is 2^22 times that top. After that the
-// order can change a sum's last bit as a double.
+// Each entry has one double, a bin, for every 8 exponents. The floats in a bin are multiples of
+// 2^-31 of its largest value, so additions are exact until the sum reaches 2^22 times that value.
+// Beyond that the order can change the double's last bit.
 #pragma once
 
 #include <cstdint>
@@ -15,9 +15,9 @@ namespace hyperfuse::gpu {
 struct ExactSums {
   static constexpr int kBins = 32;
 
-  double* bins = nullptr;  // [copies, kBins, entries]; null if nobody wants the sums.
+  double* bins = nullptr;  // [copies, kBins, entries]; null if the result is not needed.
   int entries = 0;
-  int copies = 0;  // A power of two. Blocks spread over them, so that few wait for one address.
+  int copies = 0;  // A power of two. Blocks use different copies, to reduce contention.
 
   HF_HOST_DEVICE explicit operator bool() const { return bins != nullptr; }
 
@@ -30,16 +30,17 @@ struct ExactSums {
 #endif
 };
 
-// Queues their clearing. At most 2^27 entries.
+// Allocates the bins and queues their zeroing. At most 2^27 entries.
 ExactSums plan_exact_sums(int entries, Call& call);
 
-// A factor for the totals, of which a part may be on the device.
+// Scales the totals by `number` and, if not null, by the device scalar `value`.
 struct Factor {
   double number = 1;
   const float* value = nullptr;
 };
 
 // Queues the kernel that rounds the totals into `target`.
-void write_exact_sums(const ExactSums& sums, Factor factor, Out target, DType dtype, Call& call);
+void write_exact_sums(const ExactSums& sums, Factor factor, OutputPtr target, DType dtype,
+                      Call& call);
 
 }  // namespace hyperfuse::gpu

@@ -1,5 +1,5 @@
 // Every kernel is launched so that it may start while the one before it in the stream drains
-// (programmatic dependent launch, from Hopper on), and so must call `await_previous_kernel` before
+// (programmatic dependent launch, from Hopper on), and so must call `pdl_wait_and_trigger` before
 // it touches global memory.
 #pragma once
 
@@ -22,31 +22,31 @@ inline constexpr int kPortableSharedBytes = 99 * 1024;
 
 HF_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kWarpSize); }
 
-// Through a shuffle, so that the compiler knows it is the same across the warp.
+// The shuffle tells the compiler that the result is warp-uniform.
 HF_DEVICE int warp_index() {
   return __shfl_sync(kAllLanes, static_cast<int>(threadIdx.x / kWarpSize), 0);
 }
 
-HF_DEVICE bool in_any_lane(bool holds) { return __any_sync(kAllLanes, holds ? 1 : 0) != 0; }
+HF_DEVICE bool warp_any(bool holds) { return __any_sync(kAllLanes, holds ? 1 : 0) != 0; }
 
-HF_DEVICE void await_previous_kernel() {
+HF_DEVICE void pdl_wait_and_trigger() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-// Brings an address into L2. That is safe before `await_previous_kernel`: all writes go through L2.
-HF_DEVICE void prefetch(const void* address) {
+// Brings an address into L2. That is safe before `pdl_wait_and_trigger`: all writes go through L2.
+HF_DEVICE void prefetch_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Into L1.
-HF_DEVICE void prefetch_near(const void* address) {
+// Brings an address into L1.
+HF_DEVICE void prefetch_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
-// Whole warps for `items` pieces of work, up to `most` threads.
+// The block size for `items` threads of work: whole warps, at most `most`.
 inline int threads_for(std::int64_t items, int most) {
   return items < most ? round_up(static_cast<int>(items), kWarpSize) : most;
 }

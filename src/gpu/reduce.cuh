@@ -1,13 +1,13 @@
-// Sums in a fixed order, so that results repeat.
+// Reductions in a fixed order, for bitwise repeatable results.
 #pragma once
 
 #include "gpu/launch.cuh"
 
 namespace hyperfuse::gpu {
 
-// Over each run of `kLanes` lanes, all of which get the result.
+// All-reduce within each group of `kLanes` lanes.
 template <int kLanes = kWarpSize>
-HF_DEVICE float lanes_sum(float value) {
+HF_DEVICE float warp_reduce_sum(float value) {
   HF_UNROLL
   for (int distance = 1; distance < kLanes; distance *= 2) {
     value += __shfl_xor_sync(kAllLanes, value, distance);
@@ -15,9 +15,9 @@ HF_DEVICE float lanes_sum(float value) {
   return value;
 }
 
-// Four lanes, one from each place t of a four, each get the total of their values[t]. `partners`
-// are those at the places t ^ 1 and t ^ 2.
-HF_DEVICE float total_of_own_place(const float* values, const int (&partners)[2]) {
+// Reduce-scatter over four lanes: the lane with t = lane % 4 gets the sum of their values[t].
+// `partners` are the lanes with t ^ 1 and t ^ 2.
+HF_DEVICE float quad_reduce_scatter(const float* values, const int (&partners)[2]) {
   const auto exchange = [&](int round, float low, float high) {
     const bool keeps_high = (lane_index() >> round & 1) != 0;
     return (keeps_high ? high : low) +
@@ -27,9 +27,9 @@ HF_DEVICE float total_of_own_place(const float* values, const int (&partners)[2]
   return exchange(1, low, exchange(0, values[2], values[3]));
 }
 
-// The same for the lanes of one four.
-HF_DEVICE float total_of_own_place(const float* values) {
-  return total_of_own_place(values, {lane_index() ^ 1, lane_index() ^ 2});
+// The same for four consecutive lanes.
+HF_DEVICE float quad_reduce_scatter(const float* values) {
+  return quad_reduce_scatter(values, {lane_index() ^ 1, lane_index() ^ 2});
 }
 
 HF_DEVICE void operator+=(float2& sum, float2 term) { sum = {sum.x + term.x, sum.y + term.y}; }
@@ -55,16 +55,16 @@ HF_DEVICE Value add_in_order(const Value* parts, int count, Stride stride) {
   return sum;
 }
 
-// Sums `kCount` values over a block. It lives in shared memory.
+// Block-wide reduction of `kCount` values. Declare it __shared__.
 template <int kCount, int kMaxThreads>
 class BlockSums {
  public:
   // All threads call this.
   HF_DEVICE void add(const float* values) {
-    __syncthreads();  // The last totals have been read.
+    __syncthreads();  // Waits for readers of the previous totals.
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) {
-      const float sum = lanes_sum(values[i]);
+      const float sum = warp_reduce_sum(values[i]);
       if (lane_index() == 0) warps_[threadIdx.x / kWarpSize][i] = sum;
     }
     __syncthreads();

@@ -27,7 +27,7 @@ void restore_device(int index) noexcept;
 
 bool is_capturing(void* stream);
 
-// Whether it may have only some of the multiprocessors.
+// A green context may own only some of the SMs.
 bool has_green_context(void* stream);
 
 void fill_zeros(void* target, std::size_t bytes, void* stream);

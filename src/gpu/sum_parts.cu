@@ -11,7 +11,7 @@ namespace {
 constexpr int kThreads = 512;
 constexpr int kBatch = 16;
 
-// `splits` threads share each result, every one taking every `splits`th part.
+// `splits` threads reduce each result; thread s takes parts s, s + splits, and so on.
 __global__ void __launch_bounds__(kThreads)
     sum_parts_kernel(Parts parts, Segment one, Segment other, int splits) {
   __shared__ float sums[kThreads];
@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   const std::int64_t within = result - set * (one.count + other.count);
   const Segment segment = within < one.count ? one : other;
   const std::int64_t index = within < one.count ? within : within - one.count;
-  await_previous_kernel();
+  pdl_wait_and_trigger();
 
   const bool exists = set < parts.sets;
   const float* first =

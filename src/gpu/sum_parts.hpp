@@ -1,4 +1,4 @@
-// Adds up what several blocks wrote, in a fixed order: what atomics would do, but repeatably.
+// Deterministic reduction of the partial results that several blocks wrote.
 #pragma once
 
 #include <cstdint>
@@ -9,7 +9,7 @@ namespace hyperfuse::gpu {
 
 // `count` neighbouring entries of each part, summed into `target [sets, count]`.
 struct Segment {
-  Out target = {};
+  OutputPtr target = {};
   std::int64_t first = 0;
   std::int64_t count = 0;
 };
@@ -21,11 +21,12 @@ struct Parts {
 
 void sum_parts(const Parts& parts, Segment one, Segment other, Call& call);
 
-// Room for `parts` parts of `target [sets, count]`. If there is only one, that is the target
-// itself.
+// Scratch for `parts` partial results of `target [sets, count]`. A single part is written straight
+// to the target.
 class PartialSums {
  public:
-  PartialSums(Out target, std::int64_t sets, std::int64_t parts, std::int64_t count, Call& call)
+  PartialSums(OutputPtr target, std::int64_t sets, std::int64_t parts, std::int64_t count,
+              Call& call)
       : target_(target),
         values_(parts == 1 || !target ? target.as<float>()
                                       : call.scratch<float>(sets * parts * count)),
@@ -39,7 +40,7 @@ class PartialSums {
   }
 
  private:
-  Out target_;
+  OutputPtr target_;
   float* values_;
   Parts parts_;
 };

@@ -1,13 +1,13 @@
-// Tensor maps whose tiles stop at the end of a sequence.
+// TMA descriptors whose tiles stop at the end of a sequence.
 //
-// The copy engine bounds a tile by the tensor's extent only, but the rows after a sequence belong
-// to the next one: they may hold NaN, and must not be stored to. So the rows get three axes:
-//   1. The tile's own, kRowAxis long. A tile that starts `valid` before its end has that many rows.
-//   2. One that moves on to the tile's end.
-//   3. One that goes back by kRowAxis rows, as a stride that wraps around 2^64.
+// TMA bounds a tile only by the tensor's extent, but the rows after a sequence belong to the next
+// one: they may hold NaN, and must not be stored to. So the rows get three axes:
+//   1. Size kRowAxis, the row stride. A box that starts `valid` before its end has that many rows.
+//   2. The row stride again. Its coordinate is the end of the tile.
+//   3. A stride that wraps around 2^64, and so moves back by kRowAxis rows.
 // Rows past the bound load as zeros and are not stored, and so are columns past `width`.
 //
-// Moving the base address back instead would fault: a tile wholly out of bounds touches the base.
+// Moving the base address back instead would fault: a box wholly out of bounds touches the base.
 #pragma once
 
 #include <cuda.h>

@@ -1,4 +1,4 @@
-// The element types on the GPU, and runs of them that move in one instruction.
+// Device element types, and vectorised loads and stores of them.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -49,7 +49,7 @@ HF_DEVICE float unpack(std::uint32_t word, int half) {
   }
 }
 
-// Two floats to 16 significant bits, as the sum of two pairs of bf16.
+// Two floats, each split into a high and a low bf16: 16 significant bits.
 struct alignas(8) BFloat16Parts {
   std::uint32_t high, low;
 };
@@ -106,14 +106,14 @@ HF_DEVICE Vector<T, kCount> load(const T* address) {
   return *reinterpret_cast<const Vector<T, kCount>*>(address);
 }
 
-// Zeros if not.
+// Returns zeros if `condition` is false.
 template <int kCount, class T>
 HF_DEVICE Vector<T, kCount> load_if(bool condition, const T* address) {
   return condition ? load<kCount>(address) : Vector<T, kCount>{};
 }
 
-// To global memory. Written out because the compiler may split the store of a struct, and turns a
-// condition into a branch around all the arithmetic that feeds it.
+// Predicated global store. In C++ the compiler may split the store of a struct, and may branch
+// around all the arithmetic that feeds it.
 template <int kCount, class T>
 HF_DEVICE void store_if(bool condition, T* address, const Vector<T, kCount>& vector) {
   if constexpr (sizeof(vector) == sizeof(uint4)) {

@@ -13,7 +13,7 @@
 namespace hyperfuse::hstu {
 
 inline constexpr int kMaxHeadSize = 256;
-// Of rows times heads, and of sequences times heads: kernels number their work in 32 bits.
+// The limit on rows times heads, and on sequences times heads: kernels index work in 32 bits.
 inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 30U;
 
 // [rows, heads, width], contiguous along the last axis. Strides are in elements. On the GPU each
@@ -28,8 +28,9 @@ struct HeadRows {
   }
 };
 
-// A value for each pair of positions; null if the call has none. A shared axis has stride 0.
-struct PairValues {
+// A dense bias or mask, [sequences, heads, queries, keys]; null if absent. A broadcast axis has
+// stride 0.
+struct DenseMatrices {
   const void* data = nullptr;
   DType dtype = DType::float32;
   std::int64_t sequence_stride = 0, head_stride = 0, query_stride = 0, key_stride = 0;
@@ -44,7 +45,7 @@ struct PairValues {
 
 struct Scale {
   Scalar number;
-  const float* values = nullptr;  // If given, these count instead.
+  const float* values = nullptr;  // If not null, used instead of `number`.
   std::int64_t stride = 0;
 
   HF_HOST_DEVICE bool is_per_row() const { return stride != 0; }
@@ -57,13 +58,13 @@ struct Scale {
 
 // [sequences, heads, size, size], contiguous, of the bias's type. Either count may be 1 for all.
 struct BiasGradient {
-  Out values = {};
+  OutputPtr values = {};
   int sequences = 0, heads = 0;
   std::int64_t size = 0;
 };
 
 // The results are contiguous.
-struct Attention {
+struct AttentionParams {
   DType dtype;
   int heads, qk_size, v_size;
   Batch batch;  // On the GPU its values are unchecked.
@@ -71,14 +72,14 @@ struct Attention {
   HeadRows q, k, v;
   Scalar alpha;
   Scale scale;
-  PairValues bias, mask;
-  Relative relative;
+  DenseMatrices bias, mask;
+  RelativeBiasParams relative;
   RelativeTables tables = {};  // On the GPU.
-  // The forward's:
-  Out out = {};
-  // The backward's:
+  // Forward only.
+  OutputPtr out = {};
+  // Backward only.
   HeadRows grad_out = {};
-  Out grad_q = {}, grad_k = {}, grad_v = {};
+  OutputPtr grad_q = {}, grad_k = {}, grad_v = {};
   BiasGradient grad_bias = {};
 
   HF_HOST_DEVICE Visibility visibility(const Sequence& sequence) const {
@@ -86,20 +87,20 @@ struct Attention {
   }
 
   template <class T>
-  HF_HOST_DEVICE T* row_of(Out result, int width, std::int64_t row, int head) const {
+  HF_HOST_DEVICE T* row_of(OutputPtr result, int width, std::int64_t row, int head) const {
     return result.as<T>() + (row * heads + head) * width;
   }
 };
 
-// Calls body<kSize>() with the least of the four head sizes that holds both of the call's.
-template <int kSize = 32, class Body>
-void with_padded_size(const Attention& problem, Body body) {
-  if constexpr (kSize < kMaxHeadSize) {
-    if (problem.qk_size > kSize || problem.v_size > kSize) {
-      return with_padded_size<2 * kSize>(problem, body);
+// Calls body<kHeadDim>() with the smallest of 32, 64, 128 and 256 that holds both head sizes.
+template <int kHeadDim = 32, class Body>
+void with_padded_head_size(const AttentionParams& problem, Body body) {
+  if constexpr (kHeadDim < kMaxHeadSize) {
+    if (problem.qk_size > kHeadDim || problem.v_size > kHeadDim) {
+      return with_padded_head_size<2 * kHeadDim>(problem, body);
     }
   }
-  return body.template operator()<kSize>();
+  return body.template operator()<kHeadDim>();
 }
 
 }  // namespace hyperfuse::hstu

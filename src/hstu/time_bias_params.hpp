@@ -57,7 +57,7 @@ struct BucketLookup {
   int layers;
   const void* weights;  // If null, `out` gets the bucket itself.
   std::int64_t bucket_stride, layer_stride;
-  Out out;
+  OutputPtr out;
 };
 
 // sums[bucket, l] = the sum of terms[l, b, i, j] over the bucket's pairs
@@ -67,7 +67,7 @@ struct BucketSums {
   int layers;
   const void* terms;
   std::int64_t strides[4];
-  Out sums;
+  OutputPtr sums;
   DType sum_dtype;
   int bucket_stride, layer_stride;  // `sums` is contiguous, with either axis first.
 };
@@ -83,9 +83,9 @@ void run(const BucketLookup& problem, const Buckets& buckets, Call& call);
 void run(const BucketSums& problem, const Buckets& buckets, Call& call);
 }  // namespace cpu
 
-namespace cuda {
+namespace sm80 {
 void run(const BucketLookup& problem, const Buckets& buckets, Call& call);
 void run(const BucketSums& problem, const Buckets& buckets, Call& call);
-}  // namespace cuda
+}  // namespace sm80
 
 }  // namespace hyperfuse::hstu

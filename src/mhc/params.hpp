@@ -21,7 +21,7 @@ HF_HOST_DEVICE constexpr int sums_stride(int streams) {
   return round_up(mix_count(streams) + 1, 4);
 }
 
-struct Extent {
+struct ProblemShape {
   DType dtype;
   std::int64_t tokens;
   int streams;
@@ -29,27 +29,27 @@ struct Extent {
 };
 
 // `post`.
-struct Mix : Extent {
-  In h, x, post, comb;
-  Out x_new = {};
+struct PostParams : ProblemShape {
+  InputPtr h, x, post, comb;
+  OutputPtr x_new = {};
 };
 
-struct MixBackward {
-  Mix mix;
-  In grad_x_new;
-  Out grad_h, grad_x, grad_post, grad_comb;
+struct PostBackwardParams {
+  PostParams forward;
+  InputPtr grad_x_new;
+  OutputPtr grad_h, grad_x, grad_post, grad_comb;
   bool grad_is_wide = false;  // `grad_x_new` holds the coefficient type.
 };
 
 // Projection, coefficients and collapse: every form of `pre`, and `head`.
-struct Step : Extent {
-  In x = {}, fn = {}, scale = {}, base = {};
+struct PreParams : ProblemShape {
+  InputPtr x = {}, fn = {}, scale = {}, base = {};
   bool is_head = false;  // Then `fn` and `base` have only the gate's rows.
-  In given_gate = {};
-  In norm_weight = {};
+  InputPtr given_gate = {};
+  InputPtr norm_weight = {};
   bool norm_weight_is_narrow = false;  // It holds `dtype`.
-  Out y = {}, post = {}, comb = {}, next_gate = {};
-  Out saved = {};  // The sums.
+  OutputPtr y = {}, post = {}, comb = {}, next_gate = {};
+  OutputPtr saved = {};  // The sums, for the backward.
   int sinkhorn_iters = 1;
   Scalar eps = {}, norm_eps = {}, post_mult = {}, out_norm_eps = {};
 
@@ -57,38 +57,38 @@ struct Step : Extent {
   HF_HOST_DEVICE int scales() const { return is_head ? 1 : 3; }
 };
 
-struct StepBackward {
-  Step step;
-  In saved = {}, grad_y = {}, grad_post = {}, grad_comb = {}, grad_next_gate = {};
-  In grad_x_from_later = {};  // Added to grad_x.
-  Out grad_x = {}, grad_fn = {}, grad_scale = {}, grad_base = {};
-  Out grad_given_gate = {}, grad_norm_weight = {};
+struct PreBackwardParams {
+  PreParams forward;
+  InputPtr saved = {}, grad_y = {}, grad_post = {}, grad_comb = {}, grad_next_gate = {};
+  InputPtr grad_x_from_later = {};  // Added to grad_x.
+  OutputPtr grad_x = {}, grad_fn = {}, grad_scale = {}, grad_base = {};
+  OutputPtr grad_given_gate = {}, grad_norm_weight = {};
   bool grad_is_wide = false;  // `grad_x` holds the coefficient type.
 };
 
-// Weighted traffic between a token's *one* row and its *many*: `collapse`, `distribute`,
-// `broadcast` and their gradients. Each result is optional.
-struct Fan {
-  DType one_dtype, many_dtype;
+// Weighted broadcast and reduction between a token's `row` and its `streams`: `collapse`,
+// `distribute`, `broadcast` and their gradients. Each result is optional.
+struct BroadcastParams {
+  DType row_dtype, streams_dtype;
   std::int64_t tokens, count, width;
-  In weights;                   // [tokens, count]
+  InputPtr weights;             // [tokens, count]
   bool shared_weights = false;  // Then they and `dots` have no token axis.
-  In one = {};                  // [tokens, width]
-  In many = {};                 // [tokens, count, width]
-  Out copies = {};              // weights[j] one
-  Out sum = {};                 // The sum over j of weights[j] many[j].
-  Out dots = {};                // many[j] . one
+  InputPtr row = {};            // [tokens, width]
+  InputPtr streams = {};        // [tokens, count, width]
+  OutputPtr copies = {};        // weights[j] row
+  OutputPtr sum = {};           // The sum over j of weights[j] streams[j].
+  OutputPtr dots = {};          // streams[j] . row
 };
 
 // The forward, or with `grad_comb` the backward.
-struct Sinkhorn {
+struct SinkhornParams {
   DType dtype;
   std::int64_t matrices;
   int streams, iters;
   Scalar eps;
-  In logits;
-  In grad_comb = {};
-  Out result = {};
+  InputPtr logits;
+  InputPtr grad_comb = {};
+  OutputPtr result = {};
 };
 
 // Calls body<N>() with N = `streams`.

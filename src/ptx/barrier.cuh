@@ -12,8 +12,8 @@ HF_DEVICE std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-// racecheck does not carry the order that __syncwarp gives on through one lane's arrival. In a
-// build for it, every lane arrives.
+// racecheck does not see that one lane's arrival after __syncwarp stands for the warp. In a build
+// for it, every lane arrives.
 #ifdef HYPERFUSE_RACECHECK
 inline constexpr int kWarpArrivals = 32;
 #else
@@ -34,13 +34,13 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // kWarpArrivals of them, once all lanes have come this far.
+  // Synchronises the warp, then arrives kWarpArrivals times.
   HF_DEVICE void arrive_for_warp() {
     __syncwarp();
     if (kWarpArrivals > 1 || threadIdx.x % 32 == 0) arrive();
   }
 
-  HF_DEVICE void arrive_expecting(int bytes) {
+  HF_DEVICE void arrive_and_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
@@ -70,21 +70,21 @@ HF_DEVICE void init_all(Barrier (&barriers)[kCount], int arrivals) {
   for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
 }
 
-// Publishes initialised barriers to the copy engine and to the cluster.
+// Makes initialised barriers visible to TMA and to the cluster.
 HF_DEVICE void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Orders this thread's shared-memory stores before later work of the copy engine or of wgmma.
+// Orders this thread's shared-memory stores before later TMA or wgmma operations.
 HF_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // A barrier for some of a block's warps. Number 0 is __syncthreads.
-HF_DEVICE void named_wait(int id, int threads) {
+HF_DEVICE void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // Counts towards that barrier without waiting.
-HF_DEVICE void named_arrive(int id, int threads) {
+HF_DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
@@ -105,7 +105,7 @@ HF_DEVICE int cluster_index() {
 }
 
 // The address, in the cluster's block `rank`, of what is at `address` in this block.
-HF_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
+HF_DEVICE std::uint32_t map_to_block(int rank, std::uint32_t address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
@@ -113,24 +113,25 @@ HF_DEVICE std::uint32_t in_block(int rank, std::uint32_t address) {
 // Stores a float or a float4 into the shared memory of the cluster's block `rank`, and counts
 // the bytes on its barrier. `target` and `barrier` are the corresponding objects in this block.
 template <class Value>
-HF_DEVICE void send(int rank, float* target, Value value, Barrier& barrier) {
-  const std::uint32_t to = in_block(rank, shared_address(target));
-  const std::uint32_t counter = in_block(rank, barrier.address());
-#define HF_SEND(type, operands, ...)                                              \
+HF_DEVICE void store_remote(int rank, float* target, Value value, Barrier& barrier) {
+  const std::uint32_t to = map_to_block(rank, shared_address(target));
+  const std::uint32_t counter = map_to_block(rank, barrier.address());
+#define HF_ST_ASYNC(type, operands, ...)                                          \
   asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes." type \
                " [%0], " operands ", [%1];" ::"r"(to),                            \
                "r"(counter), __VA_ARGS__                                          \
                : "memory")
   if constexpr (sizeof(Value) == sizeof(float4)) {
-    HF_SEND("v4.f32", "{%2, %3, %4, %5}", "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w));
+    HF_ST_ASYNC("v4.f32", "{%2, %3, %4, %5}", "f"(value.x), "f"(value.y), "f"(value.z),
+                "f"(value.w));
   } else {
-    HF_SEND("f32", "%2", "f"(value));
+    HF_ST_ASYNC("f32", "%2", "f"(value));
   }
-#undef HF_SEND
+#undef HF_ST_ASYNC
 }
 
-// True in one lane of a converged warp. Unlike a test of the lane, it lets the compiler issue the
-// copy engine's instructions from uniform registers without a loop over lanes.
+// True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler issue
+// TMA instructions from uniform registers, with no loop over lanes.
 HF_DEVICE bool elect_one() {
   std::uint32_t elected;
   asm volatile(
@@ -145,12 +146,12 @@ HF_DEVICE bool elect_one() {
 
 // Every thread of a warpgroup calls one of these together.
 template <int kRegisters>
-HF_DEVICE void grow_registers() {
+HF_DEVICE void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-HF_DEVICE void shrink_registers() {
+HF_DEVICE void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

@@ -24,7 +24,7 @@ HF_DEVICE float log2(float x) {
 }
 
 // Relative error up to 2^-11.
-HF_DEVICE float coarse_tanh(float x) {
+HF_DEVICE float tanh_approx(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));
   return x;
 }

@@ -36,7 +36,7 @@ HF_DEVICE void mma_tf32(float (&sum)[4], const std::uint32_t (&a)[4], std::uint3
 #undef HF_MMA
 
 // Four 8 x 8 matrices of 16-bit values. Lane 8 m + r gives the address of row r of matrix m.
-HF_DEVICE void load_matrices(std::uint32_t (&words)[4], std::uint32_t row_address) {
+HF_DEVICE void ldmatrix(std::uint32_t (&words)[4], std::uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row_address)
@@ -44,7 +44,7 @@ HF_DEVICE void load_matrices(std::uint32_t (&words)[4], std::uint32_t row_addres
 }
 
 // The same, with each matrix transposed.
-HF_DEVICE void load_transposed(std::uint32_t (&words)[4], const void* shared_row) {
+HF_DEVICE void ldmatrix_transposed(std::uint32_t (&words)[4], const void* shared_row) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(shared_row)))
@@ -52,13 +52,13 @@ HF_DEVICE void load_transposed(std::uint32_t (&words)[4], const void* shared_row
 }
 
 // An 8 x 8 matrix of 16-bit values, of which lane 4 g + t has columns 2 t and 2 t + 1 of row g.
-HF_DEVICE std::uint32_t transposed(std::uint32_t word) {
+HF_DEVICE std::uint32_t movmatrix(std::uint32_t word) {
   asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
   return word;
 }
 
 // sm_90 and later.
-HF_DEVICE void store_matrices(std::uint32_t row_address, const std::uint32_t (&words)[4]) {
+HF_DEVICE void stmatrix(std::uint32_t row_address, const std::uint32_t (&words)[4]) {
   asm volatile(
       "stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row_address),
       "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3])

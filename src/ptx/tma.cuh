@@ -1,4 +1,4 @@
-// Hopper's copy engine. One thread issues each copy.
+// TMA (cp.async.bulk). One thread issues each copy.
 #pragma once
 
 #include <cstdint>
@@ -10,7 +10,7 @@
 namespace hyperfuse::ptx {
 
 // `bytes` and both addresses are multiples of 16.
-HF_DEVICE void load_bytes(void* target, const void* source, int bytes, Barrier& barrier) {
+HF_DEVICE void bulk_load(void* target, const void* source, int bytes, Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(target)),
@@ -18,15 +18,15 @@ HF_DEVICE void load_bytes(void* target, const void* source, int bytes, Barrier& 
       : "memory");
 }
 
-HF_DEVICE void store_bytes(void* target, const void* source, int bytes) {
+HF_DEVICE void bulk_store(void* target, const void* source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
                "r"(shared_address(source)), "r"(bytes)
                : "memory");
 }
 
 // The barrier counts the whole tile's bytes, zero fill included.
-HF_DEVICE void load_tile(void* target, const CUtensorMap& map, gpu::TileCoordinates at,
-                         Barrier& barrier) {
+HF_DEVICE void tma_load(void* target, const CUtensorMap& map, gpu::TileCoordinates at,
+                        Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(target)),
@@ -35,7 +35,7 @@ HF_DEVICE void load_tile(void* target, const CUtensorMap& map, gpu::TileCoordina
       : "memory");
 }
 
-HF_DEVICE void store_tile(const CUtensorMap& map, gpu::TileCoordinates at, const void* source) {
+HF_DEVICE void tma_store(const CUtensorMap& map, gpu::TileCoordinates at, const void* source) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
           "l"(&map),
@@ -44,15 +44,15 @@ HF_DEVICE void store_tile(const CUtensorMap& map, gpu::TileCoordinates at, const
       : "memory");
 }
 
-HF_DEVICE void commit_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+HF_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but `kPending` of this thread's groups of stores have read their shared memory.
 template <int kPending = 0>
-HF_DEVICE void wait_store_sources() {
+HF_DEVICE void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-HF_DEVICE void prefetch_map(const CUtensorMap& map) {
+HF_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 

@@ -28,7 +28,7 @@ HF_DEVICE std::uint64_t advanced(std::uint64_t descriptor, std::uint32_t bytes) 
          (static_cast<std::uint32_t>(descriptor) + bytes / 16);
 }
 
-// Needed before a group of products whose registers ordinary instructions have touched.
+// Needed before a group of wgmma whose registers other instructions have accessed.
 HF_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 HF_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
@@ -40,15 +40,15 @@ HF_DEVICE void wgmma_wait() {
 }
 
 // Keeps the compiler from moving work on these registers across a fence or a wait.
-HF_DEVICE void pin(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-HF_DEVICE void pin(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+HF_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
+HF_DEVICE void fence_operand(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
 
-HF_DEVICE void pin(std::uint64_t& value) { asm volatile("" : "+l"(value)::"memory"); }
+HF_DEVICE void fence_operand(std::uint64_t& value) { asm volatile("" : "+l"(value)::"memory"); }
 
 template <class T, int kCount>
-HF_DEVICE void pin(T (&values)[kCount]) {
+HF_DEVICE void fence_operand(T (&values)[kCount]) {
   HF_UNROLL
-  for (int i = 0; i < kCount; ++i) pin(values[i]);
+  for (int i = 0; i < kCount; ++i) fence_operand(values[i]);
 }
 
 // Inline assembly has no arrays, so each width needs its registers spelled out.

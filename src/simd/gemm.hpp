@@ -1,4 +1,4 @@
-// Products in fp32, with three quarters of the registers holding sums.
+// fp32 dot products and GEMMs, with three quarters of the registers as accumulators.
 #pragma once
 
 #include "simd/prefetcher.hpp"
@@ -40,7 +40,7 @@ void dots_tile(const DotProducts& job, int first_left, int first_right) {
     for (int i = 0; i < kLeft; ++i) {
       // NOLINTNEXTLINE(misc-const-correctness)
       Floats values = read(left + i * left_stride + column);
-      asm("" : "+v"(values));  // Or it is loaded again for each product.
+      asm("" : "+v"(values));  // Keeps it in a register, rather than reloaded for each FMA.
       HF_EACH
       for (int j = 0; j < kRight; ++j) sums[i][j] = multiply_add(values, rights[j], sums[i][j]);
     }
@@ -61,11 +61,11 @@ void dots_tile(const DotProducts& job, int first_left, int first_right) {
 }
 
 inline void dots(const DotProducts& job) {
-  Fetcher fetcher(job.upcoming,
-                  ceil_div(job.left.rows, kDotLeftRows) * ceil_div(job.right.rows, kDotRightRows));
+  Prefetcher prefetcher(job.upcoming, ceil_div(job.left.rows, kDotLeftRows) *
+                                          ceil_div(job.right.rows, kDotRightRows));
   for (int i = 0; i < job.left.rows; i += kDotLeftRows) {
     for (int j = 0; j < job.right.rows; j += kDotRightRows) {
-      fetcher.step();
+      prefetcher.step();
       with_count<kDotLeftRows>(job.left.rows - i, [&]<int kLeft>() {
         with_count<kDotRightRows>(job.right.rows - j,
                                   [&]<int kRight>() { dots_tile<kLeft, kRight>(job, i, j); });
@@ -78,7 +78,7 @@ inline constexpr int kProductRows = 6;
 inline constexpr int kProductVectors = kRegisters / 8;
 
 template <int kRows, int kVectors>
-void multiply_tile(const Product& job, int row, int column) {
+void multiply_tile(const GemmProblem& job, int row, int column) {
   const std::int64_t row_stride = job.left.row_stride;
   const float* left = static_cast<const float*>(job.left.data) + row * row_stride;
   const float* right = job.right.data + column;
@@ -97,7 +97,7 @@ void multiply_tile(const Product& job, int row, int column) {
     left += job.left.column_stride;
     right += job.right.pitch;
   }
-  // Adding last, not first, keeps the chains of roundings short.
+  // Adding the old result last keeps the chain of roundings short.
   const bool adds = job.adds;
   const Tile result{job.result[row] + column, job.result.pitch};
   HF_EACH
@@ -110,13 +110,13 @@ void multiply_tile(const Product& job, int row, int column) {
   }
 }
 
-inline void multiply(const Product& job) {
-  Fetcher fetcher(job.upcoming, ceil_div(job.left.rows, kProductRows) *
-                                    ceil_div(job.columns, kProductVectors * kLanes));
+inline void multiply(const GemmProblem& job) {
+  Prefetcher prefetcher(job.upcoming, ceil_div(job.left.rows, kProductRows) *
+                                          ceil_div(job.columns, kProductVectors * kLanes));
   for (int column = 0; column < job.columns; column += kProductVectors * kLanes) {
     with_count<kProductVectors>(ceil_div(job.columns - column, kLanes), [&]<int kVectors>() {
       for (int row = 0; row < job.left.rows; row += kProductRows) {
-        fetcher.step();
+        prefetcher.step();
         with_count<kProductRows>(job.left.rows - row, [&]<int kRows>() {
           multiply_tile<kRows, kVectors>(job, row, column);
         });

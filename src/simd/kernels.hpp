@@ -15,10 +15,10 @@
 
 namespace hyperfuse::simd {
 
-// A kernel's own rows are padded to a multiple of this many columns, so it has no last few to mind.
+// Buffers are padded to a multiple of this many columns, so kernels need no remainder loop.
 inline constexpr int kPadding = 32;
 
-// Rows a cache line further apart than they need be do not compete for the same cache sets.
+// The extra cache line keeps consecutive rows out of the same cache sets.
 constexpr int pitch_for(int columns) { return round_up(columns, kPadding) + 16; }
 
 // A view of a tensor. Strides are in elements.
@@ -31,7 +31,7 @@ struct Block {
   Block transposed() const { return {data, dtype, columns, rows, column_stride, row_stride}; }
 };
 
-// What will be read or written next, for a product to fetch meanwhile. The rows are contiguous.
+// Memory that will be accessed next, for a GEMM to prefetch. The rows are contiguous.
 using Upcoming = std::span<const Block>;
 
 // fp32 rows, padded.
@@ -44,7 +44,7 @@ struct Tile {
   Block block(int rows, int columns) const { return {data, DType::float32, rows, columns, pitch}; }
 };
 
-// Rows that are evenly spaced from the second on.
+// A first row, then rows with a constant stride. This lets h and the streams form one operand.
 template <class Byte>
 struct BasicRows {
   Byte* first;
@@ -54,7 +54,7 @@ struct BasicRows {
   DType dtype;
 
   Byte* operator[](std::int64_t i) const { return i == 0 ? first : second + (i - 1) * stride; }
-  // Both are evenly spaced throughout.
+  // Prepends `row`. This one's own rows must be evenly spaced from the first on.
   BasicRows after(const BasicRows& row) const {
     return {row.first, first, stride, count + 1, dtype};
   }
@@ -84,7 +84,7 @@ struct DotProducts {
 inline constexpr int kMaxDotRows = 6;
 
 // result (+)= left right, where `left` is fp32 and `right` has as many rows as that has columns.
-struct Product {
+struct GemmProblem {
   Block left;
   Tile right, result;
   int columns;
@@ -92,24 +92,24 @@ struct Product {
   Upcoming upcoming = {};
 };
 
-// A way of multiplying matrices.
-struct Multiplier {
-  int block_rows;  // Of `left`, for the best speed.
+// A GEMM implementation.
+struct Gemm {
+  int block_rows;  // The best number of rows for `left`.
   // The result's columns are written up to a multiple of this. Its rows may be, to one of kPadding.
   int granule;
-  // Around a thread's products.
+  // Called before and after a thread's GEMMs.
   void (*begin)();
   void (*end)();
-  // Turns a tile into a `right`, in place, and may write rows up to a multiple of kPadding.
+  // Packs a tile as a `right` operand, in place. It may write rows up to a multiple of kPadding.
   void (*prepare)(Tile right, int rows, int columns);
-  void (*multiply)(const Product&);
+  void (*multiply)(const GemmProblem&);
 };
 
 inline constexpr int kMaxScoreColumns = 128;
 using ColumnBits = std::array<std::uint64_t, kMaxScoreColumns / 64>;
 
-// With s = alpha scores + terms and f = scales[row] mask, where a column is seen:
-//   scores = f silu(s)      upstream = f silu'(s) upstream
+// With s = alpha scores + terms and f = scales[row] mask, where a column is visible:
+//   scores = f silu(s)      dp = f silu'(s) dp
 // and both zero elsewhere. The tiles have the pitch of `scores`.
 struct Activation {
   Tile scores;
@@ -117,7 +117,7 @@ struct Activation {
   float alpha;
   const float* scales;
   // Each may be null.
-  float* upstream = nullptr;
+  float* dp = nullptr;
   const float* terms = nullptr;
   const float* mask = nullptr;
   const ColumnBits* seen = nullptr;
@@ -153,8 +153,8 @@ struct Kernels {
 
   float (*dot)(const float* padded, const float* other, int count);
   void (*dots)(const DotProducts&);
-  int dot_rows;  // Of `left`, for the best speed.
-  Multiplier exact;
+  int dot_rows;  // The best number of rows for `left`.
+  Gemm exact;
 
   void (*activate)(const Activation&);
   void (*sinkhorn)(const Matrices&);
@@ -176,7 +176,7 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 // It rounds both factors to bf16. `left` has at most 256 columns.
-extern const Multiplier kAmx;
+extern const Gemm kAmx;
 }  // namespace avx512
 
 }  // namespace hyperfuse::simd

@@ -34,7 +34,7 @@ Backend find_best_backend() {
              : Backend::avx2;
 }
 
-// Linux lends the tile registers only to a process that has asked.
+// Linux enables the tile registers only for a process that has requested them.
 bool obtain_amx() {
   constexpr unsigned kTilesAndBf16 = 1U << 24U | 1U << 22U;
   constexpr int kRequestPermission = 0x1023;
@@ -67,7 +67,7 @@ Backend best_backend() {
   return best;
 }
 
-const Multiplier& Machine::multiplier_for(DType dtype) const {
+const Gemm& Machine::gemm_for(DType dtype) const {
   if (backend != Backend::avx512 || dtype != DType::bfloat16) return exact;
   [[maybe_unused]] static const bool has_amx = obtain_amx();
   if constexpr (kBuilt) {

@@ -19,7 +19,7 @@ struct Machine : Kernels {
   ThreadPool& threads;
 
   // The fastest that is accurate enough for factors of this type.
-  const Multiplier& multiplier_for(DType dtype) const;
+  const Gemm& gemm_for(DType dtype) const;
 
   template <class Time>
   void find_buckets(const hstu::Buckets& buckets, Time now, const Time* times, std::int32_t* found,

@@ -1,6 +1,5 @@
-// Brings blocks into L2 a few cache lines at a time, between a product's tiles. Asked for all at
-// once, the lines would fill the core's queue of misses, and it would wait as long as for the
-// loads.
+// Software prefetch into L2, a few cache lines after each register tile of a GEMM. Issued all at
+// once, the prefetches would fill the core's miss queue and stall it.
 #pragma once
 
 #include "simd/vector.hpp"
@@ -8,9 +7,9 @@
 HF_TARGET_BEGIN
 namespace hyperfuse::simd::HF_TARGET {
 
-class Fetcher {
+class Prefetcher {
  public:
-  Fetcher(Upcoming blocks, int steps) : blocks_(blocks) {
+  Prefetcher(Upcoming blocks, int steps) : blocks_(blocks) {
     int lines = 0;
     for (const Block& block : blocks) lines += block.rows * ceil_div(row_bytes(block), kLine);
     lines_per_step_ = ceil_div(lines, larger(steps, 1));

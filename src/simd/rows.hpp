@@ -26,7 +26,7 @@ void widen_rows(const Block& source, Tile target) {
 // For a source whose columns are contiguous.
 template <class T>
 void widen_columns(const Block& block, Tile target) {
-  const Block source = block;  // Or every store might have changed it.
+  const Block source = block;  // Copied, so that it is not reloaded after each store.
   for (int column = 0; column < round_up(source.columns, kPadding); column += kLanes) {
     for_each_pair(source.rows, [&](std::int64_t row, auto access) {
       Floats squares[2][kLanes];
@@ -76,8 +76,8 @@ void combine_group(const Combination& job, std::int64_t first_target) {
   To* targets[kTargets];
   for (int j = 0; j < kTargets; ++j)
     targets[j] = reinterpret_cast<To*>(job.targets[first_target + j]);
-  // Copied one by one: a wide load of what the caller has just stored would wait for all its
-  // stores.
+  // Copied field by field: a wide load of what the caller has just stored would miss store
+  // forwarding.
   const auto* first_source = reinterpret_cast<const From*>(job.sources.first);
   const std::byte* second_source = job.sources.second;
   const std::int64_t stride = job.sources.stride;

@@ -63,7 +63,7 @@ HF_INLINE void store(BFloat16* to, Floats first, Floats second) {
   store_halves(to, nearest_bf16(first), nearest_bf16(second));
 }
 
-// Loads and stores of a pair of vectors that lie within a row.
+// Reads and writes two full vectors.
 struct Whole {
   template <class T>
   HF_INLINE void read(const T* from, Floats& first, Floats& second) const {
@@ -96,8 +96,8 @@ struct Partial {
   }
 };
 
-// Whole for bf16 in 40% fewer instructions: the vectors are the even and the odd columns, and
-// a NaN that is written must have come from bf16 or from arithmetic.
+// Like Whole for bf16, in 40% fewer instructions: the two vectors are the even and the odd columns.
+// Any NaN that is written must have come from bf16 or from arithmetic.
 struct Alternate {
   static constexpr unsigned kHighHalf = 0xFFFF0000U;
 

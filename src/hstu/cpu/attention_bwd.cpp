@@ -1,6 +1,6 @@
-// One task gives all of a head's gradients, in five products a tile. A sequence that is too much
-// for one task is cut up twice instead, by keys and by queries. That takes seven products, and
-// gives the same bits.
+// Normally one task computes dQ, dK and dV of a head, with five GEMMs a tile. A sequence that is
+// too large for one task is split twice, by keys for dK and dV and by queries for dQ. That takes
+// seven GEMMs, and gives the same bits.
 #include <algorithm>
 
 #include "hstu/backends.hpp"
@@ -9,17 +9,17 @@
 namespace hyperfuse::hstu::cpu {
 namespace {
 
-constexpr std::int64_t kRoomForGradQ = 1 << 19;
-static_assert(room_for(kMaxPieceQueries, kMaxHeadSize) <= kRoomForGradQ);
+constexpr std::int64_t kGradQCapacity = 1 << 19;
+static_assert(padded_size(kMaxWorkTileQueries, kMaxHeadSize) <= kGradQCapacity);
 
 struct alignas(64) Sums {
-  float grad_q[kRoomForGradQ];
-  float grad_k[room_for(kMaxHeadSize, kKeyTile)];
-  float grad_v[room_for(kMaxHeadSize, kKeyTile)];
-  float by_keys[room_for(kKeyTile, kMaxHeadSize)];
+  float grad_q[kGradQCapacity];
+  float grad_k[padded_size(kMaxHeadSize, kKeyTile)];
+  float grad_v[padded_size(kMaxHeadSize, kKeyTile)];
+  float by_keys[padded_size(kKeyTile, kMaxHeadSize)];
 };
 
-Piece whole(const Sequence& sequence) {
+WorkTile whole(const Sequence& sequence) {
   return {sequence, queries_of(sequence), {0, sequence.length}, {.grad_q = true, .grad_kv = true}};
 }
 
@@ -39,76 +39,76 @@ class Backward {
           cost_of(problem_, whole(sequence)) * problem_.heads / job.machine.threads.size();
       longest_ = larger(longest_, sequence.length);
     }
-    const int step = queries_per_piece(job, sequences);
+    const int step = queries_per_work_tile(job, sequences);
     for (const Sequence& sequence : sequences)
-      add_pieces(whole(sequence), 1.3 * cost_per_thread, step);
-    sort_longest_first(problem_, pieces_);
+      add_work_tiles(whole(sequence), 1.3 * cost_per_thread, step);
+    sort_longest_first(problem_, work_tiles_);
   }
 
   void run() const {
-    const Relative& relative = problem_.relative;
+    const RelativeBiasParams& relative = problem_.relative;
     ThreadPool& threads = job_.machine.threads;
-    const std::int64_t tasks = std::ssize(pieces_) * problem_.heads;
+    const std::int64_t tasks = std::ssize(work_tiles_) * problem_.heads;
     if (!relative.time.gradient && !relative.position.gradient) {
-      return for_each_task(threads, tasks, [&](std::int64_t task) { run_task(task, nullptr); });
+      return parallel_tasks(threads, tasks, [&](std::int64_t task) { run_task(task, nullptr); });
     }
-    // Which tasks share their sums must not depend on the timing.
+    // Tasks are assigned to groups statically, so the sums do not depend on timing.
     const std::int64_t groups = std::min<std::int64_t>(tasks, 4 * threads.size());
     std::vector<RelativeSums> sums(groups, RelativeSums(relative, longest_ + kKeyTile));
-    for_each_task(threads, groups, [&](std::int64_t group) {
+    parallel_tasks(threads, groups, [&](std::int64_t group) {
       for (std::int64_t task = group; task < tasks; task += groups) run_task(task, &sums[group]);
     });
     write_gradients(relative, sums);
   }
 
  private:
-  void add_pieces(const Piece& all, double most_cost, int step) {
-    if (room_for(all.queries.size(), problem_.qk_size) <= kRoomForGradQ &&
+  void add_work_tiles(const WorkTile& all, double most_cost, int step) {
+    if (padded_size(all.queries.size(), problem_.qk_size) <= kGradQCapacity &&
         cost_of(problem_, all) <= most_cost) {
-      return pieces_.push_back(all);
+      return work_tiles_.push_back(all);
     }
     for (int first = 0; first < all.keys.end; first += kKeyTile) {
-      pieces_.push_back({all.sequence,
-                         all.queries,
-                         all.keys.within({first, first + kKeyTile}),
-                         {.grad_kv = true}});
+      work_tiles_.push_back({all.sequence,
+                             all.queries,
+                             all.keys.within({first, first + kKeyTile}),
+                             {.grad_kv = true}});
     }
     for (int first = all.queries.begin; first < all.queries.end; first += step) {
-      pieces_.push_back(
+      work_tiles_.push_back(
           {all.sequence, all.queries.within({first, first + step}), all.keys, {.grad_q = true}});
     }
   }
 
   void run_task(std::int64_t task, RelativeSums* relative) const {
-    const Piece& piece = pieces_[task / problem_.heads];
+    const WorkTile& work = work_tiles_[task / problem_.heads];
     const auto head = static_cast<int>(task % problem_.heads);
-    const Wanted wanted = piece.wanted;
+    const Wanted wanted = work.wanted;
     const auto alpha = problem_.alpha.as<float>();
     auto& sums = thread_memory<Sums>();
     const Tile grad_q =
-        zeros_in(sums.grad_q, wanted.grad_q ? piece.queries.size() : 0, problem_.qk_size);
-    HeadTiles tiles(job_, piece.sequence, head, wanted);
-    // Keys that nothing sees still need their zeros.
+        zeros_in(sums.grad_q, wanted.grad_q ? work.queries.size() : 0, problem_.qk_size);
+    HeadTiles tiles(job_, work.sequence, head, wanted);
+    // Keys that no query sees must still get zero gradients.
     const auto tile_from = [&](int key) {
-      return wanted.grad_kv ? key : tiles.tile_from(key, piece.queries);
+      return wanted.grad_kv ? key : tiles.tile_from(key, work.queries);
     };
-    for (int key = tile_from(piece.keys.begin); key < piece.keys.end;
+    for (int key = tile_from(work.keys.begin); key < work.keys.end;
          key = tile_from(key + kKeyTile)) {
       const Tile grad_k = zeros_in(sums.grad_k, wanted.grad_kv ? problem_.qk_size : 0, kKeyTile);
       const Tile grad_v = zeros_in(sums.grad_v, wanted.grad_kv ? problem_.v_size : 0, kKeyTile);
-      tiles.sweep(key, piece.queries, [&](Range block) {
+      tiles.for_each_block(key, work.queries, [&](Range block) {
         if (wanted.grad_q && relative != nullptr) tiles.add_relative_gradients(*relative);
-        if (wanted.grad_q) tiles.add_grad_q(grad_q.from_row(block.begin - piece.queries.begin));
+        if (wanted.grad_q) tiles.add_grad_q(grad_q.from_row(block.begin - work.queries.begin));
         if (wanted.grad_kv) tiles.add_grad_kv(grad_k, grad_v);
       });
       if (!wanted.grad_kv) continue;
-      const Range keys = piece.keys.within({key, key + kKeyTile});
-      grad_k_.store(transposed(grad_k.block(problem_.qk_size, keys.size())), piece.sequence, head,
+      const Range keys = work.keys.within({key, key + kKeyTile});
+      grad_k_.store(transposed(grad_k.block(problem_.qk_size, keys.size())), work.sequence, head,
                     keys, alpha);
-      grad_v_.store(transposed(grad_v.block(problem_.v_size, keys.size())), piece.sequence, head,
+      grad_v_.store(transposed(grad_v.block(problem_.v_size, keys.size())), work.sequence, head,
                     keys);
     }
-    if (wanted.grad_q) grad_q_.store(grad_q, piece.sequence, head, piece.queries, alpha);
+    if (wanted.grad_q) grad_q_.store(grad_q, work.sequence, head, work.queries, alpha);
   }
 
   Tile transposed(const simd::Block& block) const {
@@ -118,15 +118,15 @@ class Backward {
   }
 
   const Job& job_;
-  const Attention& problem_;
+  const AttentionParams& problem_;
   Result grad_q_, grad_k_, grad_v_;
-  std::vector<Piece> pieces_;
+  std::vector<WorkTile> work_tiles_;
   int longest_ = 0;
 };
 
 }  // namespace
 
-void backward(const Attention& problem, Call& call) {
+void backward(const AttentionParams& problem, Call& call) {
   simd::enqueue(call, [problem](const Machine& machine) { Backward(Job(machine, problem)).run(); });
 }
 

@@ -5,18 +5,18 @@
 namespace hyperfuse::hstu::cpu {
 namespace {
 
-// So few queries cannot be shared out, so their sums are taken in slices of keys, which can.
+// With at most this many queries, a sequence is parallelised over its keys (split-KV).
 constexpr int kFewQueries = 32;
-constexpr int kMaxSlices = 32;
+constexpr int kMaxSplits = 32;
 
-int keys_per_slice(const Sequence& sequence) {
+int keys_per_split(const Sequence& sequence) {
   if (queries_of(sequence).size() > kFewQueries) return round_up(sequence.length, kKeyTile);
-  return round_up(ceil_div(sequence.length, kMaxSlices), 4 * kKeyTile);
+  return round_up(ceil_div(sequence.length, kMaxSplits), 4 * kKeyTile);
 }
 
 struct alignas(64) Sums {
-  float total[room_for(kMaxPieceQueries, kMaxHeadSize)];
-  float slice[room_for(kFewQueries, kMaxHeadSize)];
+  float total[padded_size(kMaxWorkTileQueries, kMaxHeadSize)];
+  float split[padded_size(kFewQueries, kMaxHeadSize)];
 };
 
 class Forward {
@@ -25,88 +25,90 @@ class Forward {
       : job_(job), problem_(job.problem), out_(job, problem_.out, problem_.v_size, false) {
     const std::vector<Sequence> sequences = sequences_of(problem_.batch);
     out_.zero_rows_outside(sequences);
-    const int step = queries_per_piece(job, sequences);
-    const bool splits = std::ssize(sequences) * problem_.heads < 2 * job.machine.threads.size();
-    for (const Sequence& sequence : sequences) add_pieces(sequence, step, splits);
-    sort_longest_first(problem_, pieces_);
+    const int step = queries_per_work_tile(job, sequences);
+    const bool splits_kv = std::ssize(sequences) * problem_.heads < 2 * job.machine.threads.size();
+    for (const Sequence& sequence : sequences) add_work_tiles(sequence, step, splits_kv);
+    sort_longest_first(problem_, work_tiles_);
   }
 
   void run() const {
     const int heads = problem_.heads;
-    const Parts<float> parts(part_count_, heads, room_for(kFewQueries, problem_.v_size));
-    for_each_task(job_.machine.threads, std::ssize(pieces_) * heads, [&](std::int64_t task) {
-      const Piece& piece = pieces_[task / heads];
+    const Parts<float> parts(part_count_, heads, padded_size(kFewQueries, problem_.v_size));
+    parallel_tasks(job_.machine.threads, std::ssize(work_tiles_) * heads, [&](std::int64_t task) {
+      const WorkTile& work = work_tiles_[task / heads];
       const auto head = static_cast<int>(task % heads);
-      if (piece.first_part >= 0) {
-        sum_slice(piece, head, piece.keys.begin, parts.at(piece.first_part, head));
+      if (work.first_part >= 0) {
+        sum_split(work, head, work.keys.begin, parts.at(work.first_part, head));
         return;
       }
       auto& sums = thread_memory<Sums>();
-      finish(piece, head, sum_slice(piece, head, 0, sums.total),
-             [&](int first_key) { return sum_slice(piece, head, first_key, sums.slice); });
+      finish(work, head, sum_split(work, head, 0, sums.total),
+             [&](int first_key) { return sum_split(work, head, first_key, sums.split); });
     });
-    for_each_task(job_.machine.threads, std::ssize(split_) * heads, [&](std::int64_t task) {
-      const Piece& piece = split_[task / heads];
-      const auto head = static_cast<int>(task % heads);
-      const auto slice_at = [&](int first_key) {
-        const std::int64_t slice = piece.first_part + first_key / keys_per_slice(piece.sequence);
-        return Tile{parts.at(slice, head), simd::pitch_for(problem_.v_size)};
-      };
-      finish(piece, head, slice_at(0), slice_at);
-    });
+    parallel_tasks(
+        job_.machine.threads, std::ssize(split_sequences_) * heads, [&](std::int64_t task) {
+          const WorkTile& work = split_sequences_[task / heads];
+          const auto head = static_cast<int>(task % heads);
+          const auto split_at = [&](int first_key) {
+            const std::int64_t split = work.first_part + first_key / keys_per_split(work.sequence);
+            return Tile{parts.at(split, head), simd::pitch_for(problem_.v_size)};
+          };
+          finish(work, head, split_at(0), split_at);
+        });
   }
 
  private:
-  void add_pieces(const Sequence& sequence, int step, bool splits) {
+  void add_work_tiles(const Sequence& sequence, int step, bool splits_kv) {
     const Range queries = queries_of(sequence);
     const Range keys{0, sequence.length};
-    const int slice = keys_per_slice(sequence);
-    if (splits && slice < keys.end && queries.size() > 0) {
-      split_.push_back({sequence, queries, keys, {.out = true}, part_count_});
-      for (int first = 0; first < keys.end; first += slice) {
-        pieces_.push_back(
-            {sequence, queries, keys.within({first, first + slice}), {.out = true}, part_count_++});
+    const int split = keys_per_split(sequence);
+    if (splits_kv && split < keys.end && queries.size() > 0) {
+      split_sequences_.push_back({sequence, queries, keys, {.out = true}, part_count_});
+      for (int first = 0; first < keys.end; first += split) {
+        work_tiles_.push_back(
+            {sequence, queries, keys.within({first, first + split}), {.out = true}, part_count_++});
       }
       return;
     }
     for (int first = queries.begin; first < queries.end; first += step) {
-      pieces_.push_back({sequence, queries.within({first, first + step}), keys, {.out = true}});
+      work_tiles_.push_back({sequence, queries.within({first, first + step}), keys, {.out = true}});
     }
   }
 
-  Tile sum_slice(const Piece& piece, int head, int first_key, float* room) const {
-    const Range queries = piece.queries;
-    const Tile sums = zeros_in(room, queries.size(), problem_.v_size);
-    HeadTiles tiles(job_, piece.sequence, head, piece.wanted);
-    const int end = first_key + keys_per_slice(piece.sequence);
+  Tile sum_split(const WorkTile& work, int head, int first_key, float* buffer) const {
+    const Range queries = work.queries;
+    const Tile sums = zeros_in(buffer, queries.size(), problem_.v_size);
+    HeadTiles tiles(job_, work.sequence, head, work.wanted);
+    const int end = first_key + keys_per_split(work.sequence);
     for (int key = tiles.tile_from(first_key, queries); key < end;
          key = tiles.tile_from(key + kKeyTile, queries)) {
-      tiles.sweep(key, queries,
-                  [&](Range block) { tiles.add_out(sums.from_row(block.begin - queries.begin)); });
+      tiles.for_each_block(key, queries, [&](Range block) {
+        tiles.add_out(sums.from_row(block.begin - queries.begin));
+      });
     }
     return sums;
   }
 
-  // `total` has the first slice's sums, and slice_at(first key) gives another's.
-  void finish(const Piece& piece, int head, Tile total, auto slice_at) const {
-    const int slice = keys_per_slice(piece.sequence);
-    for (int first = slice; first < piece.sequence.length; first += slice) {
-      job_.machine.add(slice_at(first), total, piece.queries.size(), problem_.v_size);
+  // Adds the other splits to `total`, which holds the first, and stores the result.
+  void finish(const WorkTile& work, int head, Tile total, auto split_at) const {
+    const int split = keys_per_split(work.sequence);
+    for (int first = split; first < work.sequence.length; first += split) {
+      job_.machine.add(split_at(first), total, work.queries.size(), problem_.v_size);
     }
-    out_.store(total, piece.sequence, head, piece.queries);
+    out_.store(total, work.sequence, head, work.queries);
   }
 
   const Job& job_;
-  const Attention& problem_;
+  const AttentionParams& problem_;
   Result out_;
-  std::vector<Piece> pieces_;
-  std::vector<Piece> split_;  // The wholes of those that are slices.
+  std::vector<WorkTile> work_tiles_;
+  std::vector<WorkTile> split_sequences_;  // The sequences whose splits are separate tasks.
   std::int64_t part_count_ = 0;
 };
 
 }  // namespace
 
-void forward(const Attention& problem, Call& call) {
+void forward(const AttentionParams& problem, Call& call) {
   simd::enqueue(call, [problem](const Machine& machine) { Forward(Job(machine, problem)).run(); });
 }
 

@@ -6,18 +6,18 @@
 
 namespace hyperfuse::hstu::cpu {
 
-TimeTable::TimeTable(const Relative& relative)
+TimeTable::TimeTable(const RelativeBiasParams& relative)
     : buckets(relative.buckets()), weights(simd::table_size(relative.time.count)) {
   std::copy_n(relative.time.values.as<double>(), relative.time.count, weights.begin());
 }
 
-RelativeSums::RelativeSums(const Relative& relative, int longest)
+RelativeSums::RelativeSums(const RelativeBiasParams& relative, int longest)
     : by_bucket(relative.time.gradient ? relative.time.count : 0),
       first_position(relative.position_index(-longest)),
       by_position(relative.position.gradient ? relative.position_index(longest) + 1 - first_position
                                              : 0) {}
 
-void write_gradients(const Relative& relative, const std::vector<RelativeSums>& parts) {
+void write_gradients(const RelativeBiasParams& relative, const std::vector<RelativeSums>& parts) {
   const auto write = [&](const Weights& weights, auto add_part) {
     if (!weights.gradient) return;
     std::vector<double> totals(weights.count);
@@ -33,14 +33,16 @@ void write_gradients(const Relative& relative, const std::vector<RelativeSums>& 
   });
 }
 
-void RelativeTile::set_keys(const Relative& relative, const Sequence& sequence, Range keys) {
+void RelativeTile::set_keys(const RelativeBiasParams& relative, const Sequence& sequence,
+                            Range keys) {
   first_key_ = keys.begin;
   for (int i = 0; relative.time.values && i < kKeyTile; ++i) {
-    key_times_[i] = relative.timestamps[sequence.key_shift + smaller(keys.begin + i, keys.end - 1)];
+    key_times_[i] =
+        relative.timestamps[sequence.k_row_offset + smaller(keys.begin + i, keys.end - 1)];
   }
 }
 
-void RelativeTile::write_terms(const simd::Machine& machine, const Relative& relative,
+void RelativeTile::write_terms(const simd::Machine& machine, const RelativeBiasParams& relative,
                                const TimeTable& table, const Sequence& sequence, Range queries,
                                int columns, simd::Tile terms) {
   rows_ = queries.size();
@@ -63,7 +65,7 @@ void RelativeTile::write_terms(const simd::Machine& machine, const Relative& rel
   machine.add(diagonals_by_row(), terms, rows_, columns_);
 }
 
-void RelativeTile::add_gradients(const simd::Machine& machine, const Relative& relative,
+void RelativeTile::add_gradients(const simd::Machine& machine, const RelativeBiasParams& relative,
                                  simd::Tile grad_scores, RelativeSums& sums) {
   for (int row = 0; relative.time.gradient && row < rows_; ++row) {
     machine.add_by_bucket(grad_scores[row], buckets_[row], sums.by_bucket.data(), columns_);

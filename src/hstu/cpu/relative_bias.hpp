@@ -11,18 +11,18 @@ namespace hyperfuse::hstu::cpu {
 inline constexpr int kKeyTile = simd::kMaxScoreColumns;
 inline constexpr int kMaxBlockRows = 64;
 
-// What all of a call's threads read.
+// The time term's tables, shared by all threads.
 struct TimeTable {
-  explicit TimeTable(const Relative& relative);
+  explicit TimeTable(const RelativeBiasParams& relative);
 
   Buckets buckets;
   std::vector<float> weights;
 };
 
-// The weights' gradients from some of a call's pairs.
+// One thread group's partial gradients of the two weight tables.
 struct RelativeSums {
   // No two positions are further apart than `longest`.
-  RelativeSums(const Relative& relative, int longest);
+  RelativeSums(const RelativeBiasParams& relative, int longest);
 
   std::vector<simd::BucketSum> by_bucket;
   int first_position;  // The index of the weight that `by_position` starts at.
@@ -30,24 +30,25 @@ struct RelativeSums {
 };
 
 // Adds the parts up in order.
-void write_gradients(const Relative& relative, const std::vector<RelativeSums>& parts);
+void write_gradients(const RelativeBiasParams& relative, const std::vector<RelativeSums>& parts);
 
 class RelativeTile {
  public:
-  void set_keys(const Relative& relative, const Sequence& sequence, Range keys);
+  void set_keys(const RelativeBiasParams& relative, const Sequence& sequence, Range keys);
 
-  // For the first `columns` keys, into padded rows.
-  void write_terms(const simd::Machine& machine, const Relative& relative, const TimeTable& table,
-                   const Sequence& sequence, Range queries, int columns, simd::Tile terms);
+  // Writes the bias of `queries` by the first `columns` keys into padded rows.
+  void write_terms(const simd::Machine& machine, const RelativeBiasParams& relative,
+                   const TimeTable& table, const Sequence& sequence, Range queries, int columns,
+                   simd::Tile terms);
 
-  // Of the pairs that `write_terms` last had.
-  void add_gradients(const simd::Machine& machine, const Relative& relative, simd::Tile grad_scores,
-                     RelativeSums& sums);
+  // For the same tile as the last `write_terms`.
+  void add_gradients(const simd::Machine& machine, const RelativeBiasParams& relative,
+                     simd::Tile grad_scores, RelativeSums& sums);
 
  private:
   // The tile's diagonals, from the lower left corner on.
   int diagonal_count() const { return rows_ + columns_ - 1; }
-  int weight_of(const Relative& relative, int diagonal) const {
+  int weight_of(const RelativeBiasParams& relative, int diagonal) const {
     return relative.position_index(first_distance_ + diagonal);
   }
   simd::Tile diagonals_by_row() { return {diagonals_ + rows_ - 1, -1}; }

@@ -16,44 +16,44 @@ std::vector<Sequence> sequences_of(const Batch& batch) {
   return sequences;
 }
 
-double cost_of(const Attention& problem, const Piece& piece) {
-  if (piece.queries.size() == 0) return 0;
-  const Visibility visibility = problem.visibility(piece.sequence);
+double cost_of(const AttentionParams& problem, const WorkTile& work) {
+  if (work.queries.size() == 0) return 0;
+  const Visibility visibility = problem.visibility(work.sequence);
   constexpr int kSamples = 4;
   double pairs = 0;
   for (int sample = 0; sample < kSamples; ++sample) {
     const int query =
-        piece.queries.begin + static_cast<int>((sample + 0.5) / kSamples * piece.queries.size());
-    const Range seen = visibility.keys_seen_by({query, query + 1}).parts[0].within(piece.keys);
-    pairs += static_cast<double>(larger(seen.size(), 1)) * piece.queries.size() / kSamples;
+        work.queries.begin + static_cast<int>((sample + 0.5) / kSamples * work.queries.size());
+    const Range seen = visibility.keys_seen_by({query, query + 1}).parts[0].within(work.keys);
+    pairs += static_cast<double>(larger(seen.size(), 1)) * work.queries.size() / kSamples;
   }
   return pairs;
 }
 
-void sort_longest_first(const Attention& problem, std::vector<Piece>& pieces) {
-  for (Piece& piece : pieces) piece.cost = cost_of(problem, piece);
-  std::ranges::stable_sort(pieces, std::greater(), &Piece::cost);
+void sort_longest_first(const AttentionParams& problem, std::vector<WorkTile>& work_tiles) {
+  for (WorkTile& work : work_tiles) work.cost = cost_of(problem, work);
+  std::ranges::stable_sort(work_tiles, std::greater(), &WorkTile::cost);
 }
 
-int queries_per_piece(const Job& job, const std::vector<Sequence>& sequences) {
+int queries_per_work_tile(const Job& job, const std::vector<Sequence>& sequences) {
   std::int64_t queries = 0;
   for (const Sequence& sequence : sequences) queries += queries_of(sequence).size();
-  const int rows = job.multiplier.block_rows;
+  const int rows = job.gemm.block_rows;
   const std::int64_t blocks_per_thread =
       queries * job.problem.heads / rows / job.machine.threads.size();
   return rows * static_cast<int>(std::clamp<std::int64_t>(blocks_per_thread / 4, 1,
-                                                          kMaxPieceQueries / kMaxBlockRows));
+                                                          kMaxWorkTileQueries / kMaxBlockRows));
 }
 
 std::byte* Result::at(std::int64_t row, int head) const {
-  const Attention& problem = job_.problem;
+  const AttentionParams& problem = job_.problem;
   return values_.as<std::byte>() + (row * problem.heads + head) * width_ * size_of(problem.dtype);
 }
 
 void Result::zero_rows_outside(const std::vector<Sequence>& sequences) const {
   std::int64_t row = 0;
   for (const Sequence& sequence : sequences) {
-    const int shift = by_keys_ ? sequence.key_shift : sequence.query_shift;
+    const int shift = by_keys_ ? sequence.k_row_offset : sequence.q_row_offset;
     std::fill(at(row, 0), at(shift + (by_keys_ ? 0 : sequence.first_query), 0), std::byte{});
     row = shift + sequence.length;
   }
@@ -63,14 +63,14 @@ void Result::zero_rows_outside(const std::vector<Sequence>& sequences) const {
 
 void Result::store(Tile sums, const Sequence& sequence, int head, Range positions,
                    float factor) const {
-  const int shift = by_keys_ ? sequence.key_shift : sequence.query_shift;
+  const int shift = by_keys_ ? sequence.k_row_offset : sequence.q_row_offset;
   job_.machine.narrow(sums, positions.size(), width_, factor, at(shift + positions.begin, head),
                       job_.problem.dtype, std::int64_t{job_.problem.heads} * width_);
 }
 
-Tile zeros_in(float* room, int rows, int width) {
-  std::fill_n(room, room_for(rows, width), 0.0F);
-  return {room, simd::pitch_for(width)};
+Tile zeros_in(float* buffer, int rows, int width) {
+  std::fill_n(buffer, padded_size(rows, width), 0.0F);
+  return {buffer, simd::pitch_for(width)};
 }
 
 }  // namespace hyperfuse::hstu::cpu

@@ -1,4 +1,4 @@
-// What the forward and the backward share in handing out a batch's work.
+// Work partitioning and output stores, shared by the forward and the backward.
 #pragma once
 
 #include <vector>
@@ -7,12 +7,12 @@
 
 namespace hyperfuse::hstu::cpu {
 
-// Some of a sequence's pairs. Each head of it is a task.
-struct Piece {
+// A range of one sequence's queries and keys. Each head of it is one task.
+struct WorkTile {
   Sequence sequence;
   Range queries, keys;
   Wanted wanted;
-  std::int64_t first_part = -1;  // If its sums are only part of their total, where they go.
+  std::int64_t first_part = -1;  // With split-KV, the index of its partial result.
   double cost = 0;               // Set by `sort_longest_first`.
 };
 
@@ -20,22 +20,23 @@ inline Range queries_of(const Sequence& sequence) {
   return {sequence.first_query, sequence.length};
 }
 
-// Those that are not empty.
+// The batch's non-empty sequences.
 std::vector<Sequence> sequences_of(const Batch& batch);
 
-// About how many pairs it works out.
-double cost_of(const Attention& problem, const Piece& piece);
+// Estimates the number of visible pairs.
+double cost_of(const AttentionParams& problem, const WorkTile& work);
 
-void sort_longest_first(const Attention& problem, std::vector<Piece>& pieces);
+void sort_longest_first(const AttentionParams& problem, std::vector<WorkTile>& work_tiles);
 
-// Whole blocks: enough to repay laying out the keys, but few enough to give each thread some.
-int queries_per_piece(const Job& job, const std::vector<Sequence>& sequences);
-inline constexpr int kMaxPieceQueries = 8 * kMaxBlockRows;
+// A whole number of query blocks: enough to amortise packing the keys, and few enough to keep every
+// thread busy.
+int queries_per_work_tile(const Job& job, const std::vector<Sequence>& sequences);
+inline constexpr int kMaxWorkTileQueries = 8 * kMaxBlockRows;
 
-// A result with `width` values a head, and a row for each key or else each query.
+// An output of `width` values a head. Its rows are those of k if `by_keys`, and otherwise of q.
 class Result {
  public:
-  Result(const Job& job, Out values, int width, bool by_keys)
+  Result(const Job& job, OutputPtr values, int width, bool by_keys)
       : job_(job), values_(values), width_(width), by_keys_(by_keys) {}
 
   void zero_rows_outside(const std::vector<Sequence>& sequences) const;
@@ -46,16 +47,16 @@ class Result {
   std::byte* at(std::int64_t row, int head) const;
 
   const Job& job_;
-  Out values_;
+  OutputPtr values_;
   int width_;
   bool by_keys_;
 };
 
-// Room for `rows` rows of sums, as the products write them.
-constexpr std::int64_t room_for(std::int64_t rows, int width) {
+// The floats in a padded accumulator of `rows` by `width`.
+constexpr std::int64_t padded_size(std::int64_t rows, int width) {
   return round_up(rows, simd::kPadding) * simd::pitch_for(width);
 }
 
-Tile zeros_in(float* room, int rows, int width);
+Tile zeros_in(float* buffer, int rows, int width);
 
 }  // namespace hyperfuse::hstu::cpu

@@ -14,7 +14,7 @@ constexpr int kMaxPitch = pitch_for(kMaxHeadSize);
 
 Tile by_keys(float* data) { return {data, kKeyPitch}; }
 
-// The bits from `range.begin` up to `range.end`, as far as they exist.
+// A mask of the bits in `range`, clipped to 0 to 63.
 std::uint64_t bits_of(Range range) {
   const auto below = [](int bit) { return bit >= 64 ? ~0ULL : (1ULL << larger(bit, 0)) - 1; };
   return below(range.end) & ~below(range.begin);
@@ -22,7 +22,7 @@ std::uint64_t bits_of(Range range) {
 
 }  // namespace
 
-struct alignas(64) HeadTiles::Staged {
+struct alignas(64) HeadTiles::Buffers {
   // [width, keys]
   float k_columns[kMaxHeadSize * kKeyPitch];
   float v_columns[kMaxHeadSize * kKeyPitch];
@@ -31,9 +31,9 @@ struct alignas(64) HeadTiles::Staged {
   // [queries, width]
   float q[kMaxBlockRows * kMaxPitch];
   float grad_out[kMaxBlockRows * kMaxPitch];
-  // [queries, keys]. The first two become the weights and the scores' gradients.
+  // [queries, keys]. `activate` turns `scores` into P and `dp` into dS.
   float scores[kMaxBlockRows * kKeyPitch];
-  float upstream[kMaxBlockRows * kKeyPitch];
+  float dp[kMaxBlockRows * kKeyPitch];
   float terms[kMaxBlockRows * kKeyPitch];
   float dense[kMaxBlockRows * kKeyPitch];
   simd::ColumnBits seen[kMaxBlockRows];
@@ -49,8 +49,8 @@ HeadTiles::HeadTiles(const Job& job, const Sequence& sequence, int head, Wanted 
       head_(head),
       wanted_(wanted),
       visibility_(job.problem.visibility(sequence)),
-      staged_(thread_memory<Staged>()) {
-  job.multiplier.begin();
+      buffers_(thread_memory<Buffers>()) {
+  job.gemm.begin();
 }
 
 simd::Block HeadTiles::block_of(const HeadRows& rows, int shift, Range positions, int width) const {
@@ -62,7 +62,7 @@ simd::Block HeadTiles::block_of(const HeadRows& rows, int shift, Range positions
           .row_stride = rows.row_stride};
 }
 
-simd::Block HeadTiles::block_of(const PairValues& values) const {
+simd::Block HeadTiles::block_of(const DenseMatrices& values) const {
   const std::int64_t first = values.offset(sequence_.index, head_, queries_.begin, keys_.begin);
   return {.data = static_cast<const std::byte*>(values.data) + first * size_of(values.dtype),
           .dtype = values.dtype,
@@ -75,23 +75,23 @@ simd::Block HeadTiles::block_of(const PairValues& values) const {
 void HeadTiles::load_keys() {
   const auto load = [&](const simd::Block& block, Tile tile) {
     machine_.widen(block, tile);
-    job_.multiplier.prepare(tile, block.rows, block.columns);
+    job_.gemm.prepare(tile, block.rows, block.columns);
   };
-  const simd::Block k = block_of(problem_.k, sequence_.key_shift, keys_, problem_.qk_size);
-  const simd::Block v = block_of(problem_.v, sequence_.key_shift, keys_, problem_.v_size);
-  load(k.transposed(), by_keys(staged_.k_columns));
+  const simd::Block k = block_of(problem_.k, sequence_.k_row_offset, keys_, problem_.qk_size);
+  const simd::Block v = block_of(problem_.v, sequence_.k_row_offset, keys_, problem_.v_size);
+  load(k.transposed(), by_keys(buffers_.k_columns));
   if (wanted_.out) {
-    load(v, {staged_.key_rows, pitch_for(v.columns)});
+    load(v, {buffers_.key_rows, pitch_for(v.columns)});
   } else {
-    load(v.transposed(), by_keys(staged_.v_columns));
+    load(v.transposed(), by_keys(buffers_.v_columns));
   }
-  if (wanted_.grad_q) load(k, {staged_.key_rows, pitch_for(k.columns)});
-  staged_.relative.set_keys(problem_.relative, sequence_, keys_);
+  if (wanted_.grad_q) load(k, {buffers_.key_rows, pitch_for(k.columns)});
+  buffers_.relative.set_keys(problem_.relative, sequence_, keys_);
   has_keys_ = true;
   fetched_keys_ = keys_.end;
 }
 
-bool HeadTiles::meet(Range queries) {
+bool HeadTiles::compute_scores(Range queries) {
   int end = 0;
   for (const Range part : visibility_.keys_seen_by(queries).within(keys_).parts) {
     if (part.size() > 0) end = larger(end, part.end);
@@ -100,116 +100,115 @@ bool HeadTiles::meet(Range queries) {
   if (!has_keys_) load_keys();
   queries_ = queries;
   // The relative bias's gradients take whole padded rows.
-  columns_ =
-      round_up(end - keys_.begin, problem_.relative ? simd::kPadding : job_.multiplier.granule);
+  columns_ = round_up(end - keys_.begin, problem_.relative ? simd::kPadding : job_.gemm.granule);
 
-  multiply(problem_.q, problem_.qk_size, staged_.q, staged_.k_columns, staged_.scores);
+  multiply(problem_.q, problem_.qk_size, buffers_.q, buffers_.k_columns, buffers_.scores);
   if (!wanted_.out) {
-    multiply(problem_.grad_out, problem_.v_size, staged_.grad_out, staged_.v_columns,
-             staged_.upstream);
+    multiply(problem_.grad_out, problem_.v_size, buffers_.grad_out, buffers_.v_columns,
+             buffers_.dp);
   }
   for (int row = 0; row < queries.size(); ++row) {
-    staged_.scales[row] = problem_.scale.at<float>(sequence_.query_shift + queries.begin + row);
+    buffers_.scales[row] = problem_.scale.at<float>(sequence_.q_row_offset + queries.begin + row);
   }
   const float* terms = load_terms();
-  if (problem_.mask) machine_.load(block_of(problem_.mask), by_keys(staged_.dense));
-  machine_.activate({.scores = by_keys(staged_.scores),
+  if (problem_.mask) machine_.load(block_of(problem_.mask), by_keys(buffers_.dense));
+  machine_.activate({.scores = by_keys(buffers_.scores),
                      .rows = queries.size(),
                      .columns = columns_,
                      .alpha = problem_.alpha.as<float>(),
-                     .scales = staged_.scales,
-                     .upstream = wanted_.out ? nullptr : staged_.upstream,
+                     .scales = buffers_.scales,
+                     .dp = wanted_.out ? nullptr : buffers_.dp,
                      .terms = terms,
-                     .mask = problem_.mask ? staged_.dense : nullptr,
-                     .seen = find_seen()});
+                     .mask = problem_.mask ? buffers_.dense : nullptr,
+                     .seen = compute_mask()});
   return true;
 }
 
-// pairs = the block's `rows`, staged in `left`, times the keys' columns.
+// pairs = rows K^T for the current query block. `left` is the buffer for the widened rows.
 void HeadTiles::multiply(const HeadRows& rows, int width, float* left, float* columns,
                          float* pairs) const {
   const Tile tile{left, pitch_for(width)};
-  machine_.widen(block_of(rows, sequence_.query_shift, queries_, width), tile);
+  machine_.widen(block_of(rows, sequence_.q_row_offset, queries_, width), tile);
   const Range later{queries_.end, smaller(queries_.end + queries_.size(), sequence_.length)};
-  const simd::Block next = block_of(rows, sequence_.query_shift, later, width);
-  job_.multiplier.multiply({tile.block(queries_.size(), width),
-                            by_keys(columns),
-                            by_keys(pairs),
-                            columns_,
-                            false,
-                            {&next, 1}});
+  const simd::Block next = block_of(rows, sequence_.q_row_offset, later, width);
+  job_.gemm.multiply({tile.block(queries_.size(), width),
+                      by_keys(columns),
+                      by_keys(pairs),
+                      columns_,
+                      false,
+                      {&next, 1}});
 }
 
-// A few more rows of the next tile each time.
+// The next few rows of the following key tile, to prefetch.
 std::array<simd::Block, 2> HeadTiles::upcoming_keys() {
   const int first = fetched_keys_;
   fetched_keys_ = smaller(first + kKeyTile / 4, smaller(keys_.end + kKeyTile, sequence_.length));
-  return {block_of(problem_.k, sequence_.key_shift, {first, fetched_keys_}, problem_.qk_size),
-          block_of(problem_.v, sequence_.key_shift, {first, fetched_keys_}, problem_.v_size)};
+  return {block_of(problem_.k, sequence_.k_row_offset, {first, fetched_keys_}, problem_.qk_size),
+          block_of(problem_.v, sequence_.k_row_offset, {first, fetched_keys_}, problem_.v_size)};
 }
 
 const float* HeadTiles::load_terms() const {
-  const Tile terms = by_keys(staged_.terms);
+  const Tile terms = by_keys(buffers_.terms);
   if (!problem_.relative) {
     if (problem_.bias) machine_.load(block_of(problem_.bias), terms);
     return problem_.bias ? terms.data : nullptr;
   }
-  staged_.relative.write_terms(machine_, problem_.relative, job_.times, sequence_, queries_,
-                               columns_, terms);
+  buffers_.relative.write_terms(machine_, problem_.relative, job_.times, sequence_, queries_,
+                                columns_, terms);
   if (problem_.bias) {
-    machine_.load(block_of(problem_.bias), by_keys(staged_.dense));
-    machine_.add(by_keys(staged_.dense), terms, queries_.size(), columns_);
+    machine_.load(block_of(problem_.bias), by_keys(buffers_.dense));
+    machine_.add(by_keys(buffers_.dense), terms, queries_.size(), columns_);
   }
   return terms.data;
 }
 
-// Null if all are.
-const simd::ColumnBits* HeadTiles::find_seen() const {
+// Returns null if every pair is visible.
+const simd::ColumnBits* HeadTiles::compute_mask() const {
   if (visibility_.keys_seen_by_all(queries_).holds({keys_.begin, keys_.begin + columns_}))
     return nullptr;
   for (int query = queries_.begin; query < queries_.end; ++query) {
-    const Spans spans = visibility_.keys_seen_by({query, query + 1});
+    const RangeSet ranges = visibility_.keys_seen_by({query, query + 1});
     int first = keys_.begin;
-    for (std::uint64_t& word : staged_.seen[query - queries_.begin]) {
+    for (std::uint64_t& word : buffers_.seen[query - queries_.begin]) {
       word = 0;
-      for (const Range part : spans.parts) word |= bits_of({part.begin - first, part.end - first});
+      for (const Range part : ranges.parts) word |= bits_of({part.begin - first, part.end - first});
       first += 64;
     }
   }
-  return staged_.seen;
+  return buffers_.seen;
 }
 
 void HeadTiles::add_by_keys(float* pairs, int width, Tile sums) {
-  job_.multiplier.multiply({by_keys(pairs).block(queries_.size(), smaller(columns_, keys_.size())),
-                            {staged_.key_rows, pitch_for(width)},
-                            sums,
-                            width,
-                            true,
-                            upcoming_keys()});
+  job_.gemm.multiply({by_keys(pairs).block(queries_.size(), smaller(columns_, keys_.size())),
+                      {buffers_.key_rows, pitch_for(width)},
+                      sums,
+                      width,
+                      true,
+                      upcoming_keys()});
 }
 
-void HeadTiles::add_out(Tile sums) { add_by_keys(staged_.scores, problem_.v_size, sums); }
-void HeadTiles::add_grad_q(Tile sums) { add_by_keys(staged_.upstream, problem_.qk_size, sums); }
+void HeadTiles::add_out(Tile sums) { add_by_keys(buffers_.scores, problem_.v_size, sums); }
+void HeadTiles::add_grad_q(Tile sums) { add_by_keys(buffers_.dp, problem_.qk_size, sums); }
 
 void HeadTiles::add_grad_scores(Tile sums) const {
-  const Tile gradients = by_keys(staged_.upstream);
+  const Tile gradients = by_keys(buffers_.dp);
   for (int row = 0; row < queries_.size(); ++row) {
     std::transform(gradients[row], gradients[row] + columns_, sums[row], sums[row], std::plus());
   }
 }
 
 void HeadTiles::add_relative_gradients(RelativeSums& sums) const {
-  staged_.relative.add_gradients(machine_, problem_.relative, by_keys(staged_.upstream), sums);
+  buffers_.relative.add_gradients(machine_, problem_.relative, by_keys(buffers_.dp), sums);
 }
 
 void HeadTiles::add_grad_kv(Tile grad_k, Tile grad_v) const {
   const auto add = [&](Tile rows, int width, float* pairs, Tile sums) {
-    job_.multiplier.prepare(by_keys(pairs), queries_.size(), columns_);
-    job_.multiplier.multiply(
+    job_.gemm.prepare(by_keys(pairs), queries_.size(), columns_);
+    job_.gemm.multiply(
         {rows.block(queries_.size(), width).transposed(), by_keys(pairs), sums, columns_, true});
   };
-  add({staged_.q, pitch_for(problem_.qk_size)}, problem_.qk_size, staged_.upstream, grad_k);
-  add({staged_.grad_out, pitch_for(problem_.v_size)}, problem_.v_size, staged_.scores, grad_v);
+  add({buffers_.q, pitch_for(problem_.qk_size)}, problem_.qk_size, buffers_.dp, grad_k);
+  add({buffers_.grad_out, pitch_for(problem_.v_size)}, problem_.v_size, buffers_.scores, grad_v);
 }
 
 }  // namespace hyperfuse::hstu::cpu

@@ -1,8 +1,8 @@
-// One head of one sequence, on one thread. It holds a tile of keys, laid out for the products, and
-// blocks of queries meet that one after another. No matrix of all the pairs is ever made.
+// The CPU mainloop: one head of one sequence on one thread. It packs a tile of keys, and iterates
+// over the blocks of queries that see it. The full score matrix is never stored.
 //
-// Tiles start at multiples of their size, and blocks at multiples of theirs after the first query.
-// So every sum has the same terms in the same order, however the work is shared out.
+// Key tiles start at multiples of their size, and query blocks at multiples of theirs after the
+// first query. So every sum has the same order, however the work is partitioned.
 #pragma once
 
 #include "hstu/cpu/relative_bias.hpp"
@@ -13,19 +13,16 @@ using simd::Machine;
 using simd::Tile;
 
 struct Job {
-  Job(const Machine& on, const Attention& what)
-      : machine(on),
-        problem(what),
-        multiplier(on.multiplier_for(what.dtype)),
-        times(what.relative) {}
+  Job(const Machine& on, const AttentionParams& what)
+      : machine(on), problem(what), gemm(on.gemm_for(what.dtype)), times(what.relative) {}
 
   const Machine& machine;
-  const Attention& problem;
-  const simd::Multiplier& multiplier;
+  const AttentionParams& problem;
+  const simd::Gemm& gemm;
   TimeTable times;
 };
 
-// The results that the tiles are to serve. With none, they give only the scores' gradients.
+// Which results to compute. With none, only dS is computed.
 struct Wanted {
   bool out = false, grad_q = false, grad_kv = false;
 };
@@ -35,63 +32,63 @@ class HeadTiles {
   HeadTiles(const Job& job, const Sequence& sequence, int head, Wanted wanted);
   HeadTiles(const HeadTiles&) = delete;
   HeadTiles& operator=(const HeadTiles&) = delete;
-  ~HeadTiles() { job_.multiplier.end(); }
+  ~HeadTiles() { job_.gemm.end(); }
 
-  // Calls body(block) for each block of `queries` that sees some of the tile from `first_key` on,
-  // once the pairs are activated. `queries` start with a block.
+  // For the key tile at `first_key`: computes P and dS of each block of `queries` that sees it,
+  // then calls body(block). `queries` must start on a block boundary.
   template <class Body>
-  void sweep(int first_key, Range queries, Body body) {
+  void for_each_block(int first_key, Range queries, Body body) {
     keys_ = {first_key, smaller(first_key + kKeyTile, sequence_.length)};
     has_keys_ = false;
-    const int rows = job_.multiplier.block_rows;
-    const Spans seers = visibility_.queries_that_see(keys_).within(queries);
-    for (int first = seers.next(queries.begin); first != kNowhere;
-         first = seers.next(first + rows)) {
+    const int rows = job_.gemm.block_rows;
+    const RangeSet queries_seeing = visibility_.queries_that_see(keys_).within(queries);
+    for (int first = queries_seeing.next(queries.begin); first != kNoPosition;
+         first = queries_seeing.next(first + rows)) {
       first -= (first - queries.begin) % rows;
       const Range block{first, smaller(first + rows, queries.end)};
-      if (meet(block)) body(block);
+      if (compute_scores(block)) body(block);
     }
   }
 
-  // The first tile from `key` on that the queries may see, or kNowhere.
+  // The first tile from `key` on that the queries may see, or kNoPosition.
   int tile_from(int key, Range queries) const {
     const int seen = visibility_.keys_seen_by(queries).next(key);
-    return seen == kNowhere ? kNowhere : seen / kKeyTile * kKeyTile;
+    return seen == kNoPosition ? kNoPosition : seen / kKeyTile * kKeyTile;
   }
 
-  // For a block, in this order. The sums have a row for each of its queries.
+  // Call these from `body`, in this order. `sums` has a row for each query of the block.
   void add_out(Tile sums);
   void add_grad_scores(Tile sums) const;
   void add_relative_gradients(RelativeSums& sums) const;
   void add_grad_q(Tile sums);
-  // These have a row for each of a head's columns, and a column for each key.
+  // The accumulators are transposed: [head size, keys].
   void add_grad_kv(Tile grad_k, Tile grad_v) const;
 
  private:
-  struct Staged;
+  struct Buffers;
 
-  bool meet(Range queries);
+  bool compute_scores(Range queries);
   void load_keys();
   void multiply(const HeadRows& rows, int width, float* left, float* columns, float* pairs) const;
   std::array<simd::Block, 2> upcoming_keys();
   const float* load_terms() const;
-  const simd::ColumnBits* find_seen() const;
+  const simd::ColumnBits* compute_mask() const;
   simd::Block block_of(const HeadRows& rows, int shift, Range positions, int width) const;
-  simd::Block block_of(const PairValues& values) const;
+  simd::Block block_of(const DenseMatrices& values) const;
   void add_by_keys(float* pairs, int width, Tile sums);
 
   const Job& job_;
   const Machine& machine_;
-  const Attention& problem_;
+  const AttentionParams& problem_;
   const Sequence& sequence_;
   int head_;
   Wanted wanted_;
   Visibility visibility_;
-  Staged& staged_;
+  Buffers& buffers_;
   Range keys_, queries_;
   bool has_keys_ = false;
   int fetched_keys_ = 0;
-  int columns_ = 0;  // Past these the block sees nothing.
+  int columns_ = 0;  // The block sees no key of the tile from this column on.
 };
 
 }  // namespace hyperfuse::hstu::cpu

@@ -15,15 +15,16 @@ using simd::Machine;
 
 constexpr int kChunk = 2048;  // Columns of the bias.
 constexpr int kLayersAtOnce = 8;
-// Each task has its own sums. Their number does not follow the threads', so no bit does.
+// Each task has its own partial sums. The task count is independent of the threads, and so are the
+// bits.
 constexpr int kEnoughTasks = 128;
 constexpr int kLeastTaskEntries = 1 << 17;
 
 // Some columns of an event's rows of the bias.
-struct Stretch {
+struct RowSegment {
   std::int64_t sequence;
   int event, first, count;
-  const std::int32_t* buckets;  // Padded with the last.
+  const std::int32_t* buckets;  // Padded by repeating the last.
 };
 
 // For the columns from `first` on, values[i] = value_of(the event of that column).
@@ -39,8 +40,8 @@ void spread_over_columns(int repeat, int first, int count, T* values, auto value
 
 // `events` are numbered across the sequences.
 template <class Time>
-void for_each_stretch_of(const Machine& machine, const EventPairs& pairs, const Buckets& buckets,
-                         Interval events, auto body) {
+void for_each_segment_of(const Machine& machine, const EventPairs& pairs, const Buckets& buckets,
+                         Range64 events, auto body) {
   alignas(64) EventPairs::Wide<Time> times[kChunk];
   alignas(64) std::int32_t found[kChunk];
   for (std::int64_t i = events.begin; i < events.end; ++i) {
@@ -58,19 +59,19 @@ void for_each_stretch_of(const Machine& machine, const EventPairs& pairs, const 
         }
         machine.find_buckets(buckets, time_of(event), times, found, count);
       }
-      body(Stretch{sequence, event, first, count, found});
+      body(RowSegment{sequence, event, first, count, found});
     }
   }
 }
 
-void for_each_stretch(const Machine& machine, const EventPairs& pairs, const Buckets& buckets,
-                      Interval events, const std::function<void(const Stretch&)>& body) {
+void for_each_segment(const Machine& machine, const EventPairs& pairs, const Buckets& buckets,
+                      Range64 events, const std::function<void(const RowSegment&)>& body) {
   with_time_type(pairs.dtype, [&]<class Time>() {
-    for_each_stretch_of<Time>(machine, pairs, buckets, events, std::cref(body));
+    for_each_segment_of<Time>(machine, pairs, buckets, events, std::cref(body));
   });
 }
 
-// Each layer's weights as they are stored, a 32-bit word apart.
+// One table a layer, with each weight's raw bits in a 32-bit word.
 std::vector<std::uint32_t> tables_of(const BucketLookup& problem, int buckets) {
   const int bytes = size_of(problem.dtype);
   std::vector<std::uint32_t> tables(problem.layers * simd::table_size(buckets));
@@ -92,49 +93,48 @@ void look_up(const Machine& machine, const BucketLookup& problem, const Buckets&
   const std::int64_t side = pairs.side();
   const int bytes = size_of(problem.dtype);
   const std::vector<std::uint32_t> tables = tables_of(problem, buckets.scale.last + 1);
-  const auto write = [&](const Stretch& stretch) {
+  const auto write = [&](const RowSegment& segment) {
     for (int layer = 0; layer < problem.layers; ++layer) {
       const std::int64_t row =
-          (layer * pairs.sequences + stretch.sequence) * side + stretch.event * pairs.repeat;
-      std::byte* to = problem.out.as<std::byte>() + (row * side + stretch.first) * bytes;
-      machine.look_up(&tables[layer * simd::table_size(buckets.scale.last + 1)], stretch.buckets,
-                      to, bytes, stretch.count);
+          (layer * pairs.sequences + segment.sequence) * side + segment.event * pairs.repeat;
+      std::byte* to = problem.out.as<std::byte>() + (row * side + segment.first) * bytes;
+      machine.look_up(&tables[layer * simd::table_size(buckets.scale.last + 1)], segment.buckets,
+                      to, bytes, segment.count);
       for (int copy = 1; copy < pairs.repeat; ++copy)
-        std::memcpy(to + copy * side * bytes, to, stretch.count * bytes);
+        std::memcpy(to + copy * side * bytes, to, segment.count * bytes);
     }
   };
-  for_each_share(
-      machine.threads, pairs.sequences * pairs.size, side * pairs.repeat * problem.layers,
-      [&](Interval events) { for_each_stretch(machine, pairs, buckets, events, write); });
+  parallel_for(machine.threads, pairs.sequences * pairs.size, side * pairs.repeat * problem.layers,
+               [&](Range64 events) { for_each_segment(machine, pairs, buckets, events, write); });
 }
 
-struct alignas(64) Staged {
+struct alignas(64) Buffers {
   simd::BucketSum sums[kLayersAtOnce][kMaxLastBucket + 1];
   float terms[kChunk];
   float more_terms[kChunk];
 };
 
-void add_stretch(const Machine& machine, const BucketSums& problem, const Stretch& stretch,
+void add_segment(const Machine& machine, const BucketSums& problem, const RowSegment& segment,
                  std::int64_t layer, simd::BucketSum* sums) {
-  auto& staged = thread_memory<Staged>();
+  auto& buffers = thread_memory<Buffers>();
   const int repeat = problem.pairs.repeat;
   const std::int64_t* strides = problem.strides;
   const auto load = [&](int copy, float* terms) {
-    const std::int64_t at = layer * strides[0] + stretch.sequence * strides[1] +
-                            (stretch.event * repeat + copy) * strides[2] +
-                            stretch.first * strides[3];
-    // A row stride of 1 would invite a transposition.
+    const std::int64_t at = layer * strides[0] + segment.sequence * strides[1] +
+                            (segment.event * repeat + copy) * strides[2] +
+                            segment.first * strides[3];
+    // With a row stride of 1, `load` could take the block for a transposed one.
     machine.load({static_cast<const std::byte*>(problem.terms) + at * size_of(problem.dtype),
-                  problem.dtype, 1, stretch.count, 0, strides[3]},
+                  problem.dtype, 1, segment.count, 0, strides[3]},
                  {terms});
   };
   for (int copy = 0; copy < repeat; copy += 2) {
-    load(copy, staged.terms);
+    load(copy, buffers.terms);
     if (copy + 1 < repeat) {
-      load(copy + 1, staged.more_terms);
-      machine.add({staged.more_terms}, {staged.terms}, 1, stretch.count);
+      load(copy + 1, buffers.more_terms);
+      machine.add({buffers.more_terms}, {buffers.terms}, 1, segment.count);
     }
-    machine.add_by_bucket(staged.terms, stretch.buckets, sums, stretch.count);
+    machine.add_by_bucket(buffers.terms, segment.buckets, sums, segment.count);
   }
 }
 
@@ -146,20 +146,20 @@ void add_up(const Machine& machine, const BucketSums& problem, const Buckets& bu
   const int groups = ceil_div(problem.layers, kLayersAtOnce);
   const auto least_events = ceil_div<std::int64_t>(
       kLeastTaskEntries, std::int64_t{pairs.side()} * pairs.repeat * problem.layers / groups);
-  const std::int64_t shares =
+  const std::int64_t splits =
       std::min<std::int64_t>(ceil_div(kEnoughTasks, groups), ceil_div(events, least_events));
-  const Parts<double> parts(problem.layers, shares, count);
-  for_each_task(machine.threads, groups * shares, [&](std::int64_t task) {
-    const Interval layers = share_of(problem.layers, groups, task / shares);
-    auto& sums = thread_memory<Staged>().sums;
+  const Parts<double> parts(problem.layers, splits, count);
+  parallel_tasks(machine.threads, groups * splits, [&](std::int64_t task) {
+    const Range64 layers = nth_split(problem.layers, groups, task / splits);
+    auto& sums = thread_memory<Buffers>().sums;
     for (int i = 0; i < layers.size(); ++i) std::fill_n(sums[i], count, simd::BucketSum{});
-    for_each_stretch(machine, pairs, buckets, share_of(events, shares, task % shares),
-                     [&](const Stretch& stretch) {
+    for_each_segment(machine, pairs, buckets, nth_split(events, splits, task % splits),
+                     [&](const RowSegment& segment) {
                        for (int i = 0; i < layers.size(); ++i)
-                         add_stretch(machine, problem, stretch, layers.begin + i, sums[i]);
+                         add_segment(machine, problem, segment, layers.begin + i, sums[i]);
                      });
     for (int i = 0; i < layers.size(); ++i) {
-      std::transform(sums[i], sums[i] + count, parts.at(layers.begin + i, task % shares),
+      std::transform(sums[i], sums[i] + count, parts.at(layers.begin + i, task % splits),
                      std::mem_fn(&simd::BucketSum::total));
     }
   });

@@ -16,11 +16,11 @@ float above(float value) { return std::nextafter(value, kInfinity); }
 
 float edge_of(float bucket, float divisor) {
   float logarithm = bucket * divisor;
-  if (logarithm > 89) return kInfinity;  // No float's is so large.
+  if (logarithm > 89) return kInfinity;  // Above the logarithm of the largest float.
   while (logarithm / divisor < bucket) logarithm = above(logarithm);
   while (below(logarithm) / divisor >= bucket) logarithm = below(logarithm);
-  // A true logarithm rounds up to that one from halfway to the float below. It never is exactly
-  // there, but for a few gaps it is closer than a double can tell.
+  // The exact logarithm rounds up to this float from the midpoint with the float below. For a few
+  // gaps it is too near that midpoint for a double, hence long double.
   const long double gap = std::exp((static_cast<long double>(logarithm) + below(logarithm)) / 2);
   if (gap > std::numeric_limits<float>::max()) return kInfinity;
   const auto rounded = static_cast<float>(gap);

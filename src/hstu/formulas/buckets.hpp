@@ -17,7 +17,7 @@ namespace hyperfuse::hstu {
 
 inline constexpr int kMaxLastBucket = 1024;
 
-// a - b, taken exactly and then rounded. Its size is the gap.
+// a - b, computed exactly and then rounded. The gap is its absolute value.
 HF_HOST_DEVICE float time_between(std::int64_t a, std::int64_t b) {
   return static_cast<float>(
       static_cast<std::int64_t>(static_cast<std::uint64_t>(a) - static_cast<std::uint64_t>(b)));
@@ -27,7 +27,7 @@ HF_HOST_DEVICE float time_between(double a, double b) {
   double difference = a - b;
   const double part_of_b = a - difference;
   const double lost = (a - (difference + part_of_b)) + (part_of_b - b);
-  // Rounding twice could go the wrong way at a tie, unless the first rounds to an odd last bit.
+  // Round to odd first, so that rounding again to float cannot go the wrong way at a tie.
   std::uint64_t bits = 0;
   std::memcpy(&bits, &difference, sizeof(bits));
   if (std::fabs(lost) > 0 && bits % 2 == 0) bits += (lost > 0) == (difference > 0) ? 1 : -1;
@@ -37,7 +37,7 @@ HF_HOST_DEVICE float time_between(double a, double b) {
 
 struct BucketScale {
   int last;              // K
-  float share_per_log2;  // Of the K edges.
+  float share_per_log2;  // Converts log2(gap) to a fraction of K.
 
   // The gap is in this edge's bucket or the one before. Anything, even NaN, gives 0 to K.
   HF_HOST_DEVICE int nearest_edge(float log2_gap) const {
@@ -50,7 +50,7 @@ struct BucketScale {
 #endif
   }
 
-  // `edges` are those of Buckets, wherever they have been copied.
+  // `edges` is Buckets::edges, or a copy of it in any memory.
   HF_HOST_DEVICE int bucket(const float* edges, float gap, float log2_gap) const {
     const int edge = nearest_edge(log2_gap);
     return gap < edges[edge] ? edge - 1 : edge;

@@ -8,7 +8,7 @@
 
 namespace hyperfuse::hstu {
 
-inline constexpr int kNowhere = INT_MAX;
+inline constexpr int kNoPosition = INT_MAX;
 
 // From `begin` up to, and without, `end`. It is empty if `end` is not above `begin`.
 struct Range {
@@ -23,14 +23,14 @@ struct Range {
 };
 
 // A union of ranges, which may overlap.
-struct Spans {
+struct RangeSet {
   static constexpr int kParts = 3;
 
   Range parts[kParts];
 
-  // The first position from `from` on.
+  // The first position in the set at or after `from`, or kNoPosition.
   HF_HOST_DEVICE int next(int from) const {
-    int found = kNowhere;
+    int found = kNoPosition;
     HF_UNROLL
     for (int i = 0; i < kParts; ++i) {
       const int position = larger(parts[i].begin, from);
@@ -39,7 +39,7 @@ struct Spans {
     return found;
   }
 
-  // Of the parts that hold it, the furthest; 0 if none does.
+  // The largest end among the parts that contain `position`; 0 if none does.
   HF_HOST_DEVICE int end_of_part_at(int position) const {
     int end = 0;
     HF_UNROLL
@@ -51,7 +51,7 @@ struct Spans {
 
   HF_HOST_DEVICE bool holds(int position) const { return next(position) == position; }
 
-  HF_HOST_DEVICE Spans within(Range range) const {
+  HF_HOST_DEVICE RangeSet within(Range range) const {
     return {{parts[0].within(range), parts[1].within(range), parts[2].within(range)}};
   }
 };
@@ -59,15 +59,15 @@ struct Spans {
 // Each count is at most 2^30, and 0 turns it off.
 struct MaskSettings {
   bool causal;
-  int window;     // max_attn_len
-  int full_tail;  // min_full_attn_seq_len
-  int context;    // contextual_seq_len
+  int window;  // max_attn_len
+  int min_full_attn_seq_len;
+  int context;  // contextual_seq_len
 };
 
 // A sequence is its history, which starts with the context, and then its targets. Distances are
-// measured between *places*: all the context shares one, and so do all the targets.
+// measured between ids: all context positions share one id, and so do all targets.
 //
-// Every range that is passed in holds at least one position, and none past the sequence's end.
+// Ranges passed in must be non-empty and inside the sequence.
 class Visibility {
  public:
   HF_HOST_DEVICE Visibility(const MaskSettings& settings, int length, int targets)
@@ -75,15 +75,16 @@ class Visibility {
         length_(length),
         window_(settings.window > 0 ? settings.window : length),
         context_(settings.context),
-        first_place_(larger(settings.context - 1, 0)),
+        first_id_(larger(settings.context - 1, 0)),
         history_(length - targets) {
-    // With no place left for the history, each position sees only itself.
-    if (history_ <= first_place_) history_ = first_place_ = context_ = 0;
-    tail_ = settings.full_tail > 0 ? start_of(history_ - settings.full_tail) : length;
+    // If the context and the targets leave no id for the history, each position sees only itself.
+    if (history_ <= first_id_) history_ = first_id_ = context_ = 0;
+    tail_ = settings.min_full_attn_seq_len > 0 ? start_of(history_ - settings.min_full_attn_seq_len)
+                                               : length;
   }
 
-  // What any of the queries sees. That is exact for one query, and may be more for several.
-  HF_HOST_DEVICE Spans keys_seen_by(Range queries) const {
+  // The keys that any of the queries sees: exact for one query, and a superset for several.
+  HF_HOST_DEVICE RangeSet keys_seen_by(Range queries) const {
     const int last = queries.end - 1;
     const int last_of_history = smaller(last, history_ - 1);
     int end = causal_ ? last_of_history + 1 : after(last_of_history, reach(last_of_history));
@@ -93,7 +94,7 @@ class Visibility {
   }
 
   // The same for the queries that see any of the keys.
-  HF_HOST_DEVICE Spans queries_that_see(Range keys) const {
+  HF_HOST_DEVICE RangeSet queries_that_see(Range keys) const {
     if (keys.begin >= history_) {
       const Range history{smaller(before(history_, window_), tail_), causal_ ? 0 : history_};
       return {{history, keys, {}}};
@@ -103,7 +104,7 @@ class Visibility {
     return {{{0, context_}, near, {causal_ ? larger(tail_, keys.begin) : tail_, length_}}};
   }
 
-  // Keys that each of the queries sees, though maybe not all such keys. They need no mask.
+  // A subset of the keys that all of the queries see. Those need no mask.
   HF_HOST_DEVICE Range keys_seen_by_all(Range queries) const {
     const int first = queries.begin;
     const int end = causal_ ? first + 1 : after(first, reach(first));
@@ -118,33 +119,33 @@ class Visibility {
   }
 
   // Whether these positions, as queries and as keys, follow the causal rule and no other.
-  HF_HOST_DEVICE bool is_only_causal(Range own) const {
-    return causal_ && window_ >= length_ && context_ == 0 && own.end <= history_;
+  HF_HOST_DEVICE bool is_only_causal(Range rows) const {
+    return causal_ && window_ >= length_ && context_ == 0 && rows.end <= history_;
   }
 
  private:
-  HF_HOST_DEVICE int place_of(int position) const {
-    return smaller(larger(position, first_place_), history_);
+  HF_HOST_DEVICE int id_of(int position) const {
+    return smaller(larger(position, first_id_), history_);
   }
 
-  HF_HOST_DEVICE int start_of(int place) const { return place <= first_place_ ? 0 : place; }
+  HF_HOST_DEVICE int start_of(int id) const { return id <= first_id_ ? 0 : id; }
   HF_HOST_DEVICE int reach(int query) const { return query >= tail_ ? length_ : window_; }
 
-  // The bounds of the positions that are at most `distance` places from this one.
+  // The bounds of the positions whose ids are within `distance` of this position's.
   HF_HOST_DEVICE int before(int position, int distance) const {
-    return start_of(place_of(position) - distance);
+    return start_of(id_of(position) - distance);
   }
 
   HF_HOST_DEVICE int after(int position, int distance) const {
-    const int place = place_of(position);
-    return distance >= history_ - place ? length_ : place + distance + 1;
+    const int id = id_of(position);
+    return distance >= history_ - id ? length_ : id + distance + 1;
   }
 
   bool causal_;
   int length_, window_, context_;
-  int first_place_;  // The context's.
-  int history_;      // Its length, which is also the targets' place.
-  int tail_;         // The first query that has no window.
+  int first_id_;  // The id of the context.
+  int history_;   // The history's length, which is also the id of the targets.
+  int tail_;      // The first query that has no window.
 };
 
 }  // namespace hyperfuse::hstu

@@ -14,13 +14,13 @@ inline constexpr int kMaxPositions = 1 << 24;  // P
 
 // A term's weights: contiguous, fp32 on the GPU and double on the CPU. Null if it is absent.
 struct Weights {
-  In values = {};
+  InputPtr values = {};
   int count = 0;
-  Out gradient = {};  // If it is wanted.
+  OutputPtr gradient = {};  // Null if it is not wanted.
   DType dtype = DType::float32;
 };
 
-struct Relative {
+struct RelativeBiasParams {
   Weights time = {}, position = {};
   Integers timestamps = {}, query_timestamps = {};
   double bucket_divisor = 0;
@@ -32,8 +32,8 @@ struct Relative {
   }
 
   std::int64_t time_of_query(const Sequence& sequence, int position) const {
-    return query_timestamps ? query_timestamps[sequence.query_shift + position]
-                            : timestamps[sequence.key_shift + position];
+    return query_timestamps ? query_timestamps[sequence.q_row_offset + position]
+                            : timestamps[sequence.k_row_offset + position];
   }
 
   // P - 1: the furthest distance that has its own weight, and the index of distance 0.
@@ -49,20 +49,20 @@ struct alignas(8) WeightPair {
   float first, second;
 };
 
-// The same bias, laid out for the GPU kernels by sweep/relative_tables.cu. Weights are in the units
-// of the activation's argument.
+// The same bias, laid out for the GPU kernels by relative_tables.cu. Weights are scaled by
+// Silu::kUnit.
 struct RelativeTables {
-  static constexpr int kMargin = 136;  // The most that SlowTerms reads past its tile's corner.
+  static constexpr int kMargin = 136;  // How far GenericBias may read past a tile's first element.
 
-  // By row, to kMargin past the last. The queries' are null if they have their events' timestamps.
+  // By row, padded by kMargin. `query_times` is null if the queries use the keys' timestamps.
   std::int64_t* key_times = nullptr;
   std::int64_t* query_times = nullptr;
   BucketScale scale = {};
   // By bucket; null without the time term.
   float* edges = nullptr;
   float* time_weights = nullptr;
-  // By streamed minus own position, to kMargin past the reach, for sweeps that own queries and
-  // keys. Zeros without the position term.
+  // Position weights by n - m, padded by kMargin both ways: [0] for Q passes and [1] for KV passes.
+  // Zeros without the position term.
   WeightPair* by_distance[2] = {};
   gpu::ExactSums time_sums = {}, position_sums = {};
 };

@@ -27,12 +27,12 @@ struct Sequence {
   int length;
   int targets;
   int first_query;  // The first position that has a row of q.
-  // Added to a position, these give its row of k and of q.
-  int key_shift, query_shift;
+  // Position plus offset is the row of k or of q.
+  int k_row_offset, q_row_offset;
 };
 
 // What can be wrong with a sequence's values.
-enum class Fault : std::uint8_t {
+enum class SequenceError : std::uint8_t {
   none,
   offsets,
   length,
@@ -44,25 +44,25 @@ enum class Fault : std::uint8_t {
 
 struct Batch {
   int sequences, key_rows, query_rows;
-  std::int64_t longest;  // What `bias` and `mask` have room for.
+  std::int64_t longest;  // The longest sequence that `bias` and `mask` cover.
   Integers seq_offsets, q_offsets, seq_lengths, num_targets;
 
   HF_HOST_DEVICE const Integers& query_offsets() const {
     return q_offsets ? q_offsets : seq_offsets;
   }
 
-  // The sequence is safe to use only if it has no fault.
-  HF_HOST_DEVICE Fault read(int index, Sequence& sequence) const {
+  // `sequence` is valid only if the result is SequenceError::none.
+  HF_HOST_DEVICE SequenceError read(int index, Sequence& sequence) const {
     const std::int64_t begin = seq_offsets[index];
     const std::int64_t end = seq_offsets[index + 1];
     const std::int64_t query_begin = query_offsets()[index];
     const std::int64_t query_end = query_offsets()[index + 1];
     const std::int64_t used = seq_lengths ? seq_lengths[index] : 0;
     const std::int64_t targets = num_targets ? num_targets[index] : 0;
-    if (begin < 0 || end < begin || end > key_rows) return Fault::offsets;
-    if (used < 0 || used > end - begin) return Fault::length;
+    if (begin < 0 || end < begin || end > key_rows) return SequenceError::offsets;
+    if (used < 0 || used > end - begin) return SequenceError::length;
     if (query_begin < 0 || query_end < query_begin || query_end > query_rows) {
-      return Fault::query_offsets;
+      return SequenceError::query_offsets;
     }
     const std::int64_t length = seq_lengths ? used : end - begin;
     const std::int64_t first_query = q_offsets ? length - (query_end - query_begin) : 0;
@@ -70,15 +70,15 @@ struct Batch {
                 .length = static_cast<int>(length),
                 .targets = static_cast<int>(targets),
                 .first_query = static_cast<int>(first_query),
-                .key_shift = static_cast<int>(begin),
-                .query_shift = static_cast<int>(query_begin - first_query)};
-    if (first_query < 0) return Fault::queries;
-    if (targets < 0 || targets > length) return Fault::targets;
-    return length > longest ? Fault::too_long : Fault::none;
+                .k_row_offset = static_cast<int>(begin),
+                .q_row_offset = static_cast<int>(query_begin - first_query)};
+    if (first_query < 0) return SequenceError::queries;
+    if (targets < 0 || targets > length) return SequenceError::targets;
+    return length > longest ? SequenceError::too_long : SequenceError::none;
   }
 };
 
-// Throws if a sequence has a fault, where `may_check_values`.
+// Throws for the first sequence with an error, if `may_check_values`.
 void check_values(Batch batch, Device device, void* stream);
 
 }  // namespace hyperfuse::hstu

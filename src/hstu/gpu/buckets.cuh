@@ -11,7 +11,7 @@ namespace hyperfuse::hstu {
 template <class Time = std::int64_t>
 HF_DEVICE int bucket_at(const BucketScale& scale, const float* edges, float time_between) {
   const float gap = fabsf(time_between);
-  // Just above 1, where no integer is, the quick logarithm is too coarse for a tiny divisor.
+  // For floating-point gaps just above 1, lg2.approx is too coarse for a tiny divisor.
   return scale.bucket(edges, gap, std::is_integral_v<Time> ? ptx::log2(gap) : log2f(gap));
 }
 

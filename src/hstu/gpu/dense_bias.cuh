@@ -1,4 +1,4 @@
-// A warp's tile of a bias or a mask that has a value for each pair.
+// Reads a dense bias or mask in the layout of an accumulator fragment.
 #pragma once
 
 #include "gpu/vector.cuh"
@@ -17,30 +17,32 @@ HF_DEVICE void with_entry_type(DType dtype, Body body) {
   body.template operator()<float>();
 }
 
-// Calls body(i, entry) for every element. An entry that is not seen is not read, and comes as 0.
-template <class E, bool kOwnsKeys, int kCount, class Body>
-HF_DEVICE void for_entries_as(const PairValues& values, const Pairs& pairs, Seen seen, Body body) {
-  const LaneCorner corner = pairs.corner;
-  const std::int64_t down = 8 * (kOwnsKeys ? values.key_stride : values.query_stride);
-  std::int64_t across = kOwnsKeys ? values.query_stride : values.key_stride;
-  // Or each column's offset would be hoisted out of the main loop, into registers of its own.
+// Calls body(i, entry) for every element. Masked entries are not read, and come as 0.
+template <class E, bool kIsKvPass, int kCount, class Body>
+HF_DEVICE void for_entries_as(const DenseMatrices& values, const Fragment& fragment, MaskBits mask,
+                              Body body) {
+  const FragmentCoord coord = fragment.coord;
+  const std::int64_t down = 8 * (kIsKvPass ? values.key_stride : values.query_stride);
+  std::int64_t across = kIsKvPass ? values.query_stride : values.key_stride;
+  // Stops the compiler from hoisting each column's offset out of the mainloop, which costs
+  // registers.
   asm volatile("" : "+l"(across));
-  const E* block =
-      static_cast<const E*>(values.data) + values.offset(pairs.sequence.index, pairs.head,
-                                                         kOwnsKeys ? corner.streamed : corner.own,
-                                                         kOwnsKeys ? corner.own : corner.streamed);
+  const E* block = static_cast<const E*>(values.data) +
+                   values.offset(fragment.sequence.index, fragment.head,
+                                 kIsKvPass ? coord.n : coord.m, kIsKvPass ? coord.m : coord.n);
   HF_UNROLL
   for (int i = 0; i < kCount; ++i) {
-    const E entry = seen[i] ? __ldg(block + half_of(i) * down + i % 2 * across) : E{};
+    const E entry = mask[i] ? __ldg(block + half_of(i) * down + i % 2 * across) : E{};
     body(i, static_cast<float>(entry));
     if (i % 4 == 3) block += 8 * across;
   }
 }
 
-template <bool kMayBeBool, bool kOwnsKeys, int kCount, class Body>
-HF_DEVICE void for_entries(const PairValues& values, const Pairs& pairs, Seen seen, Body body) {
+template <bool kMayBeBool, bool kIsKvPass, int kCount, class Body>
+HF_DEVICE void for_entries(const DenseMatrices& values, const Fragment& fragment, MaskBits mask,
+                           Body body) {
   with_entry_type<kMayBeBool>(values.dtype, [&]<class E>() {
-    for_entries_as<E, kOwnsKeys, kCount>(values, pairs, seen, body);
+    for_entries_as<E, kIsKvPass, kCount>(values, fragment, mask, body);
   });
 }
 

@@ -1,4 +1,4 @@
-// A warp's sums, from its accumulators to global memory.
+// The epilogue: scales a warp's accumulators and stores them to global memory.
 #pragma once
 
 #include "hstu/gpu/fragment.cuh"
@@ -6,7 +6,7 @@
 
 namespace hyperfuse::hstu {
 
-// Lane t of each four gives word w to lane w, and takes its word t.
+// 4 x 4 transpose within a quad: lane t's word w becomes lane w's word t.
 HF_DEVICE void transpose_in_fours(std::uint32_t (&words)[4]) {
   HF_UNROLL
   for (int distance = 1; distance < 4; distance *= 2) {
@@ -23,12 +23,12 @@ HF_DEVICE void transpose_in_fours(std::uint32_t (&words)[4]) {
   }
 }
 
-// Where a lane's two rows go. The second is 8 rows after the first.
+// The destination of a lane's two rows, which are 8 rows apart.
 template <class T>
 struct LaneRows {
   T* first;
   std::int64_t stride;
-  int rows_left;  // From the first on.
+  int rows_left;  // Counted from the lane's first row.
   int width;
 };
 
@@ -49,7 +49,7 @@ HF_DEVICE void store_elements(const float (&sums)[kCount], const float (&factors
 template <class T>
 inline constexpr int kRun = sizeof(T) == 4 ? 2 : 8;
 
-// For a width of whole runs. Every lane calls it, whether its rows exist or not.
+// Vectorised stores, for a width that is a multiple of kRun. Every lane must call it.
 template <class T, int kCount>
 HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2],
                           const LaneRows<T>& rows) {
@@ -73,7 +73,7 @@ HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2]
   }
 }
 
-// Of a lane's two rows of `out`.
+// `scale` for a lane's two rows of `out`.
 struct RowScales {
   float values[2];  // NOLINT(modernize-use-default-member-init): they come from the arguments.
 
@@ -82,20 +82,22 @@ struct RowScales {
                scale.at<float>(rows_left > 8 ? row + 8 : 0)} {}
 };
 
-// kSize is the padded head size.
-template <class T, Pass kPass, int kSize>
-struct Sums {
-  float weighted[has_weighted(kPass) ? kSize / 2 : 1];
-  float gradient[has_gradient(kPass) ? kSize / 2 : 1];
+// `pv` accumulates O or dV, and `dqk` dQ or dK. kHeadDim is the padded head size.
+template <class T, Pass kPass, int kHeadDim>
+struct Accumulators {
+  float pv[has_pv_gemm(kPass) ? kHeadDim / 2 : 1];
+  float dqk[has_ds_gemm(kPass) ? kHeadDim / 2 : 1];
 
   // The warp's rows start `warp_row` into the tile.
-  HF_DEVICE void store(const Sweep& sweep, const OwnTile& tile, int head, int warp_row) const {
-    const Attention& problem = sweep.problem;
+  HF_DEVICE void store(const MainloopParams& mainloop, const MTile& tile, int head,
+                       int warp_row) const {
+    const AttentionParams& problem = mainloop.problem;
     const Sequence& sequence = tile.sequence;
     const int position = tile.first + warp_row + first_lane_row();
     const int rows_left = sequence.length - position;
-    const int row = (owns_keys(kPass) ? sequence.key_shift : sequence.query_shift) + position;
-    const auto store = [&](const auto& sums, const float (&factors)[2], Out result, int width) {
+    const int row = (is_kv_pass(kPass) ? sequence.k_row_offset : sequence.q_row_offset) + position;
+    const auto store = [&](const auto& sums, const float (&factors)[2], OutputPtr result,
+                           int width) {
       const LaneRows<T> rows{problem.row_of<T>(result, width, row, head),
                              std::int64_t{problem.heads} * width, rows_left, width};
       if (width % kRun<T> != 0) [[unlikely]]
@@ -105,21 +107,21 @@ struct Sums {
 
     if constexpr (kPass == Pass::out) {
       const RowScales scales(problem.scale, row, rows_left);
-      if (tile.slice != OwnTile::kAllSlices) [[unlikely]] {
-        const SliceSums& slices = sweep.slice_sums;
-        float* part = slices.at(sequence, tile.slice, head, problem.heads) +
-                      (position - tile.first) * slices.width;
-        return store_runs(weighted, scales.values,
-                          LaneRows<float>{part, slices.width, rows_left, slices.width});
+      if (tile.split != MTile::kNoSplit) [[unlikely]] {
+        const SplitKvPartials& splits = mainloop.split_kv;
+        float* part = splits.at(sequence, tile.split, head, problem.heads) +
+                      (position - tile.first) * splits.width;
+        return store_runs(pv, scales.values,
+                          LaneRows<float>{part, splits.width, rows_left, splits.width});
       }
-      store(weighted, scales.values, sweep.weighted, problem.v_size);
+      store(pv, scales.values, mainloop.pv, problem.v_size);
     } else {
       const GradientFactors<T> factors(problem);
-      if constexpr (has_weighted(kPass)) {
-        store(weighted, {factors.scale, factors.scale}, sweep.weighted, problem.v_size);
+      if constexpr (has_pv_gemm(kPass)) {
+        store(pv, {factors.scale, factors.scale}, mainloop.pv, problem.v_size);
       }
-      if constexpr (has_gradient(kPass)) {
-        store(gradient, {factors.late, factors.late}, sweep.gradient, problem.qk_size);
+      if constexpr (has_ds_gemm(kPass)) {
+        store(dqk, {factors.late, factors.late}, mainloop.dqk, problem.qk_size);
       }
     }
   }

@@ -7,52 +7,53 @@
 namespace hyperfuse::hstu {
 namespace {
 
-SliceSums plan_slice_sums(const Attention& problem, int own_rows, Call& call) {
+SplitKvPartials plan_split_kv(const AttentionParams& problem, int block_m, Call& call) {
   const Batch& batch = problem.batch;
-  if (!batch.q_offsets || batch.key_rows < 2 * kSliceKeys) return {};
-  SliceSums sums{.values = nullptr,
-                 .queries = std::min({kMostSlicedQueries, own_rows, batch.query_rows}),
-                 .width = round_up(problem.v_size, 8)};
-  sums.values = call.scratch<float>(std::int64_t{batch.key_rows / kSliceKeys} * problem.heads *
+  if (!batch.q_offsets || batch.key_rows < 2 * kSplitKeys) return {};
+  SplitKvPartials sums{.values = nullptr,
+                       .queries = std::min({kMaxSplitQueries, block_m, batch.query_rows}),
+                       .width = round_up(problem.v_size, 8)};
+  sums.values = call.scratch<float>(std::int64_t{batch.key_rows / kSplitKeys} * problem.heads *
                                     sums.queries * sums.width);
   return sums;
 }
 
 }  // namespace
 
-Sweep plan_sweep(const Attention& problem, Pass pass, int own_rows, Call& call) {
+MainloopParams plan_pass(const AttentionParams& problem, Pass pass, int block_m, Call& call) {
   const Batch& batch = problem.batch;
-  const Side queries{{problem.q, problem.grad_out}, batch.query_rows};
-  const Side keys{{problem.k, problem.v}, batch.key_rows};
-  Sweep sweep{.problem = problem,
-              .own = owns_keys(pass) ? keys : queries,
-              .streamed = owns_keys(pass) ? queries : keys,
-              .weighted = {},
-              .gradient = {},
-              .schedule = {},
-              .slice_sums = {}};
-  if (has_weighted(pass)) sweep.weighted = owns_keys(pass) ? problem.grad_v : problem.out;
-  if (has_gradient(pass)) sweep.gradient = owns_keys(pass) ? problem.grad_k : problem.grad_q;
-  if (pass == Pass::out) sweep.slice_sums = plan_slice_sums(problem, own_rows, call);
+  const Operands queries{{problem.q, problem.grad_out}, batch.query_rows};
+  const Operands keys{{problem.k, problem.v}, batch.key_rows};
+  MainloopParams mainloop{.problem = problem,
+                          .m = is_kv_pass(pass) ? keys : queries,
+                          .n = is_kv_pass(pass) ? queries : keys,
+                          .pv = {},
+                          .dqk = {},
+                          .schedule = {},
+                          .split_kv = {}};
+  if (has_pv_gemm(pass)) mainloop.pv = is_kv_pass(pass) ? problem.grad_v : problem.out;
+  if (has_ds_gemm(pass)) mainloop.dqk = is_kv_pass(pass) ? problem.grad_k : problem.grad_q;
+  if (pass == Pass::out) mainloop.split_kv = plan_split_kv(problem, block_m, call);
 
-  // The schedule zeroes what is before the first sequence and after the last. Between them there
-  // can be the unused rows of a slot, and the keys of a sequence that has no queries.
-  const bool has_gaps = owns_keys(pass) ? batch.q_offsets || batch.seq_lengths
-                                        : !batch.q_offsets && batch.seq_lengths;
-  const auto padded = [&](Out result, int width) {
+  // The scheduler zeroes the rows before the first sequence and after the last. Other unwritten
+  // rows are the unused part of a cache slot, and the keys of a sequence with no queries.
+  const bool has_gaps = is_kv_pass(pass) ? batch.q_offsets || batch.seq_lengths
+                                         : !batch.q_offsets && batch.seq_lengths;
+  const auto padded = [&](OutputPtr result, int width) {
     const std::int64_t row = result ? std::int64_t{problem.heads} * width : 0;
-    if (has_gaps) call.enqueue_zeros(result, sweep.own.rows * row, problem.dtype);
+    if (has_gaps) call.enqueue_zeros(result, mainloop.m.rows * row, problem.dtype);
     return PaddedResult{result, row * size_of(problem.dtype)};
   };
   const Tiling tiling{
-      .owns_keys = owns_keys(pass), .rows = own_rows, .sliced_queries = sweep.slice_sums.queries};
-  sweep.schedule = plan_schedule(problem, tiling, padded(sweep.weighted, problem.v_size),
-                                 padded(sweep.gradient, problem.qk_size), call);
-  return sweep;
+      .is_kv_pass = is_kv_pass(pass), .rows = block_m, .split_queries = mainloop.split_kv.queries};
+  mainloop.schedule = plan_schedule(problem, tiling, padded(mainloop.pv, problem.v_size),
+                                    padded(mainloop.dqk, problem.qk_size), call);
+  return mainloop;
 }
 
-void finish_sweep(const Sweep& sweep, Call& call) {
-  if (sweep.slice_sums.values != nullptr) add_slices(sweep.problem, sweep.slice_sums, call);
+void finish_pass(const MainloopParams& mainloop, Call& call) {
+  if (mainloop.split_kv.values != nullptr)
+    combine_splits(mainloop.problem, mainloop.split_kv, call);
 }
 
 }  // namespace hyperfuse::hstu

@@ -1,11 +1,11 @@
-// Every attention kernel is a *sweep*. A block owns a tile of rows of one side, the queries or the
-// keys, and streams the other side past it. Each side has two operands: (q, grad_out) and (k, v).
+// The mainloop that all GPU attention kernels share. A block keeps an M tile, and iterates over N
+// tiles. In the Q passes M is (Q, dO) and N is (K, V); in the KV passes they swap, so S is
+// transposed. The kernels name their operands after the Q passes:
 //
-//   scores   = own[0] streamed[0]^T         weighted += silu(scores) streamed[1]
-//   upstream = own[1] streamed[1]^T         gradient += (upstream * silu'(scores)) streamed[0]
+//   QK GEMM: S  = Q K^T       PV GEMM: pv  += silu(S) V             O, or dV in a KV pass
+//            dP = dO V^T      dS GEMM: dqk += (dP * silu'(S)) K     dQ, or dK in a KV pass
 //
-// For queries `weighted` is out and `gradient` is grad_q; for keys they are grad_v and grad_k. So
-// one block sums each result, in one order, with no atomics.
+// One block accumulates each result in a fixed order, with no atomics.
 #pragma once
 
 #include <cstdint>
@@ -16,16 +16,16 @@
 
 namespace hyperfuse::hstu {
 
-// What a sweep computes. grad_k and grad_v are apart if the registers hold only one of them.
+// What one launch computes. dK and dV are separate passes where registers hold only one of them.
 enum class Pass : std::uint8_t { out, grad_q, grad_kv, grad_k, grad_v };
 
-HF_HOST_DEVICE constexpr bool owns_keys(Pass pass) {
+HF_HOST_DEVICE constexpr bool is_kv_pass(Pass pass) {
   return pass != Pass::out && pass != Pass::grad_q;
 }
-HF_HOST_DEVICE constexpr bool has_weighted(Pass pass) {
+HF_HOST_DEVICE constexpr bool has_pv_gemm(Pass pass) {
   return pass != Pass::grad_q && pass != Pass::grad_k;
 }
-HF_HOST_DEVICE constexpr bool has_gradient(Pass pass) {
+HF_HOST_DEVICE constexpr bool has_ds_gemm(Pass pass) {
   return pass != Pass::out && pass != Pass::grad_v;
 }
 
@@ -41,33 +41,33 @@ void for_backward_passes(Body body) {
   }
 }
 
-// What a call does to its scores beside the masks. `dense` is for values that are read pair by
-// pair, and then any relative bias goes the slow way too.
-enum class Extras : std::uint8_t { none, relative, dense };
+// What is added to or multiplies the scores. `dense` is for values that are read element by
+// element; a relative bias then takes the generic path too.
+enum class BiasMode : std::uint8_t { none, relative, dense };
 
-inline Extras extras_of(const Attention& problem) {
+inline BiasMode bias_mode_of(const AttentionParams& problem) {
   if (problem.bias || problem.mask || (!problem.out && problem.scale.is_per_row()))
-    return Extras::dense;
-  return problem.relative ? Extras::relative : Extras::none;
+    return BiasMode::dense;
+  return problem.relative ? BiasMode::relative : BiasMode::none;
 }
 
-struct Side {
-  HeadRows operands[2];  // Of widths qk_size and v_size.
+struct Operands {
+  HeadRows operands[2];  // (Q, dO) or (K, V), of widths qk_size and v_size.
   int rows;
 };
 
-struct Sweep {
-  Attention problem;
-  Side own, streamed;
-  Out weighted, gradient;
+struct MainloopParams {
+  AttentionParams problem;
+  Operands m, n;
+  OutputPtr pv, dqk;
   Schedule schedule;
-  SliceSums slice_sums;
+  SplitKvPartials split_kv;
 };
 
-// Queues the schedule, and zeroes the results' rows that no block will write.
-Sweep plan_sweep(const Attention& problem, Pass pass, int own_rows, Call& call);
+// Queues the scheduler, and zeroes the result rows that no block will write.
+MainloopParams plan_pass(const AttentionParams& problem, Pass pass, int block_m, Call& call);
 
-// To be called once the sweep's kernel is queued.
-void finish_sweep(const Sweep& sweep, Call& call);
+// Call it after queueing the pass's kernel. It combines any split-KV partials.
+void finish_pass(const MainloopParams& mainloop, Call& call);
 
 }  // namespace hyperfuse::hstu

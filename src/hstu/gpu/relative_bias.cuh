@@ -1,5 +1,5 @@
-// The relative bias of a warp's tile, pair by pair. That suits any timestamps, at a dozen
-// instructions an element. sm90/notes.cuh has a quicker way for most of a sorted history.
+// The generic path of the relative bias: any timestamps, at about a dozen instructions an element.
+// A back end may precompute most of it for sorted timestamps, behind GenericBias's interface.
 #pragma once
 
 #include "hstu/gpu/buckets.cuh"
@@ -7,9 +7,9 @@
 
 namespace hyperfuse::hstu {
 
-// A tile's columns are taken in *chunks*.
+// The time term is handled in chunks of this many columns.
 inline constexpr int kChunkColumns = 32;
-inline constexpr int kChunkElements = kChunkColumns / 2;  // A lane's.
+inline constexpr int kChunkElements = kChunkColumns / 2;  // A lane's elements in a chunk.
 inline constexpr unsigned kAllChunks = ~0U;
 
 // A warp's diagonals, in groups of 32 that start kWarpRows before its first element.
@@ -18,42 +18,42 @@ HF_HOST_DEVICE constexpr int diagonal_groups(int columns) {
 }
 
 // One sequence's timestamps, by position.
-template <bool kOwnsKeys>
-class Clock {
+template <bool kIsKvPass>
+class Timestamps {
  public:
-  HF_DEVICE Clock(const RelativeTables& tables, const Sequence& sequence)
-      : rows_{kOwnsKeys ? 0 : sequence.first_query, sequence.length} {
-    const std::int64_t* keys = tables.key_times + sequence.key_shift;
+  HF_DEVICE Timestamps(const RelativeTables& tables, const Sequence& sequence)
+      : rows_{kIsKvPass ? 0 : sequence.first_query, sequence.length} {
+    const std::int64_t* keys = tables.key_times + sequence.k_row_offset;
     const std::int64_t* queries =
-        tables.query_times == nullptr ? keys : tables.query_times + sequence.query_shift;
-    own_ = kOwnsKeys ? keys : queries;
-    streamed_ = kOwnsKeys ? queries : keys;
+        tables.query_times == nullptr ? keys : tables.query_times + sequence.q_row_offset;
+    m_times_ = kIsKvPass ? keys : queries;
+    n_times_ = kIsKvPass ? queries : keys;
   }
 
-  // A row that does not exist takes its neighbour's.
-  HF_DEVICE std::int64_t own(int position) const {
-    return own_[min(max(position, rows_.begin), rows_.end - 1)];
+  // Rows outside the sequence are clamped to its ends.
+  HF_DEVICE std::int64_t m_time(int position) const {
+    return m_times_[min(max(position, rows_.begin), rows_.end - 1)];
   }
 
-  // It goes on for a tile past the end, where the pairs are multiplied by zeros.
-  HF_DEVICE const std::int64_t* streamed(int position) const { return streamed_ + position; }
+  // May be read up to a tile past the end, where the operands are zeros.
+  HF_DEVICE const std::int64_t* n_times(int position) const { return n_times_ + position; }
 
  private:
   Range rows_;
-  const std::int64_t* own_;
-  const std::int64_t* streamed_;
+  const std::int64_t* m_times_;
+  const std::int64_t* n_times_;
 };
 
-// What a lane's time terms come from.
-struct LaneTimes {
-  std::int64_t own[2];
-  const std::int64_t* streamed;  // From the lane's first column.
+// The timestamps and tables for a lane's time terms.
+struct FragmentTimes {
+  std::int64_t m_time[2];
+  const std::int64_t* n_times;  // From the lane's first column.
   BucketScale scale;
   const float* edges;
   const float* weights;
 
-  // Calls body(the chunk's bit, its elements' buckets) for each of those chunks. It is a loop,
-  // because code for every chunk would not fit the instruction cache.
+  // Calls body(the chunk's bit, its elements' buckets) for each chunk in `chunks`. Not unrolled, to
+  // fit the instruction cache.
   template <int kCount, class Body>
   HF_DEVICE void for_chunks(unsigned chunks, Body body) const {
     constexpr int kElements = smaller(kChunkElements, kCount);
@@ -61,18 +61,19 @@ struct LaneTimes {
     HF_NO_UNROLL
     for (; chunks != 0; chunks &= chunks - 1) {
       const int chunk = kCount == kElements ? 0 : __ffs(static_cast<int>(chunks)) - 1;
-      const std::int64_t* times = streamed + chunk * kChunkColumns;
+      const std::int64_t* times = n_times + chunk * kChunkColumns;
       int buckets[kElements];
       HF_UNROLL
       for (int i = 0; i < kElements; ++i) {
-        buckets[i] = bucket_at(scale, edges, time_between(own[half_of(i)], times[column_of(i)]));
+        buckets[i] = bucket_at(scale, edges, time_between(m_time[half_of(i)], times[column_of(i)]));
       }
       body(chunks & -chunks, buckets);
     }
   }
 };
 
-// Calls body(i, n) for the chunk's nth element i. Registers cannot be indexed, so it tries each.
+// Calls body(i, n) for element i of the fragment, which is element n of the chunk. Registers cannot
+// be indexed dynamically, so it tests every chunk.
 template <int kCount, class Body>
 HF_DEVICE void for_elements_of(unsigned chunk, Body body) {
   constexpr int kElements = smaller(kChunkElements, kCount);
@@ -84,44 +85,44 @@ HF_DEVICE void for_elements_of(unsigned chunk, Body body) {
   }
 }
 
-// Element i's position term. A lane's second row has its first's, 8 columns later.
+// Element i's position term. A lane's second row repeats the weights of its first, 8 columns later.
 HF_DEVICE float position_term(const WeightPair* at_corner, int i) {
   const WeightPair pair = at_corner[8 * (i / 4 - half_of(i))];
   return i % 2 == 0 ? pair.first : pair.second;
 }
 
-// Where Scores gets a tile's relative terms. These come from global memory, all the slow way.
-template <bool kOwnsKeys>
-class SlowTerms {
+// Computes a fragment's relative bias element by element, from global memory.
+template <bool kIsKvPass>
+class GenericBias {
  public:
-  static constexpr bool kHasNotes = false;
+  static constexpr bool kIsTiled = false;
 
-  HF_DEVICE SlowTerms(const Attention& problem, const Pairs& pairs)
-      : problem_(problem), pairs_(pairs) {}
+  HF_DEVICE GenericBias(const AttentionParams& problem, const Fragment& fragment)
+      : problem_(problem), fragment_(fragment) {}
 
-  HF_DEVICE unsigned slow_chunks() const {
-    return pairs_.is_slow && problem_.tables.edges != nullptr ? kAllChunks : 0;
+  HF_DEVICE unsigned generic_chunks() const {
+    return fragment_.is_generic && problem_.tables.edges != nullptr ? kAllChunks : 0;
   }
 
-  HF_DEVICE LaneTimes times() const {
+  HF_DEVICE FragmentTimes times() const {
     const RelativeTables& tables = problem_.tables;
-    const Clock<kOwnsKeys> clock(tables, pairs_.sequence);
-    const LaneCorner corner = pairs_.corner;
-    return {{clock.own(corner.own), clock.own(corner.own + 8)},
-            clock.streamed(corner.streamed),
+    const Timestamps<kIsKvPass> timestamps(tables, fragment_.sequence);
+    const FragmentCoord coord = fragment_.coord;
+    return {{timestamps.m_time(coord.m), timestamps.m_time(coord.m + 8)},
+            timestamps.n_times(coord.n),
             tables.scale,
             tables.edges,
             tables.time_weights};
   }
 
   template <int kCount>
-  HF_DEVICE void add_slow_positions(float (&arguments)[kCount]) const {
-    if (!pairs_.is_slow || !problem_.relative.position.values) return;
-    // Further out, the whole tile has the last weight.
+  HF_DEVICE void add_generic_positions(float (&arguments)[kCount]) const {
+    if (!fragment_.is_generic || !problem_.relative.position.values) return;
+    // Beyond these clamps the whole fragment has the outermost weight.
     const int reach = problem_.relative.reach();
-    const int distance = pairs_.corner.streamed - pairs_.corner.own;
+    const int distance = fragment_.coord.n - fragment_.coord.m;
     const WeightPair* at_corner =
-        problem_.tables.by_distance[kOwnsKeys] + min(max(distance, -reach - 2 * kCount), reach + 8);
+        problem_.tables.by_distance[kIsKvPass] + min(max(distance, -reach - 2 * kCount), reach + 8);
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) arguments[i] += position_term(at_corner, i);
   }
@@ -134,8 +135,8 @@ class SlowTerms {
   }
 
  private:
-  const Attention& problem_;
-  const Pairs& pairs_;
+  const AttentionParams& problem_;
+  const Fragment& fragment_;
 };
 
 }  // namespace hyperfuse::hstu

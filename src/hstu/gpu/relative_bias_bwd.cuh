@@ -1,6 +1,5 @@
-// The gradients of the relative bias's weights, from the fp32 gradients of a warp's scores in the
-// pass that owns the queries. They are added up in registers as far as that goes, and then into
-// gpu::ExactSums.
+// The gradients of the relative bias's weights, from a warp's fp32 dS in the dQ pass. They are
+// reduced in registers first, and then added to gpu::ExactSums.
 #pragma once
 
 #include "gpu/reduce.cuh"
@@ -19,74 +18,78 @@ struct DiagonalSums {
 
   // From the warp's first element to this lane's.
   static HF_DEVICE int offset() { return first_lane_column() - first_lane_row(); }
-  static HF_DEVICE int place_in_group() { return (offset() & 7) + 8 * (gpu::lane_index() % 4); }
+  static HF_DEVICE int diagonal_in_group() { return (offset() & 7) + 8 * (gpu::lane_index() % 4); }
 
-  HF_DEVICE DiagonalSums(LaneCorner corner, const float (&values)[kCount])
-      : first(corner.streamed - corner.own - offset() - kWarpRows) {
+  HF_DEVICE DiagonalSums(FragmentCoord coord, const float (&values)[kCount])
+      : first(coord.n - coord.m - offset() - kWarpRows) {
     const int lane = gpu::lane_index();
-    // Both rows' elements at offset + 8 block + odd. Adding -0 costs nothing.
+    // The sum of both rows' elements on the diagonal offset + 8 block + odd. Adding -0 compiles
+    // away.
     const auto both_rows = [&](int block, int odd) {
       const auto at = [&](int index, int half) {
         return index >= 0 && index < kBlocks ? values[4 * index + 2 * half + odd] : -0.0F;
       };
       return at(block, 0) + at(block + 1, 1);
     };
-    // The odd columns join the even ones of the row above: sums[n] is at offset + 8 (n - 2).
+    // Odd columns share a diagonal with the even columns of the row above. sums[n] is for the
+    // diagonal offset + 8 (n - 2).
     float sums[4 * kGroups + 1] = {};
     HF_UNROLL
     for (int block = -1; block <= kBlocks; ++block) {
       const float given = first_lane_row() == 0 ? both_rows(block - 1, 1) : both_rows(block, 1);
       sums[block + 2] = both_rows(block, 0) + __shfl_sync(gpu::kAllLanes, given, lane + 4);
     }
-    // Now it is at (offset mod 8) + 8 (n - 2), as in three other lanes.
+    // Shift, so that sums[n] is for the diagonal (offset mod 8) + 8 (n - 2), as in three other
+    // lanes.
     HF_UNROLL
     for (int n = 0; n < 4 * kGroups; ++n) sums[n] = offset() < 0 ? sums[n + 1] : sums[n];
     const auto partner = [&](int flip) {
-      const int place = (lane ^ flip) % 4;
-      return 4 * (2 * place - offset()) + place;
+      const int quad_lane = (lane ^ flip) % 4;
+      return 4 * (2 * quad_lane - offset()) + quad_lane;
     };
     HF_UNROLL
     for (int group = 0; group < kGroups; ++group) {
-      groups[group] = gpu::total_of_own_place(sums + 4 * group, {partner(1), partner(2)});
+      groups[group] = gpu::quad_reduce_scatter(sums + 4 * group, {partner(1), partner(2)});
     }
   }
 };
 
-// Adds a warp's groups of 32 diagonals, the first from distance `first` on, to their weights.
-// `place` is the lane's in each group, and they are `stride` apart.
+// Adds a warp's groups of 32 diagonals to the gradients of their weights. The groups start at
+// distance `first` and are `stride` apart. `diagonal` is this lane's index in each.
 template <int kGroups>
-HF_DEVICE void add_diagonals(const Attention& problem, int first, int place, int stride,
+HF_DEVICE void add_diagonals(const AttentionParams& problem, int first, int diagonal, int stride,
                              const float (&groups)[kGroups]) {
   const gpu::ExactSums& weights = problem.tables.position_sums;
   const int reach = problem.relative.reach();
   float outer[2] = {};  // All the distances past the reach share two weights.
   HF_UNROLL
   for (int i = 0; i < kGroups; ++i) {
-    const int distance = first + place + stride * i;
+    const int distance = first + diagonal + stride * i;
     if (distance < -reach) outer[0] += groups[i];
     if (distance > reach) outer[1] += groups[i];
     if (abs(distance) <= reach && groups[i] != 0) weights.add(reach + distance, groups[i]);
   }
   __syncwarp();
   if (first >= -reach && first + stride * (kGroups - 1) + 32 <= reach) return;
-  const float before = gpu::lanes_sum(outer[0]);
-  const float after = gpu::lanes_sum(outer[1]);
+  const float before = gpu::warp_reduce_sum(outer[0]);
+  const float after = gpu::warp_reduce_sum(outer[1]);
   const int lane = gpu::lane_index();
   if (lane < 2) weights.add(2 * reach * lane, lane == 0 ? before : after);
 }
 
-// A lane's terms mostly fall in the bucket of the one before, so it keeps that bucket's sum.
+// Consecutive terms of a lane mostly fall in one bucket, so it accumulates until the bucket
+// changes.
 template <int kCount>
 class TimeGradients {
  public:
-  template <class Terms>
-  HF_DEVICE void add(const RelativeTables& tables, const Terms& terms, unsigned slow_chunks,
+  template <class Bias>
+  HF_DEVICE void add(const RelativeTables& tables, const Bias& bias, unsigned generic_chunks,
                      const float (&gradients)[kCount]) {
-    if constexpr (Terms::kHasNotes) add_stretches(tables, terms, gradients);
-    if (slow_chunks == 0) return;
-    const LaneTimes times = terms.times();
+    if constexpr (Bias::kIsTiled) add_segments(tables, bias, gradients);
+    if (generic_chunks == 0) return;
+    const FragmentTimes times = bias.times();
     times.for_chunks<kCount>(
-        slow_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
+        generic_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
           float values[kElements] = {};
           for_elements_of<kCount>(chunk, [&](int i, int n) { values[n] = gradients[i]; });
           HF_UNROLL
@@ -99,40 +102,40 @@ class TimeGradients {
         });
   }
 
-  // At the end of an item, so that no sum depends on which block had which items.
+  // Flushes at the end of each work tile, so that no sum depends on the scheduling.
   HF_DEVICE void finish(const RelativeTables& tables) {
     add_to_bucket(tables, -1, 0);
     __syncwarp();
   }
 
  private:
-  template <class Terms>
-  HF_DEVICE void add_stretches(const RelativeTables& tables, const Terms& terms,
-                               const float (&gradients)[kCount]) {
-    // The four lanes that share two rows each take the totals of one row in every other chunk.
+  template <class Bias>
+  HF_DEVICE void add_segments(const RelativeTables& tables, const Bias& bias,
+                              const float (&gradients)[kCount]) {
+    // Each lane of a quad takes the totals of one row in every other chunk.
     constexpr int kChunks = kCount / kChunkElements;
-    constexpr int kTurns = ceil_div(kChunks, 2);
-    float sums[2][4 * kTurns];  // Before and after the split.
+    constexpr int kRounds = ceil_div(kChunks, 2);
+    float sums[2][4 * kRounds];  // Before and after the bucket boundary.
     HF_UNROLL
-    for (int i = 0; i < 8 * kTurns; ++i) sums[i % 2][i / 2] = -0.0F;
+    for (int i = 0; i < 8 * kRounds; ++i) sums[i % 2][i / 2] = -0.0F;
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) sums[1][i / kChunkElements * 2 + half_of(i)] += gradients[i];
-    terms.for_split_chunks([&](int i, const auto& /*stretch*/, bool is_first) {
+    bias.for_boundary_chunks([&](int i, const auto& /*segment*/, bool is_first) {
       if (is_first) sums[0][i / kChunkElements * 2 + half_of(i)] += gradients[i];
     });
     HF_UNROLL
-    for (int place = 0; place < 2 * kChunks; ++place) sums[1][place] -= sums[0][place];
+    for (int i = 0; i < 2 * kChunks; ++i) sums[1][i] -= sums[0][i];
     const int lane = gpu::lane_index();
-    const unsigned skipped = terms.slow_chunks() | kAllChunks << kChunks;
-    float totals[2 * kTurns];
-    int buckets[2 * kTurns];
+    const unsigned skipped = bias.generic_chunks() | kAllChunks << kChunks;
+    float totals[2 * kRounds];
+    int buckets[2 * kRounds];
     HF_UNROLL
-    for (int i = 0; i < 2 * kTurns; ++i) {
-      totals[i] = gpu::total_of_own_place(sums[i % 2] + i / 2 * 4);
-      buckets[i] = terms.stretch((i / 2 * 2 + lane / 2 % 2) % kChunks, lane % 2).buckets[i % 2];
+    for (int i = 0; i < 2 * kRounds; ++i) {
+      totals[i] = gpu::quad_reduce_scatter(sums[i % 2] + i / 2 * 4);
+      buckets[i] = bias.segment((i / 2 * 2 + lane / 2 % 2) % kChunks, lane % 2).buckets[i % 2];
     }
     HF_UNROLL
-    for (int i = 0; i < 2 * kTurns; ++i) {
+    for (int i = 0; i < 2 * kRounds; ++i) {
       const bool counts = (skipped >> (i / 2 * 2 + lane / 2 % 2) & 1U) == 0;
       add_to_bucket(tables, counts ? buckets[i] : bucket_, counts ? totals[i] : 0);
     }
@@ -148,21 +151,21 @@ class TimeGradients {
   float sum_ = 0;
 };
 
-// For each of an item's tiles. Terms with notes leave the diagonals there, for the annotator.
-template <int kCount, class Terms>
-HF_DEVICE void add_relative_gradients(const Attention& problem, const Pairs& pairs,
-                                      const Terms& terms, unsigned slow_chunks,
+// Call it for each N tile.
+template <int kCount, class Bias>
+HF_DEVICE void add_relative_gradients(const AttentionParams& problem, const Fragment& fragment,
+                                      const Bias& bias, unsigned generic_chunks,
                                       const float (&gradients)[kCount],
                                       TimeGradients<kCount>& time) {
   if (problem.tables.position_sums) {
-    const DiagonalSums<kCount> sums(pairs.corner, gradients);
-    if constexpr (Terms::kHasNotes) {
-      terms.note_diagonals(sums.place_in_group(), sums.groups);
+    const DiagonalSums<kCount> sums(fragment.coord, gradients);
+    if constexpr (Bias::kIsTiled) {
+      bias.store_diagonals(sums.diagonal_in_group(), sums.groups);
     } else {
-      add_diagonals(problem, sums.first, sums.place_in_group(), 32, sums.groups);
+      add_diagonals(problem, sums.first, sums.diagonal_in_group(), 32, sums.groups);
     }
   }
-  if (problem.tables.time_sums) time.add(problem.tables, terms, slow_chunks, gradients);
+  if (problem.tables.time_sums) time.add(problem.tables, bias, generic_chunks, gradients);
   __syncwarp();
 }
 

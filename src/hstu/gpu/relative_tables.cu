@@ -1,4 +1,4 @@
-// Before the sweeps, lays the relative bias out for them. After them, rounds its gradients.
+// Lays the relative bias out before the mainloop, and rounds its gradients afterwards.
 #include <algorithm>
 
 #include "gpu/launch.cuh"
@@ -16,10 +16,10 @@ HF_DEVICE void copy_time(std::int64_t* times, const Integers& timestamps, int ro
 }
 
 __global__ void __launch_bounds__(kThreads)
-    tables_kernel(const __grid_constant__ Attention problem,
+    tables_kernel(const __grid_constant__ AttentionParams problem,
                   const __grid_constant__ Buckets buckets, float unit) {
-  gpu::await_previous_kernel();
-  const Relative& relative = problem.relative;
+  gpu::pdl_wait_and_trigger();
+  const RelativeBiasParams& relative = problem.relative;
   const RelativeTables& tables = problem.tables;
   const auto i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
   copy_time(tables.key_times, relative.timestamps, problem.batch.key_rows, i);
@@ -45,8 +45,8 @@ float unit_of(DType dtype) {
 
 }  // namespace
 
-void plan_relative_tables(Attention& problem, Call& call) {
-  const Relative& relative = problem.relative;
+void plan_relative_tables(AttentionParams& problem, Call& call) {
+  const RelativeBiasParams& relative = problem.relative;
   if (!relative) return;
   RelativeTables& tables = problem.tables;
   const Buckets buckets = relative.buckets();
@@ -73,8 +73,8 @@ void plan_relative_tables(Attention& problem, Call& call) {
       call, tables_kernel, problem, buckets, unit_of(problem.dtype));
 }
 
-void write_relative_gradients(const Attention& problem, Call& call) {
-  // The sums are of gradients by the activation's argument, and hold only a per-row scale.
+void write_relative_gradients(const AttentionParams& problem, Call& call) {
+  // The sums are of dS for Silu's scaled argument, and include `scale` only if it is per row.
   const Scale& scale = problem.scale;
   const gpu::Factor factor{
       .number = unit_of(problem.dtype) * (scale.values == nullptr ? scale.number.as<double>() : 1),

@@ -1,4 +1,5 @@
-// Block 0 sorts the sequences by their number of tiles, by counting. The others zero the padding.
+// Block 0 sorts the sequences by tile count, with a counting sort. The other blocks zero the
+// padding.
 #include "hstu/gpu/scheduler.hpp"
 
 #include <algorithm>
@@ -35,24 +36,24 @@ HF_DEVICE int inclusive_block_sum(int value) {
 }
 
 HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& schedule,
-                          int mingled_tiles) {
+                          int interleaved_tiles) {
   __shared__ int bin_tiles[kBins];
   __shared__ int bin_start[kBins];
-  __shared__ int bin_placed[kBins];
+  __shared__ int bin_filled[kBins];
   const int thread = static_cast<int>(threadIdx.x);
-  bin_tiles[thread] = bin_placed[thread] = 0;
+  bin_tiles[thread] = bin_filled[thread] = 0;
   __syncthreads();
 
   Sequence sequence{};
   bool valid = true;
   for (int index = thread; index < batch.sequences && valid; index += kThreads) {
-    valid = batch.read(index, sequence) == Fault::none;
+    valid = batch.read(index, sequence) == SequenceError::none;
     const int tiles = valid ? tiling.count(sequence) : 0;
     if (tiles > 0) atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
   }
   valid = __syncthreads_and(valid ? 1 : 0) != 0;
   const int bin_end = inclusive_block_sum(valid ? bin_tiles[thread] : 0);
-  if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .items_taken = 0};
+  if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .work_tiles_taken = 0};
   if (!valid) return;
   bin_start[thread] = bin_end - bin_tiles[thread];
   __syncthreads();
@@ -62,14 +63,14 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
     const int tiles = tiling.count(sequence);
     if (tiles == 0) continue;
     const int bin = bin_of(tiles);
-    const int placed = atomicAdd(&bin_placed[bin], tiles);
+    const int filled = atomicAdd(&bin_filled[bin], tiles);
     // Bin 0's sequences differ in length, so each is a run of its own.
-    OwnTile* run = schedule.tiles + bin_start[bin] + (bin == 0 ? placed : 0);
-    const int rank = bin == 0 ? 0 : placed / tiles;
+    MTile* run = schedule.tiles + bin_start[bin] + (bin == 0 ? filled : 0);
+    const int rank = bin == 0 ? 0 : filled / tiles;
     const int count = bin == 0 ? 1 : bin_tiles[bin] / tiles;
-    const int mingled = ceil_div(mingled_tiles, tiles);
+    const int interleaved = ceil_div(interleaved_tiles, tiles);
     for (int tile = 0; tile < tiles; ++tile) {
-      run[tile_place(rank, tile, count, tiles, mingled)] = tiling.tile(sequence, tile, tiles);
+      run[tile_order(rank, tile, count, tiles, interleaved)] = tiling.tile(sequence, tile, tiles);
     }
   }
 }
@@ -88,9 +89,9 @@ HF_DEVICE void zero_units(const PaddedResult& result, Range used, int rows) {
   zero(used.end, rows);
 }
 
-HF_DEVICE void zero_padding(const Batch& batch, bool owns_keys, const PaddedResult& result) {
-  const Integers offsets = owns_keys ? batch.seq_offsets : batch.query_offsets();
-  const int rows = owns_keys ? batch.key_rows : batch.query_rows;
+HF_DEVICE void zero_padding(const Batch& batch, bool is_kv_pass, const PaddedResult& result) {
+  const Integers offsets = is_kv_pass ? batch.seq_offsets : batch.query_offsets();
+  const int rows = is_kv_pass ? batch.key_rows : batch.query_rows;
   const auto row_at = [&](int index) {
     return static_cast<int>(max(min(offsets[index], std::int64_t{rows}), std::int64_t{0}));
   };
@@ -101,29 +102,29 @@ HF_DEVICE void zero_padding(const Batch& batch, bool owns_keys, const PaddedResu
 
 __global__ void __launch_bounds__(kThreads)
     schedule_kernel(const __grid_constant__ Batch batch, const Tiling tiling,
-                    const Schedule schedule, int mingled_tiles, const PaddedResult one,
+                    const Schedule schedule, int interleaved_tiles, const PaddedResult one,
                     const PaddedResult other) {
-  gpu::await_previous_kernel();
-  if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, mingled_tiles);
-  zero_padding(batch, tiling.owns_keys, one);
-  zero_padding(batch, tiling.owns_keys, other);
+  gpu::pdl_wait_and_trigger();
+  if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, interleaved_tiles);
+  zero_padding(batch, tiling.is_kv_pass, one);
+  zero_padding(batch, tiling.is_kv_pass, other);
 }
 
 }  // namespace
 
-Schedule plan_schedule(const Attention& problem, Tiling tiling, PaddedResult one,
+Schedule plan_schedule(const AttentionParams& problem, Tiling tiling, PaddedResult one,
                        PaddedResult other, Call& call) {
   const Batch& batch = problem.batch;
-  const int rows = tiling.owns_keys ? batch.key_rows : batch.query_rows;
+  const int rows = tiling.is_kv_pass ? batch.key_rows : batch.query_rows;
   const int capacity = std::min(rows / tiling.rows + batch.sequences, rows) +
-                       (tiling.sliced_queries > 0 ? batch.key_rows / kSliceKeys : 0);
+                       (tiling.split_queries > 0 ? batch.key_rows / kSplitKeys : 0);
   const Schedule schedule{.capacity = capacity,
                           .state = call.scratch<ScheduleState>(1),
-                          .tiles = call.scratch<OwnTile>(capacity)};
-  // Two items a multiprocessor: a long one and a short one.
-  const int mingled_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
+                          .tiles = call.scratch<MTile>(capacity)};
+  // Two work tiles an SM: a long one and a short one.
+  const int interleaved_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
   gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
-      call, schedule_kernel, batch, tiling, schedule, mingled_tiles, one, other);
+      call, schedule_kernel, batch, tiling, schedule, interleaved_tiles, one, other);
   return schedule;
 }
 

@@ -1,4 +1,4 @@
-// The GPU kernels' list of work, planned on the device because that is where the lengths are.
+// The tile scheduler. It runs on the device, where the sequence lengths are.
 #pragma once
 
 #include "core/call.hpp"
@@ -8,72 +8,72 @@
 
 namespace hyperfuse::hstu {
 
-// The rows of one sequence that a block owns.
-struct alignas(kAlignment) OwnTile {
-  static constexpr int kAllSlices = -1;
+// The rows of one sequence that a block keeps during its mainloop.
+struct alignas(kAlignment) MTile {
+  static constexpr int kNoSplit = -1;
 
   Sequence sequence;
-  int first;  // A position.
-  int slice;
+  int first;  // Its first position in the sequence.
+  int split;
 };
 
-// How the sequences are cut into those.
+// How a pass divides sequences into M tiles.
 struct Tiling {
-  bool owns_keys;
+  bool is_kv_pass;
   int rows;
-  int sliced_queries;  // The most that a sequence which is cut into slices has.
+  int split_queries;  // Split-KV applies to sequences with at most this many queries.
 
   HF_HOST_DEVICE int count(const Sequence& sequence) const {
     if (sequence.first_query == sequence.length) return 0;
-    if (is_sliced(sequence)) return slices_of(sequence, sliced_queries);
-    return ceil_div(sequence.length - (owns_keys ? 0 : sequence.first_query), rows);
+    if (is_split(sequence)) return num_splits(sequence, split_queries);
+    return ceil_div(sequence.length - (is_kv_pass ? 0 : sequence.first_query), rows);
   }
 
   // Under a causal mask, a higher `number` has more work.
-  HF_HOST_DEVICE OwnTile tile(const Sequence& sequence, int number, int count) const {
-    if (is_sliced(sequence)) return {sequence, sequence.first_query, number};
+  HF_HOST_DEVICE MTile tile(const Sequence& sequence, int number, int count) const {
+    if (is_split(sequence)) return {sequence, sequence.first_query, number};
     const int first =
-        owns_keys ? (count - 1 - number) * rows : sequence.first_query + number * rows;
-    return {sequence, first, OwnTile::kAllSlices};
+        is_kv_pass ? (count - 1 - number) * rows : sequence.first_query + number * rows;
+    return {sequence, first, MTile::kNoSplit};
   }
 
-  HF_HOST_DEVICE bool is_sliced(const Sequence& sequence) const {
-    return slices_of(sequence, sliced_queries) > 1;
+  HF_HOST_DEVICE bool is_split(const Sequence& sequence) const {
+    return num_splits(sequence, split_queries) > 1;
   }
 };
 
 struct ScheduleState {
   int tiles;
-  int items_taken;  // Starts at 0. Item i is tile i / heads of head i % heads.
+  int work_tiles_taken;  // Starts at 0. Work tile i is head i % heads of M tile i / heads.
 };
 
 struct Schedule {
   int capacity;  // Any valid batch makes at most this many tiles.
   ScheduleState* state;
-  OwnTile* tiles;
+  MTile* tiles;
 };
 
-// The place of a sequence's tile among those of `count` sequences of `tiles` tiles each.
+// The index of a sequence's tile in the schedule of `count` sequences of `tiles` tiles each.
 //
-// The tiles with most work go first. Sequences follow each other, so that their rows stay in L2,
-// except that the last `mingled` take turns: the list then ends on its shortest work.
-HF_HOST_DEVICE int tile_place(int sequence, int tile, int count, int tiles, int mingled) {
-  const int turns = smaller(mingled, count);
-  const int alone = count - turns;
+// Each sequence's longest tile goes first. Sequences follow one another, so that their rows stay in
+// L2, but the last `interleaved` go round robin, so that the schedule ends on its shortest tiles.
+HF_HOST_DEVICE int tile_order(int sequence, int tile, int count, int tiles, int interleaved) {
+  const int round_robin = smaller(interleaved, count);
+  const int sequential = count - round_robin;
   const int order = tiles - 1 - tile;
-  return sequence < alone ? sequence * tiles + order
-                          : alone * tiles + order * turns + (sequence - alone);
+  return sequence < sequential ? sequence * tiles + order
+                               : sequential * tiles + order * round_robin + (sequence - sequential);
 }
 
 struct PaddedResult {
-  Out rows;
+  OutputPtr rows;
   std::int64_t row_bytes;  // 0 if there is no such result.
 };
 
-// Queues a kernel that fills the schedule, longest sequences first, and zeroes the results' rows
-// before the first sequence and after the last. A batch with a fault gives an empty schedule, so no
+// Queues a kernel that fills the schedule, longest sequences first, and zeroes the result rows
+// before the first sequence and after the last. Invalid lengths give an empty schedule, so no
 // kernel goes out of bounds.
-Schedule plan_schedule(const Attention& problem, Tiling tiling, PaddedResult one,
+Schedule plan_schedule(const AttentionParams& problem, Tiling tiling, PaddedResult one,
                        PaddedResult other, Call& call);
 
 }  // namespace hyperfuse::hstu

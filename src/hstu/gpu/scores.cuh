@@ -1,5 +1,5 @@
-// From a warp's tile of products to what multiplies the streamed rows. This is the only part of a
-// sweep that knows about masks, biases and the activation.
+// Between the GEMMs: turns a warp's S into P and its dP into dS. Masks, biases and the activation
+// are all applied here.
 #pragma once
 
 #include "hstu/gpu/dense_bias.cuh"
@@ -12,75 +12,78 @@ template <class T, Pass kPass, int kColumns>
 struct Scores {
   static constexpr int kCount = kColumns / 2;
 
-  float scores[kCount];                              // Become the weights.
-  float upstream[has_gradient(kPass) ? kCount : 1];  // Become the gradients by Silu's argument.
-  unsigned slow_chunks;                              // Those whose time term went the slow way.
+  float s[kCount];                            // `activate` turns S into P,
+  float dp[has_ds_gemm(kPass) ? kCount : 1];  // and dP into dS, the gradient by Silu's argument.
+  unsigned generic_chunks;                    // The chunks whose time term took the generic path.
 
-  // `terms` is SlowTerms, or sm90::NotedTerms.
-  template <class Terms>
-  HF_DEVICE void activate(const Attention& problem, const Pairs& pairs, const Terms& terms) {
+  // `bias` has the interface of GenericBias.
+  template <class Bias>
+  HF_DEVICE void activate(const AttentionParams& problem, const Fragment& fragment,
+                          const Bias& bias) {
     float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
-    slow_chunks = terms.slow_chunks();
-    Seen seen = Seen::all();
-    if (pairs.is_slow || pairs.edge != Edge::none || slow_chunks != 0) [[unlikely]] {
-      seen = Seen::of<kOwnsKeys>(problem.masks, pairs);
-      // With nothing to add and no slope to find, a product of 0 hides a pair as well.
-      const bool scales_now = Terms::kHasNotes || has_gradient(kPass) || pairs.is_slow;
+    generic_chunks = bias.generic_chunks();
+    MaskBits mask = MaskBits::all();
+    if (fragment.is_generic || fragment.mask_mode != MaskMode::none || generic_chunks != 0)
+        [[unlikely]] {
+      mask = MaskBits::of<kIsKvPass>(problem.masks, fragment);
+      // With no bias and no derivative, S = 0 is enough to mask an element, and alpha can wait.
+      const bool scales_now = Bias::kIsTiled || has_ds_gemm(kPass) || fragment.is_generic;
       if (scales_now) {
         HF_UNROLL
-        for (int i = 0; i < kCount; ++i) scores[i] *= alpha;
+        for (int i = 0; i < kCount; ++i) s[i] *= alpha;
         alpha = 1;
       }
-      if (pairs.is_slow && problem.bias) add_bias(problem, pairs, seen);
-      terms.add_slow_positions(scores);
-      if (slow_chunks != 0) add_time_terms(terms.times(), seen);
-      hide_unseen(seen, scales_now ? kHidden : 0);
+      if (fragment.is_generic && problem.bias) add_bias(problem, fragment, mask);
+      bias.add_generic_positions(s);
+      if (generic_chunks != 0) add_time_terms(bias.times(), mask);
+      apply_mask(mask, scales_now ? kMaskedScore : 0);
     }
-    terms.for_arguments(scores, alpha, [&](int i, float argument) {
-      const Silu<T> silu(argument, has_gradient(kPass) ? upstream[i] : 0);
-      if constexpr (has_weighted(kPass)) scores[i] = silu.value;
-      if constexpr (has_gradient(kPass)) upstream[i] = silu.upstream_times_slope;
+    bias.for_arguments(s, alpha, [&](int i, float argument) {
+      const Silu<T> silu(argument, has_ds_gemm(kPass) ? dp[i] : 0);
+      if constexpr (has_pv_gemm(kPass)) s[i] = silu.value;
+      if constexpr (has_ds_gemm(kPass)) dp[i] = silu.ds;
     });
-    if (pairs.is_slow) multiply_by_factors(problem, pairs, seen);
+    if (fragment.is_generic) multiply_by_factors(problem, fragment, mask);
   }
 
  private:
-  static constexpr bool kOwnsKeys = owns_keys(kPass);
+  static constexpr bool kIsKvPass = is_kv_pass(kPass);
 
-  HF_DEVICE void hide_unseen(Seen seen, float hidden) {
+  HF_DEVICE void apply_mask(MaskBits mask, float hidden) {
     HF_UNROLL
-    for (int i = 0; i < kCount; ++i) scores[i] = seen[i] ? scores[i] : hidden;
+    for (int i = 0; i < kCount; ++i) s[i] = mask[i] ? s[i] : hidden;
   }
 
-  HF_DEVICE void add_bias(const Attention& problem, const Pairs& pairs, Seen seen) {
-    for_entries<false, kOwnsKeys, kCount>(problem.bias, pairs, seen, [&](int i, float bias) {
-      scores[i] = fmaf(bias, Silu<T>::kUnit, scores[i]);
+  HF_DEVICE void add_bias(const AttentionParams& problem, const Fragment& fragment, MaskBits mask) {
+    for_entries<false, kIsKvPass, kCount>(problem.bias, fragment, mask, [&](int i, float entry) {
+      s[i] = fmaf(entry, Silu<T>::kUnit, s[i]);
     });
   }
 
-  HF_DEVICE void add_time_terms(const LaneTimes& times, Seen seen) {
-    slow_chunks &= seen.chunks_of_warp();
+  HF_DEVICE void add_time_terms(const FragmentTimes& times, MaskBits mask) {
+    generic_chunks &= mask.chunks_of_warp();
     times.for_chunks<kCount>(
-        slow_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
+        generic_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
           float weights[kElements];
           HF_UNROLL
           for (int n = 0; n < kElements; ++n) weights[n] = times.weights[buckets[n]];
-          for_elements_of<kCount>(chunk, [&](int i, int n) { scores[i] += weights[n]; });
+          for_elements_of<kCount>(chunk, [&](int i, int n) { s[i] += weights[n]; });
         });
   }
 
-  HF_DEVICE void multiply_by_factors(const Attention& problem, const Pairs& pairs, Seen seen) {
+  HF_DEVICE void multiply_by_factors(const AttentionParams& problem, const Fragment& fragment,
+                                     MaskBits mask) {
     const auto multiply = [&](int i, float factor) {
-      if constexpr (has_weighted(kPass)) scores[i] *= factor;
-      if constexpr (has_gradient(kPass)) upstream[i] *= factor;
+      if constexpr (has_pv_gemm(kPass)) s[i] *= factor;
+      if constexpr (has_ds_gemm(kPass)) dp[i] *= factor;
     };
-    if (problem.mask) for_entries<true, kOwnsKeys, kCount>(problem.mask, pairs, seen, multiply);
-    // The forward scales its sums instead.
+    if (problem.mask) for_entries<true, kIsKvPass, kCount>(problem.mask, fragment, mask, multiply);
+    // The forward applies `scale` in its epilogue instead.
     if (kPass != Pass::out && problem.scale.is_per_row()) {
       const Scale& scale = problem.scale;
-      const PairValues rows{.data = scale.values + pairs.sequence.query_shift * scale.stride,
-                            .query_stride = scale.stride};
-      for_entries_as<float, kOwnsKeys, kCount>(rows, pairs, seen, multiply);
+      const DenseMatrices rows{.data = scale.values + fragment.sequence.q_row_offset * scale.stride,
+                               .query_stride = scale.stride};
+      for_entries_as<float, kIsKvPass, kCount>(rows, fragment, mask, multiply);
     }
   }
 };

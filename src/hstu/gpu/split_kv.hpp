@@ -1,6 +1,5 @@
-// A few queries against a long history would keep only one block a head busy. Such a history is cut
-// into *slices*, each for a block of its own. The cuts depend on that sequence alone, so its bits
-// do not depend on the batch.
+// Split-KV. A few queries on a long history would occupy only one block a head, so its keys are
+// split among several blocks. The splits depend on that sequence alone, and so do its bits.
 #pragma once
 
 #include <cstdint>
@@ -10,34 +9,34 @@
 
 namespace hyperfuse::hstu {
 
-inline constexpr int kSliceKeys = 1024;  // The last slice also takes what is left over.
-inline constexpr int kMostSlicedQueries = 64;
+inline constexpr int kSplitKeys = 1024;  // The last split also takes the remainder.
+inline constexpr int kMaxSplitQueries = 64;
 
-// 1 if it is not cut.
-HF_HOST_DEVICE int slices_of(const Sequence& sequence, int most_queries) {
+// 1 if the sequence is not split.
+HF_HOST_DEVICE int num_splits(const Sequence& sequence, int most_queries) {
   const int queries = sequence.length - sequence.first_query;
-  return queries > 0 && queries <= most_queries ? larger(sequence.length / kSliceKeys, 1) : 1;
+  return queries > 0 && queries <= most_queries ? larger(sequence.length / kSplitKeys, 1) : 1;
 }
 
-HF_HOST_DEVICE Range keys_of_slice(const Sequence& sequence, int slice) {
-  const int begin = slice * kSliceKeys;
-  return {begin, sequence.length - begin < 2 * kSliceKeys ? sequence.length : begin + kSliceKeys};
+HF_HOST_DEVICE Range keys_of_split(const Sequence& sequence, int split) {
+  const int begin = split * kSplitKeys;
+  return {begin, sequence.length - begin < 2 * kSplitKeys ? sequence.length : begin + kSplitKeys};
 }
 
-// Each slice's part of `out`: [rows of k / kSliceKeys, heads, queries, width].
-struct SliceSums {
+// Each split's partial result: [rows of k / kSplitKeys, heads, queries, width].
+struct SplitKvPartials {
   float* values = nullptr;
-  int queries = 0;  // A sequence with more is not cut.
+  int queries = 0;  // A sequence with more queries is not split.
   int width = 0;
 
-  // No two slices start in the same run of kSliceKeys rows.
-  HF_HOST_DEVICE float* at(const Sequence& sequence, int slice, int head, int heads) const {
-    const std::int64_t run = sequence.key_shift / kSliceKeys + slice;
+  // No two splits start in the same kSplitKeys rows, so that index is unique.
+  HF_HOST_DEVICE float* at(const Sequence& sequence, int split, int head, int heads) const {
+    const std::int64_t run = sequence.k_row_offset / kSplitKeys + split;
     return values + (run * heads + head) * queries * width;
   }
 };
 
-// Queues the kernel that adds them up, in order, into `out`.
-void add_slices(const Attention& problem, const SliceSums& sums, Call& call);
+// Queues the kernel that adds the partials, in order, into `out`.
+void combine_splits(const AttentionParams& problem, const SplitKvPartials& sums, Call& call);
 
 }  // namespace hyperfuse::hstu

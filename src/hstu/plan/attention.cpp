@@ -13,20 +13,20 @@ constexpr std::string_view kOutAxes = "[rows of q, H, Dv]";
 
 Shape out_shape(const AttentionArgs& args) { return with_tail(args.q.sizes, 1, {args.v.sizes[2]}); }
 
-bool has_no_pairs(const Attention& problem) {
+bool has_no_pairs(const AttentionParams& problem) {
   const Batch& batch = problem.batch;
   return problem.heads == 0 || batch.query_rows == 0 || batch.key_rows == 0 ||
          batch.sequences == 0 || batch.longest == 0;
 }
 
-[[maybe_unused]] bool suits_sm90(const Attention& problem, const Call& call) {
+[[maybe_unused]] bool suits_sm90(const AttentionParams& problem, const Call& call) {
   return call.backend() == Backend::sm90 && size_of(problem.dtype) == 2;
 }
 
 }  // namespace
 
 void plan(const AttentionArgs& args, Call& call) {
-  Attention problem = problem_of(args, call);
+  AttentionParams problem = problem_of(args, call);
   const Shape sizes = out_shape(args);
   problem.out = call.output("out", args.out, problem.dtype, kOutAxes, sizes);
   if (has_no_pairs(problem)) {
@@ -35,7 +35,7 @@ void plan(const AttentionArgs& args, Call& call) {
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) {
       plan_relative_tables(problem, call);
-      return (suits_sm90(problem, call) ? sm90::forward : cuda::forward)(problem, call);
+      return (suits_sm90(problem, call) ? sm90::forward : sm80::forward)(problem, call);
     }
   }
   (call.is_vectorised(problem.dtype) ? cpu::forward : reference::forward)(problem, call);
@@ -43,14 +43,14 @@ void plan(const AttentionArgs& args, Call& call) {
 
 void plan(const AttentionBackwardArgs& args, Call& call) {
   const AttentionArgs& forward = args.forward;
-  Attention problem = problem_of(forward, call);
+  AttentionParams problem = problem_of(forward, call);
   Check("grad_out", args.grad_out, call.device())
       .dtype({problem.dtype})
       .shape(kOutAxes, out_shape(forward));
   problem.grad_out = head_rows(args.grad_out, call);
 
   const auto gradient = [&](std::string_view argument, const Output& member, const Input& of) {
-    const Out result = call.output(argument, member, of.dtype, "of its input", of.sizes);
+    const OutputPtr result = call.output(argument, member, of.dtype, "of its input", of.sizes);
     if (has_no_pairs(problem)) call.enqueue_zeros(result, element_count(of.sizes), of.dtype);
     return result;
   };
@@ -60,14 +60,14 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   const auto if_wanted = [&](std::string_view argument, const std::optional<Output>& member,
                              const std::optional<Input>& of) {
     if (member && !of) reject(argument, "none, since the forward has no such input", "a tensor");
-    return member && of ? gradient(argument, *member, *of) : Out{};
+    return member && of ? gradient(argument, *member, *of) : OutputPtr{};
   };
   const RelativeBias& relative = forward.relative_bias;
   problem.relative.time.gradient =
       if_wanted("grad_time_weights", args.grad_time_weights, relative.time_weights);
   problem.relative.position.gradient =
       if_wanted("grad_position_weights", args.grad_position_weights, relative.position_weights);
-  if (const Out values = if_wanted("grad_bias", args.grad_bias, forward.bias);
+  if (const OutputPtr values = if_wanted("grad_bias", args.grad_bias, forward.bias);
       values && forward.bias) {
     const Shape& sizes = forward.bias->sizes;
     problem.grad_bias = {values, static_cast<int>(sizes[0]), static_cast<int>(sizes[1]), sizes[2]};
@@ -76,8 +76,8 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) {
       plan_relative_tables(problem, call);
-      if (problem.grad_bias.values) cuda::bias_backward(problem, call);
-      (suits_sm90(problem, call) ? sm90::backward : cuda::backward)(problem, call);
+      if (problem.grad_bias.values) sm80::bias_backward(problem, call);
+      (suits_sm90(problem, call) ? sm90::backward : sm80::backward)(problem, call);
       return write_relative_gradients(problem, call);
     }
   }

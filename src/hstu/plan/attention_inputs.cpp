@@ -73,12 +73,12 @@ MaskSettings masks_of(const AttentionArgs& args) {
   };
   return {.causal = args.causal,
           .window = count("max_attn_len", args.max_attn_len),
-          .full_tail = count("min_full_attn_seq_len", args.min_full_attn_seq_len),
+          .min_full_attn_seq_len = count("min_full_attn_seq_len", args.min_full_attn_seq_len),
           .context = count("contextual_seq_len", args.contextual_seq_len)};
 }
 
 Scale scale_of(const AttentionArgs& args) {
-  // The longest length of an empty batch is 0, and nothing is divided by it.
+  // An empty batch may have max_seq_len = 0, since nothing is divided by it.
   const bool divides = !args.scale && !args.scale_tensor && args.q.sizes[0] > 0;
   check_at_least("max_seq_len", args.max_seq_len, divides ? 1 : 0);
   if (!args.scale_tensor) {
@@ -98,8 +98,8 @@ Scale scale_of(const AttentionArgs& args) {
           .stride = single ? 0 : stride_of(tensor, 0)};
 }
 
-PairValues pair_values_of(std::string_view argument, const std::optional<Input>& given,
-                          const AttentionArgs& args, bool may_be_bool) {
+DenseMatrices dense_matrices_of(std::string_view argument, const std::optional<Input>& given,
+                                const AttentionArgs& args, bool may_be_bool) {
   if (!given) return {};
   const Shape& sizes = given->sizes;
   const Shape whole{args.seq_offsets.sizes[0] - 1, args.q.sizes[1], args.max_seq_len,
@@ -125,12 +125,12 @@ Weights weights_of(std::string_view argument, const std::optional<Input>& given,
   Check(argument, *given, call.device())
       .floating()
       .shape_if(given->sizes.size() == 1 && suits(given->sizes[0]), expected);
-  return {.values = call.dense(*given, call.on_gpu() ? DType::float32 : DType::float64),
+  return {.values = call.contiguous(*given, call.on_gpu() ? DType::float32 : DType::float64),
           .count = static_cast<int>(given->sizes[0]),
           .dtype = given->dtype};
 }
 
-Relative relative_of(const AttentionArgs& args, Call& call) {
+RelativeBiasParams relative_of(const AttentionArgs& args, Call& call) {
   const RelativeBias& given = args.relative_bias;
   check_positive("bucket_divisor", given.bucket_divisor);
   if (given.time_weights && !given.timestamps) {
@@ -170,10 +170,10 @@ HeadRows head_rows(const Input& tensor, Call& call) {
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) return padded_copy(tensor, call);
   }
-  return {call.dense(tensor, tensor.dtype).address, tensor.sizes[1] * width, width};
+  return {call.contiguous(tensor, tensor.dtype).address, tensor.sizes[1] * width, width};
 }
 
-Attention problem_of(const AttentionArgs& args, Call& call) {
+AttentionParams problem_of(const AttentionArgs& args, Call& call) {
   check_rows(args);
   check_finite("alpha", args.alpha);
   const Batch batch = batch_of(args);
@@ -190,8 +190,8 @@ Attention problem_of(const AttentionArgs& args, Call& call) {
           .v = head_rows(args.v, call),
           .alpha = Scalar(args.alpha),
           .scale = scale_of(args),
-          .bias = pair_values_of("bias", args.bias, args, false),
-          .mask = pair_values_of("mask", args.mask, args, true),
+          .bias = dense_matrices_of("bias", args.bias, args, false),
+          .mask = dense_matrices_of("mask", args.mask, args, true),
           .relative = relative_of(args, call)};
 }
 

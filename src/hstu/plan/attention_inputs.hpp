@@ -9,7 +9,7 @@ namespace hyperfuse::hstu {
 
 // Checks the forward's inputs, starts the call and queues the check of their values. The problem
 // has no results yet.
-Attention problem_of(const AttentionArgs& args, Call& call);
+AttentionParams problem_of(const AttentionArgs& args, Call& call);
 
 // Copies only if the device cannot read the rows where they are.
 HeadRows head_rows(const Input& tensor, Call& call);

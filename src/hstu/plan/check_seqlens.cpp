@@ -31,20 +31,20 @@ void check_on_host(const Batch& batch) {
   check_offsets("q_offsets", batch.query_offsets(), batch.sequences, batch.query_rows, "q");
   for (int i = 0; i < batch.sequences; ++i) {
     Sequence sequence{};
-    const Fault fault = batch.read(i, sequence);
-    if (fault == Fault::none) continue;
+    const SequenceError error = batch.read(i, sequence);
+    if (error == SequenceError::none) continue;
     const std::string length = to_string(sequence.length);
     const std::string which = " in sequence " + to_string(i);
-    if (fault == Fault::length) {
+    if (error == SequenceError::length) {
       const std::int64_t slot = batch.seq_offsets[i + 1] - batch.seq_offsets[i];
       reject("seq_lengths", "0 to the " + to_string(slot) + " rows of its slot",
              entry(batch.seq_lengths, i));
     }
-    if (fault == Fault::queries) {
+    if (error == SequenceError::queries) {
       reject("q_offsets", "at most as many queries as the " + length + " items",
              to_string(sequence.length - sequence.first_query) + which);
     }
-    if (fault == Fault::targets) {
+    if (error == SequenceError::targets) {
       reject("num_targets", "0 to the " + length + " items of its sequence",
              entry(batch.num_targets, i));
     }

@@ -76,13 +76,13 @@ bool is_empty(const auto& problem) {
 void dispatch(const auto& problem, const Buckets& buckets, Call& call) {
   if (is_empty(problem)) return;
   if constexpr (kCudaBuilt) {
-    if (call.on_gpu()) return cuda::run(problem, buckets, call);
+    if (call.on_gpu()) return sm80::run(problem, buckets, call);
   }
   if (call.is_vectorised(problem.dtype)) return cpu::run(problem, buckets, call);
   reference::run(problem, buckets, call);
 }
 
-void plan_sums(const EventPairs& pairs, const Buckets& buckets, const Input& terms, Out sums,
+void plan_sums(const EventPairs& pairs, const Buckets& buckets, const Input& terms, OutputPtr sums,
                DType sum_dtype, bool layers_first, Call& call) {
   const auto layers = static_cast<int>(terms.sizes[0]);
   const int count = buckets.scale.last + 1;
@@ -126,8 +126,8 @@ void plan(const TimeBiasBackwardArgs& args, Call& call) {
   Check("grad_out", args.grad_out, weights.device)
       .dtype({weights.dtype})
       .shape(kBiasAxes, bias_shape(weights.sizes[1], pairs));
-  const Out sums = call.output("grad_weights", args.grad_weights, weights.dtype, "[K + 1, layers]",
-                               weights.sizes);
+  const OutputPtr sums = call.output("grad_weights", args.grad_weights, weights.dtype,
+                                     "[K + 1, layers]", weights.sizes);
   plan_sums(pairs, buckets, args.grad_out, sums, weights.dtype, false, call);
 }
 
@@ -174,7 +174,7 @@ void plan(const SumByBucketArgs& args, Call& call) {
       .strides = {stride_of(given, 0), stride_of(given, 1), stride_of(given, 2)}};
   Buckets buckets;
   buckets.scale.last = static_cast<int>(args.count - 1);
-  const Out sums =
+  const OutputPtr sums =
       call.output("sums", args.sums, DType::float32, "[layers, count]", {sizes[0], args.count});
   plan_sums(pairs, buckets, args.terms, sums, DType::float32, true, call);
 }

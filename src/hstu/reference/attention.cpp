@@ -1,5 +1,5 @@
-// HSTU attention in plain loops and double precision. Each result is summed on its own, so the
-// backward works a pair out more than once but needs no memory.
+// HSTU attention in plain loops and double precision. The backward recomputes each score for every
+// result that needs it, and so needs no scratch memory.
 #include <algorithm>
 #include <array>
 
@@ -13,7 +13,7 @@ namespace {
 
 using Row = std::array<double, kMaxHeadSize>;
 
-double value_at(const PairValues& values, int sequence, int head, int query, int key) {
+double value_at(const DenseMatrices& values, int sequence, int head, int query, int key) {
   const std::int64_t at = values.offset(sequence, head, query, key);
   if (values.dtype == DType::boolean) return static_cast<const bool*>(values.data)[at] ? 1 : 0;
   double value = 0;
@@ -24,15 +24,15 @@ double value_at(const PairValues& values, int sequence, int head, int query, int
 }
 
 template <class Body>
-void for_each(const Spans& spans, Body body) {
-  for (int at = spans.next(0); at != kNowhere; at = spans.next(at + 1)) body(at);
+void for_each(const RangeSet& ranges, Body body) {
+  for (int at = ranges.next(0); at != kNoPosition; at = ranges.next(at + 1)) body(at);
 }
 
 // One head of one sequence.
 template <class T>
 class Head {
  public:
-  Head(const Attention& problem, const Buckets& buckets, int index, int head)
+  Head(const AttentionParams& problem, const Buckets& buckets, int index, int head)
       : problem_(problem), buckets_(buckets), head_(head) {
     problem.batch.read(index, sequence_);
   }
@@ -42,7 +42,7 @@ class Head {
       Row out{};
       for_each(keys_of(query),
                [&](int key) { add(out, pair(query, key).weight(), v(key), problem_.v_size); });
-      write(problem_.out, sequence_.query_shift + query, out, problem_.v_size);
+      write(problem_.out, sequence_.q_row_offset + query, out, problem_.v_size);
     }
   }
 
@@ -57,18 +57,18 @@ class Head {
         if (grad_position != nullptr)
           grad_position[problem_.relative.position_index(key - query)] += gradient;
       });
-      write(problem_.grad_q, sequence_.query_shift + query, grad_q, problem_.qk_size);
+      write(problem_.grad_q, sequence_.q_row_offset + query, grad_q, problem_.qk_size);
     }
     for (int key = 0; key < sequence_.length; ++key) {
       Row grad_k{};
       Row grad_v{};
       for_each(queries_of(key), [&](int query) {
-        const Pair met = pair(query, key);
-        add(grad_k, alpha * grad_score(met, query, key), q(query), problem_.qk_size);
-        add(grad_v, met.weight(), grad_out(query), problem_.v_size);
+        const Pair pair_terms = pair(query, key);
+        add(grad_k, alpha * grad_score(pair_terms, query, key), q(query), problem_.qk_size);
+        add(grad_v, pair_terms.weight(), grad_out(query), problem_.v_size);
       });
-      write(problem_.grad_k, sequence_.key_shift + key, grad_k, problem_.qk_size);
-      write(problem_.grad_v, sequence_.key_shift + key, grad_v, problem_.v_size);
+      write(problem_.grad_k, sequence_.k_row_offset + key, grad_k, problem_.qk_size);
+      write(problem_.grad_v, sequence_.k_row_offset + key, grad_v, problem_.v_size);
     }
   }
 
@@ -88,49 +88,49 @@ class Head {
   };
 
   Pair pair(int query, int key) const {
-    const auto entry = [&](const PairValues& values, double absent) {
+    const auto entry = [&](const DenseMatrices& values, double absent) {
       return values ? value_at(values, sequence_.index, head_, query, key) : absent;
     };
     return {problem_.alpha.as<double>() * dot(q(query), k(key), problem_.qk_size) +
                 entry(problem_.bias, 0) + relative(query, key),
-            problem_.scale.at<double>(sequence_.query_shift + query) * entry(problem_.mask, 1)};
+            problem_.scale.at<double>(sequence_.q_row_offset + query) * entry(problem_.mask, 1)};
   }
 
   int bucket(int query, int key) const {
-    const Relative& relative = problem_.relative;
+    const RelativeBiasParams& relative = problem_.relative;
     const std::int64_t now = relative.time_of_query(sequence_, query);
-    return buckets_.of(time_between(now, relative.timestamps[sequence_.key_shift + key]));
+    return buckets_.of(time_between(now, relative.timestamps[sequence_.k_row_offset + key]));
   }
 
   double relative(int query, int key) const {
-    const Relative& relative = problem_.relative;
+    const RelativeBiasParams& relative = problem_.relative;
     const auto* time = relative.time.values.as<double>();
     const auto* position = relative.position.values.as<double>();
     return (time == nullptr ? 0 : time[bucket(query, key)]) +
            (position == nullptr ? 0 : position[relative.position_index(key - query)]);
   }
 
-  double grad_score(const Pair& met, int query, int key) const {
-    const double gate = math::sigmoid(met.score);
-    return met.factor * gate * (1 + met.score * (1 - gate)) *
+  double grad_score(const Pair& pair_terms, int query, int key) const {
+    const double gate = math::sigmoid(pair_terms.score);
+    return pair_terms.factor * gate * (1 + pair_terms.score * (1 - gate)) *
            dot(grad_out(query), v(key), problem_.v_size);
   }
 
-  Spans keys_of(int query) const {
+  RangeSet keys_of(int query) const {
     return problem_.visibility(sequence_).keys_seen_by({query, query + 1});
   }
 
-  Spans queries_of(int key) const {
+  RangeSet queries_of(int key) const {
     return problem_.visibility(sequence_)
         .queries_that_see({key, key + 1})
         .within({sequence_.first_query, sequence_.length});
   }
 
-  const T* q(int query) const { return problem_.q.at<T>(sequence_.query_shift + query, head_); }
-  const T* k(int key) const { return problem_.k.at<T>(sequence_.key_shift + key, head_); }
-  const T* v(int key) const { return problem_.v.at<T>(sequence_.key_shift + key, head_); }
+  const T* q(int query) const { return problem_.q.at<T>(sequence_.q_row_offset + query, head_); }
+  const T* k(int key) const { return problem_.k.at<T>(sequence_.k_row_offset + key, head_); }
+  const T* v(int key) const { return problem_.v.at<T>(sequence_.k_row_offset + key, head_); }
   const T* grad_out(int query) const {
-    return problem_.grad_out.at<T>(sequence_.query_shift + query, head_);
+    return problem_.grad_out.at<T>(sequence_.q_row_offset + query, head_);
   }
 
   static double dot(const T* a, const T* b, int width) {
@@ -143,30 +143,30 @@ class Head {
     for (int i = 0; i < width; ++i) sum[i] += factor * static_cast<double>(row[i]);
   }
 
-  void write(Out result, int row, const Row& sum, int width) const {
+  void write(OutputPtr result, int row, const Row& sum, int width) const {
     T* target = problem_.row_of<T>(result, width, row, head_);
     for (int i = 0; i < width; ++i) target[i] = static_cast<T>(sum[i]);
   }
 
-  const Attention& problem_;
+  const AttentionParams& problem_;
   const Buckets& buckets_;
   Sequence sequence_{};
   int head_;
 };
 
-// `row` has room for one row of the bias.
+// `row` is scratch for one row of the bias.
 template <class T, class Bias>
-void write_grad_bias(const Attention& problem, double* row) {
+void write_grad_bias(const AttentionParams& problem, double* row) {
   const BiasGradient& grad = problem.grad_bias;
   const Buckets buckets = problem.relative.buckets();
   Bias* target = grad.values.as<Bias>();
-  for (int slice = 0; slice < grad.sequences * grad.heads; ++slice) {
+  for (int matrix = 0; matrix < grad.sequences * grad.heads; ++matrix) {
     for (int query = 0; query < grad.size; ++query) {
       std::fill_n(row, grad.size, 0.0);
-      // A shared axis has size 1, so its loop takes every step; any other takes one.
-      for (int index = slice / grad.heads; index < problem.batch.sequences;
+      // A broadcast axis has size 1, so its loop visits every index; otherwise it runs once.
+      for (int index = matrix / grad.heads; index < problem.batch.sequences;
            index += grad.sequences) {
-        for (int head = slice % grad.heads; head < problem.heads; head += grad.heads) {
+        for (int head = matrix % grad.heads; head < problem.heads; head += grad.heads) {
           Head<T>(problem, buckets, index, head)
               .score_gradients(query, [&](int key, double gradient) { row[key] += gradient; });
         }
@@ -177,7 +177,7 @@ void write_grad_bias(const Attention& problem, double* row) {
 }
 
 template <class Body>
-void enqueue_for_heads(const Attention& problem, Call& call, Body body) {
+void enqueue_for_heads(const AttentionParams& problem, Call& call, Body body) {
   call.enqueue([problem, body](void* /*stream*/) {
     const Buckets buckets = problem.relative.buckets();
     with_host_type(problem.dtype, [&]<class T>() {
@@ -189,15 +189,16 @@ void enqueue_for_heads(const Attention& problem, Call& call, Body body) {
   });
 }
 
-// Rows in no sequence stay so.
-void enqueue_zeros(const Attention& problem, Out result, std::int64_t rows, int width, Call& call) {
+// Rows outside every sequence stay zero.
+void enqueue_zeros(const AttentionParams& problem, OutputPtr result, std::int64_t rows, int width,
+                   Call& call) {
   call.enqueue_zeros(result, rows * problem.heads * width, problem.dtype);
 }
 
 // Null if their gradient is not wanted.
 double* sums_for(const Weights& weights, Call& call) {
   const int count = weights.gradient ? weights.count : 0;
-  const Out sums = call.scratch(count, DType::float64);
+  const OutputPtr sums = call.scratch(count, DType::float64);
   call.enqueue_zeros(sums, count, DType::float64);
   return sums.as<double>();
 }
@@ -211,12 +212,12 @@ void enqueue_rounding(const Weights& weights, const double* sums, Call& call) {
 
 }  // namespace
 
-void forward(const Attention& problem, Call& call) {
+void forward(const AttentionParams& problem, Call& call) {
   enqueue_zeros(problem, problem.out, problem.batch.query_rows, problem.v_size, call);
   enqueue_for_heads(problem, call, [](const auto& head) { head.write_out(); });
 }
 
-void backward(const Attention& problem, Call& call) {
+void backward(const AttentionParams& problem, Call& call) {
   enqueue_zeros(problem, problem.grad_q, problem.batch.query_rows, problem.qk_size, call);
   enqueue_zeros(problem, problem.grad_k, problem.batch.key_rows, problem.qk_size, call);
   enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.v_size, call);

@@ -9,7 +9,8 @@
 HF_TARGET_BEGIN
 namespace hyperfuse::simd::HF_TARGET {
 
-// Neighbouring events have neighbouring buckets, so one load and a shuffle mostly spare a gather.
+// table[index]. Neighbouring events have neighbouring buckets, so a load and a permute usually
+// replace the gather.
 HF_INLINE Floats entries_of(const float* table, Ints index) {
   constexpr int kLastStart = hstu::kMaxLastBucket + 1 - kLanes;
   const int start = smaller(smaller(index[0], index[kLanes - 1]), kLastStart);
@@ -20,7 +21,7 @@ HF_INLINE Floats entries_of(const float* table, Ints index) {
   return permute(load(table + start), lanes);
 }
 
-// From 1 on, within 1e-5 of itself. Below that it is at most 0.
+// Relative error 1e-5 for x >= 1. For smaller x the result is at most 0.
 HF_INLINE Floats rough_log2(Floats x) {
   constexpr int kRootOfHalf = 0x3F3504F3;
   const auto bits = reinterpret_cast<Ints>(x);
@@ -32,7 +33,7 @@ HF_INLINE Floats rough_log2(Floats x) {
       multiply_add(multiply_add(z * z, splat(0.2F), splat(1.0F / 3)), z * z, splat(1));
   const Floats result = multiply_add(z * (2 * std::numbers::log2e_v<float>), series,
                                      __builtin_convertvector(exponent, Floats));
-  return max(result, x - std::numeric_limits<float>::max());  // Infinity stays so.
+  return max(result, x - std::numeric_limits<float>::max());  // Keeps infinity infinite.
 }
 
 // BucketScale::bucket, for vectors.

@@ -1,21 +1,22 @@
 #include "hstu/backends.hpp"
 #include "hstu/sm80/attention_kernel.cuh"
 
-namespace hyperfuse::hstu::cuda {
+namespace hyperfuse::hstu::sm80 {
 namespace {
 
-template <class T, int kSize>
-void enqueue_passes(const Attention& problem, Call& call) {
-  for_backward_passes<(kSize <= 128)>(
-      [&]<Pass kPass>() { enqueue_sweep<T, kPass, kSize>(problem, call); });
+template <class T, int kHeadDim>
+void enqueue_passes(const AttentionParams& problem, Call& call) {
+  for_backward_passes<(kHeadDim <= 128)>(
+      [&]<Pass kPass>() { enqueue_pass<T, kPass, kHeadDim>(problem, call); });
 }
 
 }  // namespace
 
-void backward(const Attention& problem, Call& call) {
+void backward(const AttentionParams& problem, Call& call) {
   gpu::with_device_type(problem.dtype, [&]<class T>() {
-    with_padded_size(problem, [&]<int kSize>() { enqueue_passes<T, kSize>(problem, call); });
+    with_padded_head_size(problem,
+                          [&]<int kHeadDim>() { enqueue_passes<T, kHeadDim>(problem, call); });
   });
 }
 
-}  // namespace hyperfuse::hstu::cuda
+}  // namespace hyperfuse::hstu::sm80

@@ -1,5 +1,5 @@
-// The gradient of a dense bias. A block owns a square of it, and adds up in order the sequences and
-// heads that share that square. So each entry is written once, with no atomics.
+// The gradient of a dense bias. A block computes one tile of it, summing in order over the
+// sequences and heads that share the tile. Each entry is written once, with no atomics.
 #include <algorithm>
 
 #include "core/dtype.hpp"
@@ -7,72 +7,74 @@
 #include "hstu/gpu/scores.cuh"
 #include "hstu/sm80/tiles.cuh"
 
-namespace hyperfuse::hstu::cuda {
+namespace hyperfuse::hstu::sm80 {
 namespace {
 
 constexpr int kSide = 64;
 constexpr int kThreads = kSide / kWarpRows * gpu::kWarpSize;
 constexpr int kAddThreads = 256;
 
-// With too few squares to fill the GPU, several *groups* of sharers each write an fp32 part.
-struct Division {
-  int squares;  // Along each side.
+// With too few tiles to fill the GPU, the sharing sequences and heads are split into groups, and
+// each group writes an fp32 partial result.
+struct Partition {
+  int tiles_per_side;
   int sharers;
   int groups;
   std::int64_t entries;
   float* parts;  // [groups, entries]; null if there is one group.
 };
 
-struct Square {
+struct TileCoord {
   int first_query, first_key;
 };
 
 template <class T>
-class SquareSum {
+class TileSum {
  public:
-  static constexpr int kColumns = 128 / sizeof(T);  // Of a head, at a time.
+  static constexpr int kColumns = 128 / sizeof(T);  // Head columns loaded at a time.
   using Rows = Tile<T, kSide, kColumns>;
 
-  HF_DEVICE SquareSum(const Attention& problem, Square square, Rows (&tiles)[4])
-      : problem_(problem), square_(square), tiles_(tiles) {}
+  HF_DEVICE TileSum(const AttentionParams& problem, TileCoord coord, Rows (&tiles)[4])
+      : problem_(problem), coord_(coord), tiles_(tiles) {}
 
   HF_DEVICE void add(int index, int head) {
     Sequence sequence{};
-    if (problem_.batch.read(index, sequence) != Fault::none) return;
-    const Range queries = Range{square_.first_query, square_.first_query + kSide}.within(
+    if (problem_.batch.read(index, sequence) != SequenceError::none) return;
+    const Range queries = Range{coord_.first_query, coord_.first_query + kSide}.within(
         {sequence.first_query, sequence.length});
     if (queries.begin >= queries.end) return;
-    const Spans keys = problem_.visibility(sequence).keys_seen_by(queries);
-    if (keys.next(square_.first_key) >= square_.first_key + kSide) return;
+    const RangeSet keys = problem_.visibility(sequence).keys_seen_by(queries);
+    if (keys.next(coord_.first_key) >= coord_.first_key + kSide) return;
 
-    Scores<T, Pass::grad_q, kSide> pairs{};
+    Scores<T, Pass::grad_q, kSide> scores{};
     HF_NO_UNROLL
     for (int column = 0; column < max(problem_.qk_size, problem_.v_size); column += kColumns) {
       __syncthreads();
       load(tiles_, problem_.q, problem_.k, {column, problem_.qk_size}, sequence, head);
       load(tiles_ + 2, problem_.grad_out, problem_.v, {column, problem_.v_size}, sequence, head);
-      ptx::commit_copies();
-      ptx::wait_copies<0>();
+      ptx::cp_async_commit();
+      ptx::cp_async_wait<0>();
       __syncthreads();
-      multiply(pairs.scores, tiles_, problem_.qk_size - column);
-      multiply(pairs.upstream, tiles_ + 2, problem_.v_size - column);
+      multiply(scores.s, tiles_, problem_.qk_size - column);
+      multiply(scores.dp, tiles_ + 2, problem_.v_size - column);
     }
-    const Pairs where{sequence, head, corner(), true, Edge::any};
-    pairs.activate(problem_, where, SlowTerms<false>(problem_, where));
+    const Fragment fragment{sequence, head, coord(), true, MaskMode::general};
+    scores.activate(problem_, fragment, GenericBias<false>(problem_, fragment));
     HF_UNROLL
-    for (int i = 0; i < kSide / 2; ++i) sums_[i] += pairs.upstream[i];
+    for (int i = 0; i < kSide / 2; ++i) sums_[i] += scores.dp[i];
   }
 
-  // `slice` is [size, size].
+  // `matrix` is [size, size].
   template <class E>
-  HF_DEVICE void store(E* slice) const {
+  HF_DEVICE void store(E* matrix) const {
     const float factor = GradientFactors<T>(problem_).scale * Silu<T>::kUnit;
     const std::int64_t size = problem_.grad_bias.size;
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) {
-      const int query = corner().own + 8 * half_of(i);
-      const int key = corner().streamed + column_of(i);
-      if (query < size && key < size) slice[query * size + key] = static_cast<E>(factor * sums_[i]);
+      const int query = coord().m + 8 * half_of(i);
+      const int key = coord().n + column_of(i);
+      if (query < size && key < size)
+        matrix[query * size + key] = static_cast<E>(factor * sums_[i]);
     }
   }
 
@@ -81,103 +83,104 @@ class SquareSum {
     return static_cast<int>(threadIdx.x / gpu::kWarpSize) * kWarpRows;
   }
 
-  HF_DEVICE LaneCorner corner() const {
-    return {square_.first_query + warp_row(), square_.first_key};
+  HF_DEVICE FragmentCoord coord() const {
+    return {coord_.first_query + warp_row(), coord_.first_key};
   }
 
   HF_DEVICE void load(Rows* pair, const HeadRows& of_queries, const HeadRows& of_keys,
                       Range columns, const Sequence& sequence, int head) const {
     if (columns.begin >= columns.end) return;
-    const auto [first_query, first_key] = square_;
+    const auto [first_query, first_key] = coord_;
     pair[0].template load<kThreads>(
-        of_queries.at<T>(sequence.query_shift + first_query, head) + columns.begin,
+        of_queries.at<T>(sequence.q_row_offset + first_query, head) + columns.begin,
         of_queries.row_stride,
         {max(sequence.first_query - first_query, 0), sequence.length - first_query},
         columns.end - columns.begin);
     pair[1].template load<kThreads>(
-        of_keys.at<T>(sequence.key_shift + first_key, head) + columns.begin, of_keys.row_stride,
+        of_keys.at<T>(sequence.k_row_offset + first_key, head) + columns.begin, of_keys.row_stride,
         {0, sequence.length - first_key}, columns.end - columns.begin);
   }
 
   static HF_DEVICE void multiply(float (&products)[kSide / 2], const Rows* pair, int columns_left) {
-    add_products(products, pair[0].template part<kWarpRows>(warp_row()), pair[1],
-                 min(columns_left, kColumns));
+    gemm_qk(products, pair[0].template part<kWarpRows>(warp_row()), pair[1],
+            min(columns_left, kColumns));
   }
 
-  const Attention& problem_;
-  Square square_;
+  const AttentionParams& problem_;
+  TileCoord coord_;
   Rows (&tiles_)[4];  // Of q, k, grad_out and v.
   float sums_[kSide / 2] = {};
 };
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    bias_backward_kernel(const __grid_constant__ Attention problem, const Division division) {
-  __shared__ typename SquareSum<T>::Rows tiles[4];
-  gpu::await_previous_kernel();
+    bias_backward_kernel(const __grid_constant__ AttentionParams problem,
+                         const Partition partition) {
+  __shared__ typename TileSum<T>::Rows tiles[4];
+  gpu::pdl_wait_and_trigger();
   auto rest = static_cast<int>(blockIdx.x);
   const auto digit = [&](int base) {
     const int value = rest % base;
     rest /= base;
     return value;
   };
-  const int first_key = digit(division.squares) * kSide;
-  const int first_query = digit(division.squares) * kSide;
-  const int group = digit(division.groups);
-  const int slice = rest;
+  const int first_key = digit(partition.tiles_per_side) * kSide;
+  const int first_query = digit(partition.tiles_per_side) * kSide;
+  const int group = digit(partition.groups);
+  const int matrix = rest;
 
   const BiasGradient& grad = problem.grad_bias;
   const int heads_sharing = problem.heads / grad.heads;
-  SquareSum<T> sum(problem, {first_query, first_key}, tiles);
-  for (int sharer = group; sharer < division.sharers; sharer += division.groups) {
-    sum.add(slice / grad.heads + sharer / heads_sharing,
-            slice % grad.heads + sharer % heads_sharing);
+  TileSum<T> sum(problem, {first_query, first_key}, tiles);
+  for (int sharer = group; sharer < partition.sharers; sharer += partition.groups) {
+    sum.add(matrix / grad.heads + sharer / heads_sharing,
+            matrix % grad.heads + sharer % heads_sharing);
   }
-  const std::int64_t start = slice * grad.size * grad.size;
-  if (division.parts != nullptr)
-    return sum.store(division.parts + group * division.entries + start);
+  const std::int64_t start = matrix * grad.size * grad.size;
+  if (partition.parts != nullptr)
+    return sum.store(partition.parts + group * partition.entries + start);
   with_entry_type<false>(problem.bias.dtype,
                          [&]<class E>() { sum.store(grad.values.as<E>() + start); });
 }
 
 template <class E>
 __global__ void __launch_bounds__(kAddThreads)
-    add_groups_kernel(const Division division, E* target) {
-  gpu::await_previous_kernel();
+    add_groups_kernel(const Partition partition, E* target) {
+  gpu::pdl_wait_and_trigger();
   const std::int64_t entry = std::int64_t{blockIdx.x} * kAddThreads + threadIdx.x;
-  if (entry >= division.entries) return;
+  if (entry >= partition.entries) return;
   float sum = 0;
-  for (int group = 0; group < division.groups; ++group) {
-    sum += division.parts[group * division.entries + entry];
+  for (int group = 0; group < partition.groups; ++group) {
+    sum += partition.parts[group * partition.entries + entry];
   }
   target[entry] = static_cast<E>(sum);
 }
 
 }  // namespace
 
-void bias_backward(const Attention& problem, Call& call) {
+void bias_backward(const AttentionParams& problem, Call& call) {
   const BiasGradient& grad = problem.grad_bias;
-  const std::int64_t slices = std::int64_t{grad.sequences} * grad.heads;
-  const std::int64_t squares = ceil_div(grad.size, kSide);
-  const std::int64_t blocks = slices * squares * squares;
-  const std::int64_t sharers = problem.batch.sequences * problem.heads / slices;
+  const std::int64_t matrices = std::int64_t{grad.sequences} * grad.heads;
+  const std::int64_t tiles_per_side = ceil_div(grad.size, kSide);
+  const std::int64_t blocks = matrices * tiles_per_side * tiles_per_side;
+  const std::int64_t sharers = problem.batch.sequences * problem.heads / matrices;
   const std::int64_t groups =
       std::clamp<std::int64_t>(16 * gpu::multiprocessors(call.device()) / blocks, 1, sharers);
-  const std::int64_t entries = slices * grad.size * grad.size;
-  const Division division{.squares = static_cast<int>(squares),
-                          .sharers = static_cast<int>(sharers),
-                          .groups = static_cast<int>(groups),
-                          .entries = entries,
-                          .parts = call.scratch<float>(groups > 1 ? groups * entries : 0)};
+  const std::int64_t entries = matrices * grad.size * grad.size;
+  const Partition partition{.tiles_per_side = static_cast<int>(tiles_per_side),
+                            .sharers = static_cast<int>(sharers),
+                            .groups = static_cast<int>(groups),
+                            .entries = entries,
+                            .parts = call.scratch<float>(groups > 1 ? groups * entries : 0)};
   gpu::with_device_type(problem.dtype, [&]<class T>() {
     gpu::Launch{.blocks = blocks * groups, .threads = kThreads}.enqueue(
-        call, bias_backward_kernel<T>, problem, division);
+        call, bias_backward_kernel<T>, problem, partition);
   });
   if (groups == 1) return;
   gpu::with_device_type(problem.bias.dtype, [&]<class E>() {
     gpu::Launch{.blocks = ceil_div(entries, kAddThreads), .threads = kAddThreads}.enqueue(
-        call, add_groups_kernel<E>, division, grad.values.as<E>());
+        call, add_groups_kernel<E>, partition, grad.values.as<E>());
   });
 }
 
-}  // namespace hyperfuse::hstu::cuda
+}  // namespace hyperfuse::hstu::sm80

@@ -1,13 +1,13 @@
 #include "hstu/backends.hpp"
 #include "hstu/sm80/attention_kernel.cuh"
 
-namespace hyperfuse::hstu::cuda {
+namespace hyperfuse::hstu::sm80 {
 
-void forward(const Attention& problem, Call& call) {
+void forward(const AttentionParams& problem, Call& call) {
   gpu::with_device_type(problem.dtype, [&]<class T>() {
-    with_padded_size(problem,
-                     [&]<int kSize>() { enqueue_sweep<T, Pass::out, kSize>(problem, call); });
+    with_padded_head_size(
+        problem, [&]<int kHeadDim>() { enqueue_pass<T, Pass::out, kHeadDim>(problem, call); });
   });
 }
 
-}  // namespace hyperfuse::hstu::cuda
+}  // namespace hyperfuse::hstu::sm80

@@ -1,5 +1,5 @@
-// A sweep (hstu/gpu/mainloop.hpp) on any GPU from sm_80 on. A block takes one head of an own tile,
-// 16 rows a warp.
+// The attention mainloop (hstu/gpu/mainloop.hpp) with cp.async and mma.sync, for any GPU from sm_80
+// on. A block takes one head of an M tile, 16 rows a warp.
 #pragma once
 
 #include "hstu/gpu/epilogue.cuh"
@@ -7,73 +7,73 @@
 #include "hstu/gpu/scores.cuh"
 #include "hstu/sm80/tiles.cuh"
 
-namespace hyperfuse::hstu::cuda {
+namespace hyperfuse::hstu::sm80 {
 
-template <class T, Pass kPass, int kSize>
-struct Shared {
-  static constexpr int kRowBytes = kSize * sizeof(T);
-  static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
-  // A warp's work on a tile is a long chain in fp32. Where there is room, several *teams* of warps
-  // share the streamed rows, so that a small batch is not left waiting for its longest sequence.
-  static constexpr int kTeams = sizeof(T) == 4 && kSize == 32 ? 4 : 1;
-  static constexpr int kOwnRows = kRowBytes * kOwnOperands > 1024 || kTeams > 1 ? 32 : 64;
-  static constexpr int kTeamRows =
-      kRowBytes >= 512 || (kSize == 128 && kPass == Pass::grad_kv) ? 16 : 32;
-  static constexpr int kStreamedRows = kTeams * kTeamRows;
-  static constexpr int kSlots = kRowBytes <= 512 ? 2 : 1;
-  static constexpr int kTeamThreads = kOwnRows / kWarpRows * gpu::kWarpSize;
-  static constexpr int kThreads = kTeams * kTeamThreads;
+template <class T, Pass kPass, int kHeadDim>
+struct SharedStorage {
+  static constexpr int kRowBytes = kHeadDim * sizeof(T);
+  static constexpr int kMOperands = has_ds_gemm(kPass) ? 2 : 1;
+  // In fp32 a tile is a long dependent chain. Where shared memory allows, the N tile is split among
+  // several groups of warps, which shortens the longest block of a small batch.
+  static constexpr int kWarpSplits = sizeof(T) == 4 && kHeadDim == 32 ? 4 : 1;
+  static constexpr int kBlockM = kRowBytes * kMOperands > 1024 || kWarpSplits > 1 ? 32 : 64;
+  static constexpr int kWarpBlockN =
+      kRowBytes >= 512 || (kHeadDim == 128 && kPass == Pass::grad_kv) ? 16 : 32;
+  static constexpr int kBlockN = kWarpSplits * kWarpBlockN;
+  static constexpr int kStages = kRowBytes <= 512 ? 2 : 1;
+  static constexpr int kSplitThreads = kBlockM / kWarpRows * gpu::kWarpSize;
+  static constexpr int kThreads = kWarpSplits * kSplitThreads;
 
-  Tile<T, kOwnRows, kSize> own[kOwnOperands];
-  Tile<T, kStreamedRows, kSize> streamed[kSlots][2];
+  Tile<T, kBlockM, kHeadDim> q[kMOperands];
+  Tile<T, kBlockN, kHeadDim> kv[kStages][2];
 
-  // Leaves the total with team 0. The streamed tiles' memory carries the others' sums.
+  // Adds the other splits' accumulators to split 0's, through the memory of the K and V stages.
   template <int kCount>
-  HF_DEVICE void add_teams(float (&sums)[kCount], int team) {
-    using Parts = float[kTeams][kCount][kTeamThreads];
-    static_assert(sizeof(Parts) <= sizeof(streamed));
-    Parts& parts = *reinterpret_cast<Parts*>(&streamed);
-    const unsigned thread = threadIdx.x % kTeamThreads;
+  HF_DEVICE void reduce_warp_splits(float (&sums)[kCount], int warp_split) {
+    using Parts = float[kWarpSplits][kCount][kSplitThreads];
+    static_assert(sizeof(Parts) <= sizeof(kv));
+    Parts& parts = *reinterpret_cast<Parts*>(&kv);
+    const unsigned thread = threadIdx.x % kSplitThreads;
     __syncthreads();
     HF_UNROLL
-    for (int i = 0; i < kCount; ++i) parts[team][i][thread] = sums[i];
+    for (int i = 0; i < kCount; ++i) parts[warp_split][i][thread] = sums[i];
     __syncthreads();
     HF_UNROLL
-    for (int i = 0; i < kCount * (kTeams - 1); ++i) {
-      if (team == 0) sums[i % kCount] += parts[1 + i / kCount][i % kCount][thread];
+    for (int i = 0; i < kCount * (kWarpSplits - 1); ++i) {
+      if (warp_split == 0) sums[i % kCount] += parts[1 + i / kCount][i % kCount][thread];
     }
   }
 };
 
-template <class T, Pass kPass, int kSize, int kRows>
-HF_DEVICE void add_tile(Sums<T, kPass, kSize>& sums, Scores<T, kPass, kRows>& pairs,
-                        float early_factor, const Tile<T, kRows, kSize>& first,
-                        const Tile<T, kRows, kSize>& second) {
-  if constexpr (has_weighted(kPass)) add_rows(sums.weighted, pairs.scores, second);
-  if constexpr (has_gradient(kPass)) {
+template <class T, Pass kPass, int kHeadDim, int kRows>
+HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, Scores<T, kPass, kRows>& scores,
+                        float early_factor, const Tile<T, kRows, kHeadDim>& k_tile,
+                        const Tile<T, kRows, kHeadDim>& v_tile) {
+  if constexpr (has_pv_gemm(kPass)) gemm_pv(sums.pv, scores.s, v_tile);
+  if constexpr (has_ds_gemm(kPass)) {
     HF_UNROLL
-    for (int i = 0; i < kRows / 2; ++i) pairs.upstream[i] *= early_factor;
-    add_rows(sums.gradient, pairs.upstream, first);
+    for (int i = 0; i < kRows / 2; ++i) scores.dp[i] *= early_factor;
+    gemm_pv(sums.dqk, scores.dp, k_tile);
   }
 }
 
-template <class T, Pass kPass, int kSize>
-__global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
-    sweep_kernel(const __grid_constant__ Sweep sweep, bool has_extras) {
-  using S = Shared<T, kPass, kSize>;
+template <class T, Pass kPass, int kHeadDim>
+__global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1)
+    attention_kernel(const __grid_constant__ MainloopParams mainloop, bool has_bias) {
+  using S = SharedStorage<T, kPass, kHeadDim>;
   extern __shared__ __align__(kAlignment) std::byte memory[];
   S& shared = *reinterpret_cast<S*>(memory);
-  gpu::await_previous_kernel();
+  gpu::pdl_wait_and_trigger();
 
-  const Attention& problem = sweep.problem;
+  const AttentionParams& problem = mainloop.problem;
   const auto number = static_cast<int>(blockIdx.x / problem.heads);
   const auto head = static_cast<int>(blockIdx.x % problem.heads);
-  if (number >= sweep.schedule.state->tiles) return;
-  const OwnTile own = sweep.schedule.tiles[number];
-  const Sequence& sequence = own.sequence;
+  if (number >= mainloop.schedule.state->tiles) return;
+  const MTile m_tile = mainloop.schedule.tiles[number];
+  const Sequence& sequence = m_tile.sequence;
 
-  const auto load = [&](auto& tiles, const Side& side, bool of_keys, int first) {
-    const int row = (of_keys ? sequence.key_shift : sequence.query_shift) + first;
+  const auto load = [&](auto& tiles, const Operands& side, bool of_keys, int first) {
+    const int row = (of_keys ? sequence.k_row_offset : sequence.q_row_offset) + first;
     HF_UNROLL
     for (int i = 0; i < static_cast<int>(sizeof(tiles) / sizeof(tiles[0])); ++i) {
       const HeadRows& rows = side.operands[i];
@@ -81,73 +81,77 @@ __global__ void __launch_bounds__(Shared<T, kPass, kSize>::kThreads, 1)
                                           {0, sequence.length - first},
                                           i == 0 ? problem.qk_size : problem.v_size);
     }
-    ptx::commit_copies();
+    ptx::cp_async_commit();
   };
-  Walk<owns_keys(kPass), S::kOwnRows, S::kStreamedRows> walk(problem.masks, own);
-  StreamedTile next{};
-  const auto load_next = [&](int slot) {
-    next = walk.take();
-    load(shared.streamed[slot], sweep.streamed, !owns_keys(kPass), next.first);
+  BlockRange<is_kv_pass(kPass), S::kBlockM, S::kBlockN> block_range(problem.masks, m_tile);
+  NTile next{};
+  const auto load_next = [&](int stage) {
+    next = block_range.next();
+    load(shared.kv[stage], mainloop.n, !is_kv_pass(kPass), next.first);
   };
-  load(shared.own, sweep.own, owns_keys(kPass), own.first);
-  if constexpr (S::kSlots == 2) load_next(0);
+  load(shared.q, mainloop.m, is_kv_pass(kPass), m_tile.first);
+  if constexpr (S::kStages == 2) load_next(0);
 
-  const int team = gpu::warp_index() * kWarpRows / S::kOwnRows;
-  const int warp_row = gpu::warp_index() * kWarpRows % S::kOwnRows;
-  const float early_factor = has_gradient(kPass) ? GradientFactors<T>(problem).early : 1;
-  Sums<T, kPass, kSize> sums{};
+  const int warp_split = gpu::warp_index() * kWarpRows / S::kBlockM;
+  const int warp_row = gpu::warp_index() * kWarpRows % S::kBlockM;
+  const float early_factor = has_ds_gemm(kPass) ? GradientFactors<T>(problem).early : 1;
+  Accumulators<T, kPass, kHeadDim> sums{};
   // NOLINTNEXTLINE(misc-const-correctness): one pass adds to it.
-  TimeGradients<S::kTeamRows / 2> time_gradients;
-  StreamedTile tile{};
-  for (int slot = 0; !tile.is_last; slot = (slot + 1) % S::kSlots) {
-    if constexpr (S::kSlots == 1) {
+  TimeGradients<S::kWarpBlockN / 2> time_gradients;
+  NTile tile{};
+  for (int stage = 0; !tile.is_last; stage = (stage + 1) % S::kStages) {
+    if constexpr (S::kStages == 1) {
       __syncthreads();
       load_next(0);
     }
-    ptx::wait_copies<0>();
+    ptx::cp_async_wait<0>();
     __syncthreads();
     tile = next;
-    if (S::kSlots == 2 && !tile.is_last) load_next(1 - slot);
-    const LaneCorner corner(own.first + warp_row, tile.first + team * S::kTeamRows);
-    if (max(own.first + warp_row, tile.first + team * S::kTeamRows) >= sequence.length) continue;
+    if (S::kStages == 2 && !tile.is_last) load_next(1 - stage);
+    const FragmentCoord coord(m_tile.first + warp_row, tile.first + warp_split * S::kWarpBlockN);
+    if (max(m_tile.first + warp_row, tile.first + warp_split * S::kWarpBlockN) >= sequence.length)
+      continue;
 
-    const auto owned = [&](int i) -> auto& {
-      return shared.own[i].template part<kWarpRows>(warp_row);
+    const auto q_rows = [&](int i) -> auto& {
+      return shared.q[i].template part<kWarpRows>(warp_row);
     };
-    const auto streamed = [&](int i) -> auto& {
-      return shared.streamed[slot][i].template part<S::kTeamRows>(team * S::kTeamRows);
+    const auto kv_rows = [&](int i) -> auto& {
+      return shared.kv[stage][i].template part<S::kWarpBlockN>(warp_split * S::kWarpBlockN);
     };
-    Scores<T, kPass, S::kTeamRows> pairs{};
-    add_products(pairs.scores, owned(0), streamed(0), problem.qk_size);
-    if constexpr (has_gradient(kPass)) {
-      add_products(pairs.upstream, owned(1), streamed(1), problem.v_size);
+    Scores<T, kPass, S::kWarpBlockN> scores{};
+    gemm_qk(scores.s, q_rows(0), kv_rows(0), problem.qk_size);
+    if constexpr (has_ds_gemm(kPass)) {
+      gemm_qk(scores.dp, q_rows(1), kv_rows(1), problem.v_size);
     }
-    const Pairs where{sequence, head, corner, has_extras, tile.edge};
-    const SlowTerms<owns_keys(kPass)> terms(problem, where);
-    pairs.activate(problem, where, terms);
+    const Fragment fragment{sequence, head, coord, has_bias, tile.mask_mode};
+    const GenericBias<is_kv_pass(kPass)> bias(problem, fragment);
+    scores.activate(problem, fragment, bias);
     if constexpr (kPass == Pass::grad_q) {
-      add_relative_gradients(problem, where, terms, pairs.slow_chunks, pairs.upstream,
+      add_relative_gradients(problem, fragment, bias, scores.generic_chunks, scores.dp,
                              time_gradients);
     }
 
-    add_tile(sums, pairs, early_factor, streamed(0), streamed(1));
+    add_tile(sums, scores, early_factor, kv_rows(0), kv_rows(1));
   }
   if constexpr (kPass == Pass::grad_q) time_gradients.finish(problem.tables);
-  if constexpr (S::kTeams > 1 && has_weighted(kPass)) shared.add_teams(sums.weighted, team);
-  if constexpr (S::kTeams > 1 && has_gradient(kPass)) shared.add_teams(sums.gradient, team);
-  if (team == 0) sums.store(sweep, own, head, warp_row);
+  if constexpr (S::kWarpSplits > 1 && has_pv_gemm(kPass))
+    shared.reduce_warp_splits(sums.pv, warp_split);
+  if constexpr (S::kWarpSplits > 1 && has_ds_gemm(kPass))
+    shared.reduce_warp_splits(sums.dqk, warp_split);
+  if (warp_split == 0) sums.store(mainloop, m_tile, head, warp_row);
 }
 
-template <class T, Pass kPass, int kSize>
-void enqueue_sweep(const Attention& problem, Call& call) {
-  using S = Shared<T, kPass, kSize>;
+template <class T, Pass kPass, int kHeadDim>
+void enqueue_pass(const AttentionParams& problem, Call& call) {
+  using S = SharedStorage<T, kPass, kHeadDim>;
   static_assert(sizeof(S) <= gpu::kPortableSharedBytes);
-  const Sweep sweep = plan_sweep(problem, kPass, S::kOwnRows, call);
-  gpu::Launch{.blocks = std::int64_t{sweep.schedule.capacity} * problem.heads,
+  const MainloopParams mainloop = plan_pass(problem, kPass, S::kBlockM, call);
+  gpu::Launch{.blocks = std::int64_t{mainloop.schedule.capacity} * problem.heads,
               .threads = S::kThreads,
               .shared_bytes = sizeof(S)}
-      .enqueue(call, sweep_kernel<T, kPass, kSize>, sweep, extras_of(problem) != Extras::none);
-  finish_sweep(sweep, call);
+      .enqueue(call, attention_kernel<T, kPass, kHeadDim>, mainloop,
+               bias_mode_of(problem) != BiasMode::none);
+  finish_pass(mainloop, call);
 }
 
-}  // namespace hyperfuse::hstu::cuda
+}  // namespace hyperfuse::hstu::sm80

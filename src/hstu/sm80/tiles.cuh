@@ -1,4 +1,4 @@
-// Tiles of rows in shared memory, and a warp's products of them with mma.sync.
+// Shared-memory tiles, and a warp's GEMMs on them with mma.sync.
 #pragma once
 
 #include <type_traits>
@@ -8,16 +8,16 @@
 #include "ptx/async_copy.cuh"
 #include "ptx/mma.cuh"
 
-namespace hyperfuse::hstu::cuda {
+namespace hyperfuse::hstu::sm80 {
 
 template <class T, int kRows, int kColumns>
 struct alignas(kAlignment) Tile {
   static constexpr int kUnit = gpu::kFullVector<T>;
 
-  T rows[kRows][kColumns + kUnit];  // The padding spreads a column over the banks.
+  T rows[kRows][kColumns + kUnit];  // The padding avoids bank conflicts.
 
-  // Starts the block's copies. Row r comes from `first` + r `stride` if it is in `existing`, and
-  // all the rest, with the columns from `width` on, is zero.
+  // Issues the block's cp.async copies. Row r comes from `first` + r `stride` if it is in
+  // `existing`. Other rows, and columns from `width` on, are zero.
   template <int kThreads>
   HF_DEVICE void load(const T* first, std::int64_t stride, Range existing, int width) {
     constexpr int kUnits = kColumns / kUnit;
@@ -27,8 +27,8 @@ struct alignas(kAlignment) Tile {
     HF_NO_UNROLL
     for (int row = static_cast<int>(threadIdx.x / kUnits); row < kRows; row += kThreads / kUnits) {
       const bool exists = bytes > 0 && existing.holds({row, row + 1});
-      ptx::copy_start(exists ? bytes : 0, &rows[row][column],
-                      exists ? first + row * stride + column : first + existing.begin * stride);
+      ptx::cp_async(exists ? bytes : 0, &rows[row][column],
+                    exists ? first + row * stride + column : first + existing.begin * stride);
     }
   }
 
@@ -37,23 +37,23 @@ struct alignas(kAlignment) Tile {
     return *reinterpret_cast<const Tile<T, kPartRows, kColumns>*>(rows[first_row]);
   }
 
-  // This lane's address for ptx::load_matrices on the 16 rows by 32 bytes there.
+  // This lane's address for ptx::ldmatrix on the 16 rows by 32 bytes there.
   HF_DEVICE const T* block(int first_row, int first_column) const {
     const int lane = gpu::lane_index();
     return &rows[first_row + lane % 16][first_column + lane / 16 * kUnit];
   }
 
   HF_DEVICE void load_block(std::uint32_t (&words)[4], int first_row, int first_column) const {
-    ptx::load_matrices(words, __cvta_generic_to_shared(block(first_row, first_column)));
+    ptx::ldmatrix(words, __cvta_generic_to_shared(block(first_row, first_column)));
   }
 };
 
-// An `a` operand of 16 rows by 32 bytes.
+// The A operand of an mma: 16 rows by 32 bytes.
 template <class T>
-struct Factor {
+struct OperandA {
   std::uint32_t words[4];
 
-  HF_DEVICE explicit Factor(const std::uint32_t (&given)[4]) {
+  HF_DEVICE explicit OperandA(const std::uint32_t (&given)[4]) {
     HF_UNROLL
     for (int i = 0; i < 4; ++i) words[i] = given[i];
   }
@@ -66,10 +66,10 @@ struct Factor {
 
 // fp32 keeps its accuracy as three products of high and low tf32 parts.
 template <>
-struct Factor<float> {
+struct OperandA<float> {
   std::uint32_t high[4], low[4];
 
-  HF_DEVICE explicit Factor(const std::uint32_t (&given)[4]) {
+  HF_DEVICE explicit OperandA(const std::uint32_t (&given)[4]) {
     HF_UNROLL
     for (int i = 0; i < 4; ++i) {
       high[i] = high_part(given[i]);
@@ -84,7 +84,8 @@ struct Factor<float> {
   }
 
  private:
-  // Rounded, so that the product left out has no sign of its own. A NaN survives in the low part.
+  // Rounds rather than truncates, so that the omitted low x low term is unbiased. A NaN survives in
+  // the low part.
   static HF_DEVICE std::uint32_t high_part(std::uint32_t bits) {
     return (bits + 0x1000U) & 0xFFFFE000U;
   }
@@ -100,10 +101,10 @@ HF_DEVICE auto accumulator(float (&sums)[kCount], int index) -> float (&)[4] {
   return *reinterpret_cast<float (*)[4]>(&sums[4 * index]);
 }
 
-// products += own streamed^T, over the first `width` columns
+// products += a b^T, over the first `width` columns
 template <class T, int kRows, int kColumns>
-HF_DEVICE void add_products(float (&products)[kRows / 2], const Tile<T, kWarpRows, kColumns>& own,
-                            const Tile<T, kRows, kColumns>& streamed, int width) {
+HF_DEVICE void gemm_qk(float (&products)[kRows / 2], const Tile<T, kWarpRows, kColumns>& a,
+                       const Tile<T, kRows, kColumns>& b, int width) {
   constexpr int kStep = 2 * gpu::kFullVector<T>;
   HF_NO_UNROLL
   for (int first = 0; first < width; first += 2 * kStep) {
@@ -113,13 +114,13 @@ HF_DEVICE void add_products(float (&products)[kRows / 2], const Tile<T, kWarpRow
     HF_UNROLL
     for (int column = 0; column < 2 * kStep; column += kStep) {
       std::uint32_t words[4];
-      own.load_block(words, 0, first + column);
-      const Factor<T> factor(words);
+      a.load_block(words, 0, first + column);
+      const OperandA<T> a_fragment(words);
       HF_UNROLL
       for (int row = 0; row < kRows; row += 16) {
-        streamed.load_block(words, row, first + column);
-        factor.multiply_into(accumulator(sums, row / 8), words[0], words[2]);
-        factor.multiply_into(accumulator(sums, row / 8 + 1), words[1], words[3]);
+        b.load_block(words, row, first + column);
+        a_fragment.multiply_into(accumulator(sums, row / 8), words[0], words[2]);
+        a_fragment.multiply_into(accumulator(sums, row / 8 + 1), words[1], words[3]);
       }
     }
     if constexpr (sizeof(T) == 4) {
@@ -129,45 +130,45 @@ HF_DEVICE void add_products(float (&products)[kRows / 2], const Tile<T, kWarpRow
   }
 }
 
-// sums += factors streamed, with `factors` in the accumulators' layout
+// sums += factors b, with `factors` in the accumulator layout
 template <class T, int kRows, int kColumns>
-HF_DEVICE void add_rows(float (&sums)[kColumns / 2], const float (&factors)[kRows / 2],
-                        const Tile<T, kRows, kColumns>& streamed) {
+HF_DEVICE void gemm_pv(float (&sums)[kColumns / 2], const float (&factors)[kRows / 2],
+                       const Tile<T, kRows, kColumns>& b) {
   HF_UNROLL
   for (int row = 0; row < kRows; row += 16) {
     const float* f = &factors[row / 2];
-    const Factor<T> factor({gpu::pack<T>(f[0], f[1]), gpu::pack<T>(f[2], f[3]),
-                            gpu::pack<T>(f[4], f[5]), gpu::pack<T>(f[6], f[7])});
+    const OperandA<T> a_fragment({gpu::pack<T>(f[0], f[1]), gpu::pack<T>(f[2], f[3]),
+                                  gpu::pack<T>(f[4], f[5]), gpu::pack<T>(f[6], f[7])});
     HF_UNROLL
     for (int column = 0; column < kColumns; column += 16) {
       std::uint32_t words[4];
-      ptx::load_transposed(words, streamed.block(row, column));
-      factor.multiply_into(accumulator(sums, column / 8), words[0], words[1]);
-      factor.multiply_into(accumulator(sums, column / 8 + 1), words[2], words[3]);
+      ptx::ldmatrix_transposed(words, b.block(row, column));
+      a_fragment.multiply_into(accumulator(sums, column / 8), words[0], words[1]);
+      a_fragment.multiply_into(accumulator(sums, column / 8 + 1), words[2], words[3]);
     }
   }
 }
 
-// A lane's two neighbouring factors take the places t and t + 4 of the 8 that an mma sums over.
+// fp32: a lane's two neighbouring factors are columns t and t + 4 of the mma's K axis.
 template <int kRows, int kColumns>
-HF_DEVICE void add_rows(float (&sums)[kColumns / 2], const float (&factors)[kRows / 2],
-                        const Tile<float, kRows, kColumns>& streamed) {
+HF_DEVICE void gemm_pv(float (&sums)[kColumns / 2], const float (&factors)[kRows / 2],
+                       const Tile<float, kRows, kColumns>& b) {
   HF_UNROLL
   for (int first = 0; first < kRows; first += 16) {
-    const auto factor = [&](int row) {
+    const auto a_fragment = [&](int row) {
       const float* f = &factors[row / 2];
-      return Factor<float>({__float_as_uint(f[0]), __float_as_uint(f[2]), __float_as_uint(f[1]),
-                            __float_as_uint(f[3])});
+      return OperandA<float>({__float_as_uint(f[0]), __float_as_uint(f[2]), __float_as_uint(f[1]),
+                              __float_as_uint(f[3])});
     };
-    const Factor<float> halves[2] = {factor(first), factor(first + 8)};
+    const OperandA<float> halves[2] = {a_fragment(first), a_fragment(first + 8)};
     HF_UNROLL
     for (int column = 0; column < kColumns; column += 8) {
       float chain[4] = {};
       HF_UNROLL
       for (int half = 0; half < 2; ++half) {
         const auto value = [&](int row) {
-          return __float_as_uint(streamed.rows[first + 8 * half + first_lane_column() + row]
-                                              [column + first_lane_row()]);
+          return __float_as_uint(
+              b.rows[first + 8 * half + first_lane_column() + row][column + first_lane_row()]);
         };
         halves[half].multiply_into(chain, value(0), value(1));
       }
@@ -177,4 +178,4 @@ HF_DEVICE void add_rows(float (&sums)[kColumns / 2], const float (&factors)[kRow
   }
 }
 
-}  // namespace hyperfuse::hstu::cuda
+}  // namespace hyperfuse::hstu::sm80

@@ -5,9 +5,9 @@
 #include "hstu/gpu/buckets.cuh"
 #include "hstu/time_bias_params.hpp"
 
-namespace hyperfuse::hstu::cuda {
+namespace hyperfuse::hstu::sm80 {
 
-// A pair's bucket is found once for this many layers, and a block keeps to one such group.
+// A block serves a group of this many layers, and computes each bucket once for all of them.
 inline constexpr int kGroupLayers = 8;
 
 HF_DEVICE void copy_edges(float* edges, const Buckets& buckets) {
@@ -22,4 +22,4 @@ HF_DEVICE int bucket_of(const EventPairs& pairs, BucketScale scale, const float*
   return bucket_at<Time>(scale, edges, pairs.time_between<Time>(sequence, row, column));
 }
 
-}  // namespace hyperfuse::hstu::cuda
+}  // namespace hyperfuse::hstu::sm80

@@ -1,6 +1,6 @@
-// Sums by bucket, at one speed however the buckets fall. A lane takes a pair, for all the layers of
-// its group. The lanes that share a bucket add up among themselves, and the first of them adds the
-// result to its warp's own table, so no two threads meet at an address until the block ends.
+// The time bias's backward, at a speed that does not depend on the distribution of buckets. A lane
+// takes one pair for all layers of its group. Lanes with equal buckets reduce by shuffles, and the
+// first adds the result to its warp's private table, so the loop has no atomics.
 #include <algorithm>
 
 #include "core/layout.hpp"
@@ -8,7 +8,7 @@
 #include "gpu/vector.cuh"
 #include "hstu/sm80/time_bias.cuh"
 
-namespace hyperfuse::hstu::cuda {
+namespace hyperfuse::hstu::sm80 {
 namespace {
 
 constexpr int kMostWarps = 8;
@@ -56,9 +56,9 @@ HF_DEVICE Layers load_any(const T* first, const std::int64_t (&strides)[4], int 
 HF_DEVICE void add_to_table(Layers* table, int bucket, Layers terms) {
   const int lane = gpu::lane_index();
   const unsigned peers = __match_any_sync(gpu::kAllLanes, bucket);
-  // Each lane adds its next peer's sum, and then points as far again.
+  // Pointer jumping: each lane adds its next peer's sum, then links to that peer's next.
   int next = __ffs(static_cast<int>(peers & (~1U << lane))) - 1;
-  while (gpu::in_any_lane(next >= 0)) {
+  while (gpu::warp_any(next >= 0)) {
     HF_UNROLL
     for (int i = 0; i < kGroupLayers; ++i) {
       const float theirs = __shfl_sync(gpu::kAllLanes, terms.sums[i], next);
@@ -76,7 +76,7 @@ HF_DEVICE void add_to_table(Layers* table, int bucket, Layers terms) {
   __syncwarp();
 }
 
-// A warp's place among the runs of 32 pairs, which it goes through in equal steps.
+// A warp's 32 consecutive pairs. `advance` is a grid-stride step with no division.
 struct Run {
   std::int64_t sequence;
   int row, column;
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kMostWarps* gpu::kWarpSize, kBlocksPerMultipro
   copy_edges(edges, buckets);
   for (auto i = static_cast<int>(threadIdx.x); i < warps * count; i += blockDim.x) tables[i] = {};
   __syncthreads();
-  gpu::await_previous_kernel();
+  gpu::pdl_wait_and_trigger();
 
   const EventPairs& pairs = problem.pairs;
   const auto& strides = problem.strides;
@@ -185,4 +185,4 @@ void run(const BucketSums& problem, const Buckets& buckets, Call& call) {
   gpu::write_exact_sums(sums, {}, problem.sums, problem.sum_dtype, call);
 }
 
-}  // namespace hyperfuse::hstu::cuda
+}  // namespace hyperfuse::hstu::sm80

@@ -6,25 +6,25 @@ namespace hyperfuse::hstu::sm90 {
 namespace {
 
 template <class Body>
-void with_sweeps(const Attention& problem, Body body) {
-  switch (extras_of(problem)) {
-    case Extras::none:
-      return body(Sweeps<Extras::none>{});
-    case Extras::relative:
-      return body(Sweeps<Extras::relative>{});
-    case Extras::dense:
-      return body(Sweeps<Extras::dense>{});
+void with_kernels(const AttentionParams& problem, Body body) {
+  switch (bias_mode_of(problem)) {
+    case BiasMode::none:
+      return body(AttentionKernels<BiasMode::none>{});
+    case BiasMode::relative:
+      return body(AttentionKernels<BiasMode::relative>{});
+    case BiasMode::dense:
+      return body(AttentionKernels<BiasMode::dense>{});
   }
 }
 
 }  // namespace
 
-void forward(const Attention& problem, Call& call) {
-  with_sweeps(problem, [&](auto sweeps) { sweeps.forward(problem, call); });
+void forward(const AttentionParams& problem, Call& call) {
+  with_kernels(problem, [&](auto kernels) { kernels.forward(problem, call); });
 }
 
-void backward(const Attention& problem, Call& call) {
-  with_sweeps(problem, [&](auto sweeps) { sweeps.backward(problem, call); });
+void backward(const AttentionParams& problem, Call& call) {
+  with_kernels(problem, [&](auto kernels) { kernels.backward(problem, call); });
 }
 
 }  // namespace hyperfuse::hstu::sm90

@@ -4,12 +4,12 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-// Each kind has kernels of its own, so that no call pays for what it does not use, and a file of
-// its own, so that they compile side by side.
-template <Extras kExtras>
-struct Sweeps {
-  static void forward(const Attention& problem, Call& call);
-  static void backward(const Attention& problem, Call& call);
+// Each bias mode has its own kernels, so that no call pays for what it does not use. Each is
+// instantiated in its own file, to compile in parallel.
+template <BiasMode kBiasMode>
+struct AttentionKernels {
+  static void forward(const AttentionParams& problem, Call& call);
+  static void backward(const AttentionParams& problem, Call& call);
 };
 
 }  // namespace hyperfuse::hstu::sm90

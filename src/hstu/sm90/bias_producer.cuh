@@ -1,5 +1,5 @@
-// With a relative bias the producer's whole warpgroup goes through the tiles, and writes their
-// Notes ahead of the consumers. Thread t has own row t, and fetches for streamed column t.
+// With a relative bias, the whole producer warpgroup writes each N tile's BiasTile ahead of the
+// consumers. Thread t handles row t of M, and loads the timestamp of column t of N.
 #pragma once
 
 #include "hstu/gpu/relative_bias_bwd.cuh"
@@ -8,15 +8,15 @@
 namespace hyperfuse::hstu::sm90 {
 
 template <class C>
-class Annotator {
-  static constexpr bool kOwnsKeys = owns_keys(C::kPass);
-  static constexpr int kChunks = C::Notes::kChunks;
-  static_assert(kOwnRows == kWarpgroupThreads && C::kStreamedRows <= kWarpgroupThreads);
+class BiasProducer {
+  static constexpr bool kIsKvPass = is_kv_pass(C::kPass);
+  static constexpr int kChunks = C::BiasTile::kChunks;
+  static_assert(kBlockM == kWarpgroupThreads && C::kBlockN <= kWarpgroupThreads);
 
  public:
-  HF_DEVICE Annotator(const Attention& problem, TimeTables& tables)
+  HF_DEVICE BiasProducer(const AttentionParams& problem, TimeTables& tables)
       : problem_(problem), tables_(tables) {
-    // The first tile's barrier publishes these.
+    // The first N tile's named barrier makes these visible.
     for (int first = 0; first < problem.relative.time.count; first += kWarpgroupThreads) {
       const int bucket = first + thread();
       if (bucket >= problem.relative.time.count) continue;
@@ -26,75 +26,73 @@ class Annotator {
     __syncwarp();
   }
 
-  HF_DEVICE void begin_item(const OwnTile& own) {
-    first_own_ = own.first;
-    last_ = own.sequence.length - 1;
+  HF_DEVICE void begin_work_tile(const MTile& m_tile) {
+    first_m_ = m_tile.first;
+    last_ = m_tile.sequence.length - 1;
     if (!has_time()) return;
-    const Clock<kOwnsKeys> clock(problem_.tables, own.sequence);
-    own_time_ = clock.own(own.first + thread());
-    streamed_times_ = clock.streamed(0);
+    const Timestamps<kIsKvPass> timestamps(problem_.tables, m_tile.sequence);
+    m_time_ = timestamps.m_time(m_tile.first + thread());
+    n_times_ = timestamps.n_times(0);
   }
 
-  // Starts the loads from global memory, which need no room in the notes yet.
-  HF_DEVICE void fetch(int first_streamed) {
+  // Loads into registers, so it can start before the stage is free.
+  HF_DEVICE void fetch(int first_n) {
     const int reach = problem_.relative.reach();
     HF_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int distance = first_streamed - first_own_ + thread() + (i - 1) * kOwnRows;
-      positions_[i] = problem_.tables.by_distance[kOwnsKeys][min(max(distance, -reach - 1), reach)];
+      const int distance = first_n - first_m_ + thread() + (i - 1) * kBlockM;
+      positions_[i] = problem_.tables.by_distance[kIsKvPass][min(max(distance, -reach - 1), reach)];
     }
     const auto time = [&](int column) {
-      return has_time() ? streamed_times_[min(first_streamed + column, last_)] : 0;
+      return has_time() ? n_times_[min(first_n + column, last_)] : 0;
     };
-    streamed_time_ = time(thread());
+    n_time_ = time(thread());
     time_before_ = time(max(thread() - 1, 0));
-    if (has_time())
-      gpu::prefetch_near(streamed_times_ +
-                         min(first_streamed + C::kStreamedRows + thread(), last_));
+    if (has_time()) gpu::prefetch_l1(n_times_ + min(first_n + C::kBlockN + thread(), last_));
   }
 
-  // For notes that the consumers have done with.
-  HF_DEVICE void add_position_gradients(const typename C::Notes& notes) const {
+  // Call it after the consumers have released this stage.
+  HF_DEVICE void add_position_gradients(const typename C::BiasTile& bias_tile) const {
     if constexpr (C::kPass == Pass::grad_q) {
       if (!problem_.tables.position_sums) return;
-      constexpr int kDiagonals = 32 * diagonal_groups(C::kStreamedRows);
-      float sums[2] = {};  // At thread() - kOwnRows from the corner, and at thread().
+      constexpr int kDiagonals = 32 * diagonal_groups(C::kBlockN);
+      float sums[2] = {};  // The diagonals thread() - kBlockM and thread().
 #pragma unroll 2
       for (int warp = 0; warp < kConsumerWarps; ++warp) {
         const int at = thread() + (warp + 1) * kWarpRows;
-        if (at >= kOwnRows && at - kOwnRows < kDiagonals)
-          sums[0] += notes.diagonals[warp][at - kOwnRows];
-        if (at < kDiagonals) sums[1] += notes.diagonals[warp][at];
+        if (at >= kBlockM && at - kBlockM < kDiagonals)
+          sums[0] += bias_tile.diagonals[warp][at - kBlockM];
+        if (at < kDiagonals) sums[1] += bias_tile.diagonals[warp][at];
       }
       const int lane = gpu::lane_index();
-      add_diagonals(problem_, notes.corner_distance - kOwnRows + thread() - lane, lane, kOwnRows,
+      add_diagonals(problem_, bias_tile.corner_distance - kBlockM + thread() - lane, lane, kBlockM,
                     sums);
     }
   }
 
-  // Then the warpgroup must meet at a barrier.
-  HF_DEVICE void share(typename C::Notes& notes) const {
-    notes.positions[thread()] = positions_[0];
-    notes.own_times[thread()] = own_time_;
-    const bool in_order = !gpu::in_any_lane(streamed_time_ < time_before_);
-    if (thread() >= C::kStreamedRows) return;
-    notes.positions[kOwnRows + thread()] = positions_[1];
-    notes.streamed_times[thread()] = streamed_time_;
-    if (gpu::lane_index() == 0) notes.in_order[thread() / kChunkColumns] = in_order;
+  // The warpgroup must synchronise before `write_segments`.
+  HF_DEVICE void store_inputs(typename C::BiasTile& bias_tile) const {
+    bias_tile.positions[thread()] = positions_[0];
+    bias_tile.m_times[thread()] = m_time_;
+    const bool in_order = !gpu::warp_any(n_time_ < time_before_);
+    if (thread() >= C::kBlockN) return;
+    bias_tile.positions[kBlockM + thread()] = positions_[1];
+    bias_tile.n_times[thread()] = n_time_;
+    if (gpu::lane_index() == 0) bias_tile.in_order[thread() / kChunkColumns] = in_order;
   }
 
-  HF_DEVICE void write_stretches(typename C::Notes& notes, int first_streamed) const {
-    if (thread() == 0) notes.corner_distance = first_streamed - first_own_;
+  HF_DEVICE void write_segments(typename C::BiasTile& bias_tile, int first_n) const {
+    if (thread() == 0) bias_tile.corner_distance = first_n - first_m_;
     if (!has_time()) {
       HF_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk) notes.stretches[chunk][thread()] = {};
-      if (thread() % kWarpRows == 0) notes.kinds[thread() / kWarpRows] = 0;
+      for (int chunk = 0; chunk < kChunks; ++chunk) bias_tile.segments[chunk][thread()] = {};
+      if (thread() % kWarpRows == 0) bias_tile.kinds[thread() / kWarpRows] = 0;
       return;
     }
-    unsigned to_split = find_buckets(notes);
-    // Most rows have at most one of these in a tile.
-    for (; to_split != 0; to_split &= to_split - 1)
-      split(notes, __ffs(static_cast<int>(to_split)) - 1);
+    unsigned with_boundary = find_buckets(bias_tile);
+    // Most rows have at most one boundary in a tile.
+    for (; with_boundary != 0; with_boundary &= with_boundary - 1)
+      boundary(bias_tile, __ffs(static_cast<int>(with_boundary)) - 1);
     __syncwarp();
   }
 
@@ -102,15 +100,15 @@ class Annotator {
   static HF_DEVICE int thread() { return static_cast<int>(threadIdx.x % kWarpgroupThreads); }
   HF_DEVICE bool has_time() const { return problem_.tables.edges != nullptr; }
 
-  // A stretch is judged by its last column and the one before its first. Returns the chunks in
-  // which the row's split is still to be found.
-  HF_DEVICE unsigned find_buckets(typename C::Notes& notes) const {
+  // Classifies each segment by the buckets of its last column and of the column before its first.
+  // Returns the chunks in which this row has a boundary to find.
+  HF_DEVICE unsigned find_buckets(typename C::BiasTile& bias_tile) const {
     float between[kChunks + 1];
     int buckets[kChunks + 1];
     float weights[kChunks + 1];
     HF_UNROLL
     for (int i = 0; i <= kChunks; ++i) {
-      between[i] = time_between(own_time_, notes.streamed_times[larger(i * kChunkColumns - 1, 0)]);
+      between[i] = time_between(m_time_, bias_tile.n_times[larger(i * kChunkColumns - 1, 0)]);
       buckets[i] = bucket_at(problem_.tables.scale, tables_.edges, between[i]);
       weights[i] = tables_.weights[buckets[i]];
     }
@@ -118,49 +116,51 @@ class Annotator {
     HF_UNROLL
     for (int i = 0; i < kChunks; ++i) {
       const int edges = abs(buckets[i] - buckets[i + 1]);
-      if (!notes.in_order[i] | (between[i] * between[i + 1] < 0) | (edges > 1)) kinds |= 1U << i;
+      if (!bias_tile.in_order[i] | (between[i] * between[i + 1] < 0) | (edges > 1))
+        kinds |= 1U << i;
       if (edges > 0) kinds |= 1U << (kChunks + i);
     }
-    // A consumer's warp has the rows of half of this one.
+    // This warp's 32 rows belong to two consumer warps.
     const int shift = gpu::lane_index() / kWarpRows * 8;
     const unsigned of_warp = __reduce_or_sync(gpu::kAllLanes, kinds << shift) >> shift;
-    const unsigned slow = of_warp & ((1U << kChunks) - 1);
-    if (thread() % kWarpRows == 0) notes.kinds[thread() / kWarpRows] = of_warp & ~(slow << kChunks);
+    const unsigned generic = of_warp & ((1U << kChunks) - 1);
+    if (thread() % kWarpRows == 0)
+      bias_tile.kinds[thread() / kWarpRows] = of_warp & ~(generic << kChunks);
     HF_UNROLL
     for (int i = 0; i < kChunks; ++i) {
-      notes.stretches[i][thread()] = {.weight = (slow >> i & 1U) != 0 ? 0 : weights[i + 1],
-                                      .step = weights[i] - weights[i + 1],
-                                      .split = 0,
-                                      .buckets = {static_cast<std::int16_t>(buckets[i]),
-                                                  static_cast<std::int16_t>(buckets[i + 1])}};
+      bias_tile.segments[i][thread()] = {.weight = (generic >> i & 1U) != 0 ? 0 : weights[i + 1],
+                                         .step = weights[i] - weights[i + 1],
+                                         .boundary = 0,
+                                         .buckets = {static_cast<std::int16_t>(buckets[i]),
+                                                     static_cast<std::int16_t>(buckets[i + 1])}};
     }
-    return kinds >> kChunks & ~slow;
+    return kinds >> kChunks & ~generic;
   }
 
-  // By bisection.
-  HF_DEVICE void split(typename C::Notes& notes, int chunk) const {
-    Stretch& stretch = notes.stretches[chunk][thread()];
-    const bool starts_below = stretch.buckets[0] < stretch.buckets[1];
-    const float edge = tables_.edges[stretch.buckets[starts_below ? 1 : 0]];
-    const std::int64_t* times = notes.streamed_times + chunk * kChunkColumns;
+  // Finds the first column of the second bucket, by binary search.
+  HF_DEVICE void boundary(typename C::BiasTile& bias_tile, int chunk) const {
+    BucketSegment& segment = bias_tile.segments[chunk][thread()];
+    const bool starts_below = segment.buckets[0] < segment.buckets[1];
+    const float edge = tables_.edges[segment.buckets[starts_below ? 1 : 0]];
+    const std::int64_t* times = bias_tile.n_times + chunk * kChunkColumns;
     int count = 0;
     HF_UNROLL
     for (int jump = kChunkColumns / 2; jump > 0; jump /= 2) {
-      const float gap = fabsf(time_between(own_time_, times[count + jump - 1]));
+      const float gap = fabsf(time_between(m_time_, times[count + jump - 1]));
       if ((gap < edge) == starts_below) count += jump;
     }
-    stretch.split = count;
+    segment.boundary = count;
   }
 
-  const Attention& problem_;
+  const AttentionParams& problem_;
   const TimeTables& tables_;
-  // The item's:
-  int first_own_, last_;
-  std::int64_t own_time_ = 0;
-  const std::int64_t* streamed_times_ = nullptr;
-  // The tile's:
+  // For the work tile.
+  int first_m_, last_;
+  std::int64_t m_time_ = 0;
+  const std::int64_t* n_times_ = nullptr;
+  // For the N tile.
   WeightPair positions_[2];
-  std::int64_t streamed_time_, time_before_;
+  std::int64_t n_time_, time_before_;
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -1,4 +1,4 @@
-// A warpgroup that sweeps 64 of a block's own rows.
+// A consumer warpgroup: the mainloop and epilogue for 64 rows of the M tile.
 #pragma once
 
 #include "hstu/gpu/epilogue.cuh"
@@ -15,303 +15,306 @@ class Consumer {
   using T = typename C::T;
   static constexpr Pass kPass = C::kPass;
   static constexpr TileShape kShape = C::kShape;
-  // Otherwise ptxas 13.0 may give the own rows' registers to the rounded weights too.
-  static_assert(kShape.overlaps || !kShape.own_in_registers);
+  // Without the overlap, ptxas 13.0 may allocate the same registers to Q and to P.
+  static_assert(kShape.intra_wg_overlap || !kShape.q_in_registers);
 
  public:
-  HF_DEVICE Consumer(const Params& params, Shared<C>& shared, int warp)
-      : params_(params), sweep_(params.sweep), shared_(shared), warp_(warp) {
-    if constexpr (has_gradient(kPass)) early_factor_ = GradientFactors<T>(sweep_.problem).early;
+  HF_DEVICE Consumer(const Params& params, SharedStorage<C>& shared, int warp)
+      : params_(params), mainloop_(params.mainloop), shared_(shared), warp_(warp) {
+    if constexpr (has_ds_gemm(kPass)) early_factor_ = GradientFactors<T>(mainloop_.problem).early;
   }
 
   HF_DEVICE void run() {
-    if (warpgroup() == 1) pass_turn();
-    if constexpr (kShape.overlaps) {
+    if (warpgroup() == 1) pingpong_arrive();
+    if constexpr (kShape.intra_wg_overlap) {
       run_overlapped();
     } else {
-      run_in_steps();
+      run_serial();
     }
-    if constexpr (C::kStagesOut) ptx::wait_store_sources();
+    if constexpr (C::kUsesTmaStore) ptx::tma_store_wait();
   }
 
  private:
-  static constexpr int kProductSteps = C::kSize / kProductDepth;
-  static constexpr int kSumSteps = C::kStreamedRows / kProductDepth;
-  using Rounded = std::uint32_t[kSumSteps][4];
+  static constexpr int kQkSteps = C::kHeadDim / kMmaK;
+  static constexpr int kPvSteps = C::kBlockN / kMmaK;
+  using Rounded = std::uint32_t[kPvSteps][4];
 
   static constexpr bool kAddsRelativeGradients =
-      kPass == Pass::grad_q && C::kExtras != Extras::none;
-  static_assert(!kAddsRelativeGradients || !kShape.overlaps);
-  // The first slot is needed after the products, for the sums or for its notes.
-  static constexpr bool kHoldsFirst = has_gradient(kPass) || C::kTakesNotes;
-  // Warps with no rows of an item hurry on to the next, and the warpgroups alternate at having the
-  // later rows. With notes there are no registers left for that.
-  static constexpr bool kSkips = !kShape.takes_turns && !C::kTakesNotes;
+      kPass == Pass::grad_q && C::kBiasMode != BiasMode::none;
+  static_assert(!kAddsRelativeGradients || !kShape.intra_wg_overlap);
+  // The K stage is still needed after the QK GEMM, by the dS GEMM or for its BiasTile.
+  static constexpr bool kHoldsK = has_ds_gemm(kPass) || C::kHasBiasTile;
+  // A warpgroup with no rows in a work tile skips it, and the two alternate at taking the later
+  // rows. With a BiasTile there are no registers for that.
+  static constexpr bool kSkipsEmptyRows = !kShape.pingpong && !C::kHasBiasTile;
 
-  HF_DEVICE void run_in_steps() {
-    for (; begin_item(); ++item_) {
-      const OwnTile& own = shared_.item(item_).tile;
-      if (kSkips && uniform(own.first + warpgroup_row() >= own.sequence.length)) [[unlikely]] {
-        skip_item();
+  HF_DEVICE void run_serial() {
+    for (; begin_work_tile(); ++work_index_) {
+      const MTile& m_tile = shared_.work_tile(work_index_).m_tile;
+      if (kSkipsEmptyRows && uniform(m_tile.first + warpgroup_row() >= m_tile.sequence.length))
+          [[unlikely]] {
+        skip_work_tile();
         continue;
       }
       // NOLINTNEXTLINE(misc-const-correctness): one pass adds to it.
-      TimeGradients<C::kStreamedRows / 2> time_gradients;
-      sums_ = {};
+      TimeGradients<C::kBlockN / 2> time_gradients;
+      accumulators_ = {};
       HF_NO_UNROLL
       do {
-        start_products();
-        const Pairs pairs = where();
-        const auto terms = terms_of(pairs);
-        // Any later, this wait would cut the activation in two.
-        if constexpr (!has_gradient(kPass)) shared_.second_ring.await_loaded(tile_);
-        finish_products<0>(pairs, terms);
+        issue_qk_gemm();
+        const Fragment fragment = current_fragment();
+        const auto bias = bias_of(fragment);
+        // Placed any later, this wait would split the activation's instruction schedule.
+        if constexpr (!has_ds_gemm(kPass)) shared_.pipeline_v.consumer_wait(n_index_);
+        wait_qk_gemm_and_activate<0>(fragment, bias);
         round();
-        start_sums(tile_, true);
+        issue_pv_gemm(n_index_, true);
         if constexpr (kAddsRelativeGradients) {
-          add_relative_gradients(sweep_.problem, pairs, terms, pairs_.slow_chunks, pairs_.upstream,
-                                 time_gradients);
+          add_relative_gradients(mainloop_.problem, fragment, bias, scores_.generic_chunks,
+                                 scores_.dp, time_gradients);
         }
-        finish_sums();
-        release_summed(tile_++);
-      } while (!streamed_.is_last);
-      if constexpr (kAddsRelativeGradients) time_gradients.finish(sweep_.problem.tables);
-      store_results(item_);
+        wait_pv_gemm();
+        release_after_pv(n_index_++);
+      } while (!n_tile_.is_last);
+      if constexpr (kAddsRelativeGradients) time_gradients.finish(mainloop_.problem.tables);
+      epilogue(work_index_);
     }
   }
 
-  HF_DEVICE void skip_item() {
-    shared_.own_ring.release(item_);
-    for (bool is_last = false; !is_last; ++tile_) {
-      shared_.first_ring.await_loaded(tile_);
-      is_last = uniform(shared_.tile(tile_).is_last);
-      shared_.first_ring.release(tile_);
-      shared_.second_ring.await_loaded(tile_);
-      shared_.second_ring.release(tile_);
+  HF_DEVICE void skip_work_tile() {
+    shared_.pipeline_q.consumer_release(work_index_);
+    for (bool is_last = false; !is_last; ++n_index_) {
+      shared_.pipeline_k.consumer_wait(n_index_);
+      is_last = uniform(shared_.n_tile(n_index_).is_last);
+      shared_.pipeline_k.consumer_release(n_index_);
+      shared_.pipeline_v.consumer_wait(n_index_);
+      shared_.pipeline_v.consumer_release(n_index_);
     }
   }
 
-  // The stream of tiles runs on from item to item: while one tile is activated, the tensor cores
-  // sum the one before, whichever item that belonged to.
+  // Intra-warpgroup overlap: the activation of tile n runs during the PV GEMM of tile n - 1. The
+  // pipeline does not drain between work tiles.
   HF_DEVICE void run_overlapped() {
-    if (!begin_item()) return;
-    start_products();
-    finish_products<0>(where(), terms_of(where()));
+    if (!begin_work_tile()) return;
+    issue_qk_gemm();
+    wait_qk_gemm_and_activate<0>(current_fragment(), bias_of(current_fragment()));
 
-    // The loop turns between the activation and the wait for the sums that it overlaps. Within one
-    // turn, ptxas would move that wait in front of the activation.
-    bool is_summing = false;
-    bool item_ended = false;
+    // The loop's back edge lies between the activation and the wait for the PV GEMM. Within one
+    // iteration, ptxas would hoist that wait above the activation.
+    bool pv_in_flight = false;
+    bool work_tile_ended = false;
     HF_NO_UNROLL
     while (true) {
-      finish_sums();
-      if (is_summing) release_summed(tile_ - 1);
+      wait_pv_gemm();
+      if (pv_in_flight) release_after_pv(n_index_ - 1);
       round();
-      if (item_ended) store_results(item_ - 1);
-      const bool accumulate = is_summing && !item_ended;
-      is_summing = true;
+      if (work_tile_ended) epilogue(work_index_ - 1);
+      const bool accumulate = pv_in_flight && !work_tile_ended;
+      pv_in_flight = true;
 
-      item_ended = streamed_.is_last;
-      if (item_ended) ++item_;
-      if (item_ended && !begin_item()) {
-        start_sums(tile_, accumulate);
-        finish_sums();
-        return store_results(item_ - 1);
+      work_tile_ended = n_tile_.is_last;
+      if (work_tile_ended) ++work_index_;
+      if (work_tile_ended && !begin_work_tile()) {
+        issue_pv_gemm(n_index_, accumulate);
+        wait_pv_gemm();
+        return epilogue(work_index_ - 1);
       }
-      ++tile_;
-      start_products();
-      start_sums(tile_ - 1, accumulate);
-      finish_products<1>(where(), terms_of(where()));
+      ++n_index_;
+      issue_qk_gemm();
+      issue_pv_gemm(n_index_ - 1, accumulate);
+      wait_qk_gemm_and_activate<1>(current_fragment(), bias_of(current_fragment()));
     }
   }
 
   HF_DEVICE int warpgroup() const { return warp_ / 4; }
-  // From the start of the own tile.
-  HF_DEVICE int warp_row(unsigned item) const {
-    return (warp_ ^ (kSkips ? item % 2 * 4 : 0)) * kWarpRows;
+  // The warp's first row within the M tile.
+  HF_DEVICE int warp_row(unsigned work_tile) const {
+    return (warp_ ^ (kSkipsEmptyRows ? work_tile % 2 * 4 : 0)) * kWarpRows;
   }
-  HF_DEVICE int warp_row() const { return warp_row(item_); }
+  HF_DEVICE int warp_row() const { return warp_row(work_index_); }
   HF_DEVICE int warpgroup_row() const { return warp_row() / kWarpgroupRows * kWarpgroupRows; }
 
-  HF_DEVICE Pairs where() const {
-    const Item& item = shared_.item(item_);
-    return {item.tile.sequence, item.head,
-            LaneCorner(item.tile.first + warp_row(), streamed_.first), C::kExtras == Extras::dense,
-            streamed_.edge};
+  HF_DEVICE Fragment current_fragment() const {
+    const WorkTile& work_tile = shared_.work_tile(work_index_);
+    return {work_tile.m_tile.sequence, work_tile.head,
+            FragmentCoord(work_tile.m_tile.first + warp_row(), n_tile_.first),
+            C::kBiasMode == BiasMode::dense, n_tile_.mask_mode};
   }
 
-  HF_DEVICE auto terms_of(const Pairs& pairs) const {
-    if constexpr (C::kTakesNotes) {
-      return NotedTerms(sweep_.problem, shared_.notes(tile_), shared_.relative.tables, warp_row());
+  HF_DEVICE auto bias_of(const Fragment& fragment) const {
+    if constexpr (C::kHasBiasTile) {
+      return TiledBias(mainloop_.problem, shared_.bias_tile(n_index_), shared_.relative.tables,
+                       warp_row());
     } else {
-      return SlowTerms<owns_keys(kPass)>(sweep_.problem, pairs);
+      return GenericBias<is_kv_pass(kPass)>(mainloop_.problem, fragment);
     }
   }
 
-  // Left alone, the warpgroups would want the tensor cores at the same time, and leave them idle at
-  // the same time.
-  HF_DEVICE void await_turn() const {
-    if (kShape.takes_turns)
-      ptx::named_wait(kFirstTurnBarrier + warpgroup(), kConsumers * kWarpgroupThreads);
+  // Ping-pong: the warpgroups take turns to issue GEMMs, so that one's activation overlaps the
+  // other's GEMMs.
+  HF_DEVICE void pingpong_wait() const {
+    if (kShape.pingpong)
+      ptx::named_barrier_sync(kPingpongBarrier + warpgroup(), kConsumers * kWarpgroupThreads);
   }
 
-  HF_DEVICE void pass_turn() const {
-    if (kShape.takes_turns)
-      ptx::named_arrive(kFirstTurnBarrier + 1 - warpgroup(), kConsumers * kWarpgroupThreads);
+  HF_DEVICE void pingpong_arrive() const {
+    if (kShape.pingpong)
+      ptx::named_barrier_arrive(kPingpongBarrier + 1 - warpgroup(), kConsumers * kWarpgroupThreads);
   }
 
-  // The compiler must know that a branch around wgmma is the same across the warp.
-  static HF_DEVICE bool uniform(bool value) { return gpu::in_any_lane(value); }
+  // A branch around wgmma must be warp-uniform, and the compiler must know it.
+  static HF_DEVICE bool uniform(bool value) { return gpu::warp_any(value); }
 
-  HF_DEVICE bool begin_item() {
-    shared_.own_ring.await_loaded(item_);
-    if (uniform(shared_.item(item_).head == Item::kNoHead)) return false;
-    // fp16's longer activation leaves no register for it.
-    if constexpr (kShape.overlaps && Silu<T>::kByTanh) {
-      const OwnTile& own = shared_.item(item_).tile;
-      has_rows_ = uniform(own.first + warp_row() < own.sequence.length);
+  HF_DEVICE bool begin_work_tile() {
+    shared_.pipeline_q.consumer_wait(work_index_);
+    if (uniform(shared_.work_tile(work_index_).head == WorkTile::kNoHead)) return false;
+    // fp16's longer activation leaves no register for `has_rows_`.
+    if constexpr (kShape.intra_wg_overlap && Silu<T>::kByTanh) {
+      const MTile& m_tile = shared_.work_tile(work_index_).m_tile;
+      has_rows_ = uniform(m_tile.first + warp_row() < m_tile.sequence.length);
     }
-    if constexpr (kShape.own_in_registers) {
+    if constexpr (kShape.q_in_registers) {
       HF_UNROLL
-      for (int i = 0; i < C::kOwnOperands * kProductSteps; ++i) {
-        const int step = i % kProductSteps;
-        const typename C::Own& rows = shared_.own_rows(item_)[i / kProductSteps];
-        ptx::load_matrices(own_[i / kProductSteps][step],
-                           rows.block_address(warp_row(), step * kProductDepth));
+      for (int i = 0; i < C::kMOperands * kQkSteps; ++i) {
+        const int step = i % kQkSteps;
+        const typename C::QTile& rows = shared_.q(work_index_)[i / kQkSteps];
+        ptx::ldmatrix(q_fragments_[i / kQkSteps][step],
+                      rows.block_address(warp_row(), step * kMmaK));
       }
     }
     return true;
   }
 
-  // product = own[kOperand] streamed^T
+  // product = Q K^T for operand 0, and dO V^T for operand 1
   template <int kOperand, int kCount>
-  HF_DEVICE void multiply(float (&product)[kCount], const typename C::Streamed& rows) {
-    const std::uint64_t streamed = rows.descriptor();
-    std::uint64_t own = shared_.own_rows(item_)[kOperand].descriptor(warpgroup_row());
-    // Or each step's descriptor would be hoisted out of the main loop, into registers of its own.
-    if constexpr (!kShape.own_in_registers) ptx::pin(own);
+  HF_DEVICE void gemm_qk(float (&product)[kCount], const typename C::KvTile& rows) {
+    const std::uint64_t desc_b = rows.descriptor();
+    std::uint64_t desc_a = shared_.q(work_index_)[kOperand].descriptor(warpgroup_row());
+    // Stops the compiler from hoisting each step's descriptor out of the mainloop, which costs
+    // registers.
+    if constexpr (!kShape.q_in_registers) ptx::fence_operand(desc_a);
     ptx::wgmma_fence();
     HF_UNROLL
-    for (int step = 0; step < kProductSteps; ++step) {
-      const int column = step * kProductDepth;
-      const std::uint64_t b = C::Streamed::at_column(streamed, column);
-      if constexpr (kShape.own_in_registers) {
-        ptx::wgmma<T, false>(product, own_[kOperand][step], b, step > 0);
+    for (int step = 0; step < kQkSteps; ++step) {
+      const int column = step * kMmaK;
+      const std::uint64_t b = C::KvTile::at_column(desc_b, column);
+      if constexpr (kShape.q_in_registers) {
+        ptx::wgmma<T, false>(product, q_fragments_[kOperand][step], b, step > 0);
       } else {
-        ptx::wgmma<T, false>(product, C::Own::at_column(own, column), b, step > 0);
+        ptx::wgmma<T, false>(product, C::QTile::at_column(desc_a, column), b, step > 0);
       }
     }
   }
 
-  HF_DEVICE void start_products() {
-    shared_.first_ring.await_loaded(tile_);
-    const StreamedTile tile = shared_.tile(tile_);
-    await_turn();
-    multiply<0>(pairs_.scores, shared_.first(tile_));
-    if constexpr (has_gradient(kPass)) {
-      shared_.second_ring.await_loaded(tile_);
-      multiply<1>(pairs_.upstream, shared_.second(tile_));
+  HF_DEVICE void issue_qk_gemm() {
+    shared_.pipeline_k.consumer_wait(n_index_);
+    const NTile tile = shared_.n_tile(n_index_);
+    pingpong_wait();
+    gemm_qk<0>(scores_.s, shared_.k(n_index_));
+    if constexpr (has_ds_gemm(kPass)) {
+      shared_.pipeline_v.consumer_wait(n_index_);
+      gemm_qk<1>(scores_.dp, shared_.v(n_index_));
     }
     ptx::wgmma_commit();
-    pass_turn();
-    // Not sooner: only their use shows that the registers have been loaded. A release right after
-    // the loads can pass them, and let the copy engine overwrite what they are yet to read.
-    if (kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
-    streamed_ = {tile.first, tile.edge, uniform(tile.is_last)};
+    pingpong_arrive();
+    // Q is released only after a wgmma has used its registers. An arrival right after ldmatrix can
+    // overtake the loads, and let TMA overwrite data that they have yet to read.
+    if (kShape.q_in_registers && n_tile_.is_last) shared_.pipeline_q.consumer_release(work_index_);
+    n_tile_ = {tile.first, tile.mask_mode, uniform(tile.is_last)};
   }
 
-  HF_DEVICE void pin_pairs() {
-    ptx::pin(pairs_.scores);
-    if constexpr (has_gradient(kPass)) ptx::pin(pairs_.upstream);
+  HF_DEVICE void fence_scores() {
+    ptx::fence_operand(scores_.s);
+    if constexpr (has_ds_gemm(kPass)) ptx::fence_operand(scores_.dp);
   }
 
-  // Activates them too. kLater groups of wgmma have been started since.
+  // kLater is the number of wgmma groups committed after the QK GEMM.
   template <int kLater>
-  HF_DEVICE void finish_products(const Pairs& pairs, const auto& terms) {
+  HF_DEVICE void wait_qk_gemm_and_activate(const Fragment& fragment, const auto& bias) {
     ptx::wgmma_wait<kLater>();
-    pin_pairs();
-    if constexpr (!kHoldsFirst) shared_.first_ring.release(tile_);
-    if constexpr (!has_weighted(kPass)) shared_.second_ring.release(tile_);
-    if (!kShape.own_in_registers && streamed_.is_last) shared_.own_ring.release(item_);
+    fence_scores();
+    if constexpr (!kHoldsK) shared_.pipeline_k.consumer_release(n_index_);
+    if constexpr (!has_pv_gemm(kPass)) shared_.pipeline_v.consumer_release(n_index_);
+    if (!kShape.q_in_registers && n_tile_.is_last) shared_.pipeline_q.consumer_release(work_index_);
     if (has_rows_) [[likely]]
-      pairs_.activate(sweep_.problem, pairs, terms);
-    pin_pairs();
+      scores_.activate(mainloop_.problem, fragment, bias);
+    fence_scores();
   }
 
-  // Two neighbouring accumulators, rounded, have the layout of an `a` operand.
-  static HF_DEVICE void round(Rounded& rounded, float (&values)[C::kStreamedRows / 2],
-                              float factor) {
-    ptx::pin(values);
+  // Two neighbouring accumulators, rounded, have the layout of an A operand.
+  static HF_DEVICE void round(Rounded& rounded, float (&values)[C::kBlockN / 2], float factor) {
+    ptx::fence_operand(values);
     HF_UNROLL
-    for (int i = 0; i < 4 * kSumSteps; ++i) {
+    for (int i = 0; i < 4 * kPvSteps; ++i) {
       rounded[i / 4][i % 4] = gpu::pack<T>(factor * values[2 * i], factor * values[2 * i + 1]);
     }
-    ptx::pin(rounded);
+    ptx::fence_operand(rounded);
   }
 
   HF_DEVICE void round() {
-    if constexpr (has_weighted(kPass)) round(weights_, pairs_.scores, 1);
-    if constexpr (has_gradient(kPass)) round(score_gradients_, pairs_.upstream, early_factor_);
+    if constexpr (has_pv_gemm(kPass)) round(p_, scores_.s, 1);
+    if constexpr (has_ds_gemm(kPass)) round(ds_, scores_.dp, early_factor_);
   }
 
   // sums (+)= factors rows
-  static HF_DEVICE void add_rows(float (&sums)[C::kSize / 2], const Rounded& factors,
-                                 const typename C::Streamed& rows, bool accumulate) {
-    const std::uint64_t streamed = rows.descriptor();
+  static HF_DEVICE void gemm_pv(float (&sums)[C::kHeadDim / 2], const Rounded& factors,
+                                const typename C::KvTile& rows, bool accumulate) {
+    const std::uint64_t desc_b = rows.descriptor();
     HF_UNROLL
-    for (int step = 0; step < kSumSteps; ++step) {
-      ptx::wgmma<T, true>(sums, factors[step], C::Streamed::at_row(streamed, step * kProductDepth),
+    for (int step = 0; step < kPvSteps; ++step) {
+      ptx::wgmma<T, true>(sums, factors[step], C::KvTile::at_row(desc_b, step * kMmaK),
                           accumulate || step > 0);
     }
   }
 
-  HF_DEVICE void start_sums(unsigned tile, bool accumulate) {
-    if constexpr (!has_gradient(kPass) && kShape.overlaps) shared_.second_ring.await_loaded(tile);
+  HF_DEVICE void issue_pv_gemm(unsigned tile, bool accumulate) {
+    if constexpr (!has_ds_gemm(kPass) && kShape.intra_wg_overlap)
+      shared_.pipeline_v.consumer_wait(tile);
     ptx::wgmma_fence();
-    if constexpr (has_weighted(kPass)) {
-      add_rows(sums_.weighted, weights_, shared_.second(tile), accumulate);
+    if constexpr (has_pv_gemm(kPass)) {
+      gemm_pv(accumulators_.pv, p_, shared_.v(tile), accumulate);
     }
-    if constexpr (has_gradient(kPass)) {
-      add_rows(sums_.gradient, score_gradients_, shared_.first(tile), accumulate);
+    if constexpr (has_ds_gemm(kPass)) {
+      gemm_pv(accumulators_.dqk, ds_, shared_.k(tile), accumulate);
     }
     ptx::wgmma_commit();
   }
 
-  HF_DEVICE void finish_sums() {
+  HF_DEVICE void wait_pv_gemm() {
     ptx::wgmma_wait<0>();
-    if constexpr (has_weighted(kPass)) ptx::pin(sums_.weighted);
-    if constexpr (has_gradient(kPass)) ptx::pin(sums_.gradient);
+    if constexpr (has_pv_gemm(kPass)) ptx::fence_operand(accumulators_.pv);
+    if constexpr (has_ds_gemm(kPass)) ptx::fence_operand(accumulators_.dqk);
   }
 
-  HF_DEVICE void release_summed(unsigned tile) {
-    if constexpr (kHoldsFirst) shared_.first_ring.release(tile);
-    if constexpr (has_weighted(kPass)) shared_.second_ring.release(tile);
+  HF_DEVICE void release_after_pv(unsigned tile) {
+    if constexpr (kHoldsK) shared_.pipeline_k.consumer_release(tile);
+    if constexpr (has_pv_gemm(kPass)) shared_.pipeline_v.consumer_release(tile);
   }
 
-  HF_DEVICE void store_results(unsigned number) const {
-    const Item item = shared_.item(number);
-    if constexpr (C::kStagesOut) {
-      if (params_.has_out_map && item.tile.slice == OwnTile::kAllSlices) [[likely]] {
-        return stage_out<T, C::kSize>(sums_.weighted, shared_.staged[warp_], params_, item,
-                                      warp_row(number));
+  HF_DEVICE void epilogue(unsigned number) const {
+    const WorkTile work_tile = shared_.work_tile(number);
+    if constexpr (C::kUsesTmaStore) {
+      if (params_.has_out_map && work_tile.m_tile.split == MTile::kNoSplit) [[likely]] {
+        return store_out_by_tma<T, C::kHeadDim>(accumulators_.pv, shared_.out[warp_], params_,
+                                                work_tile, warp_row(number));
       }
     }
-    sums_.store(sweep_, item.tile, item.head, warp_row(number));
+    accumulators_.store(mainloop_, work_tile.m_tile, work_tile.head, warp_row(number));
   }
 
   const Params& params_;
-  const Sweep& sweep_;
-  Shared<C>& shared_;
+  const MainloopParams& mainloop_;
+  SharedStorage<C>& shared_;
   int warp_;
   float early_factor_ = 1;
-  unsigned item_ = 0;  // The numbers of those that `pairs_` is for.
-  unsigned tile_ = 0;
-  bool has_rows_ = true;  // If not, nothing is stored of what it sums.
-  StreamedTile streamed_{.first = 0, .edge = Edge::none, .is_last = true};
-  std::uint32_t own_[C::kOwnOperands][kProductSteps][4];
-  Scores<T, kPass, C::kStreamedRows> pairs_;
-  Rounded weights_, score_gradients_;
-  Sums<T, kPass, C::kSize> sums_;
+  unsigned work_index_ = 0;  // Pipeline counts of the tile in `scores_`.
+  unsigned n_index_ = 0;
+  bool has_rows_ = true;  // If false, the activation is skipped: nothing is stored.
+  NTile n_tile_{.first = 0, .mask_mode = MaskMode::none, .is_last = true};
+  std::uint32_t q_fragments_[C::kMOperands][kQkSteps][4];
+  Scores<T, kPass, C::kBlockN> scores_;
+  Rounded p_, ds_;
+  Accumulators<T, kPass, C::kHeadDim> accumulators_;
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -1,4 +1,4 @@
-// A warp's rows of `out`, through shared memory and the copy engine. No warp waits for another.
+// The epilogue through shared memory and a TMA store. Each warp stores its own rows of `out`.
 #pragma once
 
 #include "hstu/gpu/epilogue.cuh"
@@ -7,18 +7,19 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-template <class T, int kSize, int kColumns>
-HF_DEVICE void stage_out(const float (&sums)[kSize / 2], const Tile<kWarpRows, kColumns>& staged,
-                         const Params& params, const Item& item, int warp_row) {
-  const int position = item.tile.first + warp_row;
-  const int row = item.tile.sequence.query_shift + position;
-  const int rows_left = item.tile.sequence.length - position;
-  if (!gpu::in_any_lane(rows_left > 0)) return;
-  const RowScales scales(params.sweep.problem.scale, row + first_lane_row(),
+template <class T, int kHeadDim, int kColumns>
+HF_DEVICE void store_out_by_tma(const float (&sums)[kHeadDim / 2],
+                                const Tile<kWarpRows, kColumns>& staged, const Params& params,
+                                const WorkTile& work_tile, int warp_row) {
+  const int position = work_tile.m_tile.first + warp_row;
+  const int row = work_tile.m_tile.sequence.q_row_offset + position;
+  const int rows_left = work_tile.m_tile.sequence.length - position;
+  if (!gpu::warp_any(rows_left > 0)) return;
+  const RowScales scales(params.mainloop.problem.scale, row + first_lane_row(),
                          rows_left - first_lane_row());
   HF_UNROLL
-  for (int first = 0; first < kSize; first += kColumns) {
-    ptx::wait_store_sources();
+  for (int first = 0; first < kHeadDim; first += kColumns) {
+    ptx::tma_store_wait();
     __syncwarp();
     HF_UNROLL
     for (int column = 0; column < kColumns; column += 16) {
@@ -28,11 +29,11 @@ HF_DEVICE void stage_out(const float (&sums)[kSize / 2], const Tile<kWarpRows, k
         const float* pair = &sums[(first + column) / 2 + 2 * i];
         block[i] = gpu::pack<T>(pair[0] * scales.values[i % 2], pair[1] * scales.values[i % 2]);
       }
-      ptx::store_matrices(staged.block_address(0, column), block);
+      ptx::stmatrix(staged.block_address(0, column), block);
     }
     ptx::fence_async_proxy();
     __syncwarp();
-    if (ptx::elect_one()) staged.store(params.out, row, rows_left, item.head, first);
+    if (ptx::elect_one()) staged.store(params.tma_out, row, rows_left, work_tile.head, first);
   }
 }
 

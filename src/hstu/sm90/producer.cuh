@@ -1,5 +1,5 @@
-// Takes a block's items from the schedule and loads their tiles. That is one thread's work. With a
-// relative bias its whole warpgroup follows, as the Annotator.
+// The producer takes work tiles from the scheduler and issues their TMA loads, in one thread. With
+// a relative bias its whole warpgroup also runs the BiasProducer.
 #pragma once
 
 #include "hstu/sm90/bias_producer.cuh"
@@ -8,54 +8,57 @@ namespace hyperfuse::hstu::sm90 {
 
 template <class C>
 class Producer {
-  static constexpr bool kOwnsKeys = owns_keys(C::kPass);
-  static constexpr unsigned kSlots = C::kShape.first_slots;
-  // A single buffer that the products read is free late, and the streams must not wait for that.
-  static constexpr bool kOwnComesLate = !C::kShape.own_in_registers && C::kShape.own_slots == 1;
+  static constexpr bool kIsKvPass = is_kv_pass(C::kPass);
+  static constexpr unsigned kStages = C::kShape.k_stages;
+  // A single Q stage that wgmma reads is released late, so the first K and V loads go before it.
+  static constexpr bool kLoadsQLate = !C::kShape.q_in_registers && C::kShape.q_stages == 1;
 
  public:
-  HF_DEVICE Producer(const Params& params, Shared<C>& shared, int warp)
+  HF_DEVICE Producer(const Params& params, SharedStorage<C>& shared, int warp)
       : params_(params), shared_(shared), warp_(warp) {}
 
   HF_DEVICE void run() {
-    if constexpr (C::kTakesNotes) {
-      Annotator<C> annotator(params_.sweep.problem, shared_.relative.tables);
-      const auto begin_item = [&](const OwnTile& own) { annotator.begin_item(own); };
-      for_tiles(begin_item, [&](StreamedTile tile, int& next_item) {
-        annotator.fetch(tile.first);
+    if constexpr (C::kHasBiasTile) {
+      BiasProducer<C> bias_producer(params_.mainloop.problem, shared_.relative.tables);
+      const auto begin_work_tile = [&](const MTile& m_tile) {
+        bias_producer.begin_work_tile(m_tile);
+      };
+      for_tiles(begin_work_tile, [&](NTile tile, int& next_work) {
+        bias_producer.fetch(tile.first);
         if (tile.is_last)
-          alone(3, [&] { shared_.relative.next_items[items_ % 2] = take_items(1); });
-        shared_.first_ring.await_free(tiles_);
-        annotator.share(shared_.notes(tiles_));
-        if (tiles_ >= kSlots) annotator.add_position_gradients(shared_.notes(tiles_));
-        ptx::named_wait(kAnnotatorBarrier, kWarpgroupThreads);
-        if (tile.is_last) next_item = shared_.relative.next_items[items_ % 2];
-        alone(0, [&] { load_first(tile); });
-        annotator.write_stretches(shared_.notes(tiles_), tile.first);
-        shared_.first_ring.loaded(tiles_).arrive_for_warp();
-        alone(1, [&] { load_second(tile); });
+          in_one_thread(3,
+                        [&] { shared_.relative.next_works[work_count_ % 2] = take_work_tiles(1); });
+        shared_.pipeline_k.producer_acquire(n_count_);
+        bias_producer.store_inputs(shared_.bias_tile(n_count_));
+        if (n_count_ >= kStages) bias_producer.add_position_gradients(shared_.bias_tile(n_count_));
+        ptx::named_barrier_sync(kBiasProducerBarrier, kWarpgroupThreads);
+        if (tile.is_last) next_work = shared_.relative.next_works[work_count_ % 2];
+        in_one_thread(0, [&] { load_k(tile); });
+        bias_producer.write_segments(shared_.bias_tile(n_count_), tile.first);
+        shared_.pipeline_k.full_barrier(n_count_).arrive_for_warp();
+        in_one_thread(1, [&] { load_v(tile); });
       });
-      for (unsigned tile = max(tiles_, kSlots); C::kPass == Pass::grad_q && tile < tiles_ + kSlots;
-           ++tile) {
-        shared_.first_ring.await_free(tile);
-        annotator.add_position_gradients(shared_.notes(tile));
+      for (unsigned tile = max(n_count_, kStages);
+           C::kPass == Pass::grad_q && tile < n_count_ + kStages; ++tile) {
+        shared_.pipeline_k.producer_acquire(tile);
+        bias_producer.add_position_gradients(shared_.bias_tile(tile));
       }
     } else if (warp_ == 0 && ptx::elect_one()) {
-      for_tiles([](const OwnTile& /*own*/) {},
-                [&](StreamedTile tile, int& next_item) {
-                  if (tile.is_last) next_item = item_after(next_item);
-                  shared_.first_ring.await_free(tiles_);
-                  load_first(tile);
-                  load_second(tile);
+      for_tiles([](const MTile& /*m_tile*/) {},
+                [&](NTile tile, int& next_work) {
+                  if (tile.is_last) next_work = next_work_tile(next_work);
+                  shared_.pipeline_k.producer_acquire(n_count_);
+                  load_k(tile);
+                  load_v(tile);
                 });
     }
   }
 
  private:
-  // Annotators share the single threads' jobs among their warps, so that none falls behind.
+  // Runs `body` in one thread. With a BiasProducer, such jobs are spread over its four warps.
   template <class Body>
-  HF_DEVICE void alone(int warp, Body body) const {
-    if constexpr (C::kTakesNotes) {
+  HF_DEVICE void in_one_thread(int warp, Body body) const {
+    if constexpr (C::kHasBiasTile) {
       if (warp_ == warp && ptx::elect_one()) body();
       __syncwarp();
     } else {
@@ -64,90 +67,96 @@ class Producer {
   }
 
   HF_DEVICE void for_tiles(auto on_item, auto on_tile) {
-    const Schedule& schedule = params_.sweep.schedule;
-    const int heads = params_.sweep.problem.heads;
-    for (int number = if_listed(static_cast<int>(blockIdx.x)); number != kNowhere; ++items_) {
-      const OwnTile own = schedule.tiles[number / heads];
-      on_item(own);
-      Walk<kOwnsKeys, kOwnRows, C::kStreamedRows> walk(params_.sweep.problem.masks, own);
-      alone(2, [&] {
-        shared_.item(items_) = {own, number % heads};
-        if constexpr (!kOwnComesLate) load_own();
+    const Schedule& schedule = params_.mainloop.schedule;
+    const int heads = params_.mainloop.problem.heads;
+    for (int number = if_scheduled(static_cast<int>(blockIdx.x)); number != kNoPosition;
+         ++work_count_) {
+      const MTile m_tile = schedule.tiles[number / heads];
+      on_item(m_tile);
+      BlockRange<kIsKvPass, kBlockM, C::kBlockN> block_range(params_.mainloop.problem.masks,
+                                                             m_tile);
+      in_one_thread(2, [&] {
+        shared_.work_tile(work_count_) = {m_tile, number % heads};
+        if constexpr (!kLoadsQLate) load_q();
       });
-      StreamedTile tile{};
-      for (bool is_first = true; !tile.is_last; is_first = false, ++tiles_) {
-        tile = walk.take();
+      NTile tile{};
+      for (bool is_first = true; !tile.is_last; is_first = false, ++n_count_) {
+        tile = block_range.next();
         on_tile(tile, number);
-        if (kOwnComesLate && is_first) alone(2, [&] { load_own(); });
+        if (kLoadsQLate && is_first) in_one_thread(2, [&] { load_q(); });
       }
     }
-    alone(2, [&] {
-      shared_.own_ring.await_free(items_);
-      shared_.item(items_).head = Item::kNoHead;
-      for (int i = 0; i < C::kOwnOperands; ++i) shared_.own_ring.loaded(items_).arrive();
+    in_one_thread(2, [&] {
+      shared_.pipeline_q.producer_acquire(work_count_);
+      shared_.work_tile(work_count_).head = WorkTile::kNoHead;
+      for (int i = 0; i < C::kMOperands; ++i) shared_.pipeline_q.full_barrier(work_count_).arrive();
     });
   }
 
-  // As late as its latency allows, so that the next item goes to the block that is free first.
-  HF_DEVICE int take_items(int count) const {
-    const int taken = atomicAdd(&params_.sweep.schedule.state->items_taken, count);
-    return if_listed(static_cast<int>(gridDim.x) + taken);
+  // Called as late as the atomic's latency allows, so that the first block to be free gets the
+  // work.
+  HF_DEVICE int take_work_tiles(int count) const {
+    const int taken = atomicAdd(&params_.mainloop.schedule.state->work_tiles_taken, count);
+    return if_scheduled(static_cast<int>(gridDim.x) + taken);
   }
 
-  // A short item is over sooner than that latency, so while there are plenty they are taken in
-  // runs.
-  HF_DEVICE int item_after(int item) {
+  // A short work tile takes less time than the atomic, so while many remain they are taken kRun at
+  // a time.
+  HF_DEVICE int next_work_tile(int work_tile) {
     constexpr int kRun = 4;
     if (left_in_run_ > 0) {
       --left_in_run_;
-      return if_listed(item + 1);
+      return if_scheduled(work_tile + 1);
     }
-    const bool takes_run = shared_.item(items_).tile.sequence.length <= 2 * kOwnRows &&
-                           if_listed(item + 2 * kRun * static_cast<int>(gridDim.x)) != kNowhere;
+    const bool takes_run =
+        shared_.work_tile(work_count_).m_tile.sequence.length <= 2 * kBlockM &&
+        if_scheduled(work_tile + 2 * kRun * static_cast<int>(gridDim.x)) != kNoPosition;
     left_in_run_ = takes_run ? kRun - 1 : 0;
-    return take_items(1 + left_in_run_);
+    return take_work_tiles(1 + left_in_run_);
   }
 
-  HF_DEVICE int if_listed(int item) const {
-    const Sweep& sweep = params_.sweep;
-    return item < sweep.schedule.state->tiles * sweep.problem.heads ? item : kNowhere;
+  HF_DEVICE int if_scheduled(int work_tile) const {
+    const MainloopParams& mainloop = params_.mainloop;
+    return work_tile < mainloop.schedule.state->tiles * mainloop.problem.heads ? work_tile
+                                                                               : kNoPosition;
   }
 
-  // The item comes from shared memory, since annotators have no registers to keep it in.
+  // Reads the work tile from shared memory: the BiasProducer has no registers to keep it in.
   template <bool kOfKeys, class Rows>
   HF_DEVICE void load(Rows& rows, const CUtensorMap& map, int first, ptx::Barrier& loaded) {
-    const Item& item = shared_.item(items_);
-    const Sequence& sequence = item.tile.sequence;
-    const int row = (kOfKeys ? sequence.key_shift : sequence.query_shift) + first;
-    rows.load(map, row, sequence.length - first, item.head, loaded);
+    const WorkTile& work_tile = shared_.work_tile(work_count_);
+    const Sequence& sequence = work_tile.m_tile.sequence;
+    const int row = (kOfKeys ? sequence.k_row_offset : sequence.q_row_offset) + first;
+    rows.load(map, row, sequence.length - first, work_tile.head, loaded);
   }
 
-  HF_DEVICE void load_own() {
-    shared_.own_ring.await_free(items_);
+  HF_DEVICE void load_q() {
+    shared_.pipeline_q.producer_acquire(work_count_);
     HF_UNROLL
-    for (int i = 0; i < C::kOwnOperands; ++i) {
-      load<kOwnsKeys>(shared_.own_rows(items_)[i], params_.own[i], shared_.item(items_).tile.first,
-                      shared_.own_ring.loaded(items_));
+    for (int i = 0; i < C::kMOperands; ++i) {
+      load<kIsKvPass>(shared_.q(work_count_)[i], params_.tma_m[i],
+                      shared_.work_tile(work_count_).m_tile.first,
+                      shared_.pipeline_q.full_barrier(work_count_));
     }
   }
 
-  HF_DEVICE void load_first(StreamedTile tile) {
-    shared_.tile(tiles_) = tile;
-    load<!kOwnsKeys>(shared_.first(tiles_), params_.streamed[0], tile.first,
-                     shared_.first_ring.loaded(tiles_));
+  HF_DEVICE void load_k(NTile tile) {
+    shared_.n_tile(n_count_) = tile;
+    load<!kIsKvPass>(shared_.k(n_count_), params_.tma_n[0], tile.first,
+                     shared_.pipeline_k.full_barrier(n_count_));
   }
 
-  HF_DEVICE void load_second(StreamedTile tile) {
-    shared_.second_ring.await_free(tiles_);
-    load<!kOwnsKeys>(shared_.second(tiles_), params_.streamed[1], tile.first,
-                     shared_.second_ring.loaded(tiles_));
+  HF_DEVICE void load_v(NTile tile) {
+    shared_.pipeline_v.producer_acquire(n_count_);
+    load<!kIsKvPass>(shared_.v(n_count_), params_.tma_n[1], tile.first,
+                     shared_.pipeline_v.full_barrier(n_count_));
   }
 
   const Params& params_;
-  Shared<C>& shared_;
-  int warp_;            // In the warpgroup.
-  unsigned items_ = 0;  // Loaded so far.
-  unsigned tiles_ = 0;
+  SharedStorage<C>& shared_;
+  int warp_;                 // Within the warpgroup.
+  unsigned work_count_ = 0;  // Pipeline counts: the tiles loaded so far.
+  unsigned n_count_ = 0;
   int left_in_run_ = 0;
 };
 

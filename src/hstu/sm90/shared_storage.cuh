@@ -13,26 +13,25 @@ inline constexpr int kWarpgroupThreads = 128;
 inline constexpr int kWarpgroupRows = 64;
 inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
-inline constexpr int kOwnRows = kConsumers * kWarpgroupRows;
-inline constexpr int kProductDepth = 16;  // The values that one wgmma sums over.
+inline constexpr int kBlockM = kConsumers * kWarpgroupRows;
+inline constexpr int kMmaK = 16;  // The K extent of one wgmma.
 
-// Named barriers. Each consumer has one to wait for its turn.
-inline constexpr int kFirstTurnBarrier = 1;
-inline constexpr int kAnnotatorBarrier = kFirstTurnBarrier + kConsumers;
+// Named barriers. Each consumer has one for ping-pong.
+inline constexpr int kPingpongBarrier = 1;
+inline constexpr int kBiasProducerBarrier = kPingpongBarrier + kConsumers;
 
 struct TileShape {
-  int streamed_rows;
-  int first_slots, second_slots;  // For each of the streamed operands.
-  int own_slots;
-  bool own_in_registers = false;
-  // A warpgroup sums one tile while it activates the next. Otherwise it does one thing at a time,
-  // which takes fewer registers and slots.
-  bool overlaps = false;
-  bool takes_turns = false;  // With the other warpgroup, at the tensor cores.
+  int block_n;
+  int k_stages, v_stages;
+  int q_stages;
+  bool q_in_registers = false;
+  // The activation of one tile overlaps the PV GEMM of the one before. Costs registers and stages.
+  bool intra_wg_overlap = false;
+  bool pingpong = false;  // The two consumers take turns at the tensor cores.
 };
 
-constexpr TileShape plain_shape(Pass pass, int head_size) {
-  if (!has_gradient(pass)) {
+constexpr TileShape no_bias_shape(Pass pass, int head_size) {
+  if (!has_ds_gemm(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true};
     if (head_size == 128) return {128, 2, 3, 1, true, true};
     return {64, 2, pass == Pass::out ? 2 : 3, 1, false, true};
@@ -42,112 +41,116 @@ constexpr TileShape plain_shape(Pass pass, int head_size) {
   return {64, 2, 1, 1, false, false, true};
 }
 
-// Each first slot has its Notes too.
+// Each K stage also holds a BiasTile.
 constexpr TileShape relative_shape(Pass pass, int head_size) {
   if (head_size <= 64)
     return pass == Pass::grad_kv ? TileShape{64, 4, 4, 2}
                                  : TileShape{128, pass == Pass::out ? 4 : 3, 3, 2};
-  if (head_size == 128)
-    return has_gradient(pass) ? TileShape{64, 4, 3, 1} : TileShape{128, 2, 2, 2};
-  return {has_gradient(pass) ? 32 : 64, 2, 2, 1};
+  if (head_size == 128) return has_ds_gemm(pass) ? TileShape{64, 4, 3, 1} : TileShape{128, 2, 2, 2};
+  return {has_ds_gemm(pass) ? 32 : 64, 2, 2, 1};
 }
 
-// The pairs' own values need registers on their way in.
+// Loading dense values takes registers, so the tiles are narrower.
 constexpr TileShape dense_shape(int head_size) {
   if (head_size <= 64) return {64, 4, 4, 2};
   return head_size == 128 ? TileShape{64, 3, 3, 2} : TileShape{32, 3, 3, 1};
 }
 
-constexpr TileShape tile_shape(Pass pass, int head_size, Extras extras) {
-  if (extras == Extras::none) return plain_shape(pass, head_size);
-  return extras == Extras::relative ? relative_shape(pass, head_size) : dense_shape(head_size);
+constexpr TileShape tile_shape(Pass pass, int head_size, BiasMode bias_mode) {
+  if (bias_mode == BiasMode::none) return no_bias_shape(pass, head_size);
+  return bias_mode == BiasMode::relative ? relative_shape(pass, head_size) : dense_shape(head_size);
 }
 
-template <class Element, Pass kWhich, int kHeadSize, Extras kGiven>
+template <class Element, Pass kWhich, int kHeadDimension, BiasMode kGiven>
 struct Config {
   using T = Element;
   static constexpr Pass kPass = kWhich;
-  static constexpr int kSize = kHeadSize;
-  static constexpr Extras kExtras = kGiven;
-  static constexpr TileShape kShape = tile_shape(kPass, kSize, kExtras);
-  static constexpr int kStreamedRows = kShape.streamed_rows;
-  static constexpr int kOwnOperands = has_gradient(kPass) ? 2 : 1;
+  static constexpr int kHeadDim = kHeadDimension;
+  static constexpr BiasMode kBiasMode = kGiven;
+  static constexpr TileShape kShape = tile_shape(kPass, kHeadDim, kBiasMode);
+  static constexpr int kBlockN = kShape.block_n;
+  static constexpr int kMOperands = has_ds_gemm(kPass) ? 2 : 1;
 
-  // Stores by the copy engine hold a warp up less, but only the plain forward has room for them.
-  static constexpr bool kStagesOut = kPass == Pass::out && kExtras == Extras::none;
-  static constexpr bool kTakesNotes = kExtras == Extras::relative;
+  // A TMA store stalls the warp less, but only the unbiased forward has the shared memory for it.
+  static constexpr bool kUsesTmaStore = kPass == Pass::out && kBiasMode == BiasMode::none;
+  static constexpr bool kHasBiasTile = kBiasMode == BiasMode::relative;
 
-  using Notes = sm90::Notes<kOwnRows, kStreamedRows, kPass == Pass::grad_q>;
-  using Own = Tile<kOwnRows, kSize>;
-  using Streamed = Tile<kStreamedRows, kSize>;
-  using Staged = Tile<kWarpRows, smaller(kSize, 128)>;  // Some columns of a warp's `out`.
+  using BiasTile = sm90::BiasTile<kBlockM, kBlockN, kPass == Pass::grad_q>;
+  using QTile = Tile<kBlockM, kHeadDim>;
+  using KvTile = Tile<kBlockN, kHeadDim>;
+  using OutTile = Tile<kWarpRows, smaller(kHeadDim, 128)>;  // Some columns of a warp's `out`.
 };
 
-// One head of an own tile.
-struct Item {
-  static constexpr int kNoHead = -1;  // The schedule is used up.
+// One head of an M tile.
+struct WorkTile {
+  static constexpr int kNoHead = -1;  // Marks the end of the schedule.
 
-  OwnTile tile;
+  MTile m_tile;
   int head;
 };
 
-// Guards a ring of buffers. Producer and consumers number what goes through it from 0.
-template <int kSlots>
-class RingBarriers {
+// The full and empty barriers of a multi-stage buffer. `number` counts the tiles from 0.
+template <int kStages>
+class Pipeline {
  public:
   HF_DEVICE void init(int loads) {
-    ptx::init_all(loaded_, loads);
-    ptx::init_all(free_, kConsumerWarps * ptx::kWarpArrivals);
+    ptx::init_all(full_, loads);
+    ptx::init_all(empty_, kConsumerWarps * ptx::kWarpArrivals);
   }
 
-  static HF_DEVICE unsigned slot(unsigned number) { return number % kSlots; }
+  static HF_DEVICE unsigned stage(unsigned number) { return number % kStages; }
 
-  HF_DEVICE ptx::Barrier& loaded(unsigned number) { return loaded_[slot(number)]; }
-  HF_DEVICE void await_free(unsigned number) { free_[slot(number)].wait(number / kSlots - 1); }
-  HF_DEVICE void await_loaded(unsigned number) { loaded(number).wait(number / kSlots); }
-  HF_DEVICE void release(unsigned number) { free_[slot(number)].arrive_for_warp(); }
+  HF_DEVICE ptx::Barrier& full_barrier(unsigned number) { return full_[stage(number)]; }
+  HF_DEVICE void producer_acquire(unsigned number) {
+    empty_[stage(number)].wait(number / kStages - 1);
+  }
+  HF_DEVICE void consumer_wait(unsigned number) { full_barrier(number).wait(number / kStages); }
+  HF_DEVICE void consumer_release(unsigned number) { empty_[stage(number)].arrive_for_warp(); }
 
  private:
-  ptx::Barrier loaded_[kSlots], free_[kSlots];
+  ptx::Barrier full_[kStages], empty_[kStages];
 };
 
 template <class C>
-struct SharedRelative {
-  typename C::Notes notes[C::kShape.first_slots];
+struct SharedBiasTiles {
+  typename C::BiasTile bias_tile[C::kShape.k_stages];
   TimeTables tables;
-  int next_items[2];  // From one annotator to the others.
+  int next_works[2];  // Broadcasts the next work tile within the producer warpgroup.
 };
 
 template <class C>
-struct Shared {
-  // These outlive their buffers, so their rings are longer.
-  static constexpr int kItems = 8;
-  static constexpr int kTiles = 8;
-  static_assert(C::kShape.own_slots + 3 <= kItems && C::kShape.first_slots + 2 <= kTiles);
+struct SharedStorage {
+  // Tile descriptions are read after their stages are released, so they have more entries than
+  // stages.
+  static constexpr int kWorkTiles = 8;
+  static constexpr int kNTiles = 8;
+  static_assert(C::kShape.q_stages + 3 <= kWorkTiles && C::kShape.k_stages + 2 <= kNTiles);
 
-  typename C::Own own[C::kShape.own_slots][C::kOwnOperands];
-  typename C::Streamed firsts[C::kShape.first_slots];
-  typename C::Streamed seconds[C::kShape.second_slots];
-  std::conditional_t<C::kStagesOut, typename C::Staged, std::byte> staged[kConsumerWarps];
-  std::conditional_t<C::kTakesNotes, SharedRelative<C>, std::byte> relative;
-  Item items[kItems];          // Each arrives with its own rows,
-  StreamedTile tiles[kTiles];  // and each of these with its first operand.
-  RingBarriers<C::kShape.own_slots> own_ring;
-  RingBarriers<C::kShape.first_slots> first_ring;
-  RingBarriers<C::kShape.second_slots> second_ring;
+  typename C::QTile q_stages[C::kShape.q_stages][C::kMOperands];
+  typename C::KvTile k_stages[C::kShape.k_stages];
+  typename C::KvTile v_stages[C::kShape.v_stages];
+  std::conditional_t<C::kUsesTmaStore, typename C::OutTile, std::byte> out[kConsumerWarps];
+  std::conditional_t<C::kHasBiasTile, SharedBiasTiles<C>, std::byte> relative;
+  WorkTile work_tiles[kWorkTiles];  // Published by pipeline_q.
+  NTile n_tiles[kNTiles];           // Published by pipeline_k.
+  Pipeline<C::kShape.q_stages> pipeline_q;
+  Pipeline<C::kShape.k_stages> pipeline_k;
+  Pipeline<C::kShape.v_stages> pipeline_v;
 
-  HF_DEVICE Item& item(unsigned number) { return items[number % kItems]; }
-  HF_DEVICE StreamedTile& tile(unsigned number) { return tiles[number % kTiles]; }
-  HF_DEVICE auto& own_rows(unsigned number) { return own[own_ring.slot(number)]; }
-  HF_DEVICE auto& first(unsigned number) { return firsts[first_ring.slot(number)]; }
-  HF_DEVICE auto& notes(unsigned number) { return relative.notes[first_ring.slot(number)]; }
-  HF_DEVICE auto& second(unsigned number) { return seconds[second_ring.slot(number)]; }
+  HF_DEVICE WorkTile& work_tile(unsigned number) { return work_tiles[number % kWorkTiles]; }
+  HF_DEVICE NTile& n_tile(unsigned number) { return n_tiles[number % kNTiles]; }
+  HF_DEVICE auto& q(unsigned number) { return q_stages[pipeline_q.stage(number)]; }
+  HF_DEVICE auto& k(unsigned number) { return k_stages[pipeline_k.stage(number)]; }
+  HF_DEVICE auto& bias_tile(unsigned number) {
+    return relative.bias_tile[pipeline_k.stage(number)];
+  }
+  HF_DEVICE auto& v(unsigned number) { return v_stages[pipeline_v.stage(number)]; }
 };
 
 struct Params {
-  CUtensorMap own[2], streamed[2], out;
-  Sweep sweep;
-  bool has_out_map;  // Only rows of whole 16-byte units can have one.
+  CUtensorMap tma_m[2], tma_n[2], tma_out;
+  MainloopParams mainloop;
+  bool has_out_map;  // TMA needs rows that are a multiple of 16 bytes.
 };
 
 }  // namespace hyperfuse::hstu::sm90

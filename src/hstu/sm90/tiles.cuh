@@ -1,4 +1,4 @@
-// Tiles of rows in shared memory, as the copy engine writes them and wgmma reads them.
+// Swizzled shared-memory tiles, written by TMA and read by wgmma.
 #pragma once
 
 #include <cstddef>
@@ -10,7 +10,7 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-// 16-bit values in *panels* of at most 64 columns, each swizzled as the copy engine writes it.
+// 16-bit values, stored as panels of at most 64 columns: one TMA box each.
 template <int kRows, int kColumns>
 struct alignas(1024) Tile {
   static constexpr int kPanelColumns = kColumns < 64 ? kColumns : 64;
@@ -26,25 +26,25 @@ struct alignas(1024) Tile {
 
   HF_DEVICE void load(const CUtensorMap& map, int row, int rows_left, int head,
                       ptx::Barrier& loaded) {
-    loaded.arrive_expecting(sizeof(panels));
+    loaded.arrive_and_expect_tx(sizeof(panels));
     HF_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::load_tile(panels[panel], map,
-                     gpu::jagged_tile(kRows, row, rows_left, head, panel * kPanelColumns), loaded);
+      ptx::tma_load(panels[panel], map,
+                    gpu::jagged_tile(kRows, row, rows_left, head, panel * kPanelColumns), loaded);
     }
   }
 
   HF_DEVICE void store(const CUtensorMap& map, int row, int rows_left, int head, int column) const {
     HF_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::store_tile(map,
-                      gpu::jagged_tile(kRows, row, rows_left, head, column + panel * kPanelColumns),
-                      panels[panel]);
+      ptx::tma_store(map,
+                     gpu::jagged_tile(kRows, row, rows_left, head, column + panel * kPanelColumns),
+                     panels[panel]);
     }
-    ptx::commit_stores();
+    ptx::tma_store_commit();
   }
 
-  // This lane's address for load_matrices or store_matrices on the 16 x 16 block there.
+  // This lane's address for ldmatrix or stmatrix on the 16 x 16 block there.
   HF_DEVICE std::uint32_t block_address(int first_row, int first_column) const {
     const int lane = gpu::lane_index();
     const int row = first_row + lane % 16;
@@ -59,7 +59,7 @@ struct alignas(1024) Tile {
                                              kPanelBytes);
   }
 
-  // A descriptor moved along the axis that a product sums over.
+  // These advance a descriptor along the GEMM's K axis.
   static HF_DEVICE std::uint64_t at_column(std::uint64_t descriptor, int column) {
     return ptx::advanced(descriptor,
                          column / kPanelColumns * kPanelBytes + column % kPanelColumns * 2);

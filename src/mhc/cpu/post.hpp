@@ -1,4 +1,4 @@
-// `post` and its backward for some of a token's columns, which the step fuses too.
+// `post` and its backward on a tile of one token's columns. `pre` fuses them too.
 #pragma once
 
 #include "core/parts.hpp"
@@ -6,23 +6,23 @@
 
 namespace hyperfuse::mhc::cpu {
 
-void mix_columns(const Machine& machine, const Mix& mix, std::int64_t token, Columns columns,
-                 const simd::Targets& x_new);
+void post_columns(const Machine& machine, const PostParams& params, std::int64_t token,
+                  Columns columns, const simd::Targets& x_new);
 
-void run_now(const Machine& machine, const Mix& mix);
+void run_now(const Machine& machine, const PostParams& params);
 
-// Each slice of each token goes through `take` once, and then `finish` writes the last gradients.
-class MixGradients {
+// Call `take` once for each column tile of each token, and then `finish`.
+class PostGradients {
  public:
-  MixGradients(const Machine& machine, const MixBackward& backward, Slices slices);
+  PostGradients(const Machine& machine, const PostBackwardParams& backward, ColumnTiles tiles);
 
-  void take(std::int64_t token, std::int64_t slice, Tile grad_x_new) const;
+  void take(std::int64_t token, std::int64_t tile, Tile grad_x_new) const;
   void finish() const;
 
  private:
   const Machine& machine_;
-  const MixBackward& backward_;
-  Slices slices_;
+  const PostBackwardParams& backward_;
+  ColumnTiles tiles_;
   Parts<float> grad_weights_;
 };
 

@@ -3,11 +3,11 @@
 
 namespace hyperfuse::mhc::cpu {
 
-void run(const Sinkhorn& problem, Call& call) {
+void run(const SinkhornParams& problem, Call& call) {
   simd::enqueue(call, [problem](const Machine& machine) {
     const int entries = problem.streams * problem.streams;
-    const Slices groups{problem.matrices, 64};
-    for_each_slice(machine, 1, groups, entries * problem.iters, [&](auto /*token*/, auto group) {
+    const ColumnTiles groups{problem.matrices, 64};
+    for_each_tile(machine, 1, groups, entries * problem.iters, [&](auto /*token*/, auto group) {
       const std::int64_t first = groups[group].first * entries;
       machine.sinkhorn(
           {.count = groups[group].count,

@@ -1,4 +1,4 @@
-// What mHC's vectorised operators share. They all work on a token a slice of columns at a time.
+// Shared by mHC's vectorised operators, which all work on one tile of a token's columns at a time.
 #pragma once
 
 #include <algorithm>
@@ -12,19 +12,19 @@ namespace hyperfuse::mhc::cpu {
 using simd::Machine;
 using simd::Tile;
 
-// In fp32, a few rows of a slice fit L1.
-inline constexpr int kSlice = 1024;
-inline constexpr int kSlicePitch = simd::pitch_for(kSlice);
+// A few fp32 rows of a tile fit in L1.
+inline constexpr int kTileColumns = 1024;
+inline constexpr int kTilePitch = simd::pitch_for(kTileColumns);
 
 struct Columns {
   std::int64_t first;
   int count;
 };
 
-// Sums are taken slice by slice, so this depends on the width alone.
-struct Slices {
+// Sums are taken tile by tile, so the tiling depends on the width alone.
+struct ColumnTiles {
   std::int64_t width;
-  int size = kSlice;
+  int size = kTileColumns;
 
   std::int64_t count() const { return ceil_div(width, size); }
 
@@ -55,45 +55,45 @@ struct BasicArray {
   }
 };
 
-inline BasicArray<const std::byte> array_of(In array, DType dtype, std::int64_t count,
+inline BasicArray<const std::byte> array_of(InputPtr array, DType dtype, std::int64_t count,
                                             std::int64_t width) {
   return {array.as<std::byte>(), dtype, count, width};
 }
 
-inline BasicArray<std::byte> array_of(Out array, DType dtype, std::int64_t count,
+inline BasicArray<std::byte> array_of(OutputPtr array, DType dtype, std::int64_t count,
                                       std::int64_t width) {
   return {array.as<std::byte>(), dtype, count, width};
 }
 
-auto streams_of(const Extent& extent, auto array) {
+auto streams_of(const ProblemShape& extent, auto array) {
   return array_of(array, extent.dtype, extent.streams, extent.width);
 }
 
-auto row_of(const Extent& extent, auto array) {
+auto row_of(const ProblemShape& extent, auto array) {
   return array_of(array, extent.dtype, 1, extent.width);
 }
 
 inline simd::Sources sources_of(Tile tile, int rows) {
-  return array_of(In{tile.data}, DType::float32, rows, tile.pitch).rows(0, {});
+  return array_of(InputPtr{tile.data}, DType::float32, rows, tile.pitch).rows(0, {});
 }
 
 inline simd::Targets targets_of(Tile tile, int rows) {
-  return array_of(Out{tile.data}, DType::float32, rows, tile.pitch).rows(0, {});
+  return array_of(OutputPtr{tile.data}, DType::float32, rows, tile.pitch).rows(0, {});
 }
 
-// Calls body(token, slice number) for all of them, on the threads. A token has `rows` rows.
-void for_each_slice(const Machine& machine, std::int64_t tokens, Slices slices, std::int64_t rows,
-                    auto body) {
-  const std::int64_t count = slices.count();
-  for_each_share(machine.threads, tokens * count, rows * slices[0].count, [&](Interval items) {
+// Calls body(token, tile) for all of them in parallel. A token has `rows` rows.
+void for_each_tile(const Machine& machine, std::int64_t tokens, ColumnTiles tiles,
+                   std::int64_t rows, auto body) {
+  const std::int64_t count = tiles.count();
+  parallel_for(machine.threads, tokens * count, rows * tiles[0].count, [&](Range64 items) {
     for (std::int64_t item = items.begin; item < items.end; ++item)
       body(item / count, item % count);
   });
 }
 
-inline simd::Block norm_weight_of(const Step& step, Columns columns) {
-  const DType dtype = step.norm_weight_is_narrow ? step.dtype : DType::float32;
-  return array_of(step.norm_weight, dtype, 1, step.width).block(0, columns);
+inline simd::Block norm_weight_of(const PreParams& pre, Columns columns) {
+  const DType dtype = pre.norm_weight_is_narrow ? pre.dtype : DType::float32;
+  return array_of(pre.norm_weight, dtype, 1, pre.width).block(0, columns);
 }
 
 }  // namespace hyperfuse::mhc::cpu

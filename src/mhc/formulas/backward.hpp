@@ -1,15 +1,15 @@
-// The gradients of formulas.hpp, shared by every back end.
+// The gradients of forward.hpp, shared by every back end.
 #pragma once
 
 #include "mhc/formulas/forward.hpp"
 
 namespace hyperfuse::mhc {
 
-// All that a token's columns need from its coefficients' backward, for up to N streams:
+// The result of a token's coefficient backward, for up to N streams. With it,
 //   grad_x[i] = gate[i] grad_y + (dots . fn)[i] + x_factor x[i]     grad_fn += dots (x) x
 // Entries past the call's rows and streams are zero.
 template <int N, class Real>
-struct alignas(kAlignment) Adjoint {
+struct alignas(kAlignment) CoefficientGrads {
   Real dots[mix_count(N)];
   Real gate[N];
   Real x_factor;
@@ -20,11 +20,12 @@ HF_HOST_DEVICE constexpr int weight_terms(int streams) { return mix_count(stream
 
 // `grad_gate` is the gradient of the gate that y used, and `grad_comb` that of `comb`'s logits.
 // `terms` gets `weight_terms` values.
-template <int N, class Stored, int kRoom, class Real>
-HF_FORMULA void logits_backward(const StepBackward& backward, std::int64_t token,
+template <int N, class Stored, int kPaddedN, class Real>
+HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t token,
                                 const Logits<Stored, Real, Stored>& logits, const Real* grad_gate,
-                                const Real* grad_comb, Adjoint<kRoom, Real>& adjoint, Real* terms) {
-  const Step& step = backward.step;
+                                const Real* grad_comb,
+                                CoefficientGrads<kPaddedN, Real>& token_grads, Real* terms) {
+  const PreParams& pre = backward.forward;
   const auto through_sigmoid = [&](int row, Real grad) {
     // Unlike s (1 - s), this stays exact where the sigmoid is nearly 1.
     return grad * math::sigmoid(logits(row)) * math::sigmoid(-logits(row));
@@ -33,24 +34,24 @@ HF_FORMULA void logits_backward(const StepBackward& backward, std::int64_t token
   Real grad_factor = 0;
   const auto take = [&](int row, Real grad_logit) {
     terms[row] = grad_logit;
-    adjoint.dots[row] = grad_logit * logits.scale(row) * logits.factor();
+    token_grads.dots[row] = grad_logit * logits.scale(row) * logits.factor();
     grad_scale[logits.part_of(row)] += grad_logit * logits.dot(row) * logits.factor();
-    grad_factor += adjoint.dots[row] * logits.dot(row);
+    grad_factor += token_grads.dots[row] * logits.dot(row);
   };
 
-  adjoint = {};
+  token_grads = {};
   HF_UNROLL
   for (int i = 0; i < N; ++i) {
-    adjoint.gate[i] = logits.gate(token, i);
-    if (step.given_gate)
+    token_grads.gate[i] = logits.gate(token, i);
+    if (pre.given_gate)
       backward.grad_given_gate.as<Stored>()[token * N + i] = static_cast<Stored>(grad_gate[i]);
-    take(i, through_sigmoid(i, step.given_gate ? backward.grad_next_gate.as<Stored>()[token * N + i]
-                                               : grad_gate[i]));
+    take(i, through_sigmoid(i, pre.given_gate ? backward.grad_next_gate.as<Stored>()[token * N + i]
+                                              : grad_gate[i]));
   }
-  if (!step.is_head) {
+  if (!pre.is_head) {
     HF_UNROLL
     for (int j = 0; j < N; ++j) {
-      take(N + j, through_sigmoid(N + j, step.post_mult.as<Real>() *
+      take(N + j, through_sigmoid(N + j, pre.post_mult.as<Real>() *
                                              backward.grad_post.as<Stored>()[token * N + j]));
     }
     HF_UNROLL
@@ -58,38 +59,38 @@ HF_FORMULA void logits_backward(const StepBackward& backward, std::int64_t token
   }
   HF_UNROLL
   for (int part = 0; part < 3; ++part) terms[mix_count(N) + part] = grad_scale[part];
-  adjoint.x_factor =
-      -grad_factor * logits.factor() * logits.factor() / static_cast<Real>(N * step.width);
+  token_grads.x_factor =
+      -grad_factor * logits.factor() * logits.factor() / static_cast<Real>(N * pre.width);
 }
 
 // The same, after taking the gradient of `comb` through Sinkhorn.
-template <int N, class Stored, int kRoom, class Real>
-HF_FORMULA void coefficients_backward(const StepBackward& backward, std::int64_t token,
+template <int N, class Stored, int kPaddedN, class Real>
+HF_FORMULA void coefficients_backward(const PreBackwardParams& backward, std::int64_t token,
                                       const Real* grad_gate, History<Real> history,
-                                      Adjoint<kRoom, Real>& adjoint, Real* terms) {
-  const Step& step = backward.step;
-  const Logits<Stored, Real, Stored> logits(step, N,
+                                      CoefficientGrads<kPaddedN, Real>& token_grads, Real* terms) {
+  const PreParams& pre = backward.forward;
+  const Logits<Stored, Real, Stored> logits(pre, N,
                                             backward.saved.as<Stored>() + token * sums_stride(N));
   Real grad_comb[N * N] = {};
-  if (!step.is_head) {
+  if (!pre.is_head) {
     HF_UNROLL
     for (int j = 0; j < N * N; ++j)
       grad_comb[j] = backward.grad_comb.as<Stored>()[token * N * N + j];
     run_sinkhorn_backward<N>(
-        grad_comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters,
-        step.eps.as<Real>(), history);
+        grad_comb, [&](int j) { return logits(2 * N + j); }, pre.sinkhorn_iters, pre.eps.as<Real>(),
+        history);
   }
-  logits_backward<N, Stored>(backward, token, logits, grad_gate, grad_comb, adjoint, terms);
+  logits_backward<N, Stored>(backward, token, logits, grad_gate, grad_comb, token_grads, terms);
 }
 
 // The output norm's backward for one token. y is the collapse before the norm.
 template <class Real>
 class NormBackward {
  public:
-  // The sums over the columns of y y, and of y weight grad.
-  HF_FORMULA NormBackward(const Step& step, Real squares, Real weighted)
-      : factor_(inverse_rms(squares, step.width, step.out_norm_eps)),
-        pull_(weighted * factor_ * factor_ * math::reciprocal(static_cast<Real>(step.width))) {}
+  // `squares` is the sum of y^2 over the columns, and `weighted` that of y weight grad.
+  HF_FORMULA NormBackward(const PreParams& pre, Real squares, Real weighted)
+      : factor_(inverse_rms(squares, pre.width, pre.out_norm_eps)),
+        pull_(weighted * factor_ * factor_ * math::reciprocal(static_cast<Real>(pre.width))) {}
 
   HF_FORMULA Real grad_y(Real y, Real weight, Real grad) const {
     return math::multiply_add(-pull_, y, weight * grad) * factor_;
@@ -104,17 +105,17 @@ class NormBackward {
 // `post` backward over a token's columns. Its N + 1 *sources* are h, then the streams, and row s of
 // `weights` and of `grad_weights` is `post` for h and otherwise a row of `comb`.
 template <int N, class Real>
-struct MixGradient {
+struct PostGradient {
   Real weights[N + 1][N];
   Real grad_weights[N + 1][N] = {};
 
   // Streams past the call's get zero weights.
   template <class Stored>
-  HF_FORMULA void load(const Mix& mix, int streams, std::int64_t token) {
+  HF_FORMULA void load(const PostParams& params, int streams, std::int64_t token) {
     HF_UNROLL
     for (int s = 0; s <= N; ++s) {
-      const Stored* row = s == 0 ? mix.post.as<Stored>() + token * streams
-                                 : mix.comb.as<Stored>() + (token * streams + s - 1) * streams;
+      const Stored* row = s == 0 ? params.post.as<Stored>() + token * streams
+                                 : params.comb.as<Stored>() + (token * streams + s - 1) * streams;
       HF_UNROLL
       for (int j = 0; j < N; ++j) weights[s][j] = s <= streams && j < streams ? row[j] : 0;
     }
@@ -132,8 +133,9 @@ struct MixGradient {
 
 // Where entry [s][j] of a token's `grad_weights` goes.
 template <class Stored>
-HF_FORMULA Stored& grad_weight_at(const MixBackward& backward, std::int64_t token, int s, int j) {
-  const int n = backward.mix.streams;
+HF_FORMULA Stored& grad_weight_at(const PostBackwardParams& backward, std::int64_t token, int s,
+                                  int j) {
+  const int n = backward.forward.streams;
   return s == 0 ? backward.grad_post.as<Stored>()[token * n + j]
                 : backward.grad_comb.as<Stored>()[(token * n + s - 1) * n + j];
 }

@@ -34,30 +34,30 @@ HF_FORMULA Real post_of(Real logit, Scalar post_mult) {
 template <class Stored, class Real, class Sum = Real>
 class Logits {
  public:
-  HF_FORMULA Logits(const Step& step, int streams, const Sum* sums)
-      : step_(step),
+  HF_FORMULA Logits(const PreParams& pre, int streams, const Sum* sums)
+      : pre_(pre),
         streams_(streams),
         sums_(sums),
-        factor_(inverse_rms<Real>(sums[mix_count(streams)], streams * step.width, step.norm_eps)) {}
+        factor_(inverse_rms<Real>(sums[mix_count(streams)], streams * pre.width, pre.norm_eps)) {}
 
   // 0 for the gate's rows, 1 for those of `post`, 2 for those of `comb`.
   HF_FORMULA int part_of(int row) const { return row < 2 * streams_ ? row / streams_ : 2; }
   HF_FORMULA Real factor() const { return factor_; }
   HF_FORMULA Real dot(int row) const { return sums_[row]; }
-  HF_FORMULA Real scale(int row) const { return step_.scale.as<Stored>()[part_of(row)]; }
+  HF_FORMULA Real scale(int row) const { return pre_.scale.as<Stored>()[part_of(row)]; }
 
   HF_FORMULA Real operator()(int row) const {
-    return logit_of<Real>(dot(row), factor_, scale(row), step_.base.as<Stored>()[row]);
+    return logit_of<Real>(dot(row), factor_, scale(row), pre_.base.as<Stored>()[row]);
   }
 
-  // The one that y uses.
+  // The gate that y uses: the given one in the shifted forms.
   HF_FORMULA Real gate(std::int64_t token, int i) const {
-    return step_.given_gate ? step_.given_gate.as<Stored>()[token * streams_ + i]
-                            : gate_of((*this)(i), step_.eps);
+    return pre_.given_gate ? pre_.given_gate.as<Stored>()[token * streams_ + i]
+                           : gate_of((*this)(i), pre_.eps);
   }
 
  private:
-  const Step& step_;
+  const PreParams& pre_;
   int streams_;
   const Sum* sums_;
   Real factor_;
@@ -65,28 +65,28 @@ class Logits {
 
 // Writes a token's `post`, `comb` and `next_gate`.
 template <int N, class Stored, class Real>
-HF_FORMULA void write_coefficients(const Step& step, std::int64_t token, const Real* sums) {
-  if (step.is_head) return;
-  const Logits<Stored, Real> logits(step, N, sums);
-  // All loads come first: for all the compiler knows, a store could change `base`.
+HF_FORMULA void write_coefficients(const PreParams& pre, std::int64_t token, const Real* sums) {
+  if (pre.is_head) return;
+  const Logits<Stored, Real> logits(pre, N, sums);
+  // Load everything before any store, since the compiler must assume that a store aliases `base`.
   Real gate[N];
   Real post[N];
   Real comb[N * N];
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
-    gate[j] = gate_of(logits(j), step.eps);
-    post[j] = post_of(logits(N + j), step.post_mult);
+    gate[j] = gate_of(logits(j), pre.eps);
+    post[j] = post_of(logits(N + j), pre.post_mult);
   }
   run_sinkhorn<N>(
-      comb, [&](int j) { return logits(2 * N + j); }, step.sinkhorn_iters, step.eps.as<Real>());
+      comb, [&](int j) { return logits(2 * N + j); }, pre.sinkhorn_iters, pre.eps.as<Real>());
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
-    if (step.next_gate) step.next_gate.as<Stored>()[token * N + j] = static_cast<Stored>(gate[j]);
-    step.post.as<Stored>()[token * N + j] = static_cast<Stored>(post[j]);
+    if (pre.next_gate) pre.next_gate.as<Stored>()[token * N + j] = static_cast<Stored>(gate[j]);
+    pre.post.as<Stored>()[token * N + j] = static_cast<Stored>(post[j]);
   }
   HF_UNROLL
   for (int j = 0; j < N * N; ++j)
-    step.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
+    pre.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
 }
 
 // One column of y, from that column of the streams.

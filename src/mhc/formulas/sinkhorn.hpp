@@ -6,7 +6,7 @@
 
 namespace hyperfuse::mhc {
 
-// Room for every divisor of an iteration: `history_size` values, `stride` apart. None if null.
+// The divisors that the forward records for the backward: `history_size` values, `stride` apart.
 template <class Real>
 struct History {
   Real* divisors = nullptr;
@@ -30,7 +30,7 @@ template <int N, Lines kLines, bool kRecord = false, class Real>
 HF_FORMULA void normalise(Real (&matrix)[N * N], Real eps, History<Real> history = {}) {
   HF_UNROLL
   for (int a = 0; a < N; ++a) {
-    // Two sums halve the chain of dependent additions, which is what a decoding step waits for.
+    // Two partial sums halve the chain of dependent additions, which bounds decoding latency.
     Real sums[2] = {matrix[entry<N, kLines>(a, 0)], eps};
     HF_UNROLL
     for (int b = 1; b < N; ++b) sums[b % 2] += matrix[entry<N, kLines>(a, b)];
@@ -114,7 +114,7 @@ HF_FORMULA void run_sinkhorn_backward(Real (&grad)[N * N], Logit logit, int iter
     undo_normalise<N, Lines::rows>(matrix, grad, history.after((2 * iter - 1) * N));
   }
   undo_normalise<N, Lines::columns>(matrix, grad, history);
-  // Afresh: taking `eps` off again would lose the small probabilities.
+  // Recomputed: subtracting `eps` again would lose the small probabilities.
   softmax_rows<N>(matrix, logit);
   HF_UNROLL
   for (int row = 0; row < N; ++row) {
@@ -126,7 +126,7 @@ HF_FORMULA void run_sinkhorn_backward(Real (&grad)[N * N], Logit logit, int iter
 
 // One matrix of the `sinkhorn` operator or of its backward.
 template <int N, class Stored, class Real>
-HF_FORMULA void sinkhorn_matrix(const Sinkhorn& problem, std::int64_t index,
+HF_FORMULA void sinkhorn_matrix(const SinkhornParams& problem, std::int64_t index,
                                 History<Real> history) {
   const std::int64_t first = index * N * N;
   const auto logit = [&](int j) { return Real{problem.logits.as<Stored>()[first + j]}; };

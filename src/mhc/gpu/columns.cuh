@@ -8,18 +8,18 @@ namespace hyperfuse::mhc {
 
 // One token's `post` and `comb`, in registers.
 template <int N>
-struct MixWeights {
+struct PostWeights {
   float post[N];
   float comb[N * N];
 
-  HF_DEVICE MixWeights(const float* token_post, const float* token_comb) {
+  HF_DEVICE PostWeights(const float* token_post, const float* token_comb) {
     constexpr int kRun = N % 4 == 0 ? 4 : 1;
     gpu::load_floats<kRun>(post, token_post);
     gpu::load_floats<kRun>(comb, token_comb);
   }
 
-  HF_DEVICE MixWeights(const Mix& mix, std::int64_t token)
-      : MixWeights(mix.post.as<float>() + token * N, mix.comb.as<float>() + token * N * N) {}
+  HF_DEVICE PostWeights(const PostParams& params, std::int64_t token)
+      : PostWeights(params.post.as<float>() + token * N, params.comb.as<float>() + token * N * N) {}
 };
 
 template <int N, class T, int kCount>
@@ -53,7 +53,7 @@ struct StreamVectors {
     return Vector::rounded(y);
   }
 
-  HF_DEVICE StreamVectors mix(const MixWeights<N>& weights, const Vector& h) const {
+  HF_DEVICE StreamVectors mix(const PostWeights<N>& weights, const Vector& h) const {
     float x_new[N][kCount];
     HF_UNROLL
     for (int column = 0; column < kCount; ++column) {
@@ -72,20 +72,23 @@ struct StreamVectors {
 
 // x_new, from global memory.
 template <class T, int kCount, int N>
-HF_DEVICE StreamVectors<N, T, kCount> mixed_streams(const Mix& mix, const MixWeights<N>& weights,
+HF_DEVICE StreamVectors<N, T, kCount> mixed_streams(const PostParams& params,
+                                                    const PostWeights<N>& weights,
                                                     std::int64_t token, std::int64_t column) {
-  const StreamVectors<N, T, kCount> x(mix.x.as<T>() + token * N * mix.width + column, mix.width);
-  return x.mix(weights, gpu::load<kCount>(mix.h.as<T>() + token * mix.width + column));
+  const StreamVectors<N, T, kCount> x(params.x.as<T>() + token * N * params.width + column,
+                                      params.width);
+  return x.mix(weights, gpu::load<kCount>(params.h.as<T>() + token * params.width + column));
 }
 
 template <class T, int kCount>
-HF_DEVICE void load_norm_weights(const Step& step, std::int64_t column, float (&weights)[kCount]) {
-  if (step.norm_weight_is_narrow) {
-    const auto narrow = gpu::load<kCount>(step.norm_weight.as<T>() + column);
+HF_DEVICE void load_norm_weights(const PreParams& pre, std::int64_t column,
+                                 float (&weights)[kCount]) {
+  if (pre.norm_weight_is_narrow) {
+    const auto narrow = gpu::load<kCount>(pre.norm_weight.as<T>() + column);
     HF_UNROLL
     for (int i = 0; i < kCount; ++i) weights[i] = narrow[i];
   } else {
-    gpu::load_floats<kCount % 4 == 0 ? 4 : 1>(weights, step.norm_weight.as<float>() + column);
+    gpu::load_floats<kCount % 4 == 0 ? 4 : 1>(weights, pre.norm_weight.as<float>() + column);
   }
 }
 

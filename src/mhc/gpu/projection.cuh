@@ -1,9 +1,9 @@
-// A warp's share of the projection: 8 rows of `fn` times 8 tokens, a chunk of 32 columns at a time.
+// A warp's GEMM for the projection: 8 rows of `fn` times 8 tokens, a chunk of 32 columns at a time.
 //
-// Lane 4 g + t holds columns 8 t to 8 t + 7 of the chunk, both for row g and for token g. The
-// instruction numbers its columns differently, but alike for both operands, so the sum is the same.
-// Tensor cores take too few bits of a weight, so each is split in two: the high parts are rows 0 to
-// 7 of the instruction's A operand and the low parts rows 8 to 15.
+// Lane 4 g + t holds columns 8 t to 8 t + 7 of the chunk, both for row g and for token g. The mma
+// numbers its K axis differently, but alike for both operands, so the sum is the same. Tensor cores
+// keep too few bits of a weight, so each is split in two: the high parts are rows 0 to 7 of the A
+// operand and the low parts rows 8 to 15.
 #pragma once
 
 #include <cstdint>
@@ -104,9 +104,9 @@ class ChunkWeights<float, 1> {
 };
 
 // Row g's dot product with token 2 t + `odd`, from an accumulator of `multiply_into`.
-HF_DEVICE float slice_dot(const float (&sum)[4], int odd) { return sum[odd] + sum[2 + odd]; }
+HF_DEVICE float split_dot(const float (&sum)[4], int odd) { return sum[odd] + sum[2 + odd]; }
 
 // Token g's sum of squares, from its four lanes' sums.
-HF_DEVICE float slice_squares(float squares) { return gpu::lanes_sum<4>(squares); }
+HF_DEVICE float split_squares(float squares) { return gpu::warp_reduce_sum<4>(squares); }
 
 }  // namespace hyperfuse::mhc

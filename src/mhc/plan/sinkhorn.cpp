@@ -7,31 +7,31 @@
 namespace hyperfuse::mhc {
 namespace {
 
-Sinkhorn sinkhorn_inputs(const SinkhornArgs& args, const Arguments& arguments, Call& call) {
+SinkhornParams sinkhorn_inputs(const SinkhornArgs& args, const Tensors& tensors, Call& call) {
   check_range("iters", args.iters, 1, kMaxSinkhornIters);
   check_epsilon("eps", args.eps);
-  return {.dtype = arguments.real(),
-          .matrices = arguments.extent().tokens,
-          .streams = arguments.extent().streams,
+  return {.dtype = tensors.real(),
+          .matrices = tensors.extent().tokens,
+          .streams = tensors.extent().streams,
           .iters = static_cast<int>(args.iters),
           .eps = Scalar(args.eps),
-          .logits = call.dense(args.logits, arguments.real())};
+          .logits = call.contiguous(args.logits, tensors.real())};
 }
 
 }  // namespace
 
 void plan(const SinkhornArgs& args, Call& call) {
-  const auto arguments = Arguments::of_matrices(args.logits, call);
-  Sinkhorn problem = sinkhorn_inputs(args, arguments, call);
-  problem.result = arguments.output("comb", args.comb, Kind::matrix);
+  const auto tensors = Tensors::of_matrices(args.logits, call);
+  SinkhornParams problem = sinkhorn_inputs(args, tensors, call);
+  problem.result = tensors.output("comb", args.comb, Kind::matrix);
   if (problem.matrices > 0) run_portably(problem, problem.dtype, call);
 }
 
 void plan(const SinkhornBackwardArgs& args, Call& call) {
-  const auto arguments = Arguments::of_matrices(args.forward.logits, call);
-  Sinkhorn problem = sinkhorn_inputs(args.forward, arguments, call);
-  problem.grad_comb = arguments.input("grad_comb", args.grad_comb, Kind::matrix);
-  problem.result = arguments.output("grad_logits", args.grad_logits, Kind::matrix);
+  const auto tensors = Tensors::of_matrices(args.forward.logits, call);
+  SinkhornParams problem = sinkhorn_inputs(args.forward, tensors, call);
+  problem.grad_comb = tensors.input("grad_comb", args.grad_comb, Kind::matrix);
+  problem.result = tensors.output("grad_logits", args.grad_logits, Kind::matrix);
   if (problem.matrices > 0) run_portably(problem, problem.dtype, call);
 }
 

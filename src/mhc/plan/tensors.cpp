@@ -19,15 +19,15 @@ bool is_stream_count(std::int64_t n) { return n >= 1 && n <= kMaxStreams; }
 
 }  // namespace
 
-Arguments::Arguments(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width,
-                     Call& call)
+Tensors::Tensors(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width,
+                 Call& call)
     : call_(&call),
       leading_(with_tail(first.sizes, tail_axes, {})),
       extent_{first.dtype, element_count(leading_), static_cast<int>(streams), width} {
   call.run_on(first.device);
 }
 
-Arguments Arguments::of_streams(const Input& x, Call& call) {
+Tensors Tensors::of_streams(const Input& x, Call& call) {
   const std::int64_t n = size_from_end(x, 2);
   const std::int64_t d = size_from_end(x, 1);
   Check("x", x, x.device)
@@ -36,7 +36,7 @@ Arguments Arguments::of_streams(const Input& x, Call& call) {
   return {x, 2, n, d, call};
 }
 
-Arguments Arguments::of_row(const Input& h, const Input& post, Call& call) {
+Tensors Tensors::of_row(const Input& h, const Input& post, Call& call) {
   const std::int64_t n = size_from_end(post, 1);
   const std::int64_t d = size_from_end(h, 1);
   Check("h", h, h.device).floating().shape_if(d >= 1, "[..., d] with d at least 1");
@@ -44,7 +44,7 @@ Arguments Arguments::of_row(const Input& h, const Input& post, Call& call) {
   return {h, 1, n, d, call};
 }
 
-Arguments Arguments::of_matrices(const Input& logits, Call& call) {
+Tensors Tensors::of_matrices(const Input& logits, Call& call) {
   const std::int64_t n = size_from_end(logits, 1);
   Check("logits", logits, logits.device)
       .floating()
@@ -53,9 +53,9 @@ Arguments Arguments::of_matrices(const Input& logits, Call& call) {
   return {logits, 2, n, 0, call};
 }
 
-DType Arguments::real() const { return coefficient_dtype(extent_.dtype); }
+DType Tensors::real() const { return coefficient_dtype(extent_.dtype); }
 
-Arguments::Form Arguments::form_of(Kind kind) const {
+Tensors::Form Tensors::form_of(Kind kind) const {
   const int n = extent_.streams;
   switch (kind) {
     case Kind::streams:
@@ -72,24 +72,24 @@ Arguments::Form Arguments::form_of(Kind kind) const {
   }
 }
 
-In Arguments::input(std::string_view name, const Input& tensor, Kind kind) const {
+InputPtr Tensors::input(std::string_view name, const Input& tensor, Kind kind) const {
   const Form form = form_of(kind);
   const Check check(name, tensor, call_->device());
   (form.is_coefficient ? check.widens_to(real()) : check.dtype({extent_.dtype}))
       .shape(form.axes, form.sizes);
-  return call_->dense(tensor, form.is_coefficient ? real() : extent_.dtype);
+  return call_->contiguous(tensor, form.is_coefficient ? real() : extent_.dtype);
 }
 
-Out Arguments::output(std::string_view name, const Output& tensor, Kind kind) const {
+OutputPtr Tensors::output(std::string_view name, const Output& tensor, Kind kind) const {
   const Form form = form_of(kind);
   return call_->output(name, tensor, form.is_coefficient ? real() : extent_.dtype, form.axes,
                        form.sizes);
 }
 
-Mix mix_inputs(const Arguments& arguments, In x, const Input& h, const Input& post,
-               const Input& comb) {
-  return {arguments.extent(), arguments.input("h", h, Kind::row), x,
-          arguments.input("post", post, Kind::gate), arguments.input("comb", comb, Kind::matrix)};
+PostParams post_params_of(const Tensors& tensors, InputPtr x, const Input& h, const Input& post,
+                          const Input& comb) {
+  return {tensors.extent(), tensors.input("h", h, Kind::row), x,
+          tensors.input("post", post, Kind::gate), tensors.input("comb", comb, Kind::matrix)};
 }
 
 }  // namespace hyperfuse::mhc

@@ -1,4 +1,4 @@
-// Checks and stages the mHC operators' tensors, whose shapes all follow from a few sizes.
+// Checks mHC's tensors and makes them contiguous. All their shapes follow from tokens, n and d.
 #pragma once
 
 #include <cstdint>
@@ -18,18 +18,18 @@ enum class Kind : std::uint8_t {
   saved,         // [..., saved_size(n)]
 };
 
-class Arguments {
+class Tensors {
  public:
   // These read the sizes from the tensors, and put the call on their device.
-  static Arguments of_streams(const Input& x, Call& call);
-  static Arguments of_row(const Input& h, const Input& post, Call& call);
-  static Arguments of_matrices(const Input& logits, Call& call);
+  static Tensors of_streams(const Input& x, Call& call);
+  static Tensors of_row(const Input& h, const Input& post, Call& call);
+  static Tensors of_matrices(const Input& logits, Call& call);
 
-  const Extent& extent() const { return extent_; }
+  const ProblemShape& extent() const { return extent_; }
   DType real() const;
 
-  In input(std::string_view name, const Input& tensor, Kind kind) const;
-  Out output(std::string_view name, const Output& tensor, Kind kind) const;
+  InputPtr input(std::string_view name, const Input& tensor, Kind kind) const;
+  OutputPtr output(std::string_view name, const Output& tensor, Kind kind) const;
 
  private:
   struct Form {
@@ -38,18 +38,17 @@ class Arguments {
     bool is_coefficient;
   };
 
-  Arguments(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width,
-            Call& call);
+  Tensors(const Input& first, int tail_axes, std::int64_t streams, std::int64_t width, Call& call);
 
   Form form_of(Kind kind) const;
 
   Call* call_;
   Shape leading_;
-  Extent extent_;
+  ProblemShape extent_;
 };
 
 // `post`, without its output.
-Mix mix_inputs(const Arguments& arguments, In x, const Input& h, const Input& post,
-               const Input& comb);
+PostParams post_params_of(const Tensors& tensors, InputPtr x, const Input& h, const Input& post,
+                          const Input& comb);
 
 }  // namespace hyperfuse::mhc

@@ -5,80 +5,80 @@
 namespace hyperfuse::mhc::reference {
 namespace {
 
-template <class One, class Many>
-class TypedFan {
-  using Stored = Coefficient<One>;
+template <class Row, class Streams>
+class TypedBroadcast {
+  using Stored = Coefficient<Row>;
 
  public:
-  explicit TypedFan(const Fan& fan) : fan_(fan) {}
+  explicit TypedBroadcast(const BroadcastParams& params) : params_(params) {}
 
   void run() const {
-    for (std::int64_t token = 0; token < fan_.tokens; ++token) {
-      if (fan_.copies) write_copies(token);
-      if (fan_.sum) write_sum(token);
+    for (std::int64_t token = 0; token < params_.tokens; ++token) {
+      if (params_.copies) write_copies(token);
+      if (params_.sum) write_sum(token);
     }
-    if (fan_.dots) write_dots();
+    if (params_.dots) write_dots();
   }
 
  private:
   double weight(std::int64_t token, std::int64_t j) const {
-    return fan_.weights.as<Stored>()[fan_.shared_weights ? j : token * fan_.count + j];
+    return params_.weights.as<Stored>()[params_.shared_weights ? j : token * params_.count + j];
   }
 
-  std::int64_t many_index(std::int64_t token, std::int64_t j, std::int64_t column) const {
-    return (token * fan_.count + j) * fan_.width + column;
+  std::int64_t stream_index(std::int64_t token, std::int64_t j, std::int64_t column) const {
+    return (token * params_.count + j) * params_.width + column;
   }
 
-  double one(std::int64_t token, std::int64_t column) const {
-    return static_cast<double>(fan_.one.as<One>()[token * fan_.width + column]);
+  double row(std::int64_t token, std::int64_t column) const {
+    return static_cast<double>(params_.row.as<Row>()[token * params_.width + column]);
   }
 
-  double many(std::int64_t token, std::int64_t j, std::int64_t column) const {
-    return static_cast<double>(fan_.many.as<Many>()[many_index(token, j, column)]);
+  double streams(std::int64_t token, std::int64_t j, std::int64_t column) const {
+    return static_cast<double>(params_.streams.as<Streams>()[stream_index(token, j, column)]);
   }
 
   void write_copies(std::int64_t token) const {
-    for (std::int64_t j = 0; j < fan_.count; ++j) {
-      for (std::int64_t column = 0; column < fan_.width; ++column) {
-        fan_.copies.as<Many>()[many_index(token, j, column)] =
-            static_cast<Many>(weight(token, j) * one(token, column));
+    for (std::int64_t j = 0; j < params_.count; ++j) {
+      for (std::int64_t column = 0; column < params_.width; ++column) {
+        params_.copies.as<Streams>()[stream_index(token, j, column)] =
+            static_cast<Streams>(weight(token, j) * row(token, column));
       }
     }
   }
 
   void write_sum(std::int64_t token) const {
-    for (std::int64_t column = 0; column < fan_.width; ++column) {
+    for (std::int64_t column = 0; column < params_.width; ++column) {
       double sum = 0;
-      for (std::int64_t j = 0; j < fan_.count; ++j)
-        sum += weight(token, j) * many(token, j, column);
-      fan_.sum.as<One>()[token * fan_.width + column] = static_cast<One>(sum);
+      for (std::int64_t j = 0; j < params_.count; ++j)
+        sum += weight(token, j) * streams(token, j, column);
+      params_.sum.as<Row>()[token * params_.width + column] = static_cast<Row>(sum);
     }
   }
 
   void write_dots() const {
-    for (std::int64_t j = 0; j < fan_.count; ++j) {
+    for (std::int64_t j = 0; j < params_.count; ++j) {
       double dot = 0;
-      for (std::int64_t token = 0; token < fan_.tokens; ++token) {
-        if (!fan_.shared_weights) dot = 0;
-        dot += sum_of(fan_.width, [&](std::int64_t column) {
-          return many(token, j, column) * one(token, column);
+      for (std::int64_t token = 0; token < params_.tokens; ++token) {
+        if (!params_.shared_weights) dot = 0;
+        dot += sum_of(params_.width, [&](std::int64_t column) {
+          return streams(token, j, column) * row(token, column);
         });
-        fan_.dots.as<Stored>()[fan_.shared_weights ? j : token * fan_.count + j] =
+        params_.dots.as<Stored>()[params_.shared_weights ? j : token * params_.count + j] =
             static_cast<Stored>(dot);
       }
     }
   }
 
-  Fan fan_;
+  BroadcastParams params_;
 };
 
 }  // namespace
 
-void run(const Fan& fan, Call& call) {
-  call.enqueue([fan](void* /*stream*/) {
-    with_host_type(fan.one_dtype, [&]<class One>() {
-      if (fan.many_dtype == fan.one_dtype) return TypedFan<One, One>(fan).run();
-      TypedFan<One, Coefficient<One>>(fan).run();
+void run(const BroadcastParams& params, Call& call) {
+  call.enqueue([params](void* /*stream*/) {
+    with_host_type(params.row_dtype, [&]<class Row>() {
+      if (params.streams_dtype == params.row_dtype) return TypedBroadcast<Row, Row>(params).run();
+      TypedBroadcast<Row, Coefficient<Row>>(params).run();
     });
   });
 }

@@ -6,34 +6,34 @@ namespace hyperfuse::mhc::reference {
 namespace {
 
 template <int N, class T>
-void mix_token(const Mix& mix, std::int64_t token) {
-  const std::int64_t first = token * N * mix.width;
-  const auto* post = mix.post.as<Coefficient<T>>() + token * N;
-  const auto* comb = mix.comb.as<Coefficient<T>>() + token * N * N;
-  for (std::int64_t column = 0; column < mix.width; ++column) {
-    const auto h = static_cast<double>(mix.h.as<T>()[token * mix.width + column]);
+void post_token(const PostParams& params, std::int64_t token) {
+  const std::int64_t first = token * N * params.width;
+  const auto* post = params.post.as<Coefficient<T>>() + token * N;
+  const auto* comb = params.comb.as<Coefficient<T>>() + token * N * N;
+  for (std::int64_t column = 0; column < params.width; ++column) {
+    const auto h = static_cast<double>(params.h.as<T>()[token * params.width + column]);
     double streams[N];
-    read_column(mix.x.as<T>() + first, mix.width, column, streams);
+    read_column(params.x.as<T>() + first, params.width, column, streams);
     for (int j = 0; j < N; ++j) {
-      mix.x_new.as<T>()[first + j * mix.width + column] =
+      params.x_new.as<T>()[first + j * params.width + column] =
           static_cast<T>(mixed(j, post, comb, h, streams));
     }
   }
 }
 
 template <int N, class T, class Grad>
-void backward_token(const MixBackward& backward, std::int64_t token) {
+void backward_token(const PostBackwardParams& backward, std::int64_t token) {
   using Stored = Coefficient<T>;
-  const Mix& mix = backward.mix;
-  MixGradient<N, double> gradient;
-  gradient.template load<Stored>(mix, N, token);
-  for (std::int64_t column = 0; column < mix.width; ++column) {
+  const PostParams& params = backward.forward;
+  PostGradient<N, double> gradient;
+  gradient.template load<Stored>(params, N, token);
+  for (std::int64_t column = 0; column < params.width; ++column) {
     double grad_x_new[N];
-    read_column(backward.grad_x_new.as<Grad>() + token * N * mix.width, mix.width, column,
+    read_column(backward.grad_x_new.as<Grad>() + token * N * params.width, params.width, column,
                 grad_x_new);
     for (int s = 0; s <= N; ++s) {
-      const std::int64_t at = (s == 0 ? token : token * N + s - 1) * mix.width + column;
-      const auto source = static_cast<double>((s == 0 ? mix.h : mix.x).as<T>()[at]);
+      const std::int64_t at = (s == 0 ? token : token * N + s - 1) * params.width + column;
+      const auto source = static_cast<double>((s == 0 ? params.h : params.x).as<T>()[at]);
       (s == 0 ? backward.grad_h : backward.grad_x).as<T>()[at] =
           static_cast<T>(gradient.column(s, source, grad_x_new));
     }
@@ -48,17 +48,18 @@ void backward_token(const MixBackward& backward, std::int64_t token) {
 
 }  // namespace
 
-void run(const Mix& mix, Call& call) {
-  enqueue_typed(mix, call, [mix]<int N, class T>() {
-    for (std::int64_t token = 0; token < mix.tokens; ++token) mix_token<N, T>(mix, token);
+void run(const PostParams& params, Call& call) {
+  enqueue_typed(params, call, [params]<int N, class T>() {
+    for (std::int64_t token = 0; token < params.tokens; ++token) post_token<N, T>(params, token);
   });
 }
 
-void run(const MixBackward& backward, Call& call) {
-  enqueue_typed(backward.mix, call, [backward]<int N, class T>() {
+void run(const PostBackwardParams& backward, Call& call) {
+  enqueue_typed(backward.forward, call, [backward]<int N, class T>() {
     const auto one_token =
         backward.grad_is_wide ? backward_token<N, T, Coefficient<T>> : backward_token<N, T, T>;
-    for (std::int64_t token = 0; token < backward.mix.tokens; ++token) one_token(backward, token);
+    for (std::int64_t token = 0; token < backward.forward.tokens; ++token)
+      one_token(backward, token);
   });
 }
 

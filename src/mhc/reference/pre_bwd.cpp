@@ -11,7 +11,7 @@ namespace hyperfuse::mhc::reference {
 namespace {
 
 struct Scratch {
-  // One token's.
+  // For the current token.
   std::span<double> x, grad_x, y, grad_y;
   // Sums over the tokens; empty if not wanted.
   std::span<double> grad_fn, grad_norm_weight, terms;
@@ -30,63 +30,63 @@ void narrow(std::span<const double> source, T* target) {
 
 // Takes `grad_y` back through the output norm.
 template <int N, class T>
-void norm_backward(const StepBackward& backward, std::int64_t token, const Scratch& scratch) {
+void norm_backward(const PreBackwardParams& backward, std::int64_t token, const Scratch& scratch) {
   using Stored = Coefficient<T>;
-  const Step& step = backward.step;
-  const Logits<Stored, double, Stored> logits(step, N,
+  const PreParams& pre = backward.forward;
+  const Logits<Stored, double, Stored> logits(pre, N,
                                               backward.saved.as<Stored>() + token * sums_stride(N));
   double gate[N];
   for (int i = 0; i < N; ++i) gate[i] = logits.gate(token, i);
   double squares = 0;
   double weighted = 0;
-  for (std::int64_t column = 0; column < step.width; ++column) {
+  for (std::int64_t column = 0; column < pre.width; ++column) {
     double streams[N];
-    read_column(scratch.x.data(), step.width, column, streams);
+    read_column(scratch.x.data(), pre.width, column, streams);
     const double y = scratch.y[column] =
         static_cast<double>(static_cast<T>(collapsed(gate, streams)));
     squares += y * y;
-    weighted += y * norm_weight_at<T>(step, column) * scratch.grad_y[column];
+    weighted += y * norm_weight_at<T>(pre, column) * scratch.grad_y[column];
   }
-  const NormBackward norm(step, squares, weighted);
-  for (std::int64_t column = 0; column < step.width; ++column) {
+  const NormBackward norm(pre, squares, weighted);
+  for (std::int64_t column = 0; column < pre.width; ++column) {
     double& grad = scratch.grad_y[column];
     scratch.grad_norm_weight[column] += norm.grad_weight(scratch.y[column], grad);
-    grad = norm.grad_y(scratch.y[column], norm_weight_at<T>(step, column), grad);
+    grad = norm.grad_y(scratch.y[column], norm_weight_at<T>(pre, column), grad);
   }
 }
 
 template <int N, class T>
-void backward_token(const StepBackward& backward, std::int64_t token, const Scratch& scratch) {
+void backward_token(const PreBackwardParams& backward, std::int64_t token, const Scratch& scratch) {
   using Stored = Coefficient<T>;
-  const Step& step = backward.step;
-  const std::int64_t count = N * step.width;
-  widen(step.x.as<T>() + token * count, scratch.x);
-  widen(backward.grad_y.as<T>() + token * step.width, scratch.grad_y);
-  if (step.norm_weight) norm_backward<N, T>(backward, token, scratch);
+  const PreParams& pre = backward.forward;
+  const std::int64_t count = N * pre.width;
+  widen(pre.x.as<T>() + token * count, scratch.x);
+  widen(backward.grad_y.as<T>() + token * pre.width, scratch.grad_y);
+  if (pre.norm_weight) norm_backward<N, T>(backward, token, scratch);
 
   double grad_gate[N];
   for (int i = 0; i < N; ++i) {
-    grad_gate[i] = sum_of(step.width, [&](std::int64_t column) {
-      return scratch.grad_y[column] * scratch.x[i * step.width + column];
+    grad_gate[i] = sum_of(pre.width, [&](std::int64_t column) {
+      return scratch.grad_y[column] * scratch.x[i * pre.width + column];
     });
   }
   std::array<double, history_size(N, kMaxSinkhornIters)> history;
-  Adjoint<N, double> adjoint;
+  CoefficientGrads<N, double> token_grads;
   double terms[weight_terms(N)] = {};
   coefficients_backward<N, Stored>(backward, token, grad_gate, History<double>{history.data()},
-                                   adjoint, terms);
+                                   token_grads, terms);
   for (int j = 0; j < weight_terms(N); ++j) scratch.terms[j] += terms[j];
 
   std::ranges::fill(scratch.grad_x, 0);
   if (backward.grad_x_from_later)
     widen(backward.grad_x_from_later.as<T>() + token * count, scratch.grad_x);
   for (std::int64_t k = 0; k < count; ++k) {
-    scratch.grad_x[k] += adjoint.gate[k / step.width] * scratch.grad_y[k % step.width] +
-                         adjoint.x_factor * scratch.x[k];
+    scratch.grad_x[k] += token_grads.gate[k / pre.width] * scratch.grad_y[k % pre.width] +
+                         token_grads.x_factor * scratch.x[k];
   }
-  for (int row = 0; row < step.rows(); ++row) {
-    const double grad_dot = adjoint.dots[row];
-    const Stored* weights = step.fn.as<Stored>() + row * count;
+  for (int row = 0; row < pre.rows(); ++row) {
+    const double grad_dot = token_grads.dots[row];
+    const Stored* weights = pre.fn.as<Stored>() + row * count;
     for (std::int64_t k = 0; k < count; ++k) scratch.grad_x[k] += grad_dot * weights[k];
     if (scratch.grad_fn.empty()) continue;
     for (std::int64_t k = 0; k < count; ++k)
@@ -99,27 +99,27 @@ void backward_token(const StepBackward& backward, std::int64_t token, const Scra
 
 }  // namespace
 
-void run(const StepBackward& backward, Call& call) {
-  const Step& step = backward.step;
-  const std::int64_t count = step.streams * step.width;
+void run(const PreBackwardParams& backward, Call& call) {
+  const PreParams& pre = backward.forward;
+  const std::int64_t count = pre.streams * pre.width;
   const auto take = [&](std::int64_t size) { return std::span(call.scratch<double>(size), size); };
   const Scratch scratch{.x = take(count),
                         .grad_x = take(count),
-                        .y = take(step.width),
-                        .grad_y = take(step.width),
-                        .grad_fn = take(backward.grad_fn ? step.rows() * count : 0),
-                        .grad_norm_weight = take(step.norm_weight ? step.width : 0),
-                        .terms = take(weight_terms(step.streams))};
-  enqueue_typed(step, call, [backward, scratch]<int N, class T>() {
+                        .y = take(pre.width),
+                        .grad_y = take(pre.width),
+                        .grad_fn = take(backward.grad_fn ? pre.rows() * count : 0),
+                        .grad_norm_weight = take(pre.norm_weight ? pre.width : 0),
+                        .terms = take(weight_terms(pre.streams))};
+  enqueue_typed(pre, call, [backward, scratch]<int N, class T>() {
     using Stored = Coefficient<T>;
     for (const auto total : {scratch.grad_fn, scratch.grad_norm_weight, scratch.terms})
       std::ranges::fill(total, 0);
-    for (std::int64_t token = 0; token < backward.step.tokens; ++token)
+    for (std::int64_t token = 0; token < backward.forward.tokens; ++token)
       backward_token<N, T>(backward, token, scratch);
     narrow(scratch.grad_fn, backward.grad_fn.as<Stored>());
     narrow(scratch.grad_norm_weight, backward.grad_norm_weight.as<Stored>());
-    narrow(scratch.terms.first(backward.step.rows()), backward.grad_base.as<Stored>());
-    narrow(scratch.terms.subspan(mix_count(N), backward.step.scales()),
+    narrow(scratch.terms.first(backward.forward.rows()), backward.grad_base.as<Stored>());
+    narrow(scratch.terms.subspan(mix_count(N), backward.forward.scales()),
            backward.grad_scale.as<Stored>());
   });
 }

@@ -6,7 +6,7 @@
 
 namespace hyperfuse::mhc::reference {
 
-void run(const Sinkhorn& problem, Call& call) {
+void run(const SinkhornParams& problem, Call& call) {
   call.enqueue([problem](void* /*stream*/) {
     with_streams(problem.streams, [&]<int N>() {
       const auto one_matrix = problem.dtype == DType::float64 ? sinkhorn_matrix<N, double, double>

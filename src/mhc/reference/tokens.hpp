@@ -15,7 +15,7 @@ using Coefficient = std::conditional_t<std::is_same_v<T, double>, double, float>
 
 // Queues body<N, T>() for the call's number of streams and their type.
 template <class Body>
-void enqueue_typed(const Extent& extent, Call& call, Body body) {
+void enqueue_typed(const ProblemShape& extent, Call& call, Body body) {
   call.enqueue([extent, body](void* /*stream*/) {
     with_host_type(extent.dtype, [&]<class T>() {
       with_streams(extent.streams, [&]<int N>() { body.template operator()<N, T>(); });
@@ -29,9 +29,9 @@ void read_column(const T* token, std::int64_t width, std::int64_t column, double
 }
 
 template <class T>
-double norm_weight_at(const Step& step, std::int64_t column) {
-  return step.norm_weight_is_narrow ? static_cast<double>(step.norm_weight.as<T>()[column])
-                                    : step.norm_weight.as<Coefficient<T>>()[column];
+double norm_weight_at(const PreParams& pre, std::int64_t column) {
+  return pre.norm_weight_is_narrow ? static_cast<double>(pre.norm_weight.as<T>()[column])
+                                   : pre.norm_weight.as<Coefficient<T>>()[column];
 }
 
 }  // namespace hyperfuse::mhc::reference

@@ -14,7 +14,8 @@ using simd::HF_TARGET::reciprocal;
 }  // namespace hyperfuse::math
 
 HF_TARGET_BEGIN
-// Its templates must be defined here to take vectors. Their instances are named after those.
+// Included inside the target region, so that its templates may take vectors. Their instances have
+// the vector types in their names, so they never replace the scalar ones.
 #include "mhc/formulas/sinkhorn.hpp"
 
 namespace hyperfuse::simd::HF_TARGET {

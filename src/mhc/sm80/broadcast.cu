@@ -1,100 +1,103 @@
-// `collapse`, `distribute`, `broadcast` and their gradients: a thread for each vector of a token's
-// one row, which goes through the many rows four at a time.
+// `collapse`, `distribute`, `broadcast` and their gradients. Each thread has one vector of a
+// token's row, and loops over the streams four at a time.
 #include "gpu/reduce.cuh"
 #include "gpu/sum_parts.hpp"
 #include "gpu/vector.cuh"
 #include "mhc/backends.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kBatch = 4;
 
-// `dot_parts` is [tokens, spans, count].
-template <class One, class Many, int kCount>
+// `dot_parts` is [tokens, blocks_per_token, count].
+template <class Row, class Streams, int kCount>
 __global__ void __launch_bounds__(kThreads)
-    fan_kernel(const __grid_constant__ Fan fan, unsigned spans, float* dot_parts) {
+    broadcast_kernel(const __grid_constant__ BroadcastParams params, unsigned blocks_per_token,
+                     float* dot_parts) {
   __shared__ gpu::BlockSums<kBatch, kThreads> dot_sums;
-  const std::int64_t token = blockIdx.x / spans;
+  const std::int64_t token = blockIdx.x / blocks_per_token;
   const std::int64_t column =
-      (std::int64_t{blockIdx.x % spans} * blockDim.x + threadIdx.x) * kCount;
-  const bool in_row = column < fan.width;
+      (std::int64_t{blockIdx.x % blocks_per_token} * blockDim.x + threadIdx.x) * kCount;
+  const bool in_row = column < params.width;
   const float* token_weights =
-      fan.weights.as<float>() + (fan.shared_weights ? 0 : token * fan.count);
-  gpu::await_previous_kernel();
+      params.weights.as<float>() + (params.shared_weights ? 0 : token * params.count);
+  gpu::pdl_wait_and_trigger();
 
-  const auto one =
-      gpu::load_if<kCount>(in_row && fan.one, fan.one.as<One>() + token * fan.width + column);
+  const auto row = gpu::load_if<kCount>(in_row && params.row,
+                                        params.row.as<Row>() + token * params.width + column);
   float sum[kCount] = {};
   HF_NO_UNROLL
-  for (std::int64_t first = 0; first < fan.count; first += kBatch) {
-    const std::int64_t at = (token * fan.count + first) * fan.width + column;
-    const int rows = static_cast<int>(min(fan.count - first, std::int64_t{kBatch}));
+  for (std::int64_t first = 0; first < params.count; first += kBatch) {
+    const std::int64_t at = (token * params.count + first) * params.width + column;
+    const int rows = static_cast<int>(min(params.count - first, std::int64_t{kBatch}));
     float weights[kBatch];
-    gpu::Vector<Many, kCount> many[kBatch];
+    gpu::Vector<Streams, kCount> streams[kBatch];
     HF_UNROLL
     for (int j = 0; j < kBatch; ++j) {
       weights[j] = j < rows ? token_weights[first + j] : 0;
-      many[j] = gpu::load_if<kCount>(j < rows && in_row && fan.many,
-                                     fan.many.as<Many>() + at + j * fan.width);
+      streams[j] = gpu::load_if<kCount>(j < rows && in_row && params.streams,
+                                        params.streams.as<Streams>() + at + j * params.width);
     }
 
-    if (fan.copies) {
+    if (params.copies) {
       HF_UNROLL
       for (int j = 0; j < kBatch; ++j) {
         float copy[kCount];
         HF_UNROLL
-        for (int c = 0; c < kCount; ++c) copy[c] = weights[j] * one[c];
-        gpu::store_if(j < rows && in_row, fan.copies.as<Many>() + at + j * fan.width,
-                      gpu::Vector<Many, kCount>::rounded(copy));
+        for (int c = 0; c < kCount; ++c) copy[c] = weights[j] * row[c];
+        gpu::store_if(j < rows && in_row, params.copies.as<Streams>() + at + j * params.width,
+                      gpu::Vector<Streams, kCount>::rounded(copy));
       }
     }
-    if (fan.sum) {
+    if (params.sum) {
       HF_UNROLL
       for (int i = 0; i < kBatch * kCount; ++i) {
-        sum[i % kCount] = fmaf(weights[i / kCount], many[i / kCount][i % kCount], sum[i % kCount]);
+        sum[i % kCount] =
+            fmaf(weights[i / kCount], streams[i / kCount][i % kCount], sum[i % kCount]);
       }
     }
-    if (fan.dots) {
+    if (params.dots) {
       float dots[kBatch] = {};
       HF_UNROLL
-      for (int j = 0; j < kBatch; ++j) gpu::add_products(dots[j], many[j], one);
+      for (int j = 0; j < kBatch; ++j) gpu::add_products(dots[j], streams[j], row);
       dot_sums.add(dots);
       const int j = static_cast<int>(threadIdx.x);
-      if (j < rows) dot_parts[blockIdx.x * fan.count + first + j] = dot_sums.total(j);
+      if (j < rows) dot_parts[blockIdx.x * params.count + first + j] = dot_sums.total(j);
     }
   }
-  gpu::store_if(in_row && fan.sum, fan.sum.as<One>() + token * fan.width + column,
-                gpu::Vector<One, kCount>::rounded(sum));
+  gpu::store_if(in_row && params.sum, params.sum.as<Row>() + token * params.width + column,
+                gpu::Vector<Row, kCount>::rounded(sum));
 }
 
-template <class One, class Many, int kCount>
-void enqueue(const Fan& fan, Call& call) {
-  const int threads = gpu::threads_for(fan.width / kCount, kThreads);
-  const std::int64_t spans = ceil_div(fan.width / kCount, threads);
-  const std::int64_t sets = fan.shared_weights ? 1 : fan.tokens;
-  const gpu::PartialSums dots(fan.dots, sets, fan.tokens * spans / sets, fan.count, call);
-  gpu::Launch{.blocks = fan.tokens * spans, .threads = threads}.enqueue(
-      call, fan_kernel<One, Many, kCount>, fan, spans, dots.values());
+template <class Row, class Streams, int kCount>
+void enqueue(const BroadcastParams& params, Call& call) {
+  const int threads = gpu::threads_for(params.width / kCount, kThreads);
+  const std::int64_t blocks_per_token = ceil_div(params.width / kCount, threads);
+  const std::int64_t sets = params.shared_weights ? 1 : params.tokens;
+  const gpu::PartialSums dots(params.dots, sets, params.tokens * blocks_per_token / sets,
+                              params.count, call);
+  gpu::Launch{.blocks = params.tokens * blocks_per_token, .threads = threads}.enqueue(
+      call, broadcast_kernel<Row, Streams, kCount>, params, blocks_per_token, dots.values());
   dots.sum(call);
 }
 
 }  // namespace
 
-void run(const Fan& fan, Call& call) {
-  gpu::with_vector_type(fan.many_dtype, fan.width, [&]<class Many, int kCount>() {
-    if constexpr (std::is_same_v<Many, float>) {
-      gpu::with_device_type(fan.one_dtype, [&]<class One>() {
-        // Twice the bytes for each of the dots' shuffles and barriers.
-        if (kCount == 4 && !fan.copies && fan.width % 8 == 0)
-          return enqueue<One, float, 8>(fan, call);
-        enqueue<One, float, kCount>(fan, call);
+void run(const BroadcastParams& params, Call& call) {
+  gpu::with_vector_type(params.streams_dtype, params.width, [&]<class Streams, int kCount>() {
+    if constexpr (std::is_same_v<Streams, float>) {
+      gpu::with_device_type(params.row_dtype, [&]<class Row>() {
+        // Longer vectors halve the shuffles and barriers per byte for `dots`.
+        if (kCount == 4 && !params.copies && params.width % 8 == 0)
+          return enqueue<Row, float, 8>(params, call);
+        enqueue<Row, float, kCount>(params, call);
       });
     } else {
-      enqueue<Many, Many, kCount>(fan, call);
+      enqueue<Streams, Streams, kCount>(params, call);
     }
   });
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

@@ -1,4 +1,4 @@
-// The grid of the column-wise kernels: a warp for each token and span of 32 vectors.
+// The grid of the elementwise kernels: one warp for each 32 vectors of a token.
 #pragma once
 
 #include <cstdint>
@@ -6,32 +6,32 @@
 #include "gpu/launch.cuh"
 #include "mhc/params.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 
-inline constexpr int kSpanWarps = 4;
-inline constexpr int kSpanThreads = kSpanWarps * gpu::kWarpSize;
+inline constexpr int kElementwiseWarps = 4;
+inline constexpr int kElementwiseThreads = kElementwiseWarps * gpu::kWarpSize;
 
 template <int kCount>
-HF_HOST_DEVICE std::int64_t spans_per_token(const Extent& extent) {
+HF_HOST_DEVICE std::int64_t warps_per_token(const ProblemShape& extent) {
   return ceil_div(extent.width, gpu::kWarpSize * kCount);
 }
 
 template <int kCount>
-std::int64_t span_blocks(const Extent& extent) {
-  return ceil_div(extent.tokens * spans_per_token<kCount>(extent), kSpanWarps);
+std::int64_t elementwise_blocks(const ProblemShape& extent) {
+  return ceil_div(extent.tokens * warps_per_token<kCount>(extent), kElementwiseWarps);
 }
 
 // Either may be past the end.
-struct LanePlace {
+struct LaneCoord {
   std::int64_t token, column;
 };
 
 template <int kCount>
-HF_DEVICE LanePlace lane_place(const Extent& extent, std::int64_t block) {
-  const std::int64_t spans = spans_per_token<kCount>(extent);
-  const std::int64_t warp = block * kSpanWarps + threadIdx.x / gpu::kWarpSize;
-  const std::int64_t token = warp / spans;
-  return {token, ((warp - token * spans) * gpu::kWarpSize + gpu::lane_index()) * kCount};
+HF_DEVICE LaneCoord lane_coord(const ProblemShape& extent, std::int64_t block) {
+  const std::int64_t warps = warps_per_token<kCount>(extent);
+  const std::int64_t warp = block * kElementwiseWarps + threadIdx.x / gpu::kWarpSize;
+  const std::int64_t token = warp / warps;
+  return {token, ((warp - token * warps) * gpu::kWarpSize + gpu::lane_index()) * kCount};
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

@@ -6,31 +6,31 @@
 #include "mhc/gpu/columns.cuh"
 #include "mhc/sm80/pre.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
 constexpr int kThreads = 128;
 
 template <int N, class T, class Grad, int kCount>
 __global__ void __launch_bounds__(kThreads, 1)
-    mix_backward_kernel(const __grid_constant__ MixBackward backward) {
+    post_backward_kernel(const __grid_constant__ PostBackwardParams backward) {
   __shared__ gpu::BlockSums<(N + 1) * N, kThreads> sums;
-  const Mix& mix = backward.mix;
-  const int n = mix.streams;
+  const PostParams& params = backward.forward;
+  const int n = params.streams;
   const std::int64_t token = blockIdx.x;
-  gpu::await_previous_kernel();
-  MixGradient<N, float> gradient;
-  gradient.template load<float>(mix, n, token);
+  gpu::pdl_wait_and_trigger();
+  PostGradient<N, float> gradient;
+  gradient.template load<float>(params, n, token);
 
   HF_NO_UNROLL
-  for (std::int64_t column = threadIdx.x * kCount; column < mix.width;
+  for (std::int64_t column = threadIdx.x * kCount; column < params.width;
        column += blockDim.x * kCount) {
-    const std::int64_t row_at = token * mix.width + column;
-    const std::int64_t streams_at = token * n * mix.width + column;
+    const std::int64_t row_at = token * params.width + column;
+    const std::int64_t streams_at = token * n * params.width + column;
     const StreamVectors<N, Grad, kCount> grad(backward.grad_x_new.as<Grad>() + streams_at,
-                                              mix.width, n);
-    const StreamVectors<N, T, kCount> x(mix.x.as<T>() + streams_at, mix.width, n);
-    const auto h = gpu::load<kCount>(mix.h.as<T>() + row_at);
+                                              params.width, n);
+    const StreamVectors<N, T, kCount> x(params.x.as<T>() + streams_at, params.width, n);
+    const auto h = gpu::load<kCount>(params.h.as<T>() + row_at);
     const auto source_gradient = [&](int s, const gpu::Vector<T, kCount>& source) {
       float values[kCount];
       HF_UNROLL
@@ -44,7 +44,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     gpu::store(backward.grad_h.as<T>() + row_at, source_gradient(0, h));
     HF_UNROLL
     for (int i = 0; i < N; ++i) {
-      gpu::store_if(i < n, backward.grad_x.as<T>() + streams_at + i * mix.width,
+      gpu::store_if(i < n, backward.grad_x.as<T>() + streams_at + i * params.width,
                     source_gradient(1 + i, x.streams[i]));
     }
   }
@@ -57,19 +57,20 @@ __global__ void __launch_bounds__(kThreads, 1)
 
 }  // namespace
 
-void run(const MixBackward& backward, Call& call) {
-  const Mix& mix = backward.mix;
-  gpu::with_vector_type(mix.dtype, mix.width, [&]<class T, int kWidest>() {
-    with_stream_room(mix.streams, [&]<int N>() {
+void run(const PostBackwardParams& backward, Call& call) {
+  const PostParams& params = backward.forward;
+  gpu::with_vector_type(params.dtype, params.width, [&]<class T, int kWidest>() {
+    with_padded_streams(params.streams, [&]<int N>() {
       // 8 streams' weights and sums leave no registers for vectors.
       constexpr int kCount = N == 4 ? kWidest : 1;
-      gpu::Launch{.blocks = mix.tokens, .threads = gpu::threads_for(mix.width / kCount, kThreads)}
+      gpu::Launch{.blocks = params.tokens,
+                  .threads = gpu::threads_for(params.width / kCount, kThreads)}
           .enqueue(call,
-                   backward.grad_is_wide ? mix_backward_kernel<N, T, float, kCount>
-                                         : mix_backward_kernel<N, T, T, kCount>,
+                   backward.grad_is_wide ? post_backward_kernel<N, T, float, kCount>
+                                         : post_backward_kernel<N, T, T, kCount>,
                    backward);
     });
   });
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

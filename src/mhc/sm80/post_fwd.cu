@@ -3,41 +3,42 @@
 #include "mhc/gpu/columns.cuh"
 #include "mhc/sm80/elementwise.cuh"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
-// So few wait mostly for memory's latency, which can pass while the kernel before them ends.
+// Up to here the kernel is latency-bound, so it prefetches before the PDL wait.
 constexpr int kDecodingTokens = 128;
 
 template <int N, class T, int kCount>
-__global__ void __launch_bounds__(kSpanThreads) mix_kernel(const Mix mix) {
-  const auto [token, column] = lane_place<kCount>(mix, blockIdx.x);
-  const bool exists = token < mix.tokens && column < mix.width;
-  if (exists && mix.tokens <= kDecodingTokens) {
+__global__ void __launch_bounds__(kElementwiseThreads) post_kernel(const PostParams params) {
+  const auto [token, column] = lane_coord<kCount>(params, blockIdx.x);
+  const bool exists = token < params.tokens && column < params.width;
+  if (exists && params.tokens <= kDecodingTokens) {
     HF_UNROLL
-    for (int i = 0; i < N; ++i) gpu::prefetch(mix.x.as<T>() + (token * N + i) * mix.width + column);
-    gpu::prefetch(mix.h.as<T>() + token * mix.width + column);
-    gpu::prefetch(mix.post.as<float>() + token * N);
-    gpu::prefetch(mix.comb.as<float>() + token * N * N + gpu::lane_index() % (N * N));
+    for (int i = 0; i < N; ++i)
+      gpu::prefetch_l2(params.x.as<T>() + (token * N + i) * params.width + column);
+    gpu::prefetch_l2(params.h.as<T>() + token * params.width + column);
+    gpu::prefetch_l2(params.post.as<float>() + token * N);
+    gpu::prefetch_l2(params.comb.as<float>() + token * N * N + gpu::lane_index() % (N * N));
   }
-  gpu::await_previous_kernel();
+  gpu::pdl_wait_and_trigger();
   if (!exists) return;
-  const auto x_new = mixed_streams<T, kCount>(mix, MixWeights<N>(mix, token), token, column);
+  const auto x_new = mixed_streams<T, kCount>(params, PostWeights<N>(params, token), token, column);
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
-    gpu::store(mix.x_new.as<T>() + (token * N + j) * mix.width + column, x_new.streams[j]);
+    gpu::store(params.x_new.as<T>() + (token * N + j) * params.width + column, x_new.streams[j]);
   }
 }
 
 }  // namespace
 
-void run(const Mix& mix, Call& call) {
-  gpu::with_vector_type(mix.dtype, mix.width, [&]<class T, int kCount>() {
-    with_streams(mix.streams, [&]<int N>() {
-      gpu::Launch{.blocks = span_blocks<kCount>(mix), .threads = kSpanThreads}.enqueue(
-          call, mix_kernel<N, T, kCount>, mix);
+void run(const PostParams& params, Call& call) {
+  gpu::with_vector_type(params.dtype, params.width, [&]<class T, int kCount>() {
+    with_streams(params.streams, [&]<int N>() {
+      gpu::Launch{.blocks = elementwise_blocks<kCount>(params), .threads = kElementwiseThreads}
+          .enqueue(call, post_kernel<N, T, kCount>, params);
     });
   });
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

@@ -1,30 +1,31 @@
-// The step's backward: a pass for the gate's gradient, each token's coefficients, and then the
-// gradients of the streams and of `fn`.
+// `pre`'s backward: the gate's gradient, then the coefficients', then those of the streams and
+// `fn`.
 #include "mhc/backends.hpp"
 #include "mhc/sm80/pre.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
-void run_passes(StepBackward backward, const MixBackward* previous, Call& call) {
-  const Mix* mix = previous == nullptr ? nullptr : &previous->mix;
-  const GateGradients gate = gate_gradients(backward, mix, call);
+void run_passes(PreBackwardParams backward, const PostBackwardParams* previous, Call& call) {
+  const PostParams* post_params = previous == nullptr ? nullptr : &previous->forward;
+  const GateGradients gate = gate_gradients(backward, post_params, call);
   backward.grad_y = gate.grad_y;
-  const In adjoints = coefficient_gradients(backward, gate.grad_gate, call);
-  if (!fuses_backward(backward.step)) return stream_and_fn_gradients(backward, adjoints, call);
-  bands::run(backward, previous, adjoints, call);
+  const InputPtr coefficient_grads = coefficient_gradients(backward, gate.grad_gate, call);
+  if (!fuses_backward(backward.forward))
+    return stream_and_fn_gradients(backward, coefficient_grads, call);
+  fused::run(backward, previous, coefficient_grads, call);
 }
 
 }  // namespace
 
-bool fuses_backward(const Extent& extent) {
+bool fuses_backward(const ProblemShape& extent) {
   return extent.dtype == DType::bfloat16 && extent.streams == 4 && extent.width % 8 == 0;
 }
 
-void run(const StepBackward& backward, Call& call) { run_passes(backward, nullptr, call); }
+void run(const PreBackwardParams& backward, Call& call) { run_passes(backward, nullptr, call); }
 
-void run_fused(const StepBackward& backward, const MixBackward& previous, Call& call) {
+void run_fused(const PreBackwardParams& backward, const PostBackwardParams& previous, Call& call) {
   run_passes(backward, &previous, call);
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

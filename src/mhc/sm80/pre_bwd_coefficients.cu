@@ -4,48 +4,49 @@
 #include "mhc/sm80/pre.hpp"
 #include "mhc/sm80/sinkhorn_history.cuh"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
 template <int N>
-using PaddedAdjoint = Adjoint<stream_room(N), float>;
+using PaddedGrads = CoefficientGrads<padded_streams(N), float>;
 
 template <int N>
 __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
-    coefficients_kernel(const __grid_constant__ StepBackward backward, const float* grad_gate,
-                        PaddedAdjoint<N>* adjoints, float* terms) {
+    coefficients_kernel(const __grid_constant__ PreBackwardParams backward, const float* grad_gate,
+                        PaddedGrads<N>* coefficient_grads, float* terms) {
   const std::int64_t token = thread_matrix();
-  gpu::await_previous_kernel();
-  if (token >= backward.step.tokens) return;
-  const auto run = [&](PaddedAdjoint<N>& adjoint, float* token_terms) {
+  gpu::pdl_wait_and_trigger();
+  if (token >= backward.forward.tokens) return;
+  const auto run = [&](PaddedGrads<N>& token_grads, float* token_terms) {
     coefficients_backward<N, float>(backward, token, grad_gate + token * N, thread_history(),
-                                    adjoint, token_terms);
+                                    token_grads, token_terms);
   };
-  if (N > 4) return run(adjoints[token], terms + token * weight_terms(N));
-  // Where they fit, the results wait in registers: no load may overtake a store.
-  PaddedAdjoint<N> adjoint;
+  if (N > 4) return run(coefficient_grads[token], terms + token * weight_terms(N));
+  // Accumulate in registers where they fit: stores to global memory would serialise the loads.
+  PaddedGrads<N> token_grads;
   float token_terms[weight_terms(N)] = {};
-  run(adjoint, token_terms);
-  adjoints[token] = adjoint;
+  run(token_grads, token_terms);
+  coefficient_grads[token] = token_grads;
   HF_UNROLL
   for (int i = 0; i < weight_terms(N); ++i) terms[token * weight_terms(N) + i] = token_terms[i];
 }
 
 }  // namespace
 
-In coefficient_gradients(const StepBackward& backward, const float* grad_gate, Call& call) {
-  const Step& step = backward.step;
-  In result;
-  with_streams(step.streams, [&]<int N>() {
-    auto* adjoints = call.scratch<PaddedAdjoint<N>>(step.tokens);
-    auto* terms = call.scratch<float>(step.tokens * weight_terms(N));
-    history_launch(step.tokens, N, step.sinkhorn_iters)
-        .enqueue(call, coefficients_kernel<N>, backward, grad_gate, adjoints, terms);
-    gpu::sum_parts({terms, 1, step.tokens, weight_terms(N)}, {backward.grad_base, 0, step.rows()},
-                   {backward.grad_scale, mix_count(N), step.scales()}, call);
-    result = {adjoints};
+InputPtr coefficient_gradients(const PreBackwardParams& backward, const float* grad_gate,
+                               Call& call) {
+  const PreParams& pre = backward.forward;
+  InputPtr result;
+  with_streams(pre.streams, [&]<int N>() {
+    auto* coefficient_grads = call.scratch<PaddedGrads<N>>(pre.tokens);
+    auto* terms = call.scratch<float>(pre.tokens * weight_terms(N));
+    history_launch(pre.tokens, N, pre.sinkhorn_iters)
+        .enqueue(call, coefficients_kernel<N>, backward, grad_gate, coefficient_grads, terms);
+    gpu::sum_parts({terms, 1, pre.tokens, weight_terms(N)}, {backward.grad_base, 0, pre.rows()},
+                   {backward.grad_scale, mix_count(N), pre.scales()}, call);
+    result = {coefficient_grads};
   });
   return result;
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

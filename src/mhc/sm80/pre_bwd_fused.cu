@@ -1,9 +1,8 @@
-// The gradients of four bf16 streams and of `fn`, and with kPost the way on through `post`, in one
-// pass.
+// The gradients of four bf16 streams and of `fn` in one pass. With kPost, `post`'s backward too.
 //
-// A block owns a band of columns, and a share of the tiles of 8 tokens. Each warp keeps to one
-// chunk of the band, where lane 4 g + t has token g's columns 8 t to 8 t + 7. Both products with
-// the tokens' `dots` run on the tensor cores in just that layout.
+// A block has one column tile and one split of the tokens, which it takes 8 at a time. Each warp
+// has one chunk of the column tile, in which lane 4 g + t has columns 8 t to 8 t + 7 of token g.
+// Both GEMMs with the tokens' `dots` use that layout directly.
 #include <algorithm>
 
 #include "gpu/sum_parts.hpp"
@@ -11,14 +10,14 @@
 #include "mhc/sm80/pre.hpp"
 #include "mhc/sm80/pre_bwd_fused_loads.cuh"
 
-namespace hyperfuse::mhc::cuda::bands {
+namespace hyperfuse::mhc::sm80::fused {
 namespace {
 
 constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
 constexpr int kPairs = kLaneColumns / 2;
 constexpr int kBlocksPerMultiprocessor = 2;
-// Tensor cores truncate their sums, which over more tokens would add up to a bias.
-constexpr int kMaxShareTokens = 1024;
+// Tensor cores truncate their sums, so a longer split would be biased.
+constexpr int kMaxSplitTokens = 1024;
 
 using Streams = StreamVectors<kStreams, T, kLaneColumns>;
 // Lane 4 g + t has rows 2 t and 2 t + 1 of each tile of rows.
@@ -36,13 +35,13 @@ HF_DEVICE std::int64_t weight_column(std::int64_t chunk_start, int pair) {
 // A warp's chunk of `fn`, in shared memory.
 class ChunkOfFn {
  public:
-  HF_DEVICE void load(const Step& step, std::int64_t chunk_start) {
+  HF_DEVICE void load(const PreParams& pre, std::int64_t chunk_start) {
 #pragma unroll 4
     for (int i = 0; i < kPairs * kStreams; ++i) {
       const std::int64_t column = weight_column(chunk_start, i % kPairs);
       const auto weight = [&](int row) {
-        const std::int64_t at = (row * kStreams + i / kPairs) * step.width + column;
-        return row < step.rows() && column < step.width ? step.fn.as<float>()[at] : 0.0F;
+        const std::int64_t at = (row * kStreams + i / kPairs) * pre.width + column;
+        return row < pre.rows() && column < pre.width ? pre.fn.as<float>()[at] : 0.0F;
       };
       HF_UNROLL
       for (int rows = 0; rows < kRowTiles; ++rows) {
@@ -64,8 +63,8 @@ class ChunkOfFn {
       const gpu::BFloat16Parts b = parts_[pair][stream][rows][gpu::lane_index()];
       ptx::mma_bf16(sum, {high, low, high, low}, b.high, b.low);
     }
-    even = slice_dot(sum, 0);
-    odd = slice_dot(sum, 1);
+    even = split_dot(sum, 0);
+    odd = split_dot(sum, 1);
   }
 
  private:
@@ -78,15 +77,15 @@ class FnGradient {
   HF_DEVICE void begin_tile(const RowParts& dots) {
     HF_UNROLL
     for (int rows = 0; rows < kRowTiles; ++rows)
-      dots_[rows] = {ptx::transposed(dots[rows].high), ptx::transposed(dots[rows].low)};
+      dots_[rows] = {ptx::movmatrix(dots[rows].high), ptx::movmatrix(dots[rows].low)};
   }
 
   // A has two streams' columns by the tokens twice, once for each part of `dots`.
   HF_DEVICE void add(int pair, const std::uint32_t (&x)[kStreams]) {
     HF_UNROLL
     for (int i = 0; i < kStreams; i += 2) {
-      const std::uint32_t first = ptx::transposed(x[i]);
-      const std::uint32_t second = ptx::transposed(x[i + 1]);
+      const std::uint32_t first = ptx::movmatrix(x[i]);
+      const std::uint32_t second = ptx::movmatrix(x[i + 1]);
       HF_UNROLL
       for (int rows = 0; rows < kRowTiles; ++rows) {
         ptx::mma_bf16(sums_[pair][i / 2][rows], {first, second, first, second}, dots_[rows].high,
@@ -95,7 +94,7 @@ class FnGradient {
     }
   }
 
-  HF_DEVICE void store(const Step& step, std::int64_t chunk_start, float* part) const {
+  HF_DEVICE void store(const PreParams& pre, std::int64_t chunk_start, float* part) const {
     HF_UNROLL
     for (int i = 0; i < kStreams * kRowTiles * 2 * kPairs; ++i) {
       const int pair = i % kPairs;
@@ -104,8 +103,8 @@ class FnGradient {
       const int stream = i / kPairs / 2 / kRowTiles;
       const int row = rows * kRowsPerTile + 2 * lane_t() + odd;
       const std::int64_t column = weight_column(chunk_start, pair);
-      if (row < step.rows() && column < step.width) {
-        part[(row * kStreams + stream) * step.width + column] =
+      if (row < pre.rows() && column < pre.width) {
+        part[(row * kStreams + stream) * pre.width + column] =
             sums_[pair][stream / 2][rows][stream % 2 * 2 + odd];
       }
     }
@@ -122,19 +121,19 @@ class Token {
  public:
   HF_DEVICE Token(const LoadedToken<kPost>& loaded, int column)
       : first_row_(&loaded.rows[0][column]),
-        x_(&loaded.rows[kXRows][column], kBandColumns),
-        x_factor_(loaded.adjoint.x_factor) {
+        x_(&loaded.rows[kXRows][column], kTileColumns),
+        x_factor_(loaded.token_grads.x_factor) {
     HF_UNROLL
     for (int rows = 0; rows < kRowTiles; ++rows) {
-      const auto two = gpu::load<2>(&loaded.adjoint.dots[rows * kRowsPerTile + 2 * lane_t()]);
+      const auto two = gpu::load<2>(&loaded.token_grads.dots[rows * kRowsPerTile + 2 * lane_t()]);
       dots_[rows] = gpu::split(two[0], two[1]);
     }
-    gpu::load_floats<4>(gate_, loaded.adjoint.gate);
+    gpu::load_floats<4>(gate_, loaded.token_grads.gate);
     if constexpr (kPost) {
       h_ = gpu::load<kLaneColumns>(&loaded.rows[kHRow][column]);
       HF_UNROLL
       for (int s = 0; s <= kStreams; ++s)
-        gpu::load_floats<4>(mix_.weights[s], loaded.mix_weights + s * kStreams);
+        gpu::load_floats<4>(post_gradient_.weights[s], loaded.post_weights + s * kStreams);
     }
   }
 
@@ -143,7 +142,8 @@ class Token {
     grad_fn.begin_tile(dots_);
     HF_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
-      // Never so. Without a branch ptxas mingles the pairs, and runs out of registers.
+      // Never taken, since Launch's grids are 1-D. The branch is a scheduling barrier: without it
+      // ptxas 13.0 interleaves the iterations and spills.
       if (gridDim.y == pair + 2U) continue;
       float sources[2][kStreams];
       float grads[2][kStreams];
@@ -158,7 +158,8 @@ class Token {
         HF_UNROLL
         for (int odd = 0; odd < 2; ++odd) {
           const int c = 2 * pair + odd;
-          x_new[odd] = kPost ? mixed(j, mix_.weights[0], &mix_.weights[1][0], h_[c], sources[odd])
+          x_new[odd] = kPost ? mixed(j, post_gradient_.weights[0], &post_gradient_.weights[1][0],
+                                     h_[c], sources[odd])
                              : sources[odd][j];
           grads[odd][j] = fmaf(gate_[j], grad_y[odd], fmaf(x_factor_, x_new[odd], later[odd]));
         }
@@ -168,8 +169,8 @@ class Token {
       grad_fn.add(pair, rounded_x_new);
 
       const auto source_gradient = [&](int s, float first, float second) {
-        const float even = mix_.column(s, first, grads[0]);
-        return gpu::pack<T>(even, mix_.column(s, second, grads[1]));
+        const float even = post_gradient_.column(s, first, grads[0]);
+        return gpu::pack<T>(even, post_gradient_.column(s, second, grads[1]));
       };
       if constexpr (kPost) h_.words[pair] = source_gradient(0, h_[2 * pair], h_[2 * pair + 1]);
       HF_UNROLL
@@ -181,29 +182,28 @@ class Token {
   }
 
   HF_DEVICE void store(const Params& params, std::int64_t token, std::int64_t column) const {
-    const Step& step = params.backward.step;
-    const bool exists = token < step.tokens && column < step.width;
+    const PreParams& pre = params.backward.forward;
+    const bool exists = token < pre.tokens && column < pre.width;
     if constexpr (kPost)
-      gpu::store_if(exists, params.previous.grad_h.as<T>() + token * step.width + column, h_);
+      gpu::store_if(exists, params.previous.grad_h.as<T>() + token * pre.width + column, h_);
     T* grad_x = (kPost ? params.previous.grad_x : params.backward.grad_x).template as<T>() +
-                token * kStreams * step.width + column;
+                token * kStreams * pre.width + column;
     HF_UNROLL
-    for (int i = 0; i < kStreams; ++i)
-      gpu::store_if(exists, grad_x + i * step.width, x_.streams[i]);
+    for (int i = 0; i < kStreams; ++i) gpu::store_if(exists, grad_x + i * pre.width, x_.streams[i]);
   }
 
   // The chunk's part of the gradients of `post` and `comb`. Lane t writes their column t.
-  HF_DEVICE void write_mix_sums(float (&sums)[kMixWeights]) const {
+  HF_DEVICE void write_post_sums(float (&sums)[kPostWeights]) const {
     HF_UNROLL
     for (int s = 0; s <= kStreams; ++s) {
-      sums[s * kStreams + lane_t()] = gpu::total_of_own_place(mix_.grad_weights[s]);
+      sums[s * kStreams + lane_t()] = gpu::quad_reduce_scatter(post_gradient_.grad_weights[s]);
     }
   }
 
  private:
-  // For the rows that there are no registers to hold whole.
+  // Reads from shared memory the rows that do not fit in registers.
   HF_DEVICE gpu::Vector<T, 2> read_pair(int row, int pair) const {
-    return gpu::load<2>(first_row_ + row * kBandColumns + 2 * pair);
+    return gpu::load<2>(first_row_ + row * kTileColumns + 2 * pair);
   }
 
   const T* first_row_;
@@ -212,104 +212,107 @@ class Token {
   RowParts dots_;
   float gate_[kStreams];
   float x_factor_;
-  MixGradient<kStreams, float> mix_;
+  PostGradient<kStreams, float> post_gradient_;
 };
 
 template <bool kPost>
-struct Shared {
+struct SharedStorage {
   static constexpr int kStages = kPost ? 2 : 3;
 
   ChunkOfFn fn[kWarps];
   LoadedToken<kPost> tiles[kStages][kTokensPerTile];
-  alignas(kAlignment) float mix_sums[kWarps][kTokensPerTile][kMixWeights];
+  alignas(kAlignment) float post_sums[kWarps][kTokensPerTile][kPostWeights];
 };
 
-HF_DEVICE void store_mix_part(const Params& params, const float* mix_sums, std::int64_t first_token,
-                              int band) {
-  constexpr int kQuads = kMixWeights / 4;
+HF_DEVICE void store_post_part(const Params& params, const float* post_sums,
+                               std::int64_t first_token, int column_tile) {
+  constexpr int kQuads = kPostWeights / 4;
   const unsigned thread = threadIdx.x;
   const std::int64_t token = first_token + thread / kQuads;
-  if (thread >= kTokensPerTile * kQuads || token >= params.backward.step.tokens) return;
+  if (thread >= kTokensPerTile * kQuads || token >= params.backward.forward.tokens) return;
   reinterpret_cast<float4*>(
-      params.mix_parts)[(token * params.bands + band) * kQuads + thread % kQuads] =
-      gpu::add_in_order<kWarps>(reinterpret_cast<const float4*>(mix_sums) + thread, kWarps,
+      params.post_parts)[(token * params.column_tiles + column_tile) * kQuads + thread % kQuads] =
+      gpu::add_in_order<kWarps>(reinterpret_cast<const float4*>(post_sums) + thread, kWarps,
                                 kTokensPerTile * kQuads);
 }
 
 template <bool kPost>
 __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
-    bands_kernel(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<kPost>) <= gpu::kPortableSharedBytes);
-  constexpr int kStages = Shared<kPost>::kStages;
+    fused_backward_kernel(const __grid_constant__ Params params) {
+  static_assert(sizeof(SharedStorage<kPost>) <= gpu::kPortableSharedBytes);
+  constexpr int kStages = SharedStorage<kPost>::kStages;
   extern __shared__ __align__(kAlignment) std::byte memory[];
-  auto& shared = *reinterpret_cast<Shared<kPost>*>(memory);
-  const Step& step = params.backward.step;
+  auto& shared = *reinterpret_cast<SharedStorage<kPost>*>(memory);
+  const PreParams& pre = params.backward.forward;
   const int warp = gpu::warp_index();
-  const int band = static_cast<int>(blockIdx.x % params.bands);
-  const std::int64_t share = blockIdx.x / params.bands;
-  const std::int64_t band_start = std::int64_t{band} * kBandColumns;
-  const int stride = static_cast<int>(gridDim.x / params.bands) * kTokensPerTile;
-  // Backwards, since the gate's pass has left the last tokens in L2.
-  std::int64_t first = (ceil_div(step.tokens, kTokensPerTile) - 1 - share) * kTokensPerTile;
-  gpu::await_previous_kernel();
+  const int column_tile = static_cast<int>(blockIdx.x % params.column_tiles);
+  const std::int64_t token_split = blockIdx.x / params.column_tiles;
+  const std::int64_t first_column = std::int64_t{column_tile} * kTileColumns;
+  const int stride = static_cast<int>(gridDim.x / params.column_tiles) * kTokensPerTile;
+  // Iterate from the last token, which the previous pass left in L2.
+  std::int64_t first = (ceil_div(pre.tokens, kTokensPerTile) - 1 - token_split) * kTokensPerTile;
+  gpu::pdl_wait_and_trigger();
   HF_NO_UNROLL
-  for (int slot = 0; slot < kStages; ++slot)
-    start_loading(params, shared.tiles[slot], first - slot * stride, band_start);
-  shared.fn[warp].load(step, band_start + warp * kChunkColumns);
+  for (int stage = 0; stage < kStages; ++stage)
+    start_loading(params, shared.tiles[stage], first - stage * stride, first_column);
+  shared.fn[warp].load(pre, first_column + warp * kChunkColumns);
 
   FnGradient grad_fn;
   HF_NO_UNROLL
-  for (int turn = 0; first >= 0; ++turn, first -= stride) {
-    auto& tile = shared.tiles[turn % kStages];
-    ptx::wait_copies<kStages - 1>();
+  for (int iteration = 0; first >= 0; ++iteration, first -= stride) {
+    auto& tile = shared.tiles[iteration % kStages];
+    ptx::cp_async_wait<kStages - 1>();
     __syncthreads();
     const int column = warp * kChunkColumns + lane_t() * kLaneColumns;
     Token<kPost> token(tile[lane_g()], column);
     token.run(shared.fn[warp], grad_fn);
-    token.store(params, first + lane_g(), band_start + column);
-    if constexpr (kPost) token.write_mix_sums(shared.mix_sums[warp][lane_g()]);
+    token.store(params, first + lane_g(), first_column + column);
+    if constexpr (kPost) token.write_post_sums(shared.post_sums[warp][lane_g()]);
     __syncthreads();
-    start_loading(params, tile, first - kStages * stride, band_start);
-    if constexpr (kPost) store_mix_part(params, shared.mix_sums[0][0], first, band);
+    start_loading(params, tile, first - kStages * stride, first_column);
+    if constexpr (kPost) store_post_part(params, shared.post_sums[0][0], first, column_tile);
   }
-  ptx::wait_copies<0>();
+  ptx::cp_async_wait<0>();
   if (params.fn_parts == nullptr) return;
-  grad_fn.store(step, band_start + warp * kChunkColumns,
-                params.fn_parts + share * step.rows() * kStreams * step.width);
+  grad_fn.store(pre, first_column + warp * kChunkColumns,
+                params.fn_parts + token_split * pre.rows() * kStreams * pre.width);
 }
 
-// As many as fill whole waves of blocks.
-std::int64_t count_shares(std::int64_t tokens, int bands, Device device) {
-  const std::int64_t least = ceil_div(tokens, kMaxShareTokens);
+// Rounded up to fill whole waves of blocks.
+std::int64_t count_token_splits(std::int64_t tokens, int column_tiles, Device device) {
+  const std::int64_t least = ceil_div(tokens, kMaxSplitTokens);
   const int wave = kBlocksPerMultiprocessor * gpu::multiprocessors(device);
-  return std::min(round_up(least * bands, wave) / bands, ceil_div(tokens, 4 * kTokensPerTile));
+  return std::min(round_up(least * column_tiles, wave) / column_tiles,
+                  ceil_div(tokens, 4 * kTokensPerTile));
 }
 
 }  // namespace
 
-void run(const StepBackward& backward, const MixBackward* previous, In adjoints, Call& call) {
-  const Step& step = backward.step;
-  const bool mixes = previous != nullptr;
-  const auto bands = static_cast<int>(ceil_div(step.width, kBandColumns));
-  const std::int64_t shares = count_shares(step.tokens, bands, call.device());
-  const gpu::PartialSums fn_parts(backward.grad_fn, 1, shares, step.rows() * kStreams * step.width,
-                                  call);
+void run(const PreBackwardParams& backward, const PostBackwardParams* previous,
+         InputPtr coefficient_grads, Call& call) {
+  const PreParams& pre = backward.forward;
+  const bool fuses_post = previous != nullptr;
+  const auto column_tiles = static_cast<int>(ceil_div(pre.width, kTileColumns));
+  const std::int64_t token_splits = count_token_splits(pre.tokens, column_tiles, call.device());
+  const gpu::PartialSums fn_parts(backward.grad_fn, 1, token_splits,
+                                  pre.rows() * kStreams * pre.width, call);
   const Params params{
       .backward = backward,
-      .previous = mixes ? *previous : MixBackward{},
-      .adjoints = adjoints.as<TokenAdjoint>(),
+      .previous = fuses_post ? *previous : PostBackwardParams{},
+      .coefficient_grads = coefficient_grads.as<TokenGrads>(),
       .fn_parts = fn_parts.values(),
-      .mix_parts = call.scratch<float>(mixes ? step.tokens * bands * kMixWeights : 0),
-      .bands = bands};
-  const int bytes = mixes ? sizeof(Shared<true>) : sizeof(Shared<false>);
-  gpu::Launch{.blocks = bands * shares, .threads = kThreads, .shared_bytes = bytes}.enqueue(
-      call, mixes ? bands_kernel<true> : bands_kernel<false>, params);
-  if (mixes) {
-    gpu::sum_parts({params.mix_parts, step.tokens, bands, kMixWeights},
+      .post_parts = call.scratch<float>(fuses_post ? pre.tokens * column_tiles * kPostWeights : 0),
+      .column_tiles = column_tiles};
+  const int bytes = fuses_post ? sizeof(SharedStorage<true>) : sizeof(SharedStorage<false>);
+  gpu::Launch{.blocks = column_tiles * token_splits, .threads = kThreads, .shared_bytes = bytes}
+      .enqueue(call, fuses_post ? fused_backward_kernel<true> : fused_backward_kernel<false>,
+               params);
+  if (fuses_post) {
+    gpu::sum_parts({params.post_parts, pre.tokens, column_tiles, kPostWeights},
                    {previous->grad_post, 0, kStreams},
                    {previous->grad_comb, kStreams, kStreams * kStreams}, call);
   }
   fn_parts.sum(call);
 }
 
-}  // namespace hyperfuse::mhc::cuda::bands
+}  // namespace hyperfuse::mhc::sm80::fused

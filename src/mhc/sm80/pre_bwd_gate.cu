@@ -8,16 +8,16 @@
 #include "mhc/gpu/columns.cuh"
 #include "mhc/sm80/pre.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
 constexpr int kThreads = 128;
 
 struct Params {
-  StepBackward backward;
-  Mix previous;
+  PreBackwardParams backward;
+  PostParams previous;
   float* grad_gate;
-  Out plain_grad_y;
+  OutputPtr plain_grad_y;
   float* norm_parts;  // [blocks, d]
 };
 
@@ -36,19 +36,18 @@ class Token {
 
   HF_DEVICE void through_norm(float (&dots)[N]) const {
     __shared__ gpu::BlockSums<2, kThreads> norm_sums;
-    const Step& step = params_.backward.step;
+    const PreParams& pre = params_.backward.forward;
     const Logits<float, float> logits(
-        step, step.streams,
-        params_.backward.saved.as<float>() + token_ * sums_stride(step.streams));
+        pre, pre.streams, params_.backward.saved.as<float>() + token_ * sums_stride(pre.streams));
     float gate[N];
     HF_UNROLL
-    for (int i = 0; i < N; ++i) gate[i] = i < step.streams ? logits.gate(token_, i) : 0;
+    for (int i = 0; i < N; ++i) gate[i] = i < pre.streams ? logits.gate(token_, i) : 0;
 
     float sums[2] = {};
     for_vectors([&](std::int64_t column, const auto& x, const Vector& grad) {
       const Vector y = x.collapse(gate);
       float weights[kCount];
-      load_norm_weights<T>(step, column, weights);
+      load_norm_weights<T>(pre, column, weights);
       HF_UNROLL
       for (int i = 0; i < kCount; ++i) weights[i] *= grad[i];
       gpu::add_products(sums[0], y, y);
@@ -56,14 +55,14 @@ class Token {
     });
     norm_sums.add(sums);
 
-    const NormBackward norm(step, norm_sums.total(0), norm_sums.total(1));
+    const NormBackward norm(pre, norm_sums.total(0), norm_sums.total(1));
     for_vectors([&](std::int64_t column, const auto& x, const Vector& grad) {
       const Vector y = x.collapse(gate);
       float values[kCount];
-      load_norm_weights<T>(step, column, values);
-      // Only this thread touches these, whichever token it is at.
+      load_norm_weights<T>(pre, column, values);
+      // Private to this thread, across all its tokens.
       auto& part = reinterpret_cast<gpu::Vector<float, kCount>&>(
-          params_.norm_parts[blockIdx.x * step.width + column]);
+          params_.norm_parts[blockIdx.x * pre.width + column]);
       const auto before = token_ == std::int64_t{blockIdx.x} ? gpu::Vector<float, kCount>{} : part;
       float after[kCount];
       HF_UNROLL
@@ -72,7 +71,7 @@ class Token {
         values[i] = norm.grad_y(y[i], values[i], grad[i]);
       }
       part = gpu::Vector<float, kCount>::rounded(after);
-      gpu::store(params_.plain_grad_y.as<T>() + token_ * step.width + column,
+      gpu::store(params_.plain_grad_y.as<T>() + token_ * pre.width + column,
                  Vector::rounded(values));
       add_dots(dots, x, values);
     });
@@ -82,25 +81,25 @@ class Token {
   // Calls body(column, the streams there, grad_y there) for this thread's vectors.
   template <class Body>
   HF_DEVICE void for_vectors(Body body) const {
-    const Step& step = params_.backward.step;
+    const PreParams& pre = params_.backward.forward;
     const auto loop = [&](auto streams_at) {
       HF_NO_UNROLL
-      for (std::int64_t column = threadIdx.x * kCount; column < step.width;
+      for (std::int64_t column = threadIdx.x * kCount; column < pre.width;
            column += blockDim.x * kCount) {
         const Vector grad =
-            gpu::load<kCount>(params_.backward.grad_y.as<T>() + token_ * step.width + column);
+            gpu::load<kCount>(params_.backward.grad_y.as<T>() + token_ * pre.width + column);
         body(column, streams_at(column), grad);
       }
     };
     if constexpr (kPost) {
-      const MixWeights<N> weights(params_.previous, token_);
+      const PostWeights<N> weights(params_.previous, token_);
       loop([&](std::int64_t column) {
         return mixed_streams<T, kCount>(params_.previous, weights, token_, column);
       });
     } else {
-      const T* x = step.x.as<T>() + token_ * step.streams * step.width;
+      const T* x = pre.x.as<T>() + token_ * pre.streams * pre.width;
       loop([&](std::int64_t column) {
-        return StreamVectors<N, T, kCount>(x + column, step.width, step.streams);
+        return StreamVectors<N, T, kCount>(x + column, pre.width, pre.streams);
       });
     }
   }
@@ -120,10 +119,10 @@ template <int N, class T, int kCount, bool kPost, bool kNorm>
 __global__ void __launch_bounds__(kThreads, 1)
     grad_gate_kernel(const __grid_constant__ Params params) {
   __shared__ gpu::BlockSums<N, kThreads> sums;
-  const Step& step = params.backward.step;
+  const PreParams& pre = params.backward.forward;
   const int thread = static_cast<int>(threadIdx.x);
-  gpu::await_previous_kernel();
-  for (std::int64_t token = blockIdx.x; token < step.tokens; token += gridDim.x) {
+  gpu::pdl_wait_and_trigger();
+  for (std::int64_t token = blockIdx.x; token < pre.tokens; token += gridDim.x) {
     const Token<N, T, kCount, kPost> work(params, token);
     float dots[N] = {};
     if constexpr (kNorm) {
@@ -132,44 +131,45 @@ __global__ void __launch_bounds__(kThreads, 1)
       work.plain(dots);
     }
     sums.add(dots);
-    if (thread < step.streams) params.grad_gate[token * step.streams + thread] = sums.total(thread);
+    if (thread < pre.streams) params.grad_gate[token * pre.streams + thread] = sums.total(thread);
   }
 }
 
 template <int N, class T, int kCount, bool kPost>
 void enqueue(const Params& params, std::int64_t blocks, Call& call) {
-  const Step& step = params.backward.step;
-  gpu::Launch{.blocks = blocks, .threads = gpu::threads_for(step.width / kCount, kThreads)}.enqueue(
+  const PreParams& pre = params.backward.forward;
+  gpu::Launch{.blocks = blocks, .threads = gpu::threads_for(pre.width / kCount, kThreads)}.enqueue(
       call,
-      step.norm_weight ? grad_gate_kernel<N, T, kCount, kPost, true>
-                       : grad_gate_kernel<N, T, kCount, kPost, false>,
+      pre.norm_weight ? grad_gate_kernel<N, T, kCount, kPost, true>
+                      : grad_gate_kernel<N, T, kCount, kPost, false>,
       params);
 }
 
 }  // namespace
 
-GateGradients gate_gradients(const StepBackward& backward, const Mix* previous, Call& call) {
-  const Step& step = backward.step;
-  // With a norm each block has its own row of the weight's gradient, so there are few.
+GateGradients gate_gradients(const PreBackwardParams& backward, const PostParams* previous,
+                             Call& call) {
+  const PreParams& pre = backward.forward;
+  // With a norm each block writes a partial gradient of its weight, so the grid is kept small.
   const std::int64_t blocks = std::min<std::int64_t>(
-      step.tokens, step.norm_weight ? 4 * gpu::multiprocessors(call.device()) : INT32_MAX);
-  const gpu::PartialSums norm_parts(backward.grad_norm_weight, 1, blocks, step.width, call);
+      pre.tokens, pre.norm_weight ? 4 * gpu::multiprocessors(call.device()) : INT32_MAX);
+  const gpu::PartialSums norm_parts(backward.grad_norm_weight, 1, blocks, pre.width, call);
   const Params params{
       .backward = backward,
-      .previous = previous == nullptr ? Mix{} : *previous,
-      .grad_gate = call.scratch<float>(step.tokens * step.streams),
-      .plain_grad_y = call.scratch(step.norm_weight ? step.tokens * step.width : 0, step.dtype),
+      .previous = previous == nullptr ? PostParams{} : *previous,
+      .grad_gate = call.scratch<float>(pre.tokens * pre.streams),
+      .plain_grad_y = call.scratch(pre.norm_weight ? pre.tokens * pre.width : 0, pre.dtype),
       .norm_parts = norm_parts.values()};
   if (previous != nullptr) {
     enqueue<4, gpu::bf16, 8, true>(params, blocks, call);
   } else {
-    gpu::with_vector_type(step.dtype, step.width, [&]<class T, int kCount>() {
-      with_stream_room(step.streams,
-                       [&]<int N>() { enqueue<N, T, kCount, false>(params, blocks, call); });
+    gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
+      with_padded_streams(pre.streams,
+                          [&]<int N>() { enqueue<N, T, kCount, false>(params, blocks, call); });
     });
   }
   norm_parts.sum(call);
-  return {params.grad_gate, step.norm_weight ? params.plain_grad_y.in() : backward.grad_y};
+  return {params.grad_gate, pre.norm_weight ? params.plain_grad_y.in() : backward.grad_y};
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

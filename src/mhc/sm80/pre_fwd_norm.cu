@@ -5,7 +5,7 @@
 #include "mhc/gpu/split_k.hpp"
 #include "mhc/sm80/pre.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
 constexpr int kLanes = gpu::kWarpSize / 2;
@@ -13,17 +13,17 @@ constexpr int kGroupsAtOnce = 16;
 
 template <class T, int kCount>
 __global__ void __launch_bounds__(kGroupsAtOnce* kLanes)
-    normalise_kernel(const __grid_constant__ Step step, const Slicing slicing) {
+    normalise_kernel(const __grid_constant__ PreParams pre, const SplitK split_k) {
   __shared__ float group_squares[kGroupsAtOnce];
-  const int slot = static_cast<int>(threadIdx.x / kLanes);
-  const int slots = static_cast<int>(blockDim.x / kLanes);
-  T* y = step.y.as<T>() + blockIdx.x * step.width;
+  const int half_warp = static_cast<int>(threadIdx.x / kLanes);
+  const int half_warps = static_cast<int>(blockDim.x / kLanes);
+  T* y = pre.y.as<T>() + blockIdx.x * pre.width;
   // Calls body(column, y there) for this lane's vectors of a group.
   const auto for_vectors = [&](int group, auto body) {
     constexpr int kRounds = kMaxGroupColumns / (kLanes * kCount);
     constexpr int kBatch = 4;
-    const std::int64_t begin = slicing.first_column(group) + threadIdx.x % kLanes * kCount;
-    const std::int64_t end = min(slicing.first_column(group + 1), step.width);
+    const std::int64_t begin = split_k.first_column(group) + threadIdx.x % kLanes * kCount;
+    const std::int64_t end = min(split_k.first_column(group + 1), pre.width);
     HF_NO_UNROLL
     for (int round = 0; round < kRounds; round += kBatch) {
       const auto column = [&](int i) { return begin + (round + i) * kLanes * kCount; };
@@ -38,31 +38,31 @@ __global__ void __launch_bounds__(kGroupsAtOnce* kLanes)
     }
   };
   const std::int64_t weight_bytes =
-      step.width * (step.norm_weight_is_narrow ? sizeof(T) : sizeof(float));
+      pre.width * (pre.norm_weight_is_narrow ? sizeof(T) : sizeof(float));
   for (std::int64_t at = threadIdx.x * 64; blockIdx.x == 0 && at < weight_bytes;
        at += blockDim.x * 64) {
-    gpu::prefetch(step.norm_weight.as<std::byte>() + at);
+    gpu::prefetch_l2(pre.norm_weight.as<std::byte>() + at);
   }
-  gpu::await_previous_kernel();
+  gpu::pdl_wait_and_trigger();
 
   float total = 0;
-  for (int first = 0; first < slicing.groups; first += slots) {
+  for (int first = 0; first < split_k.groups; first += half_warps) {
     float squares = 0;
-    for_vectors(first + slot, [&](std::int64_t /*column*/, const auto& values) {
+    for_vectors(first + half_warp, [&](std::int64_t /*column*/, const auto& values) {
       gpu::add_products(squares, values, values);
     });
-    squares = gpu::lanes_sum<kLanes>(squares);
+    squares = gpu::warp_reduce_sum<kLanes>(squares);
     __syncthreads();
-    if (threadIdx.x % kLanes == 0) group_squares[slot] = squares;
+    if (threadIdx.x % kLanes == 0) group_squares[half_warp] = squares;
     __syncthreads();
-    for (int i = 0; i < slots; ++i) total += group_squares[i];
+    for (int i = 0; i < half_warps; ++i) total += group_squares[i];
   }
 
-  const float factor = inverse_rms(total, step.width, step.out_norm_eps);
-  for (int group = slot; group < slicing.groups; group += slots) {
+  const float factor = inverse_rms(total, pre.width, pre.out_norm_eps);
+  for (int group = half_warp; group < split_k.groups; group += half_warps) {
     for_vectors(group, [&](std::int64_t column, const auto& values) {
       float weights[kCount];
-      load_norm_weights<T>(step, column, weights);
+      load_norm_weights<T>(pre, column, weights);
       gpu::store(y + column, normalised_vector(values, factor, weights));
     });
   }
@@ -70,13 +70,13 @@ __global__ void __launch_bounds__(kGroupsAtOnce* kLanes)
 
 }  // namespace
 
-void normalise_y(const Step& step, Call& call) {
-  const Slicing slicing(step.width);
-  const int slots = std::min(round_up(slicing.groups, 2), kGroupsAtOnce);
-  gpu::with_vector_type(step.dtype, step.width, [&]<class T, int kCount>() {
-    gpu::Launch{.blocks = step.tokens, .threads = slots * kLanes}.enqueue(
-        call, normalise_kernel<T, kCount>, step, slicing);
+void normalise_y(const PreParams& pre, Call& call) {
+  const SplitK split_k(pre.width);
+  const int half_warps = std::min(round_up(split_k.groups, 2), kGroupsAtOnce);
+  gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
+    gpu::Launch{.blocks = pre.tokens, .threads = half_warps * kLanes}.enqueue(
+        call, normalise_kernel<T, kCount>, pre, split_k);
   });
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

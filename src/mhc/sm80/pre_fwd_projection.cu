@@ -1,62 +1,61 @@
-// The first pass of the portable step. A block owns 8 rows of `fn` over one group of columns, a
-// warp a slice, and keeps them in registers while tiles of tokens go by. So even a single token
-// spreads `fn` over many multiprocessors.
+// The first pass of `pre`. A block keeps 8 rows of `fn` over one group of columns in registers, one
+// split a warp, and loops over tiles of tokens. So even a single token spreads `fn` over many SMs.
 #include <algorithm>
 
 #include "mhc/gpu/projection.cuh"
 #include "mhc/sm80/pre.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
-constexpr int kMaxSlices = 2 * kMaxStreams;
+constexpr int kMaxSplits = 2 * kMaxStreams;
 constexpr int kTileSums = kRowsPerTile + 1;  // A token's 8 dot products, then its squares.
 
 // Loads in flight together: as many as there are registers for.
 template <class T>
 constexpr int kAlignedBatch = std::is_same_v<T, gpu::bf16> ? 8 : 4;
 
-// The block with the first rows also writes all that follows the last: the squares, and zeros.
-HF_DEVICE void store_group_sums(const Step& step, const Slicing& slicing,
-                                const float (&slice_sums)[kMaxSlices][kTokensPerTile][kTileSums],
+// The block with the first rows also writes the squares, and zeros in the remaining entries.
+HF_DEVICE void store_group_sums(const PreParams& pre, const SplitK& split_k,
+                                const float (&split_sums)[kMaxSplits][kTokensPerTile][kTileSums],
                                 std::int64_t first_token, int first_row, int group, float* parts) {
-  const int stride = sums_stride(step.streams);
-  const int dots = min(step.rows() - first_row, kRowsPerTile);
-  const int count = dots + (first_row == 0 ? stride - step.rows() : 0);
+  const int stride = sums_stride(pre.streams);
+  const int dots = min(pre.rows() - first_row, kRowsPerTile);
+  const int count = dots + (first_row == 0 ? stride - pre.rows() : 0);
   for (unsigned entry = threadIdx.x; entry < kTokensPerTile * count; entry += blockDim.x) {
-    const int place = static_cast<int>(entry % kTokensPerTile);
+    const int token_in_tile = static_cast<int>(entry % kTokensPerTile);
     const int number = static_cast<int>(entry / kTokensPerTile);
-    const int index = number < dots ? first_row + number : step.rows() + number - dots;
-    if (first_token + place >= step.tokens) continue;
-    const bool is_sum = number < dots || index == mix_count(step.streams);
-    parts[((first_token + place) * slicing.groups + group) * stride + index] =
-        gpu::add_in_order<8>(&slice_sums[0][place][number < dots ? number : kRowsPerTile],
-                             is_sum ? 2 * step.streams : 0, kTokensPerTile * kTileSums);
+    const int index = number < dots ? first_row + number : pre.rows() + number - dots;
+    if (first_token + token_in_tile >= pre.tokens) continue;
+    const bool is_sum = number < dots || index == mix_count(pre.streams);
+    parts[((first_token + token_in_tile) * split_k.groups + group) * stride + index] =
+        gpu::add_in_order<8>(&split_sums[0][token_in_tile][number < dots ? number : kRowsPerTile],
+                             is_sum ? 2 * pre.streams : 0, kTokensPerTile * kTileSums);
   }
 }
 
 template <class T, bool kAligned>
-__global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
-    project_kernel(const Step step, const Slicing slicing, float* parts) {
-  // Two sets, so that one barrier a tile is enough.
-  __shared__ float slice_sums[2][kMaxSlices][kTokensPerTile][kTileSums];
+__global__ void __launch_bounds__(kMaxSplits* gpu::kWarpSize, 1)
+    project_kernel(const PreParams pre, const SplitK split_k, float* parts) {
+  // Double-buffered, so that one barrier a tile is enough.
+  __shared__ float split_sums[2][kMaxSplits][kTokensPerTile][kTileSums];
 
-  const int rows = step.rows();
+  const int rows = pre.rows();
   const unsigned row_tiles = ceil_div(rows, kRowsPerTile);
-  // Blocks that read the same tokens are neighbours, so that they meet in L2.
+  // Blocks that read the same tokens are adjacent, for L2 reuse.
   const int first_row = static_cast<int>(blockIdx.x % row_tiles) * kRowsPerTile;
-  const int group = static_cast<int>(blockIdx.x / row_tiles % slicing.groups);
-  const unsigned blocks_per_tile = row_tiles * slicing.groups;
+  const int group = static_cast<int>(blockIdx.x / row_tiles % split_k.groups);
+  const unsigned blocks_per_tile = row_tiles * split_k.groups;
 
-  const int slice = gpu::warp_index();
+  const int split = gpu::warp_index();
   const int g = gpu::lane_index() / 4;
   const int t = gpu::lane_index() % 4;
-  const std::int64_t slice_start = slicing.first_column(group, slice % 2);
+  const std::int64_t split_start = split_k.first_column(group, split % 2);
   const int columns_left =
-      static_cast<int>(min(step.width - slice_start, std::int64_t{slicing.slice_columns})) -
+      static_cast<int>(min(pre.width - split_start, std::int64_t{split_k.split_columns})) -
       t * kLaneColumns;
-  const std::int64_t row_length = step.streams * step.width;
-  const std::int64_t offset = slice / 2 * step.width + slice_start + t * kLaneColumns;
+  const std::int64_t row_length = pre.streams * pre.width;
+  const std::int64_t offset = split / 2 * pre.width + split_start + t * kLaneColumns;
   const auto load_chunk = [&](const auto* matrix, std::int64_t row, std::int64_t row_count,
                               int chunk) {
     const int column = chunk * kChunkColumns;
@@ -65,37 +64,37 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
   };
 
   if (first_row + g < rows) {
-    const float* row = step.fn.as<float>() + (first_row + g) * row_length + offset;
+    const float* row = pre.fn.as<float>() + (first_row + g) * row_length + offset;
     for (int column = 0; column < columns_left; column += kChunkColumns)
-      gpu::prefetch(row + column);
+      gpu::prefetch_l2(row + column);
   }
-  gpu::await_previous_kernel();
+  gpu::pdl_wait_and_trigger();
 
   // tf32 parts would take all the registers, so for fp32 every tile reads the weights from L1.
   constexpr bool kWeightsStay = sizeof(T) == 2;
-  ChunkWeights<T, 1> weights[kMaxSliceChunks];
+  ChunkWeights<T, 1> weights[kMaxSplitChunks];
   const auto load_weights = [&](int chunk) {
-    weights[chunk].set(0, load_chunk(step.fn.as<float>(), first_row + g, rows, chunk));
+    weights[chunk].set(0, load_chunk(pre.fn.as<float>(), first_row + g, rows, chunk));
   };
   if constexpr (kWeightsStay) {
     HF_UNROLL
-    for (int chunk = 0; chunk < kMaxSliceChunks; ++chunk) load_weights(chunk);
+    for (int chunk = 0; chunk < kMaxSplitChunks; ++chunk) load_weights(chunk);
   }
 
   int set = 0;
   for (std::int64_t first_token = std::int64_t{blockIdx.x / blocks_per_tile} * kTokensPerTile;
-       first_token < step.tokens;
+       first_token < pre.tokens;
        first_token += gridDim.x / blocks_per_tile * kTokensPerTile, set ^= 1) {
     float dots[1][4] = {};
     float squares = 0;
     constexpr int kBatch = kAligned ? kAlignedBatch<T> : 1;
     HF_UNROLL
-    for (int first = 0; first < kMaxSliceChunks; first += kBatch) {
-      if (first * kChunkColumns >= slicing.slice_columns) break;
+    for (int first = 0; first < kMaxSplitChunks; first += kBatch) {
+      if (first * kChunkColumns >= split_k.split_columns) break;
       LaneChunk<T> x[kBatch];
       HF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
-        x[i] = load_chunk(step.x.as<T>(), first_token + g, step.tokens, first + i);
+        x[i] = load_chunk(pre.x.as<T>(), first_token + g, pre.tokens, first + i);
         if constexpr (!kWeightsStay) load_weights(first + i);
       }
       HF_UNROLL
@@ -104,36 +103,36 @@ __global__ void __launch_bounds__(kMaxSlices* gpu::kWarpSize, 1)
         gpu::add_products(squares, x[i], x[i]);
       }
     }
-    auto& mine = slice_sums[set][slice];
-    mine[2 * t][g] = slice_dot(dots[0], 0);
-    mine[2 * t + 1][g] = slice_dot(dots[0], 1);
-    squares = slice_squares(squares);
+    auto& mine = split_sums[set][split];
+    mine[2 * t][g] = split_dot(dots[0], 0);
+    mine[2 * t + 1][g] = split_dot(dots[0], 1);
+    squares = split_squares(squares);
     if (t == 0) mine[g][kRowsPerTile] = squares;
     __syncthreads();
 
-    store_group_sums(step, slicing, slice_sums[set], first_token, first_row, group, parts);
+    store_group_sums(pre, split_k, split_sums[set], first_token, first_row, group, parts);
   }
 }
 
 }  // namespace
 
-const float* project(const Step& step, Call& call) {
-  const Slicing slicing(step.width);
-  auto* parts = call.scratch<float>(step.tokens * slicing.groups * sums_stride(step.streams));
-  const int warps = 2 * step.streams;
+const float* project(const PreParams& pre, Call& call) {
+  const SplitK split_k(pre.width);
+  auto* parts = call.scratch<float>(pre.tokens * split_k.groups * sums_stride(pre.streams));
+  const int warps = 2 * pre.streams;
   const std::int64_t blocks_per_tile =
-      std::int64_t{slicing.groups} * ceil_div(step.rows(), kRowsPerTile);
-  const int resident_blocks = gpu::multiprocessors(call.device()) * (kMaxSlices / warps);
-  const std::int64_t tiles_at_once = std::clamp<std::int64_t>(
-      resident_blocks / blocks_per_tile, 1, ceil_div(step.tokens, kTokensPerTile));
+      std::int64_t{split_k.groups} * ceil_div(pre.rows(), kRowsPerTile);
+  const int resident_blocks = gpu::multiprocessors(call.device()) * (kMaxSplits / warps);
+  const std::int64_t tiles_at_once = std::clamp<std::int64_t>(resident_blocks / blocks_per_tile, 1,
+                                                              ceil_div(pre.tokens, kTokensPerTile));
   const gpu::Launch launch{.blocks = blocks_per_tile * tiles_at_once,
                            .threads = warps * gpu::kWarpSize};
-  gpu::with_device_type(step.dtype, [&]<class T>() {
+  gpu::with_device_type(pre.dtype, [&]<class T>() {
     launch.enqueue(
-        call, step.width % kLaneColumns == 0 ? project_kernel<T, true> : project_kernel<T, false>,
-        step, slicing, parts);
+        call, pre.width % kLaneColumns == 0 ? project_kernel<T, true> : project_kernel<T, false>,
+        pre, split_k, parts);
   });
   return parts;
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

@@ -1,20 +1,20 @@
 #include "mhc/backends.hpp"
 #include "mhc/sm80/sinkhorn_history.cuh"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 namespace {
 
 template <int N>
 __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
-    sinkhorn_kernel(const __grid_constant__ Sinkhorn problem) {
-  gpu::await_previous_kernel();
+    sinkhorn_kernel(const __grid_constant__ SinkhornParams problem) {
+  gpu::pdl_wait_and_trigger();
   if (thread_matrix() < problem.matrices)
     sinkhorn_matrix<N, float>(problem, thread_matrix(), thread_history());
 }
 
 }  // namespace
 
-void run(const Sinkhorn& problem, Call& call) {
+void run(const SinkhornParams& problem, Call& call) {
   // The forward records nothing.
   const gpu::Launch launch =
       history_launch(problem.matrices, problem.streams, problem.grad_comb ? problem.iters : 1);
@@ -22,4 +22,4 @@ void run(const Sinkhorn& problem, Call& call) {
                [&]<int N>() { launch.enqueue(call, sinkhorn_kernel<N>, problem); });
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

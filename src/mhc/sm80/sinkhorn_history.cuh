@@ -6,7 +6,7 @@
 #include "gpu/launch.cuh"
 #include "mhc/formulas/sinkhorn.hpp"
 
-namespace hyperfuse::mhc::cuda {
+namespace hyperfuse::mhc::sm80 {
 
 inline constexpr int kMaxHistoryThreads = 64;
 
@@ -27,4 +27,4 @@ HF_DEVICE std::int64_t thread_matrix() {
   return std::int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
 }
 
-}  // namespace hyperfuse::mhc::cuda
+}  // namespace hyperfuse::mhc::sm80

@@ -1,8 +1,7 @@
-// The step in one pass over the streams, for n = 4. docs/kernels.md explains the schedule.
+// `pre` in one pass over the streams, for n = 4. docs/kernels.md explains the schedule.
 //
-// A cluster takes tiles of 8 tokens, and each of its blocks one group of columns. In a block, 8
-// projector warps hold that group of `fn` in registers, and 4 mixer warps do the column-wise
-// arithmetic.
+// A cluster takes tiles of 8 tokens, and each of its blocks one group of columns. In a block, 8 MMA
+// warps hold that group of `fn` in registers, and 4 elementwise warps do the rest.
 #include <algorithm>
 #include <array>
 #include <atomic>
@@ -16,56 +15,56 @@
 namespace hyperfuse::mhc::sm90 {
 namespace {
 
-constexpr int kProjectorRegisters = 224;  // 192 of them are weights.
-constexpr int kMixerRegisters = 56;
+constexpr int kMmaRegisters = 224;  // 192 of them are weights.
+constexpr int kElementwiseRegisters = 56;
 
-// Below this the two short kernels of the portable step win: they spread `fn` more thinly.
+// Below this the two-pass kernels are faster: they spread `fn` over more SMs.
 constexpr std::int64_t kMinElements = 384 * 4096;
 constexpr std::int64_t kMaxTokens = 1 << 28;  // Rows are counted in 32 bits.
 constexpr int kSharedBytes = 222 * 1024;
 
 template <class C>
 HF_DEVICE void initialise(const Block<C>& block) {
-  Shared<C>& shared = block.shared;
-  if (gpu::warp_index() == kProjectors && ptx::elect_one()) {
+  SharedStorage<C>& shared = block.shared;
+  if (gpu::warp_index() == kMmaWarps && ptx::elect_one()) {
     ptx::init_all(shared.loaded, kTokensPerTile);
-    ptx::init_all(shared.mixed, kMixers * ptx::kWarpArrivals);
+    ptx::init_all(shared.mixed, kElementwiseWarps * ptx::kWarpArrivals);
     for (auto& stage : shared.gated) ptx::init_all(stage, ptx::kWarpArrivals);
     for (auto& stage : shared.collapsed) ptx::init_all(stage, ptx::kWarpArrivals);
-    for (auto& slot : shared.sums_arrived) ptx::init_all(slot, 2);
+    for (auto& reduce_stage : shared.sums_arrived) ptx::init_all(reduce_stage, 2);
     for (auto& parity : shared.y_squares_arrived) ptx::init_all(parity, 1);
   }
   if (!C::kPost && gpu::warp_index() < C::kStages) {
     clear_missing_columns(block, shared.stages[gpu::warp_index()], gpu::lane_index() / 4,
                           gpu::lane_index() % 4, 4);
   }
-  for (unsigned i = threadIdx.x; i < sizeof(shared.received) / sizeof(float4); i += kThreads) {
-    reinterpret_cast<float4*>(&shared.received)[i] = {};
+  for (unsigned i = threadIdx.x; i < sizeof(shared.reduce) / sizeof(float4); i += kThreads) {
+    reinterpret_cast<float4*>(&shared.reduce)[i] = {};
   }
   ptx::fence_barrier_init();
   ptx::cluster_sync();
 }
 
 template <class C>
-__global__ void __launch_bounds__(kThreads, 1) step_kernel(const __grid_constant__ Params params) {
-  static_assert(sizeof(Shared<C>) <= kSharedBytes);
+__global__ void __launch_bounds__(kThreads, 1) pre_kernel(const __grid_constant__ Params params) {
+  static_assert(sizeof(SharedStorage<C>) <= kSharedBytes);
   extern __shared__ __align__(128) std::byte memory[];
-  const Block<C> block(params, *reinterpret_cast<Shared<C>*>(memory));
+  const Block<C> block(params, *reinterpret_cast<SharedStorage<C>*>(memory));
   initialise(block);
-  gpu::await_previous_kernel();
+  gpu::pdl_wait_and_trigger();
 
   const int warp = gpu::warp_index();
-  if (warp < kProjectors) {
+  if (warp < kMmaWarps) {
     HF_NO_UNROLL
     for (int tile = 0; tile < C::kStages && block.has_tile(tile); ++tile)
       load_token(block, tile, warp);
-    ptx::grow_registers<kProjectorRegisters>();
+    ptx::warpgroup_reg_alloc<kMmaRegisters>();
     project(block, warp);
-    ptx::named_wait(kProjectorsMet, kProjectorThreads);
+    ptx::named_barrier_sync(kMmaBarrier, kMmaThreads);
     finish_owned_tokens(block);
   } else {
-    ptx::shrink_registers<kMixerRegisters>();
-    Mixer<C>(block, warp - kProjectors).run();
+    ptx::warpgroup_reg_dealloc<kElementwiseRegisters>();
+    ElementwiseWarp<C>(block, warp - kMmaWarps).run();
   }
 }
 
@@ -76,14 +75,14 @@ gpu::Launch launch_of(int clusters, int groups) {
           .cluster_blocks = groups};
 }
 
-// A property of the device, and too slow to ask for on every call. 0 on a small partition of one.
+// Cached, since the occupancy query is slow. 0 on a partition too small for a cluster.
 int resident_clusters(int device, int groups) {
   static std::vector<std::array<std::atomic<int>, kMaxCluster>> known(gpu::devices().size());
   std::atomic<int>& clusters_plus_one = known[device][groups - 1];
   if (clusters_plus_one == 0) {
     const gpu::DeviceGuard guard({.kind = DeviceKind::cuda, .index = device});
     clusters_plus_one =
-        1 + launch_of(1, groups).resident_clusters(step_kernel<Config<gpu::bf16, false>>);
+        1 + launch_of(1, groups).resident_clusters(pre_kernel<Config<gpu::bf16, false>>);
   }
   return clusters_plus_one - 1;
 }
@@ -91,40 +90,40 @@ int resident_clusters(int device, int groups) {
 }  // namespace
 
 // st.async is undefined in a cluster of one block.
-bool suits_step(const Extent& extent, int device) {
-  const int groups = Slicing(extent.width).groups;
+bool supports_pre(const ProblemShape& extent, int device) {
+  const int groups = SplitK(extent.width).groups;
   return size_of(extent.dtype) == 2 && extent.streams == kStreams &&
          extent.width % kLaneColumns == 0 && groups >= 2 && groups <= kMaxCluster &&
          extent.tokens * extent.width >= kMinElements && extent.tokens <= kMaxTokens &&
          resident_clusters(device, groups) > 0;
 }
 
-void run(const Step& step, const Mix* previous, const Call::Work& otherwise, Call& call) {
-  const Slicing slicing(step.width);
-  const auto tokens = static_cast<int>(step.tokens);
-  Params params{.step = step,
-                .previous = previous == nullptr ? Mix{} : *previous,
-                .slicing = slicing,
+void run(const PreParams& pre, const PostParams* previous, const Call::Work& fallback, Call& call) {
+  const SplitK split_k(pre.width);
+  const auto tokens = static_cast<int>(pre.tokens);
+  Params params{.pre = pre,
+                .previous = previous == nullptr ? PostParams{} : *previous,
+                .split_k = split_k,
                 .tokens = tokens,
-                .width = static_cast<int>(step.width),
-                .clusters = std::min(resident_clusters(call.device().index, slicing.groups),
+                .width = static_cast<int>(pre.width),
+                .clusters = std::min(resident_clusters(call.device().index, split_k.groups),
                                      ceil_div(tokens, kTokensPerTile)),
                 .owners = 0,
                 .owned_before = 0};
-  for (int place = 0; place < kTokensPerTile; ++place) {
-    params.owners |= place % slicing.groups << (4 * place);
-    params.owned_before |= place / slicing.groups << (4 * place);
+  for (int token_in_tile = 0; token_in_tile < kTokensPerTile; ++token_in_tile) {
+    params.owners |= token_in_tile % split_k.groups << (4 * token_in_tile);
+    params.owned_before |= token_in_tile / split_k.groups << (4 * token_in_tile);
   }
-  if (!step.saved) params.step.saved = call.scratch(step.tokens * kSums, DType::float32);
-  gpu::with_16_bit_type(step.dtype, [&]<class T>() {
+  if (!pre.saved) params.pre.saved = call.scratch(pre.tokens * kSums, DType::float32);
+  gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
     const auto kernel =
-        previous == nullptr ? step_kernel<Config<T, false>> : step_kernel<Config<gpu::bf16, true>>;
+        previous == nullptr ? pre_kernel<Config<T, false>> : pre_kernel<Config<gpu::bf16, true>>;
     call.enqueue([=](void* stream) {
       // A captured launch would only fail later, with the whole graph.
-      if (gpu::is_capturing(stream) && gpu::has_green_context(stream)) return otherwise(stream);
+      if (gpu::is_capturing(stream) && gpu::has_green_context(stream)) return fallback(stream);
       const cudaError_t error =
-          launch_of(params.clusters, params.slicing.groups).attempt(stream, kernel, params);
-      error == cudaErrorInvalidClusterSize ? otherwise(stream) : gpu::check(error);
+          launch_of(params.clusters, params.split_k.groups).attempt(stream, kernel, params);
+      error == cudaErrorInvalidClusterSize ? fallback(stream) : gpu::check(error);
     });
   });
 }

@@ -1,4 +1,4 @@
-// Filling a token's place in a stage, and emptying it. A whole warp calls each bulk copy.
+// TMA bulk copies of one token into and out of a stage. A whole warp calls each.
 #pragma once
 
 #include "mhc/sm90/shared_storage.cuh"
@@ -7,45 +7,47 @@
 namespace hyperfuse::mhc::sm90 {
 
 template <class C>
-HF_DEVICE void load_token(const Block<C>& block, int tile, int place) {
+HF_DEVICE void load_token(const Block<C>& block, int tile, int token_in_tile) {
   using T = typename C::T;
   const Params& params = block.params;
-  Stage<C>& stage = block.shared.stages[C::slot(tile)];
-  ptx::Barrier& loaded = block.shared.loaded[C::slot(tile)];
-  const int token = block.token(tile, place);
+  Stage<C>& stage = block.shared.stages[C::stage_index(tile)];
+  ptx::Barrier& loaded = block.shared.loaded[C::stage_index(tile)];
+  const int token = block.token(tile, token_in_tile);
   const int bytes = block.row_bytes();
   const auto load_coefficients = [&]<int kFloats>(float (&target)[kTokensPerTile][kFloats],
-                                                  In source) {
-    ptx::load_bytes(target[place], source.as<float>() + std::int64_t{token} * kFloats,
-                    sizeof(target[0]), loaded);
+                                                  InputPtr source) {
+    ptx::bulk_load(target[token_in_tile], source.as<float>() + std::int64_t{token} * kFloats,
+                   sizeof(target[0]), loaded);
   };
   const int coefficient_bytes = (C::kPost ? sizeof(stage.post[0]) + sizeof(stage.comb[0]) : 0) +
-                                (params.step.given_gate ? sizeof(stage.gate[0]) : 0);
+                                (params.pre.given_gate ? sizeof(stage.gate[0]) : 0);
   if (ptx::elect_one()) {
-    loaded.arrive_expecting(block.exists(token) ? C::kTokenRows * bytes + coefficient_bytes : 0);
+    loaded.arrive_and_expect_tx(block.exists(token) ? C::kTokenRows * bytes + coefficient_bytes
+                                                    : 0);
     if (block.exists(token)) {
-      const T* x = (C::kPost ? params.previous.x : params.step.x).template as<T>() +
+      const T* x = (C::kPost ? params.previous.x : params.pre.x).template as<T>() +
                    block.offset(token * kStreams);
       HF_UNROLL
       for (int i = 0; i < kStreams; ++i) {
-        ptx::load_bytes(&stage.rows[place][i * kMaxGroupColumns], x + i * params.width, bytes,
-                        loaded);
+        ptx::bulk_load(&stage.rows[token_in_tile][i * kMaxGroupColumns], x + i * params.width,
+                       bytes, loaded);
       }
       if constexpr (C::kPost) {
-        ptx::load_bytes(&stage.rows[place][kStreams * kMaxGroupColumns],
-                        params.previous.h.as<T>() + block.offset(token), bytes, loaded);
+        ptx::bulk_load(&stage.rows[token_in_tile][kStreams * kMaxGroupColumns],
+                       params.previous.h.as<T>() + block.offset(token), bytes, loaded);
         load_coefficients(stage.post, params.previous.post);
         load_coefficients(stage.comb, params.previous.comb);
       }
-      if (params.step.given_gate) load_coefficients(stage.gate, params.step.given_gate);
+      if (params.pre.given_gate) load_coefficients(stage.gate, params.pre.given_gate);
     }
   }
   __syncwarp();
 }
 
 template <class C>
-HF_DEVICE void store_x_new(const Block<C>& block, int tile, int place, const Stage<C>& stage) {
-  const int token = block.token(tile, place);
+HF_DEVICE void store_x_new(const Block<C>& block, int tile, int token_in_tile,
+                           const Stage<C>& stage) {
+  const int token = block.token(tile, token_in_tile);
   if (ptx::elect_one()) {
     ptx::fence_async_proxy();
     if (block.exists(token)) {
@@ -53,26 +55,26 @@ HF_DEVICE void store_x_new(const Block<C>& block, int tile, int place, const Sta
           block.params.previous.x_new.template as<typename C::T>() + block.offset(token * kStreams);
       HF_UNROLL
       for (int j = 0; j < kStreams; ++j) {
-        ptx::store_bytes(x_new + j * block.params.width, &stage.rows[place][j * kMaxGroupColumns],
-                         block.row_bytes());
+        ptx::bulk_store(x_new + j * block.params.width,
+                        &stage.rows[token_in_tile][j * kMaxGroupColumns], block.row_bytes());
       }
     }
-    ptx::commit_stores();
+    ptx::tma_store_commit();
   }
   __syncwarp();
 }
 
-// The last group may end inside a slice. Its weights there are 0, but 0 times a stale NaN is not.
+// The last group may end inside a split. Its weights there are 0, but 0 times a stale NaN is NaN.
 template <class C>
-HF_DEVICE void clear_missing_columns(const Block<C>& block, Stage<C>& stage, int place, int lane,
-                                     int lanes) {
-  const int end = 2 * block.params.slicing.slice_columns;
+HF_DEVICE void clear_missing_columns(const Block<C>& block, Stage<C>& stage, int token_in_tile,
+                                     int lane, int lanes) {
+  const int end = 2 * block.params.split_k.split_columns;
   HF_NO_UNROLL
   for (int column = block.columns + lane * kLaneColumns; column < end;
        column += lanes * kLaneColumns) {
     HF_UNROLL
     for (int j = 0; j < kStreams; ++j)
-      reinterpret_cast<uint4&>(stage.rows[place][j * kMaxGroupColumns + column]) = {};
+      reinterpret_cast<uint4&>(stage.rows[token_in_tile][j * kMaxGroupColumns + column]) = {};
   }
 }
 

@@ -1,4 +1,4 @@
-// Products of bf16 factors on AMX, in squares of two by two tile registers.
+// bf16 GEMM on AMX, with a 2 x 2 block of tile registers as the accumulator.
 #include "simd/isa/amx.hpp"
 #include "simd/prefetcher.hpp"
 
@@ -80,10 +80,11 @@ void multiply_square(const BFloat16* left, Tile right, Tile result, int depth, b
   amx::store<3>(lower + kLanes, result.pitch);
 }
 
-void multiply(const Product& job) {
+void multiply(const GemmProblem& job) {
   alignas(64) float transposed[kSide * kMaxDepth];
   alignas(64) BFloat16 rounded[kSide * kLeftPitch];
-  Fetcher fetcher(job.upcoming, ceil_div(job.left.rows, kSide) * ceil_div(job.columns, kSide));
+  Prefetcher prefetcher(job.upcoming,
+                        ceil_div(job.left.rows, kSide) * ceil_div(job.columns, kSide));
   for (int row = 0; row < job.left.rows; row += kSide) {
     Block left = job.left;
     left.data = static_cast<const float*>(left.data) + row * left.row_stride;
@@ -97,19 +98,19 @@ void multiply(const Product& job) {
     for (int column = 0; column < job.columns; column += kSide) {
       multiply_square(rounded, {job.right.data + column, job.right.pitch},
                       {job.result[row] + column, job.result.pitch}, left.columns, job.adds);
-      fetcher.step();
+      prefetcher.step();
     }
   }
 }
 
 }  // namespace
 
-constinit const Multiplier kAmx{.block_rows = 2 * kSide,
-                                .granule = kSide,
-                                .begin = amx::configure,
-                                .end = amx::release,
-                                .prepare = prepare,
-                                .multiply = multiply};
+constinit const Gemm kAmx{.block_rows = 2 * kSide,
+                          .granule = kSide,
+                          .begin = amx::configure,
+                          .end = amx::release,
+                          .prepare = prepare,
+                          .multiply = multiply};
 
 }  // namespace hyperfuse::simd::avx512
 HF_TARGET_END

@@ -1,4 +1,4 @@
-// What the compiler's vector operators cannot say, for AVX2.
+// The AVX2 operations that the compiler's vector operators lack.
 #pragma once
 
 #include <immintrin.h>

@@ -12,7 +12,7 @@
 #include "hyperfuse/hstu.hpp"
 #include "hyperfuse/mhc.hpp"
 #include "simd/machine.hpp"
-#include "tensors.hpp"
+#include "support/tensors.hpp"
 
 namespace hyperfuse {
 namespace {
@@ -61,9 +61,9 @@ TEST(ThreadPool, NeedsAThread) { EXPECT_THROW(make_thread_pool(0), std::invalid_
 TEST(Parallel, AnExceptionReachesTheCaller) {
   const auto pool = make_thread_pool(4);
   const auto fail = [](std::int64_t /*task*/) { throw std::bad_alloc(); };
-  EXPECT_THROW(for_each_task(*pool, 9, fail), std::bad_alloc);
+  EXPECT_THROW(parallel_tasks(*pool, 9, fail), std::bad_alloc);
   std::atomic<std::int64_t> items = 0;
-  for_each_share(*pool, 1001, 1000, [&](Interval share) { items += share.size(); });
+  parallel_for(*pool, 1001, 1000, [&](Range64 share) { items += share.size(); });
   EXPECT_EQ(items, 1001);
 }
 

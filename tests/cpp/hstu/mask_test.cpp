@@ -24,7 +24,8 @@ struct Rule {
     };
     const std::int64_t distance =
         masks.causal ? id(query) - id(key) : std::abs(id(query) - id(key));
-    const bool in_tail = masks.full_tail > 0 && id(query) >= top - masks.full_tail;
+    const bool in_tail =
+        masks.min_full_attn_seq_len > 0 && id(query) >= top - masks.min_full_attn_seq_len;
     const bool in_reach = masks.window == 0 || distance <= masks.window || in_tail;
     return ((query == key || distance > 0) && in_reach) ||
            (masks.context > 0 && id(query) == 0 && id(key) < top);
@@ -32,8 +33,8 @@ struct Rule {
 
   friend std::ostream& operator<<(std::ostream& out, const Rule& rule) {
     return out << "causal " << rule.masks.causal << ", window " << rule.masks.window << ", tail "
-               << rule.masks.full_tail << ", context " << rule.masks.context << ", length "
-               << rule.length << ", targets " << rule.targets;
+               << rule.masks.min_full_attn_seq_len << ", context " << rule.masks.context
+               << ", length " << rule.length << ", targets " << rule.targets;
   }
 };
 
@@ -61,82 +62,86 @@ std::vector<Rule> small_rules() {
 TEST(Visibility, RangesOfOnePositionAreExact) {
   for (const Rule& rule : small_rules()) {
     const Visibility visibility(rule.masks, rule.length, std::max(rule.targets, 0));
-    for (int own = 0; own < rule.length; ++own) {
-      const Spans keys = visibility.keys_seen_by({own, own + 1});
-      const Spans queries = visibility.queries_that_see({own, own + 1});
+    for (int position = 0; position < rule.length; ++position) {
+      const RangeSet keys = visibility.keys_seen_by({position, position + 1});
+      const RangeSet queries = visibility.queries_that_see({position, position + 1});
       for (int other = -1; other <= rule.length; ++other) {
         const bool exists = other >= 0 && other < rule.length;
-        ASSERT_EQ(keys.holds(other), exists && rule(own, other)) << rule << ", query " << own;
-        ASSERT_EQ(queries.holds(other), exists && rule(other, own)) << rule << ", key " << own;
+        ASSERT_EQ(keys.holds(other), exists && rule(position, other))
+            << rule << ", query " << position;
+        ASSERT_EQ(queries.holds(other), exists && rule(other, position))
+            << rule << ", key " << position;
       }
     }
   }
 }
 
-constexpr int kOwnRows = 4;
-constexpr int kStreamedRows = 3;
+constexpr int kBlockM = 4;
+constexpr int kBlockN = 3;
 
 // A walk meets each visible pair once, and each tile's edge is enough to hide the others.
-template <bool kOwnsKeys>
-bool walk_is_right(const Rule& rule, const OwnTile& own) {
-  const int start = kOwnsKeys ? own.sequence.first_query : 0;
-  std::vector<int> visits(rule.length + kStreamedRows);
-  std::vector<Edge> edges(visits.size(), Edge::any);
-  Walk<kOwnsKeys, kOwnRows, kStreamedRows> walk(rule.masks, own);
-  for (StreamedTile tile{}; !tile.is_last;) {
-    tile = walk.take();
+template <bool kIsKvPass>
+bool block_range_is_right(const Rule& rule, const MTile& m_tile) {
+  const int start = kIsKvPass ? m_tile.sequence.first_query : 0;
+  std::vector<int> visits(rule.length + kBlockN);
+  std::vector<MaskMode> modes(visits.size(), MaskMode::general);
+  BlockRange<kIsKvPass, kBlockM, kBlockN> block_range(rule.masks, m_tile);
+  for (NTile tile{}; !tile.is_last;) {
+    tile = block_range.next();
     if (tile.first < start || tile.first >= rule.length) return false;
-    for (int at = tile.first; at < tile.first + kStreamedRows; ++at) {
+    for (int at = tile.first; at < tile.first + kBlockN; ++at) {
       ++visits[at];
-      edges[at] = tile.edge;
+      modes[at] = tile.mask_mode;
     }
   }
-  for (int row = own.first; row < std::min(own.first + kOwnRows, rule.length); ++row) {
+  for (int row = m_tile.first; row < std::min(m_tile.first + kBlockM, rule.length); ++row) {
     for (int at = start; at < rule.length; ++at) {
-      const auto [query, key] = kOwnsKeys ? std::pair(at, row) : std::pair(row, at);
+      const auto [query, key] = kIsKvPass ? std::pair(at, row) : std::pair(row, at);
       const bool visible = rule(query, key);
 
-      if (visible ? visits[at] != 1 : edges[at] == Edge::none) return false;
-      if (edges[at] == Edge::diagonal && visible != (key <= query)) return false;
+      if (visible ? visits[at] != 1 : modes[at] == MaskMode::none) return false;
+      if (modes[at] == MaskMode::causal && visible != (key <= query)) return false;
     }
   }
   return true;
 }
 
-TEST(Walk, MeetsEveryVisiblePairOnceAndMasksTheRest) {
+TEST(BlockRange, VisitsEveryVisiblePairOnceAndMasksTheRest) {
   for (const Rule& rule : small_rules()) {
     for (const int first_query : {0, rule.length / 2}) {
       const Sequence sequence{0, rule.length, std::max(rule.targets, 0), first_query, 0, 0};
       for (int first = 0; first < rule.length; ++first) {
-        const OwnTile own{sequence, first, OwnTile::kAllSlices};
-        ASSERT_TRUE(walk_is_right<true>(rule, own)) << rule << ", keys from " << first;
-        ASSERT_TRUE(walk_is_right<false>(rule, own)) << rule << ", queries from " << first;
+        const MTile m_tile{sequence, first, MTile::kNoSplit};
+        ASSERT_TRUE(block_range_is_right<true>(rule, m_tile)) << rule << ", keys from " << first;
+        ASSERT_TRUE(block_range_is_right<false>(rule, m_tile))
+            << rule << ", queries from " << first;
       }
     }
   }
 }
 
 // How many tiles of 128 a walk takes, and how many of them it masks.
-template <bool kOwnsKeys>
-std::pair<int, int> tiles_met(MaskSettings masks, int targets, int first) {
-  Walk<kOwnsKeys, 128, 128> walk(masks, {{0, 4096, targets, 0, 0, 0}, first, OwnTile::kAllSlices});
+template <bool kIsKvPass>
+std::pair<int, int> tiles_visited(MaskSettings masks, int targets, int first) {
+  BlockRange<kIsKvPass, 128, 128> block_range(
+      masks, {{0, 4096, targets, 0, 0, 0}, first, MTile::kNoSplit});
   std::pair counts{0, 0};
-  for (StreamedTile tile{}; !tile.is_last; ++counts.first) {
-    tile = walk.take();
-    counts.second += tile.edge == Edge::none ? 0 : 1;
+  for (NTile tile{}; !tile.is_last; ++counts.first) {
+    tile = block_range.next();
+    counts.second += tile.mask_mode == MaskMode::none ? 0 : 1;
   }
   return counts;
 }
 
-TEST(Walk, SkipsWhatIsInvisibleAndMasksOnlyEdges) {
-  EXPECT_EQ(tiles_met<false>({true, 0, 0, 0}, 0, 1024), std::pair(9, 1));
-  EXPECT_EQ(tiles_met<true>({true, 0, 0, 0}, 0, 1024), std::pair(24, 1));
-  EXPECT_EQ(tiles_met<false>({false, 0, 0, 0}, 0, 1024), std::pair(32, 0));
-  EXPECT_EQ(tiles_met<false>({true, 256, 0, 0}, 0, 1024), std::pair(3, 2));
+TEST(BlockRange, SkipsInvisibleTilesAndMasksOnlyPartialOnes) {
+  EXPECT_EQ(tiles_visited<false>({true, 0, 0, 0}, 0, 1024), std::pair(9, 1));
+  EXPECT_EQ(tiles_visited<true>({true, 0, 0, 0}, 0, 1024), std::pair(24, 1));
+  EXPECT_EQ(tiles_visited<false>({false, 0, 0, 0}, 0, 1024), std::pair(32, 0));
+  EXPECT_EQ(tiles_visited<false>({true, 256, 0, 0}, 0, 1024), std::pair(3, 2));
   // The history and the diagonal, but not the other targets between them.
-  EXPECT_EQ(tiles_met<false>({true, 0, 0, 0}, 3072, 3968), std::pair(9, 1));
+  EXPECT_EQ(tiles_visited<false>({true, 0, 0, 0}, 3072, 3968), std::pair(9, 1));
   // The context, the window and the tail.
-  EXPECT_EQ(tiles_met<true>({true, 256, 128, 1}, 0, 1024).first, 5);
+  EXPECT_EQ(tiles_visited<true>({true, 256, 128, 1}, 0, 1024).first, 5);
 }
 
 }  // namespace

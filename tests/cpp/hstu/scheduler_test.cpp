@@ -7,18 +7,18 @@
 namespace hyperfuse {
 namespace {
 
-TEST(Schedule, EveryTileHasItsOwnPlaceAndTheListEndsOnAFirstTile) {
-  for (const int mingled : {1, 3, 50}) {
+TEST(Schedule, EveryTileIsListedOnceAndTheListEndsOnAFirstTile) {
+  for (const int interleaved : {1, 3, 50}) {
     for (int count = 1; count < 9; ++count) {
       for (int tiles = 1; tiles < 9; ++tiles) {
-        std::set<int> places;
+        std::set<int> orders;
         for (int i = 0; i < count * tiles; ++i) {
-          places.insert(hstu::tile_place(i / tiles, i % tiles, count, tiles, mingled));
+          orders.insert(hstu::tile_order(i / tiles, i % tiles, count, tiles, interleaved));
         }
-        ASSERT_EQ(std::ssize(places), count * tiles);
-        ASSERT_EQ(*places.begin(), 0);
-        ASSERT_EQ(*places.rbegin(), count * tiles - 1);
-        ASSERT_EQ(hstu::tile_place(count - 1, 0, count, tiles, mingled), count * tiles - 1);
+        ASSERT_EQ(std::ssize(orders), count * tiles);
+        ASSERT_EQ(*orders.begin(), 0);
+        ASSERT_EQ(*orders.rbegin(), count * tiles - 1);
+        ASSERT_EQ(hstu::tile_order(count - 1, 0, count, tiles, interleaved), count * tiles - 1);
       }
     }
   }

@@ -5,14 +5,14 @@
 namespace hyperfuse {
 namespace {
 
-TEST(Slicing, GroupsCoverEveryWidthAndNoneIsEmpty) {
+TEST(SplitK, GroupsCoverEveryWidthAndNoneIsEmpty) {
   for (std::int64_t width = 1; width <= 20000; ++width) {
-    const mhc::Slicing slicing(width);
-    ASSERT_EQ(slicing.slice_columns % mhc::kChunkColumns, 0) << width;
-    ASSERT_LE(2 * slicing.slice_columns, mhc::kMaxGroupColumns) << width;
-    ASSERT_LT(slicing.first_column(slicing.groups - 1), width);
-    ASSERT_GE(slicing.first_column(slicing.groups), width);
-    ASSERT_EQ(slicing.groups <= 16, width <= 8192) << width;
+    const mhc::SplitK split_k(width);
+    ASSERT_EQ(split_k.split_columns % mhc::kChunkColumns, 0) << width;
+    ASSERT_LE(2 * split_k.split_columns, mhc::kMaxGroupColumns) << width;
+    ASSERT_LT(split_k.first_column(split_k.groups - 1), width);
+    ASSERT_GE(split_k.first_column(split_k.groups), width);
+    ASSERT_EQ(split_k.groups <= 16, width <= 8192) << width;
   }
 }
 

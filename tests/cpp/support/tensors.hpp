@@ -8,8 +8,8 @@
 
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "guarded.hpp"
 #include "hyperfuse/context.hpp"
+#include "support/guarded.hpp"
 
 namespace hyperfuse {
 

@@ -1,3 +1,3 @@
 #include "hstu/sm90/attention_kernel.cuh"
 
-template struct hyperfuse::hstu::sm90::Sweeps<hyperfuse::hstu::Extras::relative>;
+template struct hyperfuse::hstu::sm90::AttentionKernels<hyperfuse::hstu::BiasMode::relative>;
