@@ -1,4 +1,4 @@
-# Adds the avx2 and avx512 kernels to the `hyperfuse` target. They get no -m flag: see region.hpp.
+# Adds the avx2 and avx512 kernels to the `hyperfuse` target. They get no -m flag: see isa/target.hpp.
 
 # add_simd_kernels(<target> <1 for AVX-512> <sources>...)
 function(add_simd_kernels target is_avx512)
@@ -10,5 +10,6 @@ function(add_simd_kernels target is_avx512)
   target_sources(hyperfuse PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-add_simd_kernels(hyperfuse_avx2 0 src/simd/kernels.cpp)
-add_simd_kernels(hyperfuse_avx512 1 src/simd/kernels.cpp src/simd/isa/amx_gemm.cpp)
+file(GLOB simd_sources CONFIGURE_DEPENDS src/simd/kernels.cpp src/*/simd/*.cpp)
+add_simd_kernels(hyperfuse_avx2 0 ${simd_sources})
+add_simd_kernels(hyperfuse_avx512 1 ${simd_sources} src/simd/isa/amx_gemm.cpp)

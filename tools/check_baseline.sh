@@ -13,5 +13,5 @@ objdump -dC --no-show-raw-insn "$tests" | awk '
 # The emulator ends a program that uses more than its processor has: SSE2, then AVX2.
 for processor in qemu64 Haswell; do
   qemu-x86_64 -cpu $processor "$tests" --gtest_brief=1 \
-    --gtest_filter='Pre.*:Post.*:Attention.*:Simd.*:*Backends.*/0' 2>/dev/null
+    --gtest_filter='Pre.*:Post.*:Attention.*:*Simd.*:*Backends.*/0' 2>/dev/null
 done

@@ -6,9 +6,8 @@
 #include <string>
 
 #include "core/check.hpp"
+#include "core/device.hpp"
 #include "core/portable.hpp"
-#include "gpu/runtime.hpp"
-#include "simd/machine.hpp"
 
 namespace hyperfuse {
 namespace {

@@ -3,10 +3,10 @@
 #include <cstring>
 #include <utility>
 
+#include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/gather.hpp"
 #include "core/layout.hpp"
-#include "gpu/runtime.hpp"
 
 namespace hyperfuse {
 

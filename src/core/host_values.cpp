@@ -1,9 +1,9 @@
 #include "core/host_values.hpp"
 
 #include "core/check.hpp"
+#include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "gpu/runtime.hpp"
 
 namespace hyperfuse {
 

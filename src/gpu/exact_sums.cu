@@ -15,7 +15,7 @@ template <class T>
 __global__ void __launch_bounds__(kEntriesPerBlock* ExactSums::kBins)
     write_kernel(const ExactSums sums, const Factor factor, T* target) {
   __shared__ double totals[ExactSums::kBins][kEntriesPerBlock];
-  pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   const unsigned bin = threadIdx.x / kEntriesPerBlock;
   const unsigned column = threadIdx.x % kEntriesPerBlock;
   const unsigned entry = blockIdx.x * kEntriesPerBlock + column;

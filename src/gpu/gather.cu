@@ -13,7 +13,7 @@ constexpr int kThreads = 256;
 template <class From, class To>
 __global__ void gather_kernel(const From* source, To* target, std::int64_t count,
                               const __grid_constant__ StridedIndex index) {
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   const std::int64_t i = std::int64_t{blockIdx.x} * kThreads + threadIdx.x;
   if (i < count) target[i] = static_cast<To>(source[index.offset(i)]);
 }

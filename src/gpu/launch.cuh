@@ -12,6 +12,7 @@
 #include "core/portable.hpp"
 #include "gpu/error.hpp"
 #include "gpu/runtime.hpp"
+#include "ptx/pdl.cuh"
 
 namespace hyperfuse::gpu {
 
@@ -28,23 +29,6 @@ HF_DEVICE int warp_index() {
 }
 
 HF_DEVICE bool warp_any(bool holds) { return __any_sync(kAllLanes, holds ? 1 : 0) != 0; }
-
-HF_DEVICE void pdl_wait_and_trigger() {
-#if __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.wait;" ::: "memory");
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
-}
-
-// Brings an address into L2. That is safe before `pdl_wait_and_trigger`: all writes go through L2.
-HF_DEVICE void prefetch_l2(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
-// Brings an address into L1.
-HF_DEVICE void prefetch_l1(const void* address) {
-  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
-}
 
 // The block size for `items` threads of work: whole warps, at most `most`.
 inline int threads_for(std::int64_t items, int most) {

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   const std::int64_t within = result - set * (one.count + other.count);
   const Segment segment = within < one.count ? one : other;
   const std::int64_t index = within < one.count ? within : within - one.count;
-  pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
   const bool exists = set < parts.sets;
   const float* first =

@@ -31,14 +31,14 @@ struct JaggedRows {
 CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns);
 
 struct TileCoordinates {
-  int column, skipped_rows, row_end, head;
+  int axes[5];  // The column, the three row axes and the head.
 };
 
 // The tile that starts at `row`, of which at most `rows_left` rows exist (at least one).
 HF_HOST_DEVICE TileCoordinates jagged_tile(int tile_rows, int row, int rows_left, int head,
                                            int column) {
   const int valid = rows_left < tile_rows ? rows_left : tile_rows;
-  return {.column = column, .skipped_rows = kRowAxis - valid, .row_end = row + valid, .head = head};
+  return {{column, kRowAxis - valid, row + valid, kRowAxis, head}};
 }
 
 }  // namespace hyperfuse::gpu

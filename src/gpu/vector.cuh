@@ -9,6 +9,8 @@
 
 #include "core/portable.hpp"
 #include "hyperfuse/tensor.hpp"
+#include "ptx/math.cuh"
+#include "ptx/memory.cuh"
 
 namespace hyperfuse::gpu {
 
@@ -31,13 +33,7 @@ void with_device_type(DType dtype, Body body) {
 // Rounds two values into one register, `low` at the lower address.
 template <class T>
 HF_DEVICE std::uint32_t pack(float low, float high) {
-  std::uint32_t word;
-  if constexpr (std::is_same_v<T, bf16>) {
-    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  } else {
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));
-  }
-  return word;
+  return std::is_same_v<T, bf16> ? ptx::pack_bf16(low, high) : ptx::pack_fp16(low, high);
 }
 
 template <class T>
@@ -117,14 +113,7 @@ HF_DEVICE Vector<T, kCount> load_if(bool condition, const T* address) {
 template <int kCount, class T>
 HF_DEVICE void store_if(bool condition, T* address, const Vector<T, kCount>& vector) {
   if constexpr (sizeof(vector) == sizeof(uint4)) {
-    const auto& words = vector.words;
-    asm volatile(
-        "{\n"
-        ".reg .pred wanted;\n"
-        "setp.ne.b32 wanted, %0, 0;\n"
-        "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};\n"
-        "}" ::"r"(static_cast<int>(condition)),
-        "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    ptx::store_if(condition, address, vector.words);
   } else if (condition) {
     *reinterpret_cast<Vector<T, kCount>*>(address) = vector;
   }

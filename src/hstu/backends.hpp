@@ -20,23 +20,21 @@ void backward(const AttentionParams& problem, Call& call);
 void bias_backward(const AttentionParams& problem, Call& call);
 }  // namespace cpu
 
+struct GpuAttentionParams;
+
 namespace sm80 {
-void forward(const AttentionParams& problem, Call& call);
+void forward(const GpuAttentionParams& problem, Call& call);
 // The gradients of q, k and v.
-void backward(const AttentionParams& problem, Call& call);
+void backward(const GpuAttentionParams& problem, Call& call);
 // Serves sm90 too.
-void bias_backward(const AttentionParams& problem, Call& call);
+void bias_backward(const GpuAttentionParams& problem, Call& call);
 }  // namespace sm80
 
 // For 16-bit types.
 namespace sm90 {
-void forward(const AttentionParams& problem, Call& call);
-void backward(const AttentionParams& problem, Call& call);
+void forward(const GpuAttentionParams& problem, Call& call);
+void backward(const GpuAttentionParams& problem, Call& call);
 }  // namespace sm90
-
-// On the GPU these come before and after either back end. They do nothing without a relative bias.
-void plan_relative_tables(AttentionParams& problem, Call& call);
-void write_relative_gradients(const AttentionParams& problem, Call& call);
 
 // A GPU's copy of [rows, heads, width], with each head's row padded to whole 16-byte units.
 HeadRows padded_copy(const Input& tensor, Call& call);

@@ -74,7 +74,7 @@ struct AttentionParams {
   Scale scale;
   DenseMatrices bias, mask;
   RelativeBiasParams relative;
-  RelativeTables tables = {};  // On the GPU.
+  bool is_backward = false;
   // Forward only.
   OutputPtr out = {};
   // Backward only.
@@ -91,6 +91,17 @@ struct AttentionParams {
     return result.as<T>() + (row * heads + head) * width;
   }
 };
+
+// What is added to or multiplies the scores. `dense` is for values that are read element by
+// element; a relative bias then takes the generic path too.
+enum class BiasMode : std::uint8_t { none, relative, dense };
+
+inline BiasMode bias_mode_of(const AttentionParams& problem) {
+  // The forward applies a scale for each row in its epilogue.
+  const bool scales_scores = problem.is_backward && problem.scale.is_per_row();
+  if (problem.bias || problem.mask || scales_scores) return BiasMode::dense;
+  return problem.relative ? BiasMode::relative : BiasMode::none;
+}
 
 // Calls body<kHeadDim>() with the smallest of 32, 64, 128 and 256 that holds both head sizes.
 template <int kHeadDim = 32, class Body>

@@ -3,28 +3,28 @@
 
 #include <cstdint>
 
-#include "core/portable.hpp"
-
 // NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
 
 // Reads only the first `bytes` of `source`, from 0 to 16, and writes zeros for the rest.
-HF_DEVICE void cp_async(int bytes, void* target, const void* source) {
+__device__ __forceinline__ void cp_async(int bytes, void* target, const void* source) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
                    static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
                "l"(source), "r"(bytes)
                : "memory");
 }
 
-HF_DEVICE void cp_async_or_zero(bool exists, void* target, const void* source) {
+__device__ __forceinline__ void cp_async_or_zero(bool exists, void* target, const void* source) {
   cp_async(exists ? 16 : 0, target, source);
 }
 
-HF_DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void cp_async_commit() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
 
 // Waits until at most `kPending` of this thread's committed groups are unfinished.
 template <int kPending>
-HF_DEVICE void cp_async_wait() {
+__device__ __forceinline__ void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
 }
 

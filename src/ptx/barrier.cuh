@@ -3,12 +3,10 @@
 
 #include <cstdint>
 
-#include "core/portable.hpp"
-
 // NOLINTBEGIN(readability-make-member-function-const): the assembly writes.
 namespace hyperfuse::ptx {
 
-HF_DEVICE std::uint32_t shared_address(const void* pointer) {
+__device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
@@ -23,24 +21,24 @@ inline constexpr int kWarpArrivals = 1;
 // An mbarrier. A phase ends when all its arrivals and all the bytes it expects have come.
 class Barrier {
  public:
-  HF_DEVICE std::uint32_t address() const { return shared_address(&state_); }
+  __device__ __forceinline__ std::uint32_t address() const { return shared_address(&state_); }
 
-  HF_DEVICE void init(int arrivals) {
+  __device__ __forceinline__ void init(int arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(arrivals)
                  : "memory");
   }
 
-  HF_DEVICE void arrive() {
+  __device__ __forceinline__ void arrive() {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
   // Synchronises the warp, then arrives kWarpArrivals times.
-  HF_DEVICE void arrive_for_warp() {
+  __device__ __forceinline__ void arrive_for_warp() {
     __syncwarp();
     if (kWarpArrivals > 1 || threadIdx.x % 32 == 0) arrive();
   }
 
-  HF_DEVICE void arrive_and_expect_tx(int bytes) {
+  __device__ __forceinline__ void arrive_and_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)
                  : "memory");
@@ -48,7 +46,7 @@ class Barrier {
 
   // Waits for the end of phase number `phase`, of which only the parity counts. Phase -1 has
   // always ended.
-  HF_DEVICE void wait(int phase) const {
+  __device__ __forceinline__ void wait(int phase) const {
     asm volatile(
         "{\n"
         ".reg .pred done;\n"
@@ -65,47 +63,49 @@ class Barrier {
 };
 
 template <int kCount>
-HF_DEVICE void init_all(Barrier (&barriers)[kCount], int arrivals) {
-  HF_UNROLL
+__device__ __forceinline__ void init_all(Barrier (&barriers)[kCount], int arrivals) {
+#pragma unroll
   for (int i = 0; i < kCount; ++i) barriers[i].init(arrivals);
 }
 
 // Makes initialised barriers visible to TMA and to the cluster.
-HF_DEVICE void fence_barrier_init() {
+__device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
 // Orders this thread's shared-memory stores before later TMA or wgmma operations.
-HF_DEVICE void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+__device__ __forceinline__ void fence_async_proxy() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
 
 // A barrier for some of a block's warps. Number 0 is __syncthreads.
-HF_DEVICE void named_barrier_sync(int id, int threads) {
+__device__ __forceinline__ void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
 // Counts towards that barrier without waiting.
-HF_DEVICE void named_barrier_arrive(int id, int threads) {
+__device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
-HF_DEVICE void cluster_sync() {
+__device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
 }
 
-HF_DEVICE int rank_in_cluster() {
+__device__ __forceinline__ int rank_in_cluster() {
   int rank;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
 }
 
-HF_DEVICE int cluster_index() {
+__device__ __forceinline__ int cluster_index() {
   int index;
   asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
 }
 
 // The address, in the cluster's block `rank`, of what is at `address` in this block.
-HF_DEVICE std::uint32_t map_to_block(int rank, std::uint32_t address) {
+__device__ __forceinline__ std::uint32_t map_to_block(int rank, std::uint32_t address) {
   asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
   return address;
 }
@@ -113,7 +113,8 @@ HF_DEVICE std::uint32_t map_to_block(int rank, std::uint32_t address) {
 // Stores a float or a float4 into the shared memory of the cluster's block `rank`, and counts
 // the bytes on its barrier. `target` and `barrier` are the corresponding objects in this block.
 template <class Value>
-HF_DEVICE void store_remote(int rank, float* target, Value value, Barrier& barrier) {
+__device__ __forceinline__ void store_remote(int rank, float* target, Value value,
+                                             Barrier& barrier) {
   const std::uint32_t to = map_to_block(rank, shared_address(target));
   const std::uint32_t counter = map_to_block(rank, barrier.address());
 #define HF_ST_ASYNC(type, operands, ...)                                          \
@@ -132,7 +133,7 @@ HF_DEVICE void store_remote(int rank, float* target, Value value, Barrier& barri
 
 // True in one lane of a converged warp. Unlike a test of the lane index, it lets the compiler issue
 // TMA instructions from uniform registers, with no loop over lanes.
-HF_DEVICE bool elect_one() {
+__device__ __forceinline__ bool elect_one() {
   std::uint32_t elected;
   asm volatile(
       "{\n"
@@ -146,12 +147,12 @@ HF_DEVICE bool elect_one() {
 
 // Every thread of a warpgroup calls one of these together.
 template <int kRegisters>
-HF_DEVICE void warpgroup_reg_alloc() {
+__device__ __forceinline__ void warpgroup_reg_alloc() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 
 template <int kRegisters>
-HF_DEVICE void warpgroup_reg_dealloc() {
+__device__ __forceinline__ void warpgroup_reg_dealloc() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
 }
 

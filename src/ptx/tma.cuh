@@ -1,16 +1,18 @@
 // TMA (cp.async.bulk). One thread issues each copy.
 #pragma once
 
+#include <cuda.h>
+
 #include <cstdint>
 
-#include "gpu/tensor_map.hpp"
 #include "ptx/barrier.cuh"
 
 // NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
 
 // `bytes` and both addresses are multiples of 16.
-HF_DEVICE void bulk_load(void* target, const void* source, int bytes, Barrier& barrier) {
+__device__ __forceinline__ void bulk_load(void* target, const void* source, int bytes,
+                                          Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
           "r"(shared_address(target)),
@@ -18,41 +20,42 @@ HF_DEVICE void bulk_load(void* target, const void* source, int bytes, Barrier& b
       : "memory");
 }
 
-HF_DEVICE void bulk_store(void* target, const void* source, int bytes) {
+__device__ __forceinline__ void bulk_store(void* target, const void* source, int bytes) {
   asm volatile("cp.async.bulk.global.shared::cta.bulk_group [%0], [%1], %2;" ::"l"(target),
                "r"(shared_address(source)), "r"(bytes)
                : "memory");
 }
 
 // The barrier counts the whole tile's bytes, zero fill included.
-HF_DEVICE void tma_load(void* target, const CUtensorMap& map, gpu::TileCoordinates at,
-                        Barrier& barrier) {
+__device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, const int (&at)[5],
+                                         Barrier& barrier) {
   asm volatile(
       "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
       " [%0], [%1, {%2, %3, %4, %5, %6}], [%7];" ::"r"(shared_address(target)),
-      "l"(&map), "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(gpu::kRowAxis),
-      "r"(at.head), "r"(barrier.address())
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier.address())
       : "memory");
 }
 
-HF_DEVICE void tma_store(const CUtensorMap& map, gpu::TileCoordinates at, const void* source) {
+__device__ __forceinline__ void tma_store(const CUtensorMap& map, const int (&at)[5],
+                                          const void* source) {
   asm volatile(
       "cp.async.bulk.tensor.5d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4, %5}], [%6];" ::
           "l"(&map),
-      "r"(at.column), "r"(at.skipped_rows), "r"(at.row_end), "r"(gpu::kRowAxis), "r"(at.head),
-      "r"(shared_address(source))
+      "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(shared_address(source))
       : "memory");
 }
 
-HF_DEVICE void tma_store_commit() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+__device__ __forceinline__ void tma_store_commit() {
+  asm volatile("cp.async.bulk.commit_group;" ::: "memory");
+}
 
 // Waits until all but `kPending` of this thread's groups of stores have read their shared memory.
 template <int kPending = 0>
-HF_DEVICE void tma_store_wait() {
+__device__ __forceinline__ void tma_store_wait() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-HF_DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+__device__ __forceinline__ void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }
 

@@ -4,10 +4,10 @@
 // and the same rows of an `a` in registers.
 #pragma once
 
+#include <cuda_bf16.h>
+
 #include <cstdint>
 #include <type_traits>
-
-#include "gpu/vector.cuh"
 
 // NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
@@ -15,7 +15,8 @@ namespace hyperfuse::ptx {
 // Describes a 16-bit matrix in shared memory whose rows are `kRowBytes` (64 or 128) long and
 // swizzled at that length. A transposed `b` wider than a row goes on `panel_bytes` further.
 template <int kRowBytes>
-HF_DEVICE std::uint64_t matrix_descriptor(std::uint32_t address, std::uint32_t panel_bytes) {
+__device__ __forceinline__ std::uint64_t matrix_descriptor(std::uint32_t address,
+                                                           std::uint32_t panel_bytes) {
   static_assert(kRowBytes == 64 || kRowBytes == 128);
   constexpr std::uint64_t kSwizzle = kRowBytes == 128 ? 1 : 2;
   constexpr std::uint64_t kEightRows = 8 * kRowBytes;
@@ -23,31 +24,41 @@ HF_DEVICE std::uint64_t matrix_descriptor(std::uint32_t address, std::uint32_t p
 }
 
 // The descriptor of the matrix `bytes` further on. No carry leaves the low word.
-HF_DEVICE std::uint64_t advanced(std::uint64_t descriptor, std::uint32_t bytes) {
+__device__ __forceinline__ std::uint64_t advanced(std::uint64_t descriptor, std::uint32_t bytes) {
   return (descriptor & 0xFFFFFFFF00000000ULL) |
          (static_cast<std::uint32_t>(descriptor) + bytes / 16);
 }
 
 // Needed before a group of wgmma whose registers other instructions have accessed.
-HF_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_fence() {
+  asm volatile("wgmma.fence.sync.aligned;" ::: "memory");
+}
 
-HF_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ __forceinline__ void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
 
 // Waits until at most `kPending` committed groups are unfinished.
 template <int kPending>
-HF_DEVICE void wgmma_wait() {
+__device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
 }
 
 // Keeps the compiler from moving work on these registers across a fence or a wait.
-HF_DEVICE void fence_operand(float& value) { asm volatile("" : "+f"(value)::"memory"); }
-HF_DEVICE void fence_operand(std::uint32_t& value) { asm volatile("" : "+r"(value)::"memory"); }
+__device__ __forceinline__ void fence_operand(float& value) {
+  asm volatile("" : "+f"(value)::"memory");
+}
+__device__ __forceinline__ void fence_operand(std::uint32_t& value) {
+  asm volatile("" : "+r"(value)::"memory");
+}
 
-HF_DEVICE void fence_operand(std::uint64_t& value) { asm volatile("" : "+l"(value)::"memory"); }
+__device__ __forceinline__ void fence_operand(std::uint64_t& value) {
+  asm volatile("" : "+l"(value)::"memory");
+}
 
 template <class T, int kCount>
-HF_DEVICE void fence_operand(T (&values)[kCount]) {
-  HF_UNROLL
+__device__ __forceinline__ void fence_operand(T (&values)[kCount]) {
+#pragma unroll
   for (int i = 0; i < kCount; ++i) fence_operand(values[i]);
 }
 
@@ -82,7 +93,7 @@ HF_DEVICE void fence_operand(T (&values)[kCount]) {
                : HF_BIND_##count(0) : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
 
 #define HF_WGMMA(...)                                                                        \
-  if constexpr (std::is_same_v<T, gpu::bf16>) {                                              \
+  if constexpr (std::is_same_v<T, __nv_bfloat16>) {                                          \
     HF_WGMMA_TYPED("bf16", __VA_ARGS__);                                                     \
   } else {                                                                                   \
     HF_WGMMA_TYPED("f16", __VA_ARGS__);                                                      \
@@ -92,13 +103,13 @@ HF_DEVICE void fence_operand(T (&values)[kCount]) {
 // p0 to p6 are the operands that follow the `count` accumulators.
 #define HF_DEFINE_WGMMA(n, count, p0, p1, p2, p3, p4, p5, p6)                                \
   template <class T, bool kTransposed>                                                       \
-  HF_DEVICE void wgmma(float (&sum)[count], const std::uint32_t (&a)[4], std::uint64_t b,    \
+  __device__ __forceinline__ void wgmma(float (&sum)[count], const std::uint32_t (&a)[4], std::uint64_t b,    \
                        bool accumulate) {                                                    \
     HF_WGMMA(n, count, p0, "{" p3 ", " p4 ", " p5 ", " p6 "}, " p1 ", add, 1, 1, " p2,       \
              "l"(b), "n"(int{kTransposed}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))      \
   }                                                                                          \
   template <class T, bool kTransposed>                                                       \
-  HF_DEVICE void wgmma(float (&sum)[count], std::uint64_t a, std::uint64_t b,                \
+  __device__ __forceinline__ void wgmma(float (&sum)[count], std::uint64_t a, std::uint64_t b,                \
                        bool accumulate) {                                                    \
     HF_WGMMA(n, count, p0, p3 ", " p1 ", add, 1, 1, 0, " p2,                                 \
              "l"(b), "n"(int{kTransposed}), "l"(a))                                          \

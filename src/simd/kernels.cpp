@@ -1,7 +1,4 @@
 // Compiled once for each instruction set.
-#include "hstu/simd/activation.hpp"
-#include "hstu/simd/buckets.hpp"
-#include "mhc/simd/sinkhorn.hpp"
 #include "simd/gemm.hpp"
 #include "simd/rows.hpp"
 
@@ -20,12 +17,6 @@ constinit const Kernels kKernels{
               .begin = [] {},
               .end = [] {},
               .prepare = [](Tile /*right*/, int /*rows*/, int /*columns*/) {},
-              .multiply = multiply},
-    .activate = activate,
-    .sinkhorn = sinkhorn,
-    .bucket_integers = find_buckets<std::int64_t>,
-    .bucket_reals = find_buckets<double>,
-    .look_up = look_up,
-    .add_by_bucket = add_by_bucket};
+              .multiply = multiply}};
 
 }  // namespace hyperfuse::simd::HF_TARGET

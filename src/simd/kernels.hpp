@@ -1,16 +1,15 @@
-// The CPU's inner loops, each on one thread and on what fits its caches. target/ defines them once,
-// and is compiled for each instruction set. Threads and blocking are the operators' business.
+// The CPU's general inner loops, each on one thread and on what fits its caches. kernels.cpp
+// defines them, and is compiled once for each instruction set. The operators do the threading and
+// blocking.
 //
 // No result's bits depend on how many other rows the same call has.
 #pragma once
 
-#include <array>
 #include <cstddef>
 #include <cstdint>
-#include <numeric>
 #include <span>
 
-#include "hstu/formulas/buckets.hpp"
+#include "core/portable.hpp"
 #include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse::simd {
@@ -105,42 +104,6 @@ struct Gemm {
   void (*multiply)(const GemmProblem&);
 };
 
-inline constexpr int kMaxScoreColumns = 128;
-using ColumnBits = std::array<std::uint64_t, kMaxScoreColumns / 64>;
-
-// With s = alpha scores + terms and f = scales[row] mask, where a column is visible:
-//   scores = f silu(s)      dp = f silu'(s) dp
-// and both zero elsewhere. The tiles have the pitch of `scores`.
-struct Activation {
-  Tile scores;
-  int rows, columns;
-  float alpha;
-  const float* scales;
-  // Each may be null.
-  float* dp = nullptr;
-  const float* terms = nullptr;
-  const float* mask = nullptr;
-  const ColumnBits* seen = nullptr;
-};
-
-// n x n matrices: `comb` from the logits, or with `grad_comb` their gradient. That may be in place.
-struct Matrices {
-  int count, streams, iters;
-  float eps;
-  const float* logits;
-  const float* grad_comb;
-  float* results;
-};
-
-// A table by bucket has room for kPadding entries past the last.
-constexpr int table_size(int buckets) { return buckets + kPadding; }
-
-struct alignas(64) BucketSum {
-  double values[8];
-
-  double total() const { return std::accumulate(values, values + 8, 0.0); }
-};
-
 struct Kernels {
   // Pads each row with zeros. bf16, fp16 or fp32, and one of the strides is 1.
   void (*widen)(const Block& source, Tile target);
@@ -155,18 +118,6 @@ struct Kernels {
   void (*dots)(const DotProducts&);
   int dot_rows;  // The best number of rows for `left`.
   Gemm exact;
-
-  void (*activate)(const Activation&);
-  void (*sinkhorn)(const Matrices&);
-
-  // Arrays of times, buckets and terms are padded. `out` is not, and takes `bytes` of each entry.
-  void (*bucket_integers)(const hstu::Buckets&, std::int64_t now, const std::int64_t* times,
-                          std::int32_t* buckets, int count);
-  void (*bucket_reals)(const hstu::Buckets&, double now, const double* times, std::int32_t* buckets,
-                       int count);
-  void (*look_up)(const void* table, const std::int32_t* buckets, void* out, int bytes, int count);
-  void (*add_by_bucket)(const float* terms, const std::int32_t* buckets, BucketSum* sums,
-                        int count);
 };
 
 namespace avx2 {

@@ -97,7 +97,7 @@ void enqueue([[maybe_unused]] Call& call,
              [[maybe_unused]] std::function<void(const Machine&)> work) {
   if constexpr (kBuilt) {
     call.enqueue_threaded([backend = call.backend(), work = std::move(work)](ThreadPool& threads) {
-      work({backend == Backend::avx512 ? avx512::kKernels : avx2::kKernels, backend, threads});
+      work({HF_SIMD_TABLE(backend, kKernels), backend, threads});
     });
   }
 }

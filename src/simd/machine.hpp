@@ -4,15 +4,11 @@
 #include <functional>
 
 #include "core/call.hpp"
+#include "core/device.hpp"
 #include "core/parallel.hpp"
 #include "simd/kernels.hpp"
 
 namespace hyperfuse::simd {
-
-inline constexpr bool kBuilt = HYPERFUSE_SIMD;
-
-// `avx512`, `avx2` or `reference`.
-Backend best_backend();
 
 struct Machine : Kernels {
   Backend backend;
@@ -21,16 +17,6 @@ struct Machine : Kernels {
   // The fastest that is accurate enough for factors of this type.
   const Gemm& gemm_for(DType dtype) const;
 
-  template <class Time>
-  void find_buckets(const hstu::Buckets& buckets, Time now, const Time* times, std::int32_t* found,
-                    int count) const {
-    if constexpr (std::is_integral_v<Time>) {
-      bucket_integers(buckets, now, times, found, count);
-    } else {
-      bucket_reals(buckets, now, times, found, count);
-    }
-  }
-
   // `widen` for any strides, and bool and float64 too.
   void load(const Block& source, Tile target) const;
   // `narrow`, and for float64 too.
@@ -38,7 +24,16 @@ struct Machine : Kernels {
              std::int64_t stride) const;
 };
 
-// For a call that `is_vectorised`.
+// Picks one of the tables that a folder named simd/ has for each instruction set.
+#if HYPERFUSE_SIMD
+#define HF_SIMD_TABLE(backend, table) \
+  ((backend) == Backend::avx512 ? simd::avx512::table : simd::avx2::table)
+#else
+#define HF_SIMD_TABLE(backend, table) \
+  (void(backend), std::remove_const_t<decltype(simd::avx2::table)>{})
+#endif
+
+// For a call whose back end is avx2 or avx512.
 void enqueue(Call& call, std::function<void(const Machine&)> work);
 
 }  // namespace hyperfuse::simd

@@ -53,9 +53,11 @@ void RelativeTile::write_terms(const simd::Machine& machine, const RelativeBiasP
       std::fill_n(terms[row], columns_, 0.0F);
       continue;
     }
-    machine.bucket_integers(table.buckets, relative.time_of_query(sequence, queries.begin + row),
-                            key_times_, buckets_[row], columns_);
-    machine.look_up(table.weights.data(), buckets_[row], terms[row], sizeof(float), columns_);
+    simd::hstu_kernels(machine.backend)
+        .bucket_integers(table.buckets, relative.time_of_query(sequence, queries.begin + row),
+                         key_times_, buckets_[row], columns_);
+    simd::hstu_kernels(machine.backend)
+        .look_up(table.weights.data(), buckets_[row], terms[row], sizeof(float), columns_);
   }
   if (!relative.position.values) return;
   for (int i = 0; i < diagonal_count(); ++i) {
@@ -68,7 +70,8 @@ void RelativeTile::write_terms(const simd::Machine& machine, const RelativeBiasP
 void RelativeTile::add_gradients(const simd::Machine& machine, const RelativeBiasParams& relative,
                                  simd::Tile grad_scores, RelativeSums& sums) {
   for (int row = 0; relative.time.gradient && row < rows_; ++row) {
-    machine.add_by_bucket(grad_scores[row], buckets_[row], sums.by_bucket.data(), columns_);
+    simd::hstu_kernels(machine.backend)
+        .add_by_bucket(grad_scores[row], buckets_[row], sums.by_bucket.data(), columns_);
   }
   if (!relative.position.gradient) return;
   std::fill_n(diagonals_, diagonal_count(), 0.0F);

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "hstu/params.hpp"
-#include "simd/machine.hpp"
+#include "hstu/simd/kernels.hpp"
 
 namespace hyperfuse::hstu::cpu {
 

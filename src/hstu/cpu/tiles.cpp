@@ -112,15 +112,16 @@ bool HeadTiles::compute_scores(Range queries) {
   }
   const float* terms = load_terms();
   if (problem_.mask) machine_.load(block_of(problem_.mask), by_keys(buffers_.dense));
-  machine_.activate({.scores = by_keys(buffers_.scores),
-                     .rows = queries.size(),
-                     .columns = columns_,
-                     .alpha = problem_.alpha.as<float>(),
-                     .scales = buffers_.scales,
-                     .dp = wanted_.out ? nullptr : buffers_.dp,
-                     .terms = terms,
-                     .mask = problem_.mask ? buffers_.dense : nullptr,
-                     .seen = compute_mask()});
+  simd::hstu_kernels(machine_.backend)
+      .activate({.scores = by_keys(buffers_.scores),
+                 .rows = queries.size(),
+                 .columns = columns_,
+                 .alpha = problem_.alpha.as<float>(),
+                 .scales = buffers_.scales,
+                 .dp = wanted_.out ? nullptr : buffers_.dp,
+                 .terms = terms,
+                 .mask = problem_.mask ? buffers_.dense : nullptr,
+                 .seen = compute_mask()});
   return true;
 }
 

@@ -5,8 +5,8 @@
 
 #include "core/dtype.hpp"
 #include "core/parts.hpp"
+#include "hstu/simd/kernels.hpp"
 #include "hstu/time_bias_params.hpp"
-#include "simd/machine.hpp"
 
 namespace hyperfuse::hstu::cpu {
 namespace {
@@ -38,6 +38,17 @@ void spread_over_columns(int repeat, int first, int count, T* values, auto value
   std::fill(values + count, values + round_up(count, simd::kPadding), values[count - 1]);
 }
 
+template <class Time>
+void find_buckets(const Machine& machine, const Buckets& buckets, Time now, const Time* times,
+                  std::int32_t* found, int count) {
+  const simd::HstuKernels kernels = simd::hstu_kernels(machine.backend);
+  if constexpr (std::is_integral_v<Time>) {
+    kernels.bucket_integers(buckets, now, times, found, count);
+  } else {
+    kernels.bucket_reals(buckets, now, times, found, count);
+  }
+}
+
 // `events` are numbered across the sequences.
 template <class Time>
 void for_each_segment_of(const Machine& machine, const EventPairs& pairs, const Buckets& buckets,
@@ -57,7 +68,7 @@ void for_each_segment_of(const Machine& machine, const EventPairs& pairs, const 
         if (i == events.begin || event == 0 || count < pairs.side()) {
           spread_over_columns(pairs.repeat, first, count, times, time_of);
         }
-        machine.find_buckets(buckets, time_of(event), times, found, count);
+        find_buckets(machine, buckets, time_of(event), times, found, count);
       }
       body(RowSegment{sequence, event, first, count, found});
     }
@@ -98,8 +109,9 @@ void look_up(const Machine& machine, const BucketLookup& problem, const Buckets&
       const std::int64_t row =
           (layer * pairs.sequences + segment.sequence) * side + segment.event * pairs.repeat;
       std::byte* to = problem.out.as<std::byte>() + (row * side + segment.first) * bytes;
-      machine.look_up(&tables[layer * simd::table_size(buckets.scale.last + 1)], segment.buckets,
-                      to, bytes, segment.count);
+      simd::hstu_kernels(machine.backend)
+          .look_up(&tables[layer * simd::table_size(buckets.scale.last + 1)], segment.buckets, to,
+                   bytes, segment.count);
       for (int copy = 1; copy < pairs.repeat; ++copy)
         std::memcpy(to + copy * side * bytes, to, segment.count * bytes);
     }
@@ -134,7 +146,8 @@ void add_segment(const Machine& machine, const BucketSums& problem, const RowSeg
       load(copy + 1, buffers.more_terms);
       machine.add({buffers.more_terms}, {buffers.terms}, 1, segment.count);
     }
-    machine.add_by_bucket(buffers.terms, segment.buckets, sums, segment.count);
+    simd::hstu_kernels(machine.backend)
+        .add_by_bucket(buffers.terms, segment.buckets, sums, segment.count);
   }
 }
 

@@ -91,7 +91,7 @@ struct Accumulators {
   // The warp's rows start `warp_row` into the tile.
   HF_DEVICE void store(const MainloopParams& mainloop, const MTile& tile, int head,
                        int warp_row) const {
-    const AttentionParams& problem = mainloop.problem;
+    const GpuAttentionParams& problem = mainloop.problem;
     const Sequence& sequence = tile.sequence;
     const int position = tile.first + warp_row + first_lane_row();
     const int rows_left = sequence.length - position;

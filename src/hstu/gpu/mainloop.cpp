@@ -7,7 +7,7 @@
 namespace hyperfuse::hstu {
 namespace {
 
-SplitKvPartials plan_split_kv(const AttentionParams& problem, int block_m, Call& call) {
+SplitKvPartials plan_split_kv(const GpuAttentionParams& problem, int block_m, Call& call) {
   const Batch& batch = problem.batch;
   if (!batch.q_offsets || batch.key_rows < 2 * kSplitKeys) return {};
   SplitKvPartials sums{.values = nullptr,
@@ -20,7 +20,7 @@ SplitKvPartials plan_split_kv(const AttentionParams& problem, int block_m, Call&
 
 }  // namespace
 
-MainloopParams plan_pass(const AttentionParams& problem, Pass pass, int block_m, Call& call) {
+MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, Call& call) {
   const Batch& batch = problem.batch;
   const Operands queries{{problem.q, problem.grad_out}, batch.query_rows};
   const Operands keys{{problem.k, problem.v}, batch.key_rows};

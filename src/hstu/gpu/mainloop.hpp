@@ -11,8 +11,8 @@
 #include <cstdint>
 
 #include "core/call.hpp"
+#include "hstu/gpu/params.hpp"
 #include "hstu/gpu/scheduler.hpp"
-#include "hstu/params.hpp"
 
 namespace hyperfuse::hstu {
 
@@ -41,23 +41,13 @@ void for_backward_passes(Body body) {
   }
 }
 
-// What is added to or multiplies the scores. `dense` is for values that are read element by
-// element; a relative bias then takes the generic path too.
-enum class BiasMode : std::uint8_t { none, relative, dense };
-
-inline BiasMode bias_mode_of(const AttentionParams& problem) {
-  if (problem.bias || problem.mask || (!problem.out && problem.scale.is_per_row()))
-    return BiasMode::dense;
-  return problem.relative ? BiasMode::relative : BiasMode::none;
-}
-
 struct Operands {
   HeadRows operands[2];  // (Q, dO) or (K, V), of widths qk_size and v_size.
   int rows;
 };
 
 struct MainloopParams {
-  AttentionParams problem;
+  GpuAttentionParams problem;
   Operands m, n;
   OutputPtr pv, dqk;
   Schedule schedule;
@@ -65,7 +55,7 @@ struct MainloopParams {
 };
 
 // Queues the scheduler, and zeroes the result rows that no block will write.
-MainloopParams plan_pass(const AttentionParams& problem, Pass pass, int block_m, Call& call);
+MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, Call& call);
 
 // Call it after queueing the pass's kernel. It combines any split-KV partials.
 void finish_pass(const MainloopParams& mainloop, Call& call);

@@ -20,7 +20,7 @@ template <class Bits>
 __global__ void __launch_bounds__(kThreads)
     padded_copy_kernel(const View view, uint4* target, int units) {
   constexpr int kCount = kAlignment / sizeof(Bits);
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   const auto thread = static_cast<int>(threadIdx.x);
   const int rows = kThreads / units;
   const int row = static_cast<int>(blockIdx.x) * rows + thread / units;

@@ -95,9 +95,10 @@ HF_DEVICE float position_term(const WeightPair* at_corner, int i) {
 template <bool kIsKvPass>
 class GenericBias {
  public:
-  static constexpr bool kIsTiled = false;
+  // Whether `for_arguments` adds anything to the scaled products.
+  static constexpr bool kAddsTerms = false;
 
-  HF_DEVICE GenericBias(const AttentionParams& problem, const Fragment& fragment)
+  HF_DEVICE GenericBias(const GpuAttentionParams& problem, const Fragment& fragment)
       : problem_(problem), fragment_(fragment) {}
 
   HF_DEVICE unsigned generic_chunks() const {
@@ -135,7 +136,7 @@ class GenericBias {
   }
 
  private:
-  const AttentionParams& problem_;
+  const GpuAttentionParams& problem_;
   const Fragment& fragment_;
 };
 

@@ -57,7 +57,7 @@ struct DiagonalSums {
 // Adds a warp's groups of 32 diagonals to the gradients of their weights. The groups start at
 // distance `first` and are `stride` apart. `diagonal` is this lane's index in each.
 template <int kGroups>
-HF_DEVICE void add_diagonals(const AttentionParams& problem, int first, int diagonal, int stride,
+HF_DEVICE void add_diagonals(const GpuAttentionParams& problem, int first, int diagonal, int stride,
                              const float (&groups)[kGroups]) {
   const gpu::ExactSums& weights = problem.tables.position_sums;
   const int reach = problem.relative.reach();
@@ -85,7 +85,7 @@ class TimeGradients {
   template <class Bias>
   HF_DEVICE void add(const RelativeTables& tables, const Bias& bias, unsigned generic_chunks,
                      const float (&gradients)[kCount]) {
-    if constexpr (Bias::kIsTiled) add_segments(tables, bias, gradients);
+    add_precomputed_chunks(*this, tables, bias, gradients);
     if (generic_chunks == 0) return;
     const FragmentTimes times = bias.times();
     times.for_chunks<kCount>(
@@ -108,38 +108,7 @@ class TimeGradients {
     __syncwarp();
   }
 
- private:
-  template <class Bias>
-  HF_DEVICE void add_segments(const RelativeTables& tables, const Bias& bias,
-                              const float (&gradients)[kCount]) {
-    // Each lane of a quad takes the totals of one row in every other chunk.
-    constexpr int kChunks = kCount / kChunkElements;
-    constexpr int kRounds = ceil_div(kChunks, 2);
-    float sums[2][4 * kRounds];  // Before and after the bucket boundary.
-    HF_UNROLL
-    for (int i = 0; i < 8 * kRounds; ++i) sums[i % 2][i / 2] = -0.0F;
-    HF_UNROLL
-    for (int i = 0; i < kCount; ++i) sums[1][i / kChunkElements * 2 + half_of(i)] += gradients[i];
-    bias.for_boundary_chunks([&](int i, const auto& /*segment*/, bool is_first) {
-      if (is_first) sums[0][i / kChunkElements * 2 + half_of(i)] += gradients[i];
-    });
-    HF_UNROLL
-    for (int i = 0; i < 2 * kChunks; ++i) sums[1][i] -= sums[0][i];
-    const int lane = gpu::lane_index();
-    const unsigned skipped = bias.generic_chunks() | kAllChunks << kChunks;
-    float totals[2 * kRounds];
-    int buckets[2 * kRounds];
-    HF_UNROLL
-    for (int i = 0; i < 2 * kRounds; ++i) {
-      totals[i] = gpu::quad_reduce_scatter(sums[i % 2] + i / 2 * 4);
-      buckets[i] = bias.segment((i / 2 * 2 + lane / 2 % 2) % kChunks, lane % 2).buckets[i % 2];
-    }
-    HF_UNROLL
-    for (int i = 0; i < 2 * kRounds; ++i) {
-      const bool counts = (skipped >> (i / 2 * 2 + lane / 2 % 2) & 1U) == 0;
-      add_to_bucket(tables, counts ? buckets[i] : bucket_, counts ? totals[i] : 0);
-    }
-  }
+  HF_DEVICE int bucket() const { return bucket_; }
 
   HF_DEVICE void add_to_bucket(const RelativeTables& tables, int bucket, float term) {
     if (bucket != bucket_ && sum_ != 0) tables.time_sums.add(bucket_, sum_);
@@ -147,23 +116,33 @@ class TimeGradients {
     bucket_ = bucket;
   }
 
+ private:
   int bucket_ = -1;
   float sum_ = 0;
 };
 
+// A back end that precomputes the bias overloads these two for its own type.
+template <int kCount, bool kIsKvPass>
+HF_DEVICE void add_precomputed_chunks(TimeGradients<kCount>& /*time*/,
+                                      const RelativeTables& /*tables*/,
+                                      const GenericBias<kIsKvPass>& /*bias*/,
+                                      const float (& /*gradients*/)[kCount]) {}
+
+template <int kCount, bool kIsKvPass>
+HF_DEVICE void reduce_diagonals(const GpuAttentionParams& problem,
+                                const GenericBias<kIsKvPass>& /*bias*/,
+                                const DiagonalSums<kCount>& sums) {
+  add_diagonals(problem, sums.first, sums.diagonal_in_group(), 32, sums.groups);
+}
+
 // Call it for each N tile.
 template <int kCount, class Bias>
-HF_DEVICE void add_relative_gradients(const AttentionParams& problem, const Fragment& fragment,
+HF_DEVICE void add_relative_gradients(const GpuAttentionParams& problem, const Fragment& fragment,
                                       const Bias& bias, unsigned generic_chunks,
                                       const float (&gradients)[kCount],
                                       TimeGradients<kCount>& time) {
   if (problem.tables.position_sums) {
-    const DiagonalSums<kCount> sums(fragment.coord, gradients);
-    if constexpr (Bias::kIsTiled) {
-      bias.store_diagonals(sums.diagonal_in_group(), sums.groups);
-    } else {
-      add_diagonals(problem, sums.first, sums.diagonal_in_group(), 32, sums.groups);
-    }
+    reduce_diagonals(problem, bias, DiagonalSums<kCount>(fragment.coord, gradients));
   }
   if (problem.tables.time_sums) time.add(problem.tables, bias, generic_chunks, gradients);
   __syncwarp();

@@ -2,7 +2,6 @@
 #include <algorithm>
 
 #include "gpu/launch.cuh"
-#include "hstu/backends.hpp"
 #include "hstu/gpu/silu.cuh"
 
 namespace hyperfuse::hstu {
@@ -16,9 +15,9 @@ HF_DEVICE void copy_time(std::int64_t* times, const Integers& timestamps, int ro
 }
 
 __global__ void __launch_bounds__(kThreads)
-    tables_kernel(const __grid_constant__ AttentionParams problem,
+    tables_kernel(const __grid_constant__ GpuAttentionParams problem,
                   const __grid_constant__ Buckets buckets, float unit) {
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   const RelativeBiasParams& relative = problem.relative;
   const RelativeTables& tables = problem.tables;
   const auto i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
@@ -45,9 +44,10 @@ float unit_of(DType dtype) {
 
 }  // namespace
 
-void plan_relative_tables(AttentionParams& problem, Call& call) {
+GpuAttentionParams plan_relative_tables(const AttentionParams& checked, Call& call) {
+  GpuAttentionParams problem{checked};
   const RelativeBiasParams& relative = problem.relative;
-  if (!relative) return;
+  if (!relative) return problem;
   RelativeTables& tables = problem.tables;
   const Buckets buckets = relative.buckets();
   const int distances = 2 * (relative.reach() + kMargin) + 1;
@@ -71,9 +71,10 @@ void plan_relative_tables(AttentionParams& problem, Call& call) {
   }
   gpu::Launch{.blocks = ceil_div(threads, kThreads), .threads = kThreads}.enqueue(
       call, tables_kernel, problem, buckets, unit_of(problem.dtype));
+  return problem;
 }
 
-void write_relative_gradients(const AttentionParams& problem, Call& call) {
+void write_relative_gradients(const GpuAttentionParams& problem, Call& call) {
   // The sums are of dS for Silu's scaled argument, and include `scale` only if it is per row.
   const Scale& scale = problem.scale;
   const gpu::Factor factor{

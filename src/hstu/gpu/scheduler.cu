@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads)
     schedule_kernel(const __grid_constant__ Batch batch, const Tiling tiling,
                     const Schedule schedule, int interleaved_tiles, const PaddedResult one,
                     const PaddedResult other) {
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, interleaved_tiles);
   zero_padding(batch, tiling.is_kv_pass, one);
   zero_padding(batch, tiling.is_kv_pass, other);
@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Schedule plan_schedule(const AttentionParams& problem, Tiling tiling, PaddedResult one,
+Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedResult one,
                        PaddedResult other, Call& call) {
   const Batch& batch = problem.batch;
   const int rows = tiling.is_kv_pass ? batch.key_rows : batch.query_rows;

@@ -3,8 +3,8 @@
 
 #include "core/call.hpp"
 #include "core/portable.hpp"
+#include "hstu/gpu/params.hpp"
 #include "hstu/gpu/split_kv.hpp"
-#include "hstu/params.hpp"
 
 namespace hyperfuse::hstu {
 
@@ -73,7 +73,7 @@ struct PaddedResult {
 // Queues a kernel that fills the schedule, longest sequences first, and zeroes the result rows
 // before the first sequence and after the last. Invalid lengths give an empty schedule, so no
 // kernel goes out of bounds.
-Schedule plan_schedule(const AttentionParams& problem, Tiling tiling, PaddedResult one,
+Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedResult one,
                        PaddedResult other, Call& call);
 
 }  // namespace hyperfuse::hstu

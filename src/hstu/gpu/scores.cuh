@@ -18,7 +18,7 @@ struct Scores {
 
   // `bias` has the interface of GenericBias.
   template <class Bias>
-  HF_DEVICE void activate(const AttentionParams& problem, const Fragment& fragment,
+  HF_DEVICE void activate(const GpuAttentionParams& problem, const Fragment& fragment,
                           const Bias& bias) {
     float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
     generic_chunks = bias.generic_chunks();
@@ -27,7 +27,7 @@ struct Scores {
         [[unlikely]] {
       mask = MaskBits::of<kIsKvPass>(problem.masks, fragment);
       // With no bias and no derivative, S = 0 is enough to mask an element, and alpha can wait.
-      const bool scales_now = Bias::kIsTiled || has_ds_gemm(kPass) || fragment.is_generic;
+      const bool scales_now = Bias::kAddsTerms || has_ds_gemm(kPass) || fragment.is_generic;
       if (scales_now) {
         HF_UNROLL
         for (int i = 0; i < kCount; ++i) s[i] *= alpha;
@@ -54,7 +54,8 @@ struct Scores {
     for (int i = 0; i < kCount; ++i) s[i] = mask[i] ? s[i] : hidden;
   }
 
-  HF_DEVICE void add_bias(const AttentionParams& problem, const Fragment& fragment, MaskBits mask) {
+  HF_DEVICE void add_bias(const GpuAttentionParams& problem, const Fragment& fragment,
+                          MaskBits mask) {
     for_entries<false, kIsKvPass, kCount>(problem.bias, fragment, mask, [&](int i, float entry) {
       s[i] = fmaf(entry, Silu<T>::kUnit, s[i]);
     });
@@ -71,7 +72,7 @@ struct Scores {
         });
   }
 
-  HF_DEVICE void multiply_by_factors(const AttentionParams& problem, const Fragment& fragment,
+  HF_DEVICE void multiply_by_factors(const GpuAttentionParams& problem, const Fragment& fragment,
                                      MaskBits mask) {
     const auto multiply = [&](int i, float factor) {
       if constexpr (has_pv_gemm(kPass)) s[i] *= factor;

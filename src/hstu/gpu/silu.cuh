@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "gpu/vector.cuh"
-#include "hstu/params.hpp"
+#include "hstu/gpu/params.hpp"
 #include "math/functions.hpp"
 
 namespace hyperfuse::hstu {
@@ -43,7 +43,7 @@ struct GradientFactors {
   float early = 1;  // Multiplies dS before it is rounded.
   float late;       // Multiplies dQ or dK in the epilogue.
 
-  HF_DEVICE explicit GradientFactors(const AttentionParams& problem)
+  HF_DEVICE explicit GradientFactors(const GpuAttentionParams& problem)
       : scale(problem.scale.is_per_row() ? 1 : problem.scale.at<float>(0)),
         late(scale * problem.alpha.as<float>() * Silu<T>::kUnit) {
     if constexpr (std::is_same_v<T, gpu::fp16>) {

@@ -12,8 +12,8 @@ constexpr int kRun = 4;
 // A block for each head of each sequence.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    combine_kernel(const __grid_constant__ AttentionParams problem, const SplitKvPartials sums) {
-  gpu::pdl_wait_and_trigger();
+    combine_kernel(const __grid_constant__ GpuAttentionParams problem, const SplitKvPartials sums) {
+  ptx::pdl_wait_and_trigger();
   const auto head = static_cast<int>(blockIdx.x % problem.heads);
   Sequence sequence{};
   if (problem.batch.read(static_cast<int>(blockIdx.x / problem.heads), sequence) !=
@@ -43,7 +43,7 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void combine_splits(const AttentionParams& problem, const SplitKvPartials& sums, Call& call) {
+void combine_splits(const GpuAttentionParams& problem, const SplitKvPartials& sums, Call& call) {
   const gpu::Launch launch{.blocks = std::int64_t{problem.batch.sequences} * problem.heads,
                            .threads = kThreads};
   gpu::with_device_type(problem.dtype,

@@ -5,7 +5,7 @@
 #include <cstdint>
 
 #include "core/call.hpp"
-#include "hstu/params.hpp"
+#include "hstu/gpu/params.hpp"
 
 namespace hyperfuse::hstu {
 
@@ -37,6 +37,6 @@ struct SplitKvPartials {
 };
 
 // Queues the kernel that adds the partials, in order, into `out`.
-void combine_splits(const AttentionParams& problem, const SplitKvPartials& sums, Call& call);
+void combine_splits(const GpuAttentionParams& problem, const SplitKvPartials& sums, Call& call);
 
 }  // namespace hyperfuse::hstu

@@ -3,6 +3,7 @@
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "hstu/backends.hpp"
+#include "hstu/gpu/params.hpp"
 #include "hstu/plan/attention_inputs.hpp"
 #include "operators.hpp"
 
@@ -34,8 +35,8 @@ void plan(const AttentionArgs& args, Call& call) {
   }
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) {
-      plan_relative_tables(problem, call);
-      return (suits_sm90(problem, call) ? sm90::forward : sm80::forward)(problem, call);
+      return (suits_sm90(problem, call) ? sm90::forward : sm80::forward)(
+          plan_relative_tables(problem, call), call);
     }
   }
   (call.is_vectorised(problem.dtype) ? cpu::forward : reference::forward)(problem, call);
@@ -47,6 +48,7 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   Check("grad_out", args.grad_out, call.device())
       .dtype({problem.dtype})
       .shape(kOutAxes, out_shape(forward));
+  problem.is_backward = true;
   problem.grad_out = head_rows(args.grad_out, call);
 
   const auto gradient = [&](std::string_view argument, const Output& member, const Input& of) {
@@ -75,10 +77,10 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   if (has_no_pairs(problem)) return;
   if constexpr (kCudaBuilt) {
     if (call.on_gpu()) {
-      plan_relative_tables(problem, call);
-      if (problem.grad_bias.values) sm80::bias_backward(problem, call);
-      (suits_sm90(problem, call) ? sm90::backward : sm80::backward)(problem, call);
-      return write_relative_gradients(problem, call);
+      const GpuAttentionParams on_gpu = plan_relative_tables(problem, call);
+      if (problem.grad_bias.values) sm80::bias_backward(on_gpu, call);
+      (suits_sm90(problem, call) ? sm90::backward : sm80::backward)(on_gpu, call);
+      return write_relative_gradients(on_gpu, call);
     }
   }
   if (!call.is_vectorised(problem.dtype)) return reference::backward(problem, call);

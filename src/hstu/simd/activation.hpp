@@ -1,6 +1,7 @@
 // Attention's activation, between its products.
 #pragma once
 
+#include "hstu/simd/kernels.hpp"
 #include "simd/vector.hpp"
 
 HF_TARGET_BEGIN

@@ -4,6 +4,7 @@
 #include <bit>
 #include <limits>
 
+#include "hstu/simd/kernels.hpp"
 #include "simd/vector.hpp"
 
 HF_TARGET_BEGIN

@@ -5,14 +5,14 @@ namespace hyperfuse::hstu::sm80 {
 namespace {
 
 template <class T, int kHeadDim>
-void enqueue_passes(const AttentionParams& problem, Call& call) {
+void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
   for_backward_passes<(kHeadDim <= 128)>(
       [&]<Pass kPass>() { enqueue_pass<T, kPass, kHeadDim>(problem, call); });
 }
 
 }  // namespace
 
-void backward(const AttentionParams& problem, Call& call) {
+void backward(const GpuAttentionParams& problem, Call& call) {
   gpu::with_device_type(problem.dtype, [&]<class T>() {
     with_padded_head_size(problem,
                           [&]<int kHeadDim>() { enqueue_passes<T, kHeadDim>(problem, call); });

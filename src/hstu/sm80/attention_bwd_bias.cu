@@ -34,7 +34,7 @@ class TileSum {
   static constexpr int kColumns = 128 / sizeof(T);  // Head columns loaded at a time.
   using Rows = Tile<T, kSide, kColumns>;
 
-  HF_DEVICE TileSum(const AttentionParams& problem, TileCoord coord, Rows (&tiles)[4])
+  HF_DEVICE TileSum(const GpuAttentionParams& problem, TileCoord coord, Rows (&tiles)[4])
       : problem_(problem), coord_(coord), tiles_(tiles) {}
 
   HF_DEVICE void add(int index, int head) {
@@ -106,7 +106,7 @@ class TileSum {
             min(columns_left, kColumns));
   }
 
-  const AttentionParams& problem_;
+  const GpuAttentionParams& problem_;
   TileCoord coord_;
   Rows (&tiles_)[4];  // Of q, k, grad_out and v.
   float sums_[kSide / 2] = {};
@@ -114,10 +114,10 @@ class TileSum {
 
 template <class T>
 __global__ void __launch_bounds__(kThreads, 2)
-    bias_backward_kernel(const __grid_constant__ AttentionParams problem,
+    bias_backward_kernel(const __grid_constant__ GpuAttentionParams problem,
                          const Partition partition) {
   __shared__ typename TileSum<T>::Rows tiles[4];
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   auto rest = static_cast<int>(blockIdx.x);
   const auto digit = [&](int base) {
     const int value = rest % base;
@@ -146,7 +146,7 @@ __global__ void __launch_bounds__(kThreads, 2)
 template <class E>
 __global__ void __launch_bounds__(kAddThreads)
     add_groups_kernel(const Partition partition, E* target) {
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   const std::int64_t entry = std::int64_t{blockIdx.x} * kAddThreads + threadIdx.x;
   if (entry >= partition.entries) return;
   float sum = 0;
@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kAddThreads)
 
 }  // namespace
 
-void bias_backward(const AttentionParams& problem, Call& call) {
+void bias_backward(const GpuAttentionParams& problem, Call& call) {
   const BiasGradient& grad = problem.grad_bias;
   const std::int64_t matrices = std::int64_t{grad.sequences} * grad.heads;
   const std::int64_t tiles_per_side = ceil_div(grad.size, kSide);

@@ -63,9 +63,9 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
   using S = SharedStorage<T, kPass, kHeadDim>;
   extern __shared__ __align__(kAlignment) std::byte memory[];
   S& shared = *reinterpret_cast<S*>(memory);
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
-  const AttentionParams& problem = mainloop.problem;
+  const GpuAttentionParams& problem = mainloop.problem;
   const auto number = static_cast<int>(blockIdx.x / problem.heads);
   const auto head = static_cast<int>(blockIdx.x % problem.heads);
   if (number >= mainloop.schedule.state->tiles) return;
@@ -142,7 +142,7 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
 }
 
 template <class T, Pass kPass, int kHeadDim>
-void enqueue_pass(const AttentionParams& problem, Call& call) {
+void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
   using S = SharedStorage<T, kPass, kHeadDim>;
   static_assert(sizeof(S) <= gpu::kPortableSharedBytes);
   const MainloopParams mainloop = plan_pass(problem, kPass, S::kBlockM, call);

@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kMostWarps* gpu::kWarpSize, kBlocksPerMultipro
   copy_edges(edges, buckets);
   for (auto i = static_cast<int>(threadIdx.x); i < warps * count; i += blockDim.x) tables[i] = {};
   __syncthreads();
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
   const EventPairs& pairs = problem.pairs;
   const auto& strides = problem.strides;

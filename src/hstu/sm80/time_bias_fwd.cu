@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
   const int first_layer = static_cast<int>(blockIdx.x) / blocks_per_group * kGroupLayers;
   const int layers = min(problem.layers - first_layer, kGroupLayers);
   copy_edges(edges, buckets);
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   for (auto i = static_cast<int>(threadIdx.x); i < layers * count; i += kThreads) {
     const std::int64_t from =
         i % count * problem.bucket_stride + (first_layer + i / count) * problem.layer_stride;

@@ -6,7 +6,7 @@ namespace hyperfuse::hstu::sm90 {
 namespace {
 
 template <class Body>
-void with_kernels(const AttentionParams& problem, Body body) {
+void with_kernels(const GpuAttentionParams& problem, Body body) {
   switch (bias_mode_of(problem)) {
     case BiasMode::none:
       return body(AttentionKernels<BiasMode::none>{});
@@ -19,11 +19,11 @@ void with_kernels(const AttentionParams& problem, Body body) {
 
 }  // namespace
 
-void forward(const AttentionParams& problem, Call& call) {
+void forward(const GpuAttentionParams& problem, Call& call) {
   with_kernels(problem, [&](auto kernels) { kernels.forward(problem, call); });
 }
 
-void backward(const AttentionParams& problem, Call& call) {
+void backward(const GpuAttentionParams& problem, Call& call) {
   with_kernels(problem, [&](auto kernels) { kernels.backward(problem, call); });
 }
 

@@ -8,8 +8,8 @@ namespace hyperfuse::hstu::sm90 {
 // instantiated in its own file, to compile in parallel.
 template <BiasMode kBiasMode>
 struct AttentionKernels {
-  static void forward(const AttentionParams& problem, Call& call);
-  static void backward(const AttentionParams& problem, Call& call);
+  static void forward(const GpuAttentionParams& problem, Call& call);
+  static void backward(const GpuAttentionParams& problem, Call& call);
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   ptx::fence_barrier_init();
   __syncthreads();
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   if (warp < kConsumerWarps) {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
     Consumer<C>(params, shared, warp).run();
@@ -46,7 +46,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class C>
 void launch_pass(const MainloopParams& mainloop, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
-  const AttentionParams& problem = mainloop.problem;
+  const GpuAttentionParams& problem = mainloop.problem;
   const auto rows_of = [&](const Operands& side, int operand) {
     const HeadRows& rows = side.operands[operand];
     const int width = operand == 0 ? problem.qk_size : problem.v_size;
@@ -75,7 +75,7 @@ void launch_pass(const MainloopParams& mainloop, void* stream) {
 }
 
 template <Pass kPass, int kHeadDim, BiasMode kBiasMode>
-void enqueue_pass(const AttentionParams& problem, Call& call) {
+void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
   const MainloopParams mainloop = plan_pass(problem, kPass, kBlockM, call);
   gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
     call.enqueue(std::bind_front(launch_pass<Config<T, kPass, kHeadDim, kBiasMode>>, mainloop));
@@ -84,14 +84,14 @@ void enqueue_pass(const AttentionParams& problem, Call& call) {
 }
 
 template <BiasMode kBiasMode>
-void AttentionKernels<kBiasMode>::forward(const AttentionParams& problem, Call& call) {
+void AttentionKernels<kBiasMode>::forward(const GpuAttentionParams& problem, Call& call) {
   with_padded_head_size(problem, [&]<int kHeadDim>() {
     enqueue_pass<Pass::out, kHeadDim, kBiasMode>(problem, call);
   });
 }
 
 template <BiasMode kBiasMode>
-void AttentionKernels<kBiasMode>::backward(const AttentionParams& problem, Call& call) {
+void AttentionKernels<kBiasMode>::backward(const GpuAttentionParams& problem, Call& call) {
   with_padded_head_size(problem, [&]<int kHeadDim>() {
     for_backward_passes<(kHeadDim <= (kBiasMode == BiasMode::dense ? 64 : 128))>(
         [&]<Pass kPass>() { enqueue_pass<kPass, kHeadDim, kBiasMode>(problem, call); });

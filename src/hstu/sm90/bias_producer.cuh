@@ -14,7 +14,7 @@ class BiasProducer {
   static_assert(kBlockM == kWarpgroupThreads && C::kBlockN <= kWarpgroupThreads);
 
  public:
-  HF_DEVICE BiasProducer(const AttentionParams& problem, TimeTables& tables)
+  HF_DEVICE BiasProducer(const GpuAttentionParams& problem, TimeTables& tables)
       : problem_(problem), tables_(tables) {
     // The first N tile's named barrier makes these visible.
     for (int first = 0; first < problem.relative.time.count; first += kWarpgroupThreads) {
@@ -48,7 +48,7 @@ class BiasProducer {
     };
     n_time_ = time(thread());
     time_before_ = time(max(thread() - 1, 0));
-    if (has_time()) gpu::prefetch_l1(n_times_ + min(first_n + C::kBlockN + thread(), last_));
+    if (has_time()) ptx::prefetch_l1(n_times_ + min(first_n + C::kBlockN + thread(), last_));
   }
 
   // Call it after the consumers have released this stage.
@@ -92,7 +92,7 @@ class BiasProducer {
     unsigned with_boundary = find_buckets(bias_tile);
     // Most rows have at most one boundary in a tile.
     for (; with_boundary != 0; with_boundary &= with_boundary - 1)
-      boundary(bias_tile, __ffs(static_cast<int>(with_boundary)) - 1);
+      find_boundary(bias_tile, __ffs(static_cast<int>(with_boundary)) - 1);
     __syncwarp();
   }
 
@@ -138,7 +138,7 @@ class BiasProducer {
   }
 
   // Finds the first column of the second bucket, by binary search.
-  HF_DEVICE void boundary(typename C::BiasTile& bias_tile, int chunk) const {
+  HF_DEVICE void find_boundary(typename C::BiasTile& bias_tile, int chunk) const {
     BucketSegment& segment = bias_tile.segments[chunk][thread()];
     const bool starts_below = segment.buckets[0] < segment.buckets[1];
     const float edge = tables_.edges[segment.buckets[starts_below ? 1 : 0]];
@@ -152,7 +152,7 @@ class BiasProducer {
     segment.boundary = count;
   }
 
-  const AttentionParams& problem_;
+  const GpuAttentionParams& problem_;
   const TimeTables& tables_;
   // For the work tile.
   int first_m_, last_;

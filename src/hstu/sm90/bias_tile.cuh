@@ -46,9 +46,9 @@ class TiledBias {
   static constexpr int kChunks = kColumns / kChunkColumns;
 
  public:
-  static constexpr bool kIsTiled = true;
+  static constexpr bool kAddsTerms = true;
 
-  HF_DEVICE TiledBias(const AttentionParams& problem,
+  HF_DEVICE TiledBias(const GpuAttentionParams& problem,
                       BiasTile<kRows, kColumns, kSumsDiagonals>& bias_tile,
                       const TimeTables& tables, int warp_row)
       : problem_(problem),
@@ -116,7 +116,7 @@ class TiledBias {
  private:
   HF_DEVICE bool has_boundary(int chunk) const { return (kinds_ >> (kChunks + chunk) & 1U) != 0; }
 
-  const AttentionParams& problem_;
+  const GpuAttentionParams& problem_;
   BiasTile<kRows, kColumns, kSumsDiagonals>& bias_tile_;
   const TimeTables& tables_;
   int row_;

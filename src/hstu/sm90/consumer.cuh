@@ -2,8 +2,8 @@
 #pragma once
 
 #include "hstu/gpu/epilogue.cuh"
-#include "hstu/gpu/relative_bias_bwd.cuh"
 #include "hstu/gpu/scores.cuh"
+#include "hstu/sm90/bias_tile_bwd.cuh"
 #include "hstu/sm90/epilogue_tma.cuh"
 #include "hstu/sm90/shared_storage.cuh"
 #include "ptx/mma.cuh"

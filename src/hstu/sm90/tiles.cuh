@@ -5,6 +5,7 @@
 #include <cstdint>
 
 #include "gpu/launch.cuh"
+#include "gpu/tensor_map.hpp"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
@@ -30,16 +31,17 @@ struct alignas(1024) Tile {
     HF_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
       ptx::tma_load(panels[panel], map,
-                    gpu::jagged_tile(kRows, row, rows_left, head, panel * kPanelColumns), loaded);
+                    gpu::jagged_tile(kRows, row, rows_left, head, panel * kPanelColumns).axes,
+                    loaded);
     }
   }
 
   HF_DEVICE void store(const CUtensorMap& map, int row, int rows_left, int head, int column) const {
     HF_UNROLL
     for (int panel = 0; panel < kPanels; ++panel) {
-      ptx::tma_store(map,
-                     gpu::jagged_tile(kRows, row, rows_left, head, column + panel * kPanelColumns),
-                     panels[panel]);
+      ptx::tma_store(
+          map, gpu::jagged_tile(kRows, row, rows_left, head, column + panel * kPanelColumns).axes,
+          panels[panel]);
     }
     ptx::tma_store_commit();
   }

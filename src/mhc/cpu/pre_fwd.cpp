@@ -135,8 +135,9 @@ class PreForward {
     }
     if (pre_.is_head) return;
     float* comb = pre_.comb.as<float>() + tokens.begin * n * n;
-    machine_.sinkhorn({static_cast<int>(tokens.size()), n, pre_.sinkhorn_iters,
-                       pre_.eps.as<float>(), comb, nullptr, comb});
+    simd::mhc_kernels(machine_.backend)
+        .sinkhorn({static_cast<int>(tokens.size()), n, pre_.sinkhorn_iters, pre_.eps.as<float>(),
+                   comb, nullptr, comb});
   }
 
   void write_all_but_sinkhorn(std::int64_t token,

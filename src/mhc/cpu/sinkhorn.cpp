@@ -9,14 +9,15 @@ void run(const SinkhornParams& problem, Call& call) {
     const ColumnTiles groups{problem.matrices, 64};
     for_each_tile(machine, 1, groups, entries * problem.iters, [&](auto /*token*/, auto group) {
       const std::int64_t first = groups[group].first * entries;
-      machine.sinkhorn(
-          {.count = groups[group].count,
-           .streams = problem.streams,
-           .iters = problem.iters,
-           .eps = problem.eps.as<float>(),
-           .logits = problem.logits.as<float>() + first,
-           .grad_comb = problem.grad_comb ? problem.grad_comb.as<float>() + first : nullptr,
-           .results = problem.result.as<float>() + first});
+      simd::mhc_kernels(machine.backend)
+          .sinkhorn(
+              {.count = groups[group].count,
+               .streams = problem.streams,
+               .iters = problem.iters,
+               .eps = problem.eps.as<float>(),
+               .logits = problem.logits.as<float>() + first,
+               .grad_comb = problem.grad_comb ? problem.grad_comb.as<float>() + first : nullptr,
+               .results = problem.result.as<float>() + first});
     });
   });
 }

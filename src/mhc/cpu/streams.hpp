@@ -5,7 +5,7 @@
 
 #include "core/dtype.hpp"
 #include "mhc/params.hpp"
-#include "simd/machine.hpp"
+#include "mhc/simd/kernels.hpp"
 
 namespace hyperfuse::mhc::cpu {
 

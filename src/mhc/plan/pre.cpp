@@ -126,8 +126,6 @@ void run_post_pre_backward(PreBackwardParams backward, PostBackwardParams previo
   if (call.is_vectorised(pre.dtype)) return cpu::run_fused(backward, previous, call);
   if constexpr (kCudaBuilt) {
     if (call.on_gpu() && sm80::fuses_backward(pre)) {
-      pre.x = {};
-      backward.grad_x = {};
       return sm80::run_fused(backward, previous, call);
     }
   }

@@ -23,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool in_row = column < params.width;
   const float* token_weights =
       params.weights.as<float>() + (params.shared_weights ? 0 : token * params.count);
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
   const auto row = gpu::load_if<kCount>(in_row && params.row,
                                         params.row.as<Row>() + token * params.width + column);

@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const PostParams& params = backward.forward;
   const int n = params.streams;
   const std::int64_t token = blockIdx.x;
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   PostGradient<N, float> gradient;
   gradient.template load<float>(params, n, token);
 

@@ -16,12 +16,12 @@ __global__ void __launch_bounds__(kElementwiseThreads) post_kernel(const PostPar
   if (exists && params.tokens <= kDecodingTokens) {
     HF_UNROLL
     for (int i = 0; i < N; ++i)
-      gpu::prefetch_l2(params.x.as<T>() + (token * N + i) * params.width + column);
-    gpu::prefetch_l2(params.h.as<T>() + token * params.width + column);
-    gpu::prefetch_l2(params.post.as<float>() + token * N);
-    gpu::prefetch_l2(params.comb.as<float>() + token * N * N + gpu::lane_index() % (N * N));
+      ptx::prefetch_l2(params.x.as<T>() + (token * N + i) * params.width + column);
+    ptx::prefetch_l2(params.h.as<T>() + token * params.width + column);
+    ptx::prefetch_l2(params.post.as<float>() + token * N);
+    ptx::prefetch_l2(params.comb.as<float>() + token * N * N + gpu::lane_index() % (N * N));
   }
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   if (!exists) return;
   const auto x_new = mixed_streams<T, kCount>(params, PostWeights<N>(params, token), token, column);
   HF_UNROLL

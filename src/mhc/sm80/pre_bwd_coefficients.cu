@@ -15,7 +15,7 @@ __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
     coefficients_kernel(const __grid_constant__ PreBackwardParams backward, const float* grad_gate,
                         PaddedGrads<N>* coefficient_grads, float* terms) {
   const std::int64_t token = thread_matrix();
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   if (token >= backward.forward.tokens) return;
   const auto run = [&](PaddedGrads<N>& token_grads, float* token_terms) {
     coefficients_backward<N, float>(backward, token, grad_gate + token * N, thread_history(),

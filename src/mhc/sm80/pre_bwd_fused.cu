@@ -251,7 +251,7 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   const int stride = static_cast<int>(gridDim.x / params.column_tiles) * kTokensPerTile;
   // Iterate from the last token, which the previous pass left in L2.
   std::int64_t first = (ceil_div(pre.tokens, kTokensPerTile) - 1 - token_split) * kTokensPerTile;
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   HF_NO_UNROLL
   for (int stage = 0; stage < kStages; ++stage)
     start_loading(params, shared.tiles[stage], first - stage * stride, first_column);

@@ -121,7 +121,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   __shared__ gpu::BlockSums<N, kThreads> sums;
   const PreParams& pre = params.backward.forward;
   const int thread = static_cast<int>(threadIdx.x);
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   for (std::int64_t token = blockIdx.x; token < pre.tokens; token += gridDim.x) {
     const Token<N, T, kCount, kPost> work(params, token);
     float dots[N] = {};

@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   // Threads past the end repeat the last column, and store nothing.
   const std::int64_t k = min(wanted, count - 1);
   const std::int64_t stream = k / pre.width;
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
   float weights[kRows];
   float grad_weights[kRows] = {};

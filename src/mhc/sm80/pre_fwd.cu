@@ -24,9 +24,9 @@ HF_DEVICE void finish_coefficients(const PreParams& pre, int groups, const float
   const int tokens = left < kCoefficientTokens ? static_cast<int>(left) : kCoefficientTokens;
   const int thread = static_cast<int>(threadIdx.x);
 
-  gpu::prefetch_l2(pre.scale.address);
-  gpu::prefetch_l2(pre.base.as<float>() + min(thread, pre.rows() - 1));
-  gpu::pdl_wait_and_trigger();
+  ptx::prefetch_l2(pre.scale.address);
+  ptx::prefetch_l2(pre.base.as<float>() + min(thread, pre.rows() - 1));
+  ptx::pdl_wait_and_trigger();
   for (int entry = thread; entry < tokens * kQuads; entry += kElementwiseThreads) {
     const int token = entry / kQuads;
     const int quad = entry % kQuads;
@@ -65,7 +65,7 @@ HF_DEVICE float lane_gate(const PreParams& pre, std::int64_t token, int groups,
 template <int N, class T, int kCount>
 HF_DEVICE void finish_collapse(const PreParams& pre, int groups, const float* parts) {
   const auto [token, column] = lane_coord<kCount>(pre, blockIdx.x - coefficient_blocks(pre));
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   if (token >= pre.tokens) return;
   // Lanes past the end still help with the gate.
   const bool in_row = column < pre.width;

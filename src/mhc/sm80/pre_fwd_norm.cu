@@ -41,9 +41,9 @@ __global__ void __launch_bounds__(kGroupsAtOnce* kLanes)
       pre.width * (pre.norm_weight_is_narrow ? sizeof(T) : sizeof(float));
   for (std::int64_t at = threadIdx.x * 64; blockIdx.x == 0 && at < weight_bytes;
        at += blockDim.x * 64) {
-    gpu::prefetch_l2(pre.norm_weight.as<std::byte>() + at);
+    ptx::prefetch_l2(pre.norm_weight.as<std::byte>() + at);
   }
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
   float total = 0;
   for (int first = 0; first < split_k.groups; first += half_warps) {

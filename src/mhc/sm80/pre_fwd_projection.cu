@@ -66,9 +66,9 @@ __global__ void __launch_bounds__(kMaxSplits* gpu::kWarpSize, 1)
   if (first_row + g < rows) {
     const float* row = pre.fn.as<float>() + (first_row + g) * row_length + offset;
     for (int column = 0; column < columns_left; column += kChunkColumns)
-      gpu::prefetch_l2(row + column);
+      ptx::prefetch_l2(row + column);
   }
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
   // tf32 parts would take all the registers, so for fp32 every tile reads the weights from L1.
   constexpr bool kWeightsStay = sizeof(T) == 2;

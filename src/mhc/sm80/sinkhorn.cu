@@ -7,7 +7,7 @@ namespace {
 template <int N>
 __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
     sinkhorn_kernel(const __grid_constant__ SinkhornParams problem) {
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
   if (thread_matrix() < problem.matrices)
     sinkhorn_matrix<N, float>(problem, thread_matrix(), thread_history());
 }

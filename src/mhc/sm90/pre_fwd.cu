@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 1) pre_kernel(const __grid_constant_
   extern __shared__ __align__(128) std::byte memory[];
   const Block<C> block(params, *reinterpret_cast<SharedStorage<C>*>(memory));
   initialise(block);
-  gpu::pdl_wait_and_trigger();
+  ptx::pdl_wait_and_trigger();
 
   const int warp = gpu::warp_index();
   if (warp < kMmaWarps) {

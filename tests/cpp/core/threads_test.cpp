@@ -8,10 +8,10 @@
 #include <stdexcept>
 #include <thread>
 
+#include "core/device.hpp"
 #include "core/parallel.hpp"
 #include "hyperfuse/hstu.hpp"
 #include "hyperfuse/mhc.hpp"
-#include "simd/machine.hpp"
 #include "support/tensors.hpp"
 
 namespace hyperfuse {

@@ -6,8 +6,7 @@
 #include <cstdlib>
 #include <functional>
 
-#include "gpu/runtime.hpp"
-#include "simd/machine.hpp"
+#include "core/device.hpp"
 #include "support/tensors.hpp"
 
 namespace hyperfuse {

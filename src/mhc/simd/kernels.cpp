@@ -1,5 +1,5 @@
 // The shared Sinkhorn iteration, with a matrix in each lane.
-#pragma once
+#include "mhc/simd/kernels.hpp"
 
 #include "core/parallel.hpp"
 #include "math/functions.hpp"
@@ -19,6 +19,8 @@ HF_TARGET_BEGIN
 #include "mhc/formulas/sinkhorn.hpp"
 
 namespace hyperfuse::simd::HF_TARGET {
+
+namespace {
 
 // Spare lanes get zeros.
 template <int kEntries>
@@ -52,11 +54,15 @@ void sinkhorn_lanes(const Matrices& job, int first) {
   }
 }
 
-inline void sinkhorn(const Matrices& job) {
+void sinkhorn(const Matrices& job) {
   with_count<mhc::kMaxStreams>(job.streams, [&]<int N>() {
     for (int first = 0; first < job.count; first += kLanes) sinkhorn_lanes<N>(job, first);
   });
 }
+
+}  // namespace
+
+constinit const MhcKernels kMhcKernels{.sinkhorn = sinkhorn};
 
 }  // namespace hyperfuse::simd::HF_TARGET
 HF_TARGET_END

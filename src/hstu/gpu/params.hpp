@@ -1,0 +1,40 @@
+// What the GPU kernels need beside a checked attention call.
+#pragma once
+
+#include "gpu/exact_sums.hpp"
+#include "hstu/params.hpp"
+
+namespace hyperfuse::hstu {
+
+// The weights at a distance and at the next.
+struct alignas(8) WeightPair {
+  float first, second;
+};
+
+// The same bias, laid out for the GPU kernels by relative_tables.cu. Weights are scaled by
+// Silu::kUnit.
+struct RelativeTables {
+  static constexpr int kMargin = 136;  // How far GenericBias may read past a tile's first element.
+
+  // By row, padded by kMargin. `query_times` is null if the queries use the keys' timestamps.
+  std::int64_t* key_times = nullptr;
+  std::int64_t* query_times = nullptr;
+  BucketScale scale = {};
+  // By bucket; null without the time term.
+  float* edges = nullptr;
+  float* time_weights = nullptr;
+  // Position weights by n - m, padded by kMargin both ways: [0] for Q passes and [1] for KV passes.
+  // Zeros without the position term.
+  WeightPair* by_distance[2] = {};
+  gpu::ExactSums time_sums = {}, position_sums = {};
+};
+
+struct GpuAttentionParams : AttentionParams {
+  RelativeTables tables = {};
+};
+
+// These come before and after either GPU back end. They queue nothing without a relative bias.
+GpuAttentionParams plan_relative_tables(const AttentionParams& checked, Call& call);
+void write_relative_gradients(const GpuAttentionParams& problem, Call& call);
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,31 @@
+// mHC's own inner loops. kernels.cpp defines them, and is compiled once for each instruction set.
+#pragma once
+
+#include "simd/machine.hpp"
+
+namespace hyperfuse::simd {
+
+// n x n matrices: `comb` from the logits, or with `grad_comb` their gradient. That may be in place.
+struct Matrices {
+  int count, streams, iters;
+  float eps;
+  const float* logits;
+  const float* grad_comb;
+  float* results;
+};
+
+struct MhcKernels {
+  void (*sinkhorn)(const Matrices&);
+};
+
+namespace avx2 {
+extern const MhcKernels kMhcKernels;
+}
+
+namespace avx512 {
+extern const MhcKernels kMhcKernels;
+}
+
+inline MhcKernels mhc_kernels(Backend backend) { return HF_SIMD_TABLE(backend, kMhcKernels); }
+
+}  // namespace hyperfuse::simd

@@ -1,0 +1,29 @@
+// Prefetches and stores for global memory.
+#pragma once
+
+#include <cstdint>
+
+namespace hyperfuse::ptx {
+
+// Safe before `pdl_wait_and_trigger`, since all writes go through L2.
+__device__ __forceinline__ void prefetch_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+__device__ __forceinline__ void prefetch_l1(const void* address) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
+}
+
+// One predicated 16-byte store.
+__device__ __forceinline__ void store_if(bool condition, void* address,
+                                         const std::uint32_t (&words)[4]) {
+  asm volatile(
+      "{\n"
+      ".reg .pred wanted;\n"
+      "setp.ne.b32 wanted, %0, 0;\n"
+      "@wanted st.global.v4.b32 [%1], {%2, %3, %4, %5};\n"
+      "}" ::"r"(static_cast<int>(condition)),
+      "l"(address), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+}
+
+}  // namespace hyperfuse::ptx
