@@ -5,7 +5,8 @@ set(CMAKE_CUDA_STANDARD 20)
 set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
 
 # No contraction: a formula must give the same bits in every kernel that inlines it.
-set(kernel_options -fmad=false -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
+set(kernel_options -fmad=false --expt-relaxed-constexpr -Xcompiler=-Wswitch
+  -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
   --compress-mode=size -Xfatbin=-compress-all)
 
 # add_kernels(<target> <nvcc's -gencode values> <sources>...)

@@ -32,6 +32,22 @@ InputPtr Call::contiguous(const Input& input, DType dtype) {
   return target.in();
 }
 
+InputPtr Call::aligned_rows(const Input& input) {
+  if constexpr (kCudaBuilt) {
+    if (on_gpu()) {
+      const std::int64_t rows = element_count(input.sizes) / input.sizes.back();
+      const OutputPtr target = scratch(rows * aligned_width(input), input.dtype);
+      enqueue([=](void* stream) { gather_padded_on_gpu(input, target.address, stream); });
+      return target.in();
+    }
+  }
+  return contiguous(input, input.dtype);
+}
+
+std::int64_t Call::aligned_width(const Input& input) const {
+  return round_up(input.sizes.back(), on_gpu() ? kAlignment / size_of(input.dtype) : 1);
+}
+
 Call::Work Call::plan_fallback(const std::function<void()>& plan) {
   std::vector<Work> before = std::exchange(queue_, {});
   plan();

@@ -50,6 +50,11 @@ class Call {
   // That is its own memory if possible, and otherwise a queued copy.
   InputPtr contiguous(const Input& input, DType dtype);
 
+  // A queued copy of `input` in which every innermost row is aligned for the device's kernels.
+  // The rows are `aligned_width` elements apart.
+  InputPtr aligned_rows(const Input& input);
+  std::int64_t aligned_width(const Input& input) const;
+
   // The memory for the argument struct's member `given`. `axes` names the sizes in a message.
   virtual OutputPtr output(std::string_view argument, const Output& given, DType dtype,
                            std::string_view axes, const Shape& sizes) = 0;

@@ -33,5 +33,7 @@ struct StridedIndex {
 
 void gather_on_cpu(const Input& source, void* target, DType target_dtype, ThreadPool& threads);
 void gather_on_gpu(const Input& source, void* target, DType target_dtype, void* stream);
+// Pads each innermost row with zeros, to a multiple of 16 bytes.
+void gather_padded_on_gpu(const Input& source, void* target, void* stream);
 
 }  // namespace hyperfuse

@@ -5,16 +5,10 @@
 #include <functional>
 #include <memory>
 
+#include "core/range.hpp"
 #include "hyperfuse/threads.hpp"
 
 namespace hyperfuse {
-
-// From `begin` up to, and without, `end`.
-struct Range64 {
-  std::int64_t begin, end;
-
-  std::int64_t size() const { return end - begin; }
-};
 
 // Range number `part` when [0, count) is split evenly into `parts`.
 Range64 nth_split(std::int64_t count, std::int64_t parts, std::int64_t part);

@@ -24,7 +24,7 @@ inline constexpr bool kCudaBuilt = HYPERFUSE_CUDA;
 // The alignment of addresses and strides that vector loads and TMA need, in bytes.
 inline constexpr int kAlignment = 16;
 
-// std::min and std::max are not device functions.
+// By value: device code cannot take the reference to a constant that std::min and std::max need.
 HF_HOST_DEVICE constexpr int smaller(int a, int b) { return a < b ? a : b; }
 HF_HOST_DEVICE constexpr int larger(int a, int b) { return a < b ? b : a; }
 

@@ -38,6 +38,13 @@ HF_DEVICE void operator+=(float4& sum, float4 term) {
   sum = {sum.x + term.x, sum.y + term.y, sum.z + term.z, sum.w + term.w};
 }
 
+// Adds `kCount` values, `kStride` apart, to `sum`, first to last.
+template <int kCount, int kStride = 1, class Value>
+HF_DEVICE void accumulate(Value& sum, const Value* first) {
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) sum += first[i * kStride];
+}
+
 // Adds `count` parts, `stride` apart, first to last. `kBatch` loads are in flight together.
 template <int kBatch, class Value, class Stride>
 HF_DEVICE Value add_in_order(const Value* parts, int count, Stride stride) {
@@ -49,8 +56,7 @@ HF_DEVICE Value add_in_order(const Value* parts, int count, Stride stride) {
     for (int i = 0; i < kBatch; ++i) {
       batch[i] = first + i < count ? parts[(first + i) * stride] : Value{};
     }
-    HF_UNROLL
-    for (const Value& part : batch) sum += part;
+    accumulate<kBatch>(sum, batch);
   }
   return sum;
 }

@@ -4,6 +4,7 @@
 #include <bit>
 
 #include "gpu/reduce.cuh"
+#include "gpu/vector.cuh"
 
 namespace hyperfuse::gpu {
 namespace {
@@ -12,6 +13,7 @@ constexpr int kThreads = 512;
 constexpr int kBatch = 16;
 
 // `splits` threads reduce each result; thread s takes parts s, s + splits, and so on.
+template <class T>
 __global__ void __launch_bounds__(kThreads)
     sum_parts_kernel(Parts parts, Segment one, Segment other, int splits) {
   __shared__ float sums[kThreads];
@@ -34,7 +36,15 @@ __global__ void __launch_bounds__(kThreads)
     __syncthreads();
     if (split < half) sums[thread] += sums[thread + half * results];
   }
-  if (exists && split == 0) segment.target.as<float>()[set * segment.count + index] = sums[thread];
+  if (exists && split == 0)
+    segment.target.as<T>()[set * segment.count + index] = static_cast<T>(sums[thread]);
+}
+
+template <class T>
+void enqueue(const Parts& parts, Segment one, Segment other, int splits, Call& call) {
+  Launch{.blocks = ceil_div(parts.sets * (one.count + other.count), kThreads / splits),
+         .threads = kThreads}
+      .enqueue(call, sum_parts_kernel<T>, parts, one, other, splits);
 }
 
 }  // namespace
@@ -42,9 +52,12 @@ __global__ void __launch_bounds__(kThreads)
 void sum_parts(const Parts& parts, Segment one, Segment other, Call& call) {
   const auto splits = static_cast<int>(
       std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(parts.parts / kBatch, 1, kThreads)));
-  Launch{.blocks = ceil_div(parts.sets * (one.count + other.count), kThreads / splits),
-         .threads = kThreads}
-      .enqueue(call, sum_parts_kernel, parts, one, other, splits);
+  enqueue<float>(parts, one, other, splits, call);
+}
+
+void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call) {
+  with_device_type(dtype,
+                   [&]<class T>() { enqueue<T>(parts, {target, 0, parts.stride}, {}, 1, call); });
 }
 
 }  // namespace hyperfuse::gpu

@@ -19,7 +19,11 @@ struct Parts {
   std::int64_t sets, parts, stride;
 };
 
+// Into two fp32 targets. Many parts are reduced by several threads, in a tree.
 void sum_parts(const Parts& parts, Segment one, Segment other, Call& call);
+
+// Whole parts, first to last, into `target [sets, stride]` of `dtype`.
+void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call);
 
 // Scratch for `parts` partial results of `target [sets, count]`. A single part is written straight
 // to the target.

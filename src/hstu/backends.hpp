@@ -36,7 +36,4 @@ void forward(const GpuAttentionParams& problem, Call& call);
 void backward(const GpuAttentionParams& problem, Call& call);
 }  // namespace sm90
 
-// A GPU's copy of [rows, heads, width], with each head's row padded to whole 16-byte units.
-HeadRows padded_copy(const Input& tensor, Call& call);
-
 }  // namespace hyperfuse::hstu

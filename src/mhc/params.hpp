@@ -6,7 +6,7 @@
 
 #include "core/pointer.hpp"
 #include "core/portable.hpp"
-#include "hyperfuse/tensor.hpp"
+#include "hyperfuse/mhc.hpp"
 
 namespace hyperfuse::mhc {
 
@@ -17,9 +17,7 @@ inline constexpr int kMaxSinkhornIters = 100;
 HF_HOST_DEVICE constexpr int mix_count(int streams) { return (2 + streams) * streams; }
 
 // A token's *sums* are its M dot products with `fn`, then its sum of squares, in whole float4s.
-HF_HOST_DEVICE constexpr int sums_stride(int streams) {
-  return round_up(mix_count(streams) + 1, 4);
-}
+HF_HOST_DEVICE constexpr int sums_stride(int streams) { return saved_size(streams); }
 
 struct ProblemShape {
   DType dtype;

@@ -5,22 +5,11 @@
 #include <climits>
 
 #include "core/portable.hpp"
+#include "core/range.hpp"
 
 namespace hyperfuse::hstu {
 
 inline constexpr int kNoPosition = INT_MAX;
-
-// From `begin` up to, and without, `end`. It is empty if `end` is not above `begin`.
-struct Range {
-  int begin = 0, end = 0;
-
-  HF_HOST_DEVICE int size() const { return end - begin; }
-  HF_HOST_DEVICE bool holds(Range other) const { return begin <= other.begin && other.end <= end; }
-
-  HF_HOST_DEVICE Range within(Range other) const {
-    return {larger(begin, other.begin), smaller(end, other.end)};
-  }
-};
 
 // A union of ranges, which may overlap.
 struct RangeSet {

@@ -29,11 +29,16 @@ HF_HOST_DEVICE constexpr bool has_ds_gemm(Pass pass) {
   return pass != Pass::out && pass != Pass::grad_v;
 }
 
+// Whether the registers hold dK and dV together. On Hopper, dense values take some of them.
+constexpr bool fuses_dk_dv(Backend backend, int head_dim, BiasMode bias_mode) {
+  return head_dim <= (backend == Backend::sm90 && bias_mode == BiasMode::dense ? 64 : 128);
+}
+
 // Calls body<kPass>() for each pass of a backward.
-template <bool kKeysInOnePass, class Body>
+template <Backend kBackend, int kHeadDim, BiasMode kBiasMode, class Body>
 void for_backward_passes(Body body) {
   body.template operator()<Pass::grad_q>();
-  if constexpr (kKeysInOnePass) {
+  if constexpr (fuses_dk_dv(kBackend, kHeadDim, kBiasMode)) {
     body.template operator()<Pass::grad_kv>();
   } else {
     body.template operator()<Pass::grad_k>();

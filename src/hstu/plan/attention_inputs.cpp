@@ -7,7 +7,6 @@
 #include "core/check.hpp"
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "hstu/backends.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -167,10 +166,8 @@ HeadRows head_rows(const Input& tensor, Call& call) {
   };
   const bool readable = !call.on_gpu() || (is_aligned(tensor.data) && suits_gpu(0) && suits_gpu(1));
   if (readable && (width == 1 || stride(2) == 1)) return {tensor.data, stride(0), stride(1)};
-  if constexpr (kCudaBuilt) {
-    if (call.on_gpu()) return padded_copy(tensor, call);
-  }
-  return {call.contiguous(tensor, tensor.dtype).address, tensor.sizes[1] * width, width};
+  const std::int64_t pitch = call.aligned_width(tensor);
+  return {call.aligned_rows(tensor).address, tensor.sizes[1] * pitch, pitch};
 }
 
 AttentionParams problem_of(const AttentionArgs& args, Call& call) {

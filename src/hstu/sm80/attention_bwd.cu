@@ -6,7 +6,8 @@ namespace {
 
 template <class T, int kHeadDim>
 void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
-  for_backward_passes<(kHeadDim <= 128)>(
+  // These kernels take any bias at run time.
+  for_backward_passes<Backend::cuda, kHeadDim, BiasMode::dense>(
       [&]<Pass kPass>() { enqueue_pass<T, kPass, kHeadDim>(problem, call); });
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "core/dtype.hpp"
+#include "gpu/sum_parts.hpp"
 #include "hstu/backends.hpp"
 #include "hstu/gpu/scores.cuh"
 #include "hstu/sm80/tiles.cuh"
@@ -12,7 +13,6 @@ namespace {
 
 constexpr int kSide = 64;
 constexpr int kThreads = kSide / kWarpRows * gpu::kWarpSize;
-constexpr int kAddThreads = 256;
 
 // With too few tiles to fill the GPU, the sharing sequences and heads are split into groups, and
 // each group writes an fp32 partial result.
@@ -143,19 +143,6 @@ __global__ void __launch_bounds__(kThreads, 2)
                          [&]<class E>() { sum.store(grad.values.as<E>() + start); });
 }
 
-template <class E>
-__global__ void __launch_bounds__(kAddThreads)
-    add_groups_kernel(const Partition partition, E* target) {
-  ptx::pdl_wait_and_trigger();
-  const std::int64_t entry = std::int64_t{blockIdx.x} * kAddThreads + threadIdx.x;
-  if (entry >= partition.entries) return;
-  float sum = 0;
-  for (int group = 0; group < partition.groups; ++group) {
-    sum += partition.parts[group * partition.entries + entry];
-  }
-  target[entry] = static_cast<E>(sum);
-}
-
 }  // namespace
 
 void bias_backward(const GpuAttentionParams& problem, Call& call) {
@@ -177,10 +164,8 @@ void bias_backward(const GpuAttentionParams& problem, Call& call) {
         call, bias_backward_kernel<T>, problem, partition);
   });
   if (groups == 1) return;
-  gpu::with_device_type(problem.bias.dtype, [&]<class E>() {
-    gpu::Launch{.blocks = ceil_div(entries, kAddThreads), .threads = kAddThreads}.enqueue(
-        call, add_groups_kernel<E>, partition, grad.values.as<E>());
-  });
+  gpu::sum_parts_in_order({partition.parts, 1, groups, entries}, grad.values, problem.bias.dtype,
+                          call);
 }
 
 }  // namespace hyperfuse::hstu::sm80

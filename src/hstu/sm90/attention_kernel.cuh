@@ -93,7 +93,7 @@ void AttentionKernels<kBiasMode>::forward(const GpuAttentionParams& problem, Cal
 template <BiasMode kBiasMode>
 void AttentionKernels<kBiasMode>::backward(const GpuAttentionParams& problem, Call& call) {
   with_padded_head_size(problem, [&]<int kHeadDim>() {
-    for_backward_passes<(kHeadDim <= (kBiasMode == BiasMode::dense ? 64 : 128))>(
+    for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(
         [&]<Pass kPass>() { enqueue_pass<kPass, kHeadDim, kBiasMode>(problem, call); });
   });
 }

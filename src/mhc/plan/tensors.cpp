@@ -7,9 +7,6 @@
 namespace hyperfuse::mhc {
 namespace {
 
-static_assert(saved_size(3) == sums_stride(3) &&
-              saved_size(kMaxStreams) == sums_stride(kMaxStreams));
-
 // The size `back` axes from the end, or 0 if there is none.
 std::int64_t size_from_end(const Input& tensor, int back) {
   return std::ssize(tensor.sizes) < back ? 0 : tensor.sizes.end()[-back];

@@ -23,13 +23,6 @@ HF_DEVICE int reduce_offset(const Params& params, int token_in_tile, int entry) 
   return static_cast<int>(row * kReduceRowFloats + other % kReduceRowFloats);
 }
 
-template <int kCount, int kStride, class Value>
-HF_DEVICE void add_parts(Value& sum, const Value* first) {
-  using gpu::operator+=;
-  HF_UNROLL
-  for (int i = 0; i < kCount; ++i) sum += first[i * kStride];
-}
-
 // Reduces the block's splits and stores the result to the cluster. One warp a token; lane l has sum
 // l.
 template <class C>
@@ -44,7 +37,7 @@ HF_DEVICE void all_reduce_store(const Block<C>& block, int tile, int token_in_ti
     arrived.arrive_and_expect_tx(groups * floats * static_cast<int>(sizeof(float)));
 
   float sum = 0;
-  add_parts<kMmaWarps, kTokensPerTile * kSums>(
+  gpu::accumulate<kMmaWarps, kTokensPerTile * kSums>(
       sum, &shared.split_sums[tile & 1][0][token_in_tile][min(lane, kSums - 1)]);
   const auto sum_of = [&](int entry) { return __shfl_sync(gpu::kAllLanes, sum, entry); };
   const float4 gate_dots = {sum_of(0), sum_of(1), sum_of(2), sum_of(3)};
@@ -78,9 +71,9 @@ HF_DEVICE void all_reduce_load(const Block<C>& block, int tile, int elementwise_
       block.shared.reduce.sums[reduce_stage] + reduce_offset(block.params, token_in_tile, entry));
   block.shared.sums_arrived[reduce_stage][elementwise_warp].wait(tile / kReduceStages);
   float2 sum{};
-  add_parts<kHalf, kReduceRowFloats / 2>(sum, parts);
+  gpu::accumulate<kHalf, kReduceRowFloats / 2>(sum, parts);
   if (block.params.split_k.groups > kHalf)
-    add_parts<kHalf, kReduceRowFloats / 2>(sum, parts + kHalf * kReduceRowFloats / 2);
+    gpu::accumulate<kHalf, kReduceRowFloats / 2>(sum, parts + kHalf * kReduceRowFloats / 2);
 
   const int token = block.token(tile, token_in_tile);
   if (block.owner_of(token_in_tile) == block.rank && block.exists(token)) {
