@@ -46,7 +46,7 @@ add_library(hyperfuse_internal INTERFACE)
 target_include_directories(hyperfuse_internal INTERFACE include src)
 target_compile_definitions(hyperfuse_internal INTERFACE
   HYPERFUSE_CUDA=$<BOOL:${HYPERFUSE_CUDA}> HYPERFUSE_SIMD=$<BOOL:${HYPERFUSE_SIMD}>)
-target_compile_options(hyperfuse_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra>)
+target_compile_options(hyperfuse_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wswitch-enum>)
 
 # A file's folder decides how it is compiled: here as plain C++, or by cmake/simd.cmake or cuda.cmake.
 file(GLOB sources CONFIGURE_DEPENDS

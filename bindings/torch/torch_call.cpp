@@ -4,7 +4,6 @@
 #include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
-#include <array>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -23,24 +22,35 @@ aoti_torch_get_current_cuda_stream(std::int32_t device_index, void** ret_stream)
 namespace hyperfuse::binding {
 namespace {
 
-// PyTorch's code for each DType, in that enum's order.
-const auto& dtype_codes() {
-  static const std::array codes{aoti_torch_dtype_bfloat16(), aoti_torch_dtype_float16(),
-                                aoti_torch_dtype_float32(),  aoti_torch_dtype_float64(),
-                                aoti_torch_dtype_int32(),    aoti_torch_dtype_int64(),
-                                aoti_torch_dtype_bool()};
-  return codes;
+std::int32_t torch_code(DType dtype) {
+  switch (dtype) {
+    case DType::bfloat16:
+      return aoti_torch_dtype_bfloat16();
+    case DType::float16:
+      return aoti_torch_dtype_float16();
+    case DType::float32:
+      return aoti_torch_dtype_float32();
+    case DType::float64:
+      return aoti_torch_dtype_float64();
+    case DType::int32:
+      return aoti_torch_dtype_int32();
+    case DType::int64:
+      return aoti_torch_dtype_int64();
+    case DType::boolean:
+      return aoti_torch_dtype_bool();
+  }
+  unexpected_dtype(dtype);
 }
 
 DType dtype_of(std::string_view argument, const Tensor& tensor) {
   std::int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
-  const auto* found = std::ranges::find(dtype_codes(), code);
-  if (found == dtype_codes().end()) {
-    reject(argument, "dtype bfloat16, float16, float32 or float64 (for counts, int32 or int64)",
-           torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code)));
+  using enum DType;
+  for (const DType dtype : {bfloat16, float32, int64, float16, int32, float64, boolean}) {
+    if (torch_code(dtype) == code) return dtype;
   }
-  return static_cast<DType>(found - dtype_codes().begin());
+  reject(argument, "dtype bfloat16, float16, float32 or float64 (for counts, int32 or int64)",
+         torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code)));
 }
 
 class TorchThreads final : public ThreadPool {
@@ -107,8 +117,7 @@ void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes)
     strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
   }
   const AOTITorchError error = aoti_torch_empty_strided(
-      std::ssize(sizes), sizes.data(), strides.data(),
-      dtype_codes().at(static_cast<std::size_t>(dtype)),
+      std::ssize(sizes), sizes.data(), strides.data(), torch_code(dtype),
       on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index,
       &handle);
   // The stable interface only logs the cause. Tools that search for a batch size know these words.

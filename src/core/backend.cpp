@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdlib>
 #include <optional>
+#include <stdexcept>
 #include <string>
 
 #include "core/check.hpp"
@@ -55,8 +56,19 @@ std::optional<Backend> requested_cap() {
 }  // namespace
 
 std::string_view name(Backend backend) {
-  constexpr std::array kNames{"reference", "cuda", "sm90", "avx2", "avx512"};
-  return kNames.at(static_cast<std::size_t>(backend));
+  switch (backend) {
+    case Backend::reference:
+      return "reference";
+    case Backend::cuda:
+      return "cuda";
+    case Backend::sm90:
+      return "sm90";
+    case Backend::avx2:
+      return "avx2";
+    case Backend::avx512:
+      return "avx512";
+  }
+  throw std::out_of_range("no such back end");
 }
 
 std::vector<Backend> built_backends() {

@@ -1,13 +1,13 @@
 #include "core/check.hpp"
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <cstdlib>
 #include <limits>
 #include <sstream>
 #include <stdexcept>
 
+#include "core/dtype.hpp"
 #include "core/layout.hpp"
 
 namespace hyperfuse {
@@ -55,9 +55,27 @@ void check_shape(std::string_view argument, const Shape& sizes, std::string_view
 }  // namespace
 
 std::string to_string(DType dtype) {
-  constexpr std::array kNames{"bfloat16", "float16", "float32", "float64",
-                              "int32",    "int64",   "bool"};
-  return kNames.at(static_cast<std::size_t>(dtype));
+  switch (dtype) {
+    case DType::bfloat16:
+      return "bfloat16";
+    case DType::float16:
+      return "float16";
+    case DType::float32:
+      return "float32";
+    case DType::float64:
+      return "float64";
+    case DType::int32:
+      return "int32";
+    case DType::int64:
+      return "int64";
+    case DType::boolean:
+      return "bool";
+  }
+  return "number " + std::to_string(static_cast<int>(dtype));
+}
+
+void unexpected_dtype(DType dtype) {
+  throw std::logic_error("hyperfuse has no kernel for dtype " + to_string(dtype));
 }
 
 std::string to_string(Device device) {

@@ -56,10 +56,25 @@ class Float16 {
   std::uint16_t bits_;
 };
 
+// Type switches name every DType and have no default, so that a new one fails to compile until each
+// of them handles it. This ends a switch whose other types the checks have already refused.
+[[noreturn]] void unexpected_dtype(DType dtype);
+
 constexpr int size_of(DType dtype) {
-  if (dtype == DType::boolean) return 1;
-  if (dtype == DType::bfloat16 || dtype == DType::float16) return 2;
-  return dtype == DType::float32 || dtype == DType::int32 ? 4 : 8;
+  switch (dtype) {
+    case DType::boolean:
+      return 1;
+    case DType::bfloat16:
+    case DType::float16:
+      return 2;
+    case DType::float32:
+    case DType::int32:
+      return 4;
+    case DType::float64:
+    case DType::int64:
+      return 8;
+  }
+  unexpected_dtype(dtype);
 }
 
 // Calls body<T>() with the host type of a floating-point `dtype`.
@@ -72,9 +87,14 @@ void with_host_type(DType dtype, Body body) {
       return body.template operator()<Float16>();
     case DType::float32:
       return body.template operator()<float>();
-    default:
+    case DType::float64:
       return body.template operator()<double>();
+    case DType::int32:
+    case DType::int64:
+    case DType::boolean:
+      break;
   }
+  unexpected_dtype(dtype);
 }
 
 inline void round_into(void* target, DType dtype, const double* values, std::int64_t count) {

@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "core/dtype.hpp"
 #include "core/portable.hpp"
 #include "hyperfuse/tensor.hpp"
 #include "ptx/math.cuh"
@@ -20,8 +21,19 @@ using fp16 = __half;
 // These call body<T>() with the device type of `dtype`.
 template <class Body>
 void with_16_bit_type(DType dtype, Body body) {
-  if (dtype == DType::bfloat16) return body.template operator()<bf16>();
-  return body.template operator()<fp16>();
+  switch (dtype) {
+    case DType::bfloat16:
+      return body.template operator()<bf16>();
+    case DType::float16:
+      return body.template operator()<fp16>();
+    case DType::float32:
+    case DType::float64:
+    case DType::int32:
+    case DType::int64:
+    case DType::boolean:
+      break;
+  }
+  unexpected_dtype(dtype);
 }
 
 template <class Body>

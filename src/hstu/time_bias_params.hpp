@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "core/call.hpp"
+#include "core/dtype.hpp"
 #include "hstu/formulas/buckets.hpp"
 
 namespace hyperfuse::hstu {
@@ -44,10 +45,21 @@ struct EventPairs {
 // Calls body<Time>() with the type of their `values`.
 template <class Body>
 void with_time_type(DType dtype, Body body) {
-  if (dtype == DType::int32) return body.template operator()<std::int32_t>();
-  if (dtype == DType::int64) return body.template operator()<std::int64_t>();
-  if (dtype == DType::float32) return body.template operator()<float>();
-  body.template operator()<double>();
+  switch (dtype) {
+    case DType::int32:
+      return body.template operator()<std::int32_t>();
+    case DType::int64:
+      return body.template operator()<std::int64_t>();
+    case DType::float32:
+      return body.template operator()<float>();
+    case DType::float64:
+      return body.template operator()<double>();
+    case DType::bfloat16:
+    case DType::float16:
+    case DType::boolean:
+      break;
+  }
+  unexpected_dtype(dtype);
 }
 
 // out[l, b, i, j] = weights[the pair's bucket, l]

@@ -122,9 +122,20 @@ HF_INLINE void for_each_pair(std::int64_t width, Body body) {
 // Calls body<T>() with the type of a `dtype` that has vectors.
 template <class Body>
 HF_INLINE void with_type(DType dtype, Body body) {
-  if (dtype == DType::bfloat16) return body.template operator()<BFloat16>();
-  if (dtype == DType::float16) return body.template operator()<Float16>();
-  body.template operator()<float>();
+  switch (dtype) {
+    case DType::bfloat16:
+      return body.template operator()<BFloat16>();
+    case DType::float16:
+      return body.template operator()<Float16>();
+    case DType::float32:
+      return body.template operator()<float>();
+    case DType::float64:
+    case DType::int32:
+    case DType::int64:
+    case DType::boolean:
+      break;
+  }
+  unexpected_dtype(dtype);
 }
 
 // Calls body<kCount>() with the lesser of `count` and kMost.

@@ -6,7 +6,8 @@
 
 namespace hyperfuse::hstu {
 
-// Calls body<E>() with the device type of a bias or a mask.
+// Calls body<E>() with the device type of a bias or a mask. A kernel cannot throw for another type,
+// so its launcher calls `expect_entry_type` first.
 template <bool kMayBeBool, class Body>
 HF_DEVICE void with_entry_type(DType dtype, Body body) {
   if constexpr (kMayBeBool) {

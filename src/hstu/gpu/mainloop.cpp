@@ -21,6 +21,8 @@ SplitKvPartials plan_split_kv(const GpuAttentionParams& problem, int block_m, Ca
 }  // namespace
 
 MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, Call& call) {
+  expect_entry_type(problem.bias.dtype);
+  expect_entry_type(problem.mask.dtype);
   const Batch& batch = problem.batch;
   const Operands queries{{problem.q, problem.grad_out}, batch.query_rows};
   const Operands keys{{problem.k, problem.v}, batch.key_rows};

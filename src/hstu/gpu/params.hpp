@@ -1,6 +1,7 @@
 // What the GPU kernels need beside a checked attention call.
 #pragma once
 
+#include "core/dtype.hpp"
 #include "gpu/exact_sums.hpp"
 #include "hstu/params.hpp"
 
@@ -28,6 +29,22 @@ struct RelativeTables {
   WeightPair* by_distance[2] = {};
   gpu::ExactSums time_sums = {}, position_sums = {};
 };
+
+// The types of a dense bias or mask that the kernels read.
+inline void expect_entry_type(DType dtype) {
+  switch (dtype) {
+    case DType::boolean:
+    case DType::bfloat16:
+    case DType::float16:
+    case DType::float32:
+      return;
+    case DType::float64:
+    case DType::int32:
+    case DType::int64:
+      break;
+  }
+  unexpected_dtype(dtype);
+}
 
 struct GpuAttentionParams : AttentionParams {
   RelativeTables tables = {};

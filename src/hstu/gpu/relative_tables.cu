@@ -39,7 +39,9 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 float unit_of(DType dtype) {
-  return dtype == DType::bfloat16 ? Silu<gpu::bf16>::kUnit : Silu<float>::kUnit;
+  float unit = 0;
+  gpu::with_device_type(dtype, [&]<class T>() { unit = Silu<T>::kUnit; });
+  return unit;
 }
 
 }  // namespace

@@ -125,7 +125,8 @@ void enqueue(const BucketLookup& problem, const Buckets& buckets, Call& call) {
 void run(const BucketLookup& problem, const Buckets& buckets, Call& call) {
   with_time_type(problem.pairs.dtype, [&]<class Time>() {
     if (size_of(problem.dtype) == 2) return enqueue<Time, std::uint16_t>(problem, buckets, call);
-    enqueue<Time, std::uint32_t>(problem, buckets, call);
+    if (size_of(problem.dtype) == 4) return enqueue<Time, std::uint32_t>(problem, buckets, call);
+    unexpected_dtype(problem.dtype);
   });
 }
 

@@ -64,9 +64,10 @@ Tensors::Form Tensors::form_of(Kind kind) const {
       return {"[..., n]", with_tail(leading_, 0, {n}), true};
     case Kind::matrix:
       return {"[..., n, n]", with_tail(leading_, 0, {n, n}), true};
-    default:
-      return {"[..., saved_size(n)]", with_tail(leading_, 0, {saved_size(n)}), true};
+    case Kind::saved:
+      break;
   }
+  return {"[..., saved_size(n)]", with_tail(leading_, 0, {saved_size(n)}), true};
 }
 
 InputPtr Tensors::input(std::string_view name, const Input& tensor, Kind kind) const {
