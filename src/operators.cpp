@@ -1,4 +1,4 @@
-// The public C++ functions: each operator, and its workspace query.
+// The public C++ functions: each operator, and its two queries.
 #include "operators.hpp"
 
 #include "core/workspace.hpp"
@@ -14,6 +14,11 @@
     CountingCall call;                                      \
     plan(args, call);                                       \
     return call.bytes();                                    \
+  }                                                         \
+  KernelChoice choose_kernel(const Args& args) {            \
+    CountingCall call;                                      \
+    plan(args, call);                                       \
+    return call.kernel();                                   \
   }                                                         \
   }
 

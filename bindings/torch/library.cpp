@@ -1,8 +1,11 @@
-// The library's questions about itself.
+// Registers every operator from its argument table, and the library's queries about itself.
 #include <string>
+#include <utility>
 
+#include "boxed.hpp"
+#include "hstu/plan/arguments.hpp"
 #include "hyperfuse/backend.hpp"
-#include "torch_call.hpp"
+#include "mhc/plan/arguments.hpp"
 
 namespace hyperfuse::binding {
 namespace {
@@ -21,16 +24,65 @@ std::string active_backend_name(std::optional<std::int64_t> gpu) {
   return std::string(name(active_backend(device)));
 }
 
+// The back end, the kernel and the reason, a line each; empty if no operator has run since.
+std::string take_last_kernel() {
+  const std::optional<KernelChoice> last = std::exchange(last_kernel(), std::nullopt);
+  if (!last) return {};
+  return std::string(name(last->backend))
+      .append("\n")
+      .append(last->kernel)
+      .append("\n")
+      .append(last->reason);
+}
+
+constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators);
+
+// Calls body<kOperator>() for each.
+template <std::size_t kIndex = 0>
+void for_each_operator(const auto& body) {
+  if constexpr (kIndex < std::tuple_size_v<decltype(kOperators)>) {
+    body.template operator()<std::get<kIndex>(kOperators)>();
+    for_each_operator<kIndex + 1>(body);
+  }
+}
+
+std::string verbose_schema(const std::string& operator_name) {
+  std::string schema;
+  for_each_operator([&]<const auto & kOperator>() {
+    if (kOperator.name == operator_name) schema = table::schema_of(kOperator, true);
+  });
+  return schema;
+}
+
+std::int64_t saved_size(std::int64_t streams) { return mhc::saved_size(static_cast<int>(streams)); }
+
+void implement(Library& library) {
+  for_each_operator([&]<const auto & kOperator>() {
+    library.impl(std::string(kOperator.name).c_str(), run_boxed<kOperator>);
+  });
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(hyperfuse, library) {
+  for_each_operator(
+      [&]<const auto & kOperator>() { library.def(table::schema_of(kOperator).c_str()); });
   library.def("built_backends() -> str");
   library.def("active_backend(int? gpu) -> str");
+  library.def("take_last_kernel() -> str");
+  library.def("verbose_schema(str name) -> str");
+  library.def("saved_size(int streams) -> int");
 }
+
+STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CPU, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CUDA, library) { implement(library); }
 
 STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CompositeExplicitAutograd, library) {
   library.impl("built_backends", TORCH_BOX(&built_backend_names));
   library.impl("active_backend", TORCH_BOX(&active_backend_name));
+  library.impl("take_last_kernel", TORCH_BOX(&take_last_kernel));
+  library.impl("verbose_schema", TORCH_BOX(&verbose_schema));
+  library.impl("saved_size", TORCH_BOX(&saved_size));
 }
 
 }  // namespace hyperfuse::binding

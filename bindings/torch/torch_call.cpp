@@ -88,6 +88,11 @@ Input input(std::string_view argument, const Tensor& tensor) {
           .strides = {strides.begin(), strides.end()}};
 }
 
+std::optional<KernelChoice>& last_kernel() {
+  thread_local std::optional<KernelChoice> last;
+  return last;
+}
+
 OutputPtr TorchCall::output(std::string_view /*argument*/, const Output& given, DType dtype,
                             std::string_view /*axes*/, const Shape& sizes) {
   return {allocate(&given, dtype, sizes)};
@@ -103,11 +108,13 @@ ThreadPool& TorchCall::threads() const {
   return threads;
 }
 
-MaybeTensor TorchCall::result(const Output* member) const {
+StableIValue TorchCall::boxed_result(const Output& member, bool is_optional) const {
+  using torch::stable::detail::from;
   for (const auto& [owner, tensor] : allocated_) {
-    if (member != nullptr && owner == member) return tensor;
+    if (owner == &member) return is_optional ? from(MaybeTensor(tensor)) : from(tensor);
   }
-  return std::nullopt;
+  if (!is_optional) throw std::logic_error("an operator's plan left out a result of its table");
+  return from(std::nullopt);
 }
 
 void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes) {

@@ -6,7 +6,6 @@
 
 #include <optional>
 #include <string_view>
-#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -20,13 +19,8 @@ using Library = torch::stable::detail::StableLibrary;
 
 Input input(std::string_view argument, const Tensor& tensor);
 
-inline std::optional<Input> input(std::string_view argument, const MaybeTensor& tensor) {
-  return tensor ? std::optional(input(argument, *tensor)) : std::nullopt;
-}
-
-inline const Output* member_of(const std::optional<Output>& member) {
-  return member ? &*member : nullptr;
-}
+// The kernel of the last operator that this thread ran.
+std::optional<KernelChoice>& last_kernel();
 
 // Runs an operator on PyTorch's current stream, with outputs and scratch from its allocator.
 // Freeing scratch while kernels are still queued is safe: the allocator reuses memory only in
@@ -37,19 +31,15 @@ class TorchCall final : public Call {
   explicit TorchCall(const Args& args) {
     plan(args, *this);
     run_queue(current_stream());
+    last_kernel() = kernel();
   }
 
   OutputPtr output(std::string_view argument, const Output& given, DType dtype,
                    std::string_view axes, const Shape& sizes) override;
 
-  // What was allocated for that member of the argument struct, if anything.
-  MaybeTensor result(const Output* member) const;
-
-  template <class... Outputs>
-  auto results(const Outputs&... members) const {
-    // NOLINTNEXTLINE(bugprone-unchecked-optional-access): every plan allocates these.
-    return std::tuple{result(&members).value()...};
-  }
+  // The tensor that was allocated for this member of the argument struct, or None if it is optional
+  // and the plan did not ask for it.
+  StableIValue boxed_result(const Output& member, bool is_optional) const;
 
  protected:
   void* take_bytes(std::size_t bytes) override;
@@ -61,11 +51,5 @@ class TorchCall final : public Call {
 
   std::vector<std::pair<const Output*, Tensor>> allocated_;
 };
-
-// For operators with one result.
-template <class Args>
-Tensor run(const Args& args, const Output& member) {
-  return std::get<0>(TorchCall(args).results(member));
-}
 
 }  // namespace hyperfuse::binding

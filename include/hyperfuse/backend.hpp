@@ -19,4 +19,11 @@ std::vector<Backend> built_backends();
 // for a shape or type that this one does not serve.
 Backend active_backend(Device device);
 
+// What `choose_kernel(args)` returns for any operator. The texts are for people, and may change.
+struct KernelChoice {
+  Backend backend = Backend::reference;
+  std::string_view kernel = "none";  // "none" if the call has no work.
+  std::string_view reason = {};      // Why not a faster one; empty if there is none.
+};
+
 }  // namespace hyperfuse

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "hyperfuse/backend.hpp"
 #include "hyperfuse/context.hpp"
 #include "hyperfuse/tensor.hpp"
 
@@ -111,5 +112,14 @@ std::size_t workspace_bytes(const TimeBucketsArgs& args);
 
 void sum_by_bucket(const SumByBucketArgs& args, const Context& context);
 std::size_t workspace_bytes(const SumByBucketArgs& args);
+
+// Which kernel these arguments get. Like `workspace_bytes`, it runs nothing and ignores the
+// outputs.
+KernelChoice choose_kernel(const AttentionArgs& args);
+KernelChoice choose_kernel(const AttentionBackwardArgs& args);
+KernelChoice choose_kernel(const TimeBiasArgs& args);
+KernelChoice choose_kernel(const TimeBiasBackwardArgs& args);
+KernelChoice choose_kernel(const TimeBucketsArgs& args);
+KernelChoice choose_kernel(const SumByBucketArgs& args);
 
 }  // namespace hyperfuse::hstu

@@ -14,6 +14,7 @@
 #include <cstdint>
 #include <optional>
 
+#include "hyperfuse/backend.hpp"
 #include "hyperfuse/context.hpp"
 #include "hyperfuse/tensor.hpp"
 
@@ -206,5 +207,22 @@ std::size_t workspace_bytes(const BroadcastArgs& args);
 std::size_t workspace_bytes(const BroadcastBackwardArgs& args);
 std::size_t workspace_bytes(const SinkhornArgs& args);
 std::size_t workspace_bytes(const SinkhornBackwardArgs& args);
+
+// Which kernel these arguments get. Like `workspace_bytes`, it runs nothing and ignores the
+// outputs.
+KernelChoice choose_kernel(const PreArgs& args);
+KernelChoice choose_kernel(const PreBackwardArgs& args);
+KernelChoice choose_kernel(const HeadArgs& args);
+KernelChoice choose_kernel(const HeadBackwardArgs& args);
+KernelChoice choose_kernel(const PostArgs& args);
+KernelChoice choose_kernel(const PostBackwardArgs& args);
+KernelChoice choose_kernel(const CollapseArgs& args);
+KernelChoice choose_kernel(const CollapseBackwardArgs& args);
+KernelChoice choose_kernel(const DistributeArgs& args);
+KernelChoice choose_kernel(const DistributeBackwardArgs& args);
+KernelChoice choose_kernel(const BroadcastArgs& args);
+KernelChoice choose_kernel(const BroadcastBackwardArgs& args);
+KernelChoice choose_kernel(const SinkhornArgs& args);
+KernelChoice choose_kernel(const SinkhornBackwardArgs& args);
 
 }  // namespace hyperfuse::mhc

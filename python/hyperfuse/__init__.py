@@ -1,6 +1,7 @@
 """Fused mHC and HSTU operators for PyTorch."""
 
 from hyperfuse import compat, hstu, integrations, mhc, nn
+from hyperfuse._explain import KernelChoice, explain
 
-__all__ = ["compat", "hstu", "integrations", "mhc", "nn"]
+__all__ = ["KernelChoice", "compat", "explain", "hstu", "integrations", "mhc", "nn"]
 __version__ = "0.1.0"

@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from hyperfuse import hstu, mhc
-from hyperfuse._ops.hstu import AttentionArguments
-from hyperfuse._ops.library import call, ops
+from hyperfuse._ops.hstu import attention_backward, sum_by_bucket
+from hyperfuse._ops.mhc import distribute_backward
 
 __all__ = [
     "hc_post_bmm1",
@@ -49,8 +49,8 @@ def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tu
     _check_ranks(h_out, H_post)
     if h_out.dtype in (torch.bfloat16, torch.float16):
         h_out = h_out.float()  # The gradient has its type.
-    grad_h, grad_post = call(ops.mhc_distribute_backward.default, grad_out, h_out, H_post)
-    return grad_h, grad_post
+    grads = distribute_backward(grad=grad_out, h=h_out, post=H_post)
+    return grads["grad_h"], grads["grad_post"]
 
 
 def mhc_post(x: Tensor, h_post: Tensor) -> Tensor:
@@ -88,12 +88,18 @@ def triton_hstu_attention_bwd(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k` and `v`, without running the forward."""
-    arguments = AttentionArguments(
-        q, k, v, bias, None, None, seq_offsets, max_seq_len=max_seq_len, alpha=alpha, causal=causal
+    grads = attention_backward(
+        grad_out=grad,
+        q=q,
+        k=k,
+        v=v,
+        seq_offsets=seq_offsets,
+        max_seq_len=max_seq_len,
+        alpha=alpha,
+        causal=causal,
+        bias=bias,
     )
-    operator = ops.hstu_attention_backward.default
-    grad_q, grad_k, grad_v, *_ = call(operator, grad, False, False, False, *arguments)
-    return grad_q, grad_k, grad_v
+    return grads["grad_q"], grads["grad_k"], grads["grad_v"]
 
 
 def rab_time_forward_triton(
@@ -120,8 +126,7 @@ def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -
     buckets = bucket_timestamps.reshape(blocks)
     if buckets.dtype in (torch.uint8, torch.int8, torch.int16):
         buckets = buckets.int()
-    sums: Tensor = call(ops.hstu_sum_by_bucket.default, rab_time_grad, buckets, 128, 2)
-    return sums
+    return sum_by_bucket(terms=rab_time_grad, buckets=buckets, count=128, repeat=2)["sums"]
 
 
 def _check_ranks(h_out: Tensor, H_post: Tensor) -> None:

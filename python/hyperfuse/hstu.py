@@ -5,8 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from hyperfuse._ops.hstu import AttentionArguments
-from hyperfuse._ops.library import call, ops
+from hyperfuse._ops import hstu as _ops
 
 __all__ = ["RelativeBias", "attention", "time_bias", "time_buckets"]
 
@@ -73,32 +72,30 @@ def attention(
     relative = RelativeBias() if relative_bias is None else relative_bias
     if not isinstance(relative, RelativeBias):
         raise ValueError(f"relative_bias: expected a RelativeBias, got {type(relative).__name__}")
-    arguments = AttentionArguments(
-        _autocast(q),
-        _autocast(k),
-        _autocast(v),
-        bias,
-        relative.time_weights,
-        relative.position_weights,
-        seq_offsets,
-        q_offsets,
-        seq_lengths,
-        num_targets,
-        mask,
-        scale if isinstance(scale, Tensor) else None,
-        relative.timestamps,
-        relative.query_timestamps,
-        max_seq_len,
-        alpha,
-        None if isinstance(scale, Tensor) else scale,
-        causal,
-        max_attn_len,
-        min_full_attn_seq_len,
-        contextual_seq_len,
-        relative.bucket_divisor,
-    )
-    out: Tensor = call(ops.hstu_attention.default, *arguments)
-    return out
+    return _ops.attention(
+        q=_autocast(q),
+        k=_autocast(k),
+        v=_autocast(v),
+        seq_offsets=seq_offsets,
+        max_seq_len=max_seq_len,
+        alpha=alpha,
+        scale=None if isinstance(scale, Tensor) else scale,
+        scale_tensor=scale if isinstance(scale, Tensor) else None,
+        causal=causal,
+        num_targets=num_targets,
+        max_attn_len=max_attn_len,
+        min_full_attn_seq_len=min_full_attn_seq_len,
+        contextual_seq_len=contextual_seq_len,
+        q_offsets=q_offsets,
+        seq_lengths=seq_lengths,
+        bias=bias,
+        mask=mask,
+        time_weights=relative.time_weights,
+        timestamps=relative.timestamps,
+        query_timestamps=relative.query_timestamps,
+        position_weights=relative.position_weights,
+        bucket_divisor=relative.bucket_divisor,
+    )["out"]
 
 
 def time_bias(
@@ -109,16 +106,18 @@ def time_bias(
     `weights` is `[K + 1, layers]` and `timestamps` `[B, S]`, integer or floating. The result is
     `[layers, B, repeat S, repeat S]`, in the weights' type.
     """
-    out: Tensor = call(ops.hstu_time_bias.default, weights, timestamps, bucket_divisor, repeat)
-    return out
+    return _ops.time_bias(
+        weights=weights, timestamps=timestamps, bucket_divisor=bucket_divisor, repeat=repeat
+    )["out"]
 
 
 def time_buckets(
     timestamps: Tensor, *, num_buckets: int = 128, bucket_divisor: float = 0.301
 ) -> Tensor:
     """From `[B, S]` to each pair's bucket, from 0 to `num_buckets`, as int32 `[B, S, S]`."""
-    out: Tensor = call(ops.hstu_time_buckets.default, timestamps, num_buckets, bucket_divisor)
-    return out
+    return _ops.time_buckets(
+        timestamps=timestamps, num_buckets=num_buckets, bucket_divisor=bucket_divisor
+    )["out"]
 
 
 def _autocast(tensor: Tensor) -> Tensor:

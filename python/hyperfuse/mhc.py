@@ -4,13 +4,10 @@ Below, `...` is any number of leading dimensions, and `M = (2 + n) n`. Every fun
 differentiable in every tensor.
 """
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
-from hyperfuse._ops import mhc as _formulas  # noqa: F401 (they register shapes, gradients and shardings)
-from hyperfuse._ops.library import call, ops
+from hyperfuse._ops import mhc as _ops
 
 __all__ = [
     "broadcast",
@@ -45,11 +42,19 @@ def pre(
     type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32. With `out_norm_weight [d]`, `y`
     goes through an RMS norm with that weight.
     """
-    y, post, comb, _, _, _ = _step(
-        (x, fn, scale, base, None, None, None, None, out_norm_weight),
-        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
+    results = _ops.pre_inference(
+        x=x,
+        fn=fn,
+        scale=scale,
+        base=base,
+        sinkhorn_iters=sinkhorn_iters,
+        eps=eps,
+        norm_eps=norm_eps,
+        post_mult=post_mult,
+        out_norm_weight=out_norm_weight,
+        out_norm_eps=out_norm_eps,
     )
-    return y, post, comb
+    return results["y"], results["post"], results["comb"]
 
 
 def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
@@ -57,7 +62,7 @@ def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
 
     Returns `x_new[j] = post[j] h + sum over i of comb[i, j] x[i]`, shaped and typed as `x`.
     """
-    return _tensor(ops.mhc_post.default, _as_streams(h, x), x, post, comb)
+    return _ops.post(h=_as_streams(h, x), x=x, post=post, comb=comb)["x_new"]
 
 
 def post_pre(
@@ -77,11 +82,22 @@ def post_pre(
     out_norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
-    y, post, comb, x_new, _, _ = _step(
-        (x, fn, scale, base, _as_streams(h, x), post, comb, None, out_norm_weight),
-        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
+    results = _ops.pre_inference(
+        h=_as_streams(h, x),
+        x=x,
+        post=post,
+        comb=comb,
+        fn=fn,
+        scale=scale,
+        base=base,
+        sinkhorn_iters=sinkhorn_iters,
+        eps=eps,
+        norm_eps=norm_eps,
+        post_mult=post_mult,
+        out_norm_weight=out_norm_weight,
+        out_norm_eps=out_norm_eps,
     )
-    return x_new, y, post, comb
+    return results["x_new"], results["y"], results["post"], results["comb"]
 
 
 def pre_shifted(
@@ -99,11 +115,20 @@ def pre_shifted(
     out_norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`pre` with `y` collapsed by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
-    y, post, comb, _, next_gate, _ = _step(
-        (x, fn, scale, base, None, None, None, gate, out_norm_weight),
-        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
+    results = _ops.pre_inference(
+        x=x,
+        gate=gate,
+        fn=fn,
+        scale=scale,
+        base=base,
+        sinkhorn_iters=sinkhorn_iters,
+        eps=eps,
+        norm_eps=norm_eps,
+        post_mult=post_mult,
+        out_norm_weight=out_norm_weight,
+        out_norm_eps=out_norm_eps,
     )
-    return y, post, comb, next_gate
+    return results["y"], results["post"], results["comb"], results["next_gate"]
 
 
 def post_pre_shifted(
@@ -124,50 +149,50 @@ def post_pre_shifted(
     out_norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
-    y, post, comb, x_new, next_gate, _ = _step(
-        (x, fn, scale, base, _as_streams(h, x), post, comb, gate, out_norm_weight),
-        (sinkhorn_iters, eps, norm_eps, post_mult, out_norm_eps),
+    results = _ops.pre_inference(
+        h=_as_streams(h, x),
+        x=x,
+        post=post,
+        comb=comb,
+        gate=gate,
+        fn=fn,
+        scale=scale,
+        base=base,
+        sinkhorn_iters=sinkhorn_iters,
+        eps=eps,
+        norm_eps=norm_eps,
+        post_mult=post_mult,
+        out_norm_weight=out_norm_weight,
+        out_norm_eps=out_norm_eps,
     )
-    return x_new, y, post, comb, next_gate
+    return results["x_new"], results["y"], results["post"], results["comb"], results["next_gate"]
 
 
 def collapse(x: Tensor, gate: Tensor) -> Tensor:
     """Returns `y = sum over i of gate[i] x[i]`, for `x [..., n, d]` and `gate [..., n]`."""
-    return _tensor(ops.mhc_collapse.default, x, gate)
+    return _ops.collapse(x=x, gate=gate)["y"]
 
 
 def head(
     x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, norm_eps: float = 1e-6
 ) -> Tensor:
     """The `y` of `pre` alone, for after the last layer: `fn [n, n d]`, `scale [1]`, `base [n]`."""
-    y: Tensor = call(ops.mhc_head.default, x, fn, scale, base, eps, norm_eps)[0]
-    return y
+    return _ops.head(x=x, fn=fn, scale=scale, base=base, eps=eps, norm_eps=norm_eps)["y"]
 
 
 def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
     """Turns `logits [..., n, n]` into nearly doubly stochastic fp32 matrices."""
-    return _tensor(ops.mhc_sinkhorn.default, logits, iters, eps)
+    return _ops.sinkhorn(logits=logits, iters=iters, eps=eps)["comb"]
 
 
 def distribute(h: Tensor, post: Tensor) -> Tensor:
     """Returns `out[..., j, :] = post[..., j] h` in fp32, for `h [..., d]` and `post [..., n]`."""
-    return _tensor(ops.mhc_distribute.default, h, post)
+    return _ops.distribute(h=h, post=post)["out"]
 
 
 def broadcast(x: Tensor, weights: Tensor) -> Tensor:
     """Returns `out[b N + j] = x[b] weights[j]`, for `x [B, S, d]` and `weights [N]`."""
-    return _tensor(ops.mhc_broadcast.default, x, weights)
-
-
-def _tensor(operator: Any, *arguments: object) -> Tensor:
-    result: Tensor = call(operator, *arguments)
-    return result
-
-
-def _step(tensors: tuple[Tensor | None, ...], settings: tuple[float, ...]) -> Any:
-    trains = torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
-    operator = ops.mhc_pre if trains else ops.mhc_pre_inference
-    return call(operator.default, *tensors, *settings)
+    return _ops.broadcast(x=x, weights=weights)["out"]
 
 
 def _as_streams(h: Tensor, x: Tensor) -> Tensor:

@@ -7,17 +7,16 @@
 #include <string>
 
 #include "core/check.hpp"
+#include "core/choose_kernel.hpp"
 #include "core/device.hpp"
 #include "core/portable.hpp"
 
 namespace hyperfuse {
 namespace {
 
+// Within one kind of device, a higher enum value is a faster back end.
 constexpr std::array kBackends{Backend::reference, Backend::cuda, Backend::sm90, Backend::avx2,
                                Backend::avx512};
-
-// Within one kind of device, a higher enum value is a faster back end.
-bool is_for_gpu(Backend backend) { return backend == Backend::cuda || backend == Backend::sm90; }
 
 // Empty if no built back end runs on that GPU.
 std::optional<Backend> best_for_gpu(int index) {
@@ -79,9 +78,16 @@ std::vector<Backend> built_backends() {
   return built;
 }
 
-Backend active_backend(Device device) {
+BackendLimit backend_limit(Device device) {
+  constexpr std::string_view kCapped = "HYPERFUSE_BACKEND rules out a faster back end";
   const std::optional<Backend> cap = requested_cap();
-  if (device.kind == DeviceKind::cpu) return cap && !is_for_gpu(*cap) ? *cap : simd::best_backend();
+  if (device.kind == DeviceKind::cpu) {
+    const Backend best = simd::best_backend();
+    if (cap && !is_for_gpu(*cap) && *cap != best) return {*cap, kCapped};
+    if (best == Backend::avx512) return {best};
+    return {best,
+            best == Backend::avx2 ? "this CPU has no AVX-512" : "this CPU or build has no AVX2"};
+  }
   const std::optional<Backend> best = best_for_gpu(device.index);
   if (!best) {
     reject("device",
@@ -90,7 +96,10 @@ Backend active_backend(Device device) {
                       : "the CPU, since hyperfuse was built without CUDA",
            to_string(device));
   }
-  return cap == Backend::cuda ? Backend::cuda : *best;
+  if (*best != Backend::sm90) return {*best, "this GPU is not a Hopper"};
+  return cap == Backend::cuda ? BackendLimit{Backend::cuda, kCapped} : BackendLimit{*best};
 }
+
+Backend active_backend(Device device) { return backend_limit(device).backend; }
 
 }  // namespace hyperfuse

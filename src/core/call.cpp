@@ -11,7 +11,8 @@
 namespace hyperfuse {
 
 void Call::run_on(Device device) {
-  backend_ = active_backend(device);
+  limit_ = backend_limit(device);
+  kernel_ = {.backend = limit_.backend};
   device_ = device;
 }
 

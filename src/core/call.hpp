@@ -10,8 +10,8 @@
 #include <string_view>
 #include <vector>
 
+#include "core/choose_kernel.hpp"
 #include "core/pointer.hpp"
-#include "hyperfuse/backend.hpp"
 #include "hyperfuse/tensor.hpp"
 #include "hyperfuse/threads.hpp"
 
@@ -30,13 +30,13 @@ class Call {
   void run_on(Device device);
 
   Device device() const { return device_; }
-  Backend backend() const { return backend_; }
   bool on_gpu() const { return device_.kind == DeviceKind::cuda; }
+  BackendLimit limit() const { return limit_; }
 
-  // Whether avx2 or avx512 serves the call. float64 is the reference's.
-  bool is_vectorised(DType dtype) const {
-    return (backend_ == Backend::avx2 || backend_ == Backend::avx512) && dtype != DType::float64;
-  }
+  // A plan that has work chooses its kernel, and then dispatches on `backend`.
+  void choose(KernelChoice choice) { kernel_ = choice; }
+  KernelChoice kernel() const { return kernel_; }
+  Backend backend() const { return kernel_.backend; }
 
   // Uninitialised, and null if `count` is 0.
   OutputPtr scratch(std::int64_t count, DType dtype);
@@ -72,7 +72,8 @@ class Call {
 
  private:
   Device device_;
-  Backend backend_ = Backend::reference;
+  BackendLimit limit_;
+  KernelChoice kernel_;
   std::vector<Work> queue_;
 };
 

@@ -99,19 +99,24 @@ void check_range(std::string_view argument, std::int64_t value, std::int64_t low
   reject(argument, std::to_string(low) + " to " + std::to_string(high), std::to_string(value));
 }
 
-void check_finite(std::string_view argument, double value) {
-  if (std::fabs(value) <= std::numeric_limits<float>::max()) return;
+void check_at_least(std::string_view argument, std::int64_t value, int least) {
+  if (value < least) reject(argument, "at least " + std::to_string(least), std::to_string(value));
+}
+
+Scalar check_finite(std::string_view argument, double value) {
+  if (std::fabs(value) <= std::numeric_limits<float>::max()) return Scalar(value);
   reject(argument, "a number that is finite in float32", describe(value));
 }
 
-void check_epsilon(std::string_view argument, double value) {
-  check_finite(argument, value);
+Scalar check_epsilon(std::string_view argument, double value) {
+  const Scalar finite = check_finite(argument, value);
   if (value < 0) reject(argument, "at least 0", describe(value));
+  return finite;
 }
 
-void check_positive(std::string_view argument, double value) {
+double check_positive(std::string_view argument, double value) {
   check_finite(argument, value);
-  if (value >= std::numeric_limits<float>::min()) return;
+  if (value >= std::numeric_limits<float>::min()) return value;
   reject(argument, "a number that is positive in float32", describe(value));
 }
 

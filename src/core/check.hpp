@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/pointer.hpp"
 #include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse {
@@ -19,9 +20,19 @@ std::string to_string(const Shape& sizes);
 
 void check_range(std::string_view argument, std::int64_t value, std::int64_t low,
                  std::int64_t high);
-void check_finite(std::string_view argument, double value);
-void check_epsilon(std::string_view argument, double value);
-void check_positive(std::string_view argument, double value);
+void check_at_least(std::string_view argument, std::int64_t value, int least);
+
+// Checks of settings, which return the value in the form that kernels take.
+Scalar check_finite(std::string_view argument, double value);
+Scalar check_epsilon(std::string_view argument, double value);
+double check_positive(std::string_view argument, double value);
+inline bool check_bool(std::string_view /*argument*/, bool value) { return value; }
+
+template <int kLow, int kHigh>
+int check_between(std::string_view argument, std::int64_t value) {
+  check_range(argument, value, kLow, kHigh);
+  return static_cast<int>(value);
+}
 
 // Whether HYPERFUSE_CHECK asks for the values in GPU tensors to be checked too.
 bool checks_gpu_values();

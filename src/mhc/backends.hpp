@@ -36,14 +36,16 @@ void run(const BroadcastParams& params, Call& call);
 void run(const SinkhornParams& problem, Call& call);
 
 // Whether the backward of post_pre can run with no x_new and no gradient of it in memory.
-bool fuses_backward(const ProblemShape& extent);
+constexpr bool fuses_backward(const ProblemShape& shape) {
+  return shape.dtype == DType::bfloat16 && shape.streams == 4 && shape.width % 8 == 0;
+}
 // `backward`'s x and grad_x, and `previous`'s grad_x_new, are not used.
 void run_fused(const PreBackwardParams& backward, const PostBackwardParams& previous, Call& call);
 }  // namespace sm80
 
 namespace sm90 {
-// Both GPU back ends give the same bits, so the choice may depend on the batch.
-bool supports_pre(const ProblemShape& extent, int device);
+// Whether the GPU has room for a cluster. The width must be one that the kernel serves.
+bool cluster_fits(std::int64_t width, int device);
 // Splitting fp16 into two bf16 leaves no registers for `post`.
 constexpr bool fuses_post(DType dtype) { return dtype == DType::bfloat16; }
 // With `previous`, `pre.x` is that one's x_new. If the stream's green context is too small for a
@@ -51,13 +53,26 @@ constexpr bool fuses_post(DType dtype) { return dtype == DType::bfloat16; }
 void run(const PreParams& pre, const PostParams* previous, const Call::Work& fallback, Call& call);
 }  // namespace sm90
 
-// On the best back end that serves every shape on the call's device.
-template <class Problem>
-void run_portably(const Problem& problem, DType dtype, Call& call) {
-  if constexpr (kCudaBuilt) {
-    if (call.on_gpu()) return sm80::run(problem, call);
+// Queues the general kernel of the call's back end. sm90 has none of its own.
+template <class Params>
+void dispatch(const Params& params, Call& call) {
+  switch (call.backend()) {
+    case Backend::reference:
+      return reference::run(params, call);
+    case Backend::avx2:
+    case Backend::avx512:
+      return cpu::run(params, call);
+    case Backend::cuda:
+    case Backend::sm90:
+      if constexpr (kCudaBuilt) sm80::run(params, call);
   }
-  call.is_vectorised(dtype) ? cpu::run(problem, call) : reference::run(problem, call);
+}
+
+// For an operator that has only general kernels.
+template <class Params>
+void choose_and_dispatch(std::string_view kernel, const Params& params, DType dtype, Call& call) {
+  call.choose(choose_general_kernel(kernel, dtype, call.limit()));
+  dispatch(params, call);
 }
 
 }  // namespace hyperfuse::mhc

@@ -82,8 +82,9 @@ struct BroadcastParams {
 struct SinkhornParams {
   DType dtype;
   std::int64_t matrices;
-  int streams, iters;
-  Scalar eps;
+  int streams;
+  int iters = 1;
+  Scalar eps = {};
   InputPtr logits;
   InputPtr grad_comb = {};
   OutputPtr result = {};

@@ -11,7 +11,7 @@ from hyperfuse import _reference, hstu
 from hyperfuse._bench import peers
 from hyperfuse._bench.case import Case
 from hyperfuse._bench.peers import Contender, Results
-from hyperfuse._ops.library import ops
+from hyperfuse._ops.hstu import time_bias_backward
 from hyperfuse._samples import Sampler
 
 _LAYERS = 8
@@ -59,8 +59,9 @@ class TimeBias(Case):
             if not self.backward:
                 return hstu.time_bias(weights, times, repeat=_REPEAT)
             # What autograd calls. Its own time on the host would hide so short a kernel.
-            sums: Tensor = ops.hstu_time_bias_backward(grad, weights, times, 0.301, _REPEAT)
-            return sums
+            return time_bias_backward(
+                grad_out=grad, weights=weights, timestamps=times, repeat=_REPEAT
+            )["grad_weights"]
 
         def fill(*inputs: Tensor) -> Tensor:
             return torch.empty_like(inputs[2]).fill_(1)

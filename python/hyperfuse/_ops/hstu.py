@@ -1,56 +1,28 @@
-"""The HSTU operators' arguments, their result shapes, for tracing, and their autograd formulas."""
+"""The HSTU operators, with their results' shapes and their backwards' arguments."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.library import register_fake
 
-from hyperfuse._ops.library import MaybeTensors, call, ops, refuse_backward, register_with_backward
+from hyperfuse._ops.autograd import refuse_backward, register_backward
+from hyperfuse._ops.operator import Named, Operator
 
-
-class AttentionArguments(NamedTuple):
-    """In the operators' order: what has a gradient, the other tensors, the settings."""
-
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    bias: Tensor | None
-    time_weights: Tensor | None
-    position_weights: Tensor | None
-    seq_offsets: Tensor
-    q_offsets: Tensor | None = None
-    seq_lengths: Tensor | None = None
-    num_targets: Tensor | None = None
-    mask: Tensor | None = None
-    scale_tensor: Tensor | None = None
-    timestamps: Tensor | None = None
-    query_timestamps: Tensor | None = None
-    max_seq_len: int = 0
-    alpha: float = 1.0
-    scale: float | None = None
-    causal: bool = True
-    max_attn_len: int = 0
-    min_full_attn_seq_len: int = 0
-    contextual_seq_len: int = 0
-    bucket_divisor: float = 0.301
+# The backward's flag that asks for each optional gradient.
+_WANTS = {"bias": "wants_bias", "time_weights": "wants_time", "position_weights": "wants_position"}
 
 
-def _attention_shape(q: Tensor, _k: Tensor, v: Tensor, *_: object) -> Tensor:
-    return v.new_empty((*q.shape[:-1], *v.shape[-1:]))
+def _attention_shapes(q: Tensor, v: Tensor, **_: object) -> Named:
+    return {"out": v.new_empty((*q.shape[:-1], *v.shape[-1:]))}
 
 
-def _gradient_shapes(_grad_out: Tensor, *inputs: Any) -> MaybeTensors:
-    wanted = (True, True, True, *inputs[:3])
-    pairs = zip(wanted, inputs[3:9], strict=True)
-    return tuple(tensor.new_empty(tensor.shape) if wants else None for wants, tensor in pairs)
+def _attention_gradient_shapes(**arguments: Any) -> Named:
+    wanted = ["q", "k", "v", *(name for name, flag in _WANTS.items() if arguments[flag])]
+    return {f"grad_{name}": arguments[name].new_empty(arguments[name].shape) for name in wanted}
 
 
-def _attention_backward(ctx: Any, grad_out: Tensor) -> MaybeTensors:
-    wanted = ctx.needs_input_grad
-    operator = ops.hstu_attention_backward.default
-    gradients = call(operator, grad_out, *wanted[3:6], *ctx.saved_tensors, *ctx.settings)
-    return *gradients, *(None for _ in wanted[len(gradients) :])
+def _attention_backward_arguments(grads: Named, wanted: set[str], _kept: Named) -> Named:
+    return {"grad_out": grads["out"]} | {flag: name in wanted for name, flag in _WANTS.items()}
 
 
 def _pairs_shape(timestamps: Tensor, repeat: int = 1) -> tuple[int, ...]:
@@ -60,29 +32,33 @@ def _pairs_shape(timestamps: Tensor, repeat: int = 1) -> tuple[int, ...]:
     return sequences, repeat * size, repeat * size
 
 
-def _time_bias_shape(weights: Tensor, timestamps: Tensor, _divisor: float, repeat: int) -> Tensor:
-    return weights.new_empty((*weights.shape[1:], *_pairs_shape(timestamps, repeat)))
+def _time_bias_shapes(weights: Tensor, timestamps: Tensor, repeat: int, **_: object) -> Named:
+    return {"out": weights.new_empty((*weights.shape[1:], *_pairs_shape(timestamps, repeat)))}
 
 
-def _time_bias_backward(ctx: Any, grad_out: Tensor) -> MaybeTensors:
-    operator = ops.hstu_time_bias_backward.default
-    return call(operator, grad_out, *ctx.saved_tensors, *ctx.settings), None, None, None
+def _time_buckets_shapes(timestamps: Tensor, **_: object) -> Named:
+    return {"out": timestamps.new_empty(_pairs_shape(timestamps), dtype=torch.int32)}
 
 
-register_with_backward("hstu", "attention", _attention_shape, _gradient_shapes, _attention_backward)
-register_with_backward(
-    "hstu",
-    "time_bias",
-    _time_bias_shape,
-    lambda _grad_out, weights, *_: weights.new_empty(weights.shape),
-    _time_bias_backward,
+def _sum_by_bucket_shapes(terms: Tensor, count: int, **_: object) -> Named:
+    return {"sums": terms.new_empty((terms.shape[0], count), dtype=torch.float32)}
+
+
+attention, attention_backward = Operator("hstu_attention"), Operator("hstu_attention_backward")
+attention.register_shapes(_attention_shapes)
+attention_backward.register_shapes(_attention_gradient_shapes)
+register_backward(attention, attention_backward, _attention_backward_arguments)
+
+time_bias, time_bias_backward = Operator("hstu_time_bias"), Operator("hstu_time_bias_backward")
+time_bias.register_shapes(_time_bias_shapes)
+time_bias_backward.register_shapes(
+    lambda weights, **_: {"grad_weights": weights.new_empty(weights.shape)}
 )
-register_fake(
-    "hyperfuse::hstu_time_buckets",
-    lambda timestamps, *_: timestamps.new_empty(_pairs_shape(timestamps), dtype=torch.int32),
-)
-register_fake(
-    "hyperfuse::hstu_sum_by_bucket",
-    lambda terms, _buckets, count, _: terms.new_empty((terms.shape[0], count), dtype=torch.float32),
-)
-refuse_backward("hyperfuse::hstu_sum_by_bucket", "the gradient of hstu.time_bias")
+register_backward(time_bias, time_bias_backward, lambda grads, *_: {"grad_out": grads["out"]})
+
+time_buckets = Operator("hstu_time_buckets")
+time_buckets.register_shapes(_time_buckets_shapes)
+
+sum_by_bucket = Operator("hstu_sum_by_bucket")
+sum_by_bucket.register_shapes(_sum_by_bucket_shapes)
+refuse_backward(sum_by_bucket, "the gradient of hstu.time_bias")

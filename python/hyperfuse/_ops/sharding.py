@@ -1,25 +1,23 @@
 """DTensor's rules for the mHC operators: the tokens may be sharded, and the weights are whole."""
 
-from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hyperfuse._ops.library import ops
+from hyperfuse._ops import mhc
+from hyperfuse._ops.operator import Named, Operator
 
 _WEIGHTS = frozenset({"fn", "scale", "base", "out_norm_weight", "weights"})
 
 # For each operator, an argument and how many of its last axes are not the tokens'.
 _TOKEN_AXES = {
-    "pre": ("x", 2),
-    "head": ("x", 2),
-    "post": ("x", 2),
-    "collapse": ("x", 2),
-    "distribute": ("h", 1),
-    "broadcast": ("x", 1),
-    "sinkhorn": ("logits", 2),
+    (mhc.pre, mhc.pre_inference, mhc.pre_backward, mhc.head, mhc.head_backward): ("x", 2),
+    (mhc.post, mhc.post_backward, mhc.collapse, mhc.collapse_backward): ("x", 2),
+    (mhc.distribute, mhc.distribute_backward): ("h", 1),
+    (mhc.broadcast, mhc.broadcast_backward): ("x", 1),
+    (mhc.sinkhorn, mhc.sinkhorn_backward): ("logits", 2),
 }
 
 
@@ -31,36 +29,35 @@ def like_parameter(values: Tensor, parameter: Tensor) -> Tensor:
     return dtensor.distribute_tensor(values, mesh, placements, src_data_rank=None)
 
 
-def _results_of(operator: Any, given: dict[str, Any]) -> Sequence[str | None]:
-    """For each result None if it is absent, and otherwise the input that it is laid out like."""
-    name = operator._schema.name.removeprefix("hyperfuse::mhc_")
-    if name.endswith("_backward"):
-        inputs = [
-            key for key in given if not key.startswith("grad") and key not in ("saved", "wants_fn")
-        ]
-        present = given | {"fn": given.get("fn") if given.get("wants_fn", True) else None}
-        return [
-            None if present[key] is None else key for key in inputs[: len(operator._schema.returns)]
-        ]
-    if name.startswith("pre"):
-        optional = (None if given[key] is None else key for key in ("h", "gate"))
-        return ["x", "x", "x", *optional, "x" if name == "pre" else None]
-    return ["x"] * len(operator._schema.returns)
+def _is_returned(operator: Operator, result: str, arguments: Named) -> bool:
+    if result == "saved":
+        return operator is not mhc.pre_inference
+    if result == "grad_fn":
+        return bool(arguments.get("wants_fn", True))
+    needs = {"x_new": "h", "next_gate": "gate"}.get(result)
+    if result.startswith("grad_"):
+        needs = result.removeprefix("grad_")
+    return needs is None or arguments[needs] is not None
 
 
-def _strategies(operator: Any, name: str, *arguments: Any) -> list[tuple[list[Any], list[Any]]]:
-    names = [argument.name for argument in operator._schema.arguments]
-    given = dict(zip(names, arguments, strict=True))
-    inputs = [key if hasattr(value, "placements") else None for key, value in given.items()]
-    results = _results_of(operator, given)
+def _strategies(
+    operator: Operator, token_argument: str, other_axes: int, *values: Any
+) -> list[tuple[list[Any], list[Any]]]:
+    """Each is the placements of the results and of the arguments."""
+    arguments = operator.name_arguments(values)
+    inputs = [name if hasattr(arguments[name], "placements") else None for name in arguments]
+    results = [
+        name.removeprefix("grad_") if _is_returned(operator, name, arguments) else None
+        for name in operator.result_names
+    ]
 
-    def place(keys: Sequence[str | None], tokens: object, weights: object) -> list[Any]:
-        return [None if key is None else weights if key in _WEIGHTS else tokens for key in keys]
+    def place(names: list[str | None], tokens: object, weights: object) -> list[Any]:
+        return [None if name is None else weights if name in _WEIGHTS else tokens for name in names]
 
-    whole = dtensor.Replicate()
-    argument, tail = _TOKEN_AXES[name]
+    whole, inputs = dtensor.Replicate(), inputs[: len(values)]
     # `broadcast` folds its copies into the first axis.
-    shards = map(dtensor.Shard, range(name == "broadcast", given[argument].ndim - tail))
+    first_axis = int(operator in (mhc.broadcast, mhc.broadcast_backward))
+    shards = map(dtensor.Shard, range(first_axis, arguments[token_argument].ndim - other_axes))
     return [
         (place(results, whole, whole), place(inputs, whole, whole)),
         *(
@@ -74,7 +71,6 @@ if torch.distributed.is_available():
     from torch.distributed import tensor as dtensor
     from torch.distributed.tensor.experimental import register_sharding
 
-    for _name in _TOKEN_AXES:
-        for _ending in ("", "_backward", "_inference")[: 3 if _name == "pre" else 2]:
-            _operator = getattr(ops, f"mhc_{_name}{_ending}").default
-            register_sharding(_operator)(partial(_strategies, _operator, _name))
+    for _operators, _axes in _TOKEN_AXES.items():
+        for _operator in _operators:
+            register_sharding(_operator.overload)(partial(_strategies, _operator, *_axes))

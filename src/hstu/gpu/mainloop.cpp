@@ -9,7 +9,7 @@ namespace {
 
 SplitKvPartials plan_split_kv(const GpuAttentionParams& problem, int block_m, Call& call) {
   const Batch& batch = problem.batch;
-  if (!batch.q_offsets || batch.key_rows < 2 * kSplitKeys) return {};
+  if (!may_split_kv(problem)) return {};
   SplitKvPartials sums{.values = nullptr,
                        .queries = std::min({kMaxSplitQueries, block_m, batch.query_rows}),
                        .width = round_up(problem.v_size, 8)};
@@ -35,7 +35,7 @@ MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block
                           .split_kv = {}};
   if (has_pv_gemm(pass)) mainloop.pv = is_kv_pass(pass) ? problem.grad_v : problem.out;
   if (has_ds_gemm(pass)) mainloop.dqk = is_kv_pass(pass) ? problem.grad_k : problem.grad_q;
-  if (pass == Pass::out) mainloop.split_kv = plan_split_kv(problem, block_m, call);
+  mainloop.split_kv = plan_split_kv(problem, block_m, call);
 
   // The scheduler zeroes the rows before the first sequence and after the last. Other unwritten
   // rows are the unused part of a cache slot, and the keys of a sequence with no queries.

@@ -12,6 +12,12 @@ namespace hyperfuse::hstu {
 inline constexpr int kSplitKeys = 1024;  // The last split also takes the remainder.
 inline constexpr int kMaxSplitQueries = 64;
 
+// The lengths are on the device, so this says only that some sequence might be split.
+inline bool may_split_kv(const AttentionParams& problem) {
+  return !problem.is_backward && problem.batch.q_offsets &&
+         problem.batch.key_rows >= 2 * kSplitKeys;
+}
+
 // 1 if the sequence is not split.
 HF_HOST_DEVICE int num_splits(const Sequence& sequence, int most_queries) {
   const int queries = sequence.length - sequence.first_query;

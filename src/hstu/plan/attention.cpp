@@ -1,10 +1,10 @@
 // The results and the dispatch of `attention` and its backward.
 #include "core/check.hpp"
-#include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "hstu/backends.hpp"
 #include "hstu/gpu/params.hpp"
 #include "hstu/plan/attention_inputs.hpp"
+#include "hstu/plan/choose_kernel.hpp"
 #include "operators.hpp"
 
 namespace hyperfuse::hstu {
@@ -20,8 +20,30 @@ bool has_no_pairs(const AttentionParams& problem) {
          batch.sequences == 0 || batch.longest == 0;
 }
 
-[[maybe_unused]] bool suits_sm90(const AttentionParams& problem, const Call& call) {
-  return call.backend() == Backend::sm90 && size_of(problem.dtype) == 2;
+void run_on_gpu([[maybe_unused]] const AttentionParams& checked, [[maybe_unused]] Call& call) {
+  if constexpr (kCudaBuilt) {
+    const GpuAttentionParams problem = plan_relative_tables(checked, call);
+    const bool on_sm90 = call.backend() == Backend::sm90;
+    if (!problem.is_backward) return (on_sm90 ? sm90::forward : sm80::forward)(problem, call);
+    if (problem.grad_bias.values) sm80::bias_backward(problem, call);
+    (on_sm90 ? sm90::backward : sm80::backward)(problem, call);
+    write_relative_gradients(problem, call);
+  }
+}
+
+void choose_and_dispatch(const AttentionParams& problem, Call& call) {
+  call.choose(choose_attention_kernel(problem, call.limit()));
+  switch (call.backend()) {
+    case Backend::reference:
+      return (problem.is_backward ? reference::backward : reference::forward)(problem, call);
+    case Backend::avx2:
+    case Backend::avx512:
+      if (problem.grad_bias.values) cpu::bias_backward(problem, call);
+      return (problem.is_backward ? cpu::backward : cpu::forward)(problem, call);
+    case Backend::cuda:
+    case Backend::sm90:
+      return run_on_gpu(problem, call);
+  }
 }
 
 }  // namespace
@@ -33,13 +55,7 @@ void plan(const AttentionArgs& args, Call& call) {
   if (has_no_pairs(problem)) {
     return call.enqueue_zeros(problem.out, element_count(sizes), problem.dtype);
   }
-  if constexpr (kCudaBuilt) {
-    if (call.on_gpu()) {
-      return (suits_sm90(problem, call) ? sm90::forward : sm80::forward)(
-          plan_relative_tables(problem, call), call);
-    }
-  }
-  (call.is_vectorised(problem.dtype) ? cpu::forward : reference::forward)(problem, call);
+  choose_and_dispatch(problem, call);
 }
 
 void plan(const AttentionBackwardArgs& args, Call& call) {
@@ -74,18 +90,7 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
     const Shape& sizes = forward.bias->sizes;
     problem.grad_bias = {values, static_cast<int>(sizes[0]), static_cast<int>(sizes[1]), sizes[2]};
   }
-  if (has_no_pairs(problem)) return;
-  if constexpr (kCudaBuilt) {
-    if (call.on_gpu()) {
-      const GpuAttentionParams on_gpu = plan_relative_tables(problem, call);
-      if (problem.grad_bias.values) sm80::bias_backward(on_gpu, call);
-      (suits_sm90(problem, call) ? sm90::backward : sm80::backward)(on_gpu, call);
-      return write_relative_gradients(on_gpu, call);
-    }
-  }
-  if (!call.is_vectorised(problem.dtype)) return reference::backward(problem, call);
-  if (problem.grad_bias.values) cpu::bias_backward(problem, call);
-  cpu::backward(problem, call);
+  if (!has_no_pairs(problem)) choose_and_dispatch(problem, call);
 }
 
 }  // namespace hyperfuse::hstu

@@ -7,6 +7,7 @@
 #include "core/check.hpp"
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
+#include "hstu/plan/arguments.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -59,21 +60,6 @@ Batch batch_of(const AttentionArgs& args) {
           .q_offsets = integers_of("q_offsets", args.q_offsets, device, "[B + 1]", count + 1),
           .seq_lengths = integers_of("seq_lengths", args.seq_lengths, device, "[B]", count),
           .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count)};
-}
-
-void check_at_least(std::string_view argument, std::int64_t value, int least) {
-  if (value < least) reject(argument, "at least " + std::to_string(least), std::to_string(value));
-}
-
-MaskSettings masks_of(const AttentionArgs& args) {
-  const auto count = [](std::string_view argument, std::int64_t value) {
-    check_at_least(argument, value, 0);
-    return static_cast<int>(std::min(value, kMaxCount));  // No sequence is longer.
-  };
-  return {.causal = args.causal,
-          .window = count("max_attn_len", args.max_attn_len),
-          .min_full_attn_seq_len = count("min_full_attn_seq_len", args.min_full_attn_seq_len),
-          .context = count("contextual_seq_len", args.contextual_seq_len)};
 }
 
 Scale scale_of(const AttentionArgs& args) {
@@ -131,7 +117,6 @@ Weights weights_of(std::string_view argument, const std::optional<Input>& given,
 
 RelativeBiasParams relative_of(const AttentionArgs& args, Call& call) {
   const RelativeBias& given = args.relative_bias;
-  check_positive("bucket_divisor", given.bucket_divisor);
   if (given.time_weights && !given.timestamps) {
     reject("timestamps", "a tensor, since there are time_weights", "none");
   }
@@ -146,8 +131,7 @@ RelativeBiasParams relative_of(const AttentionArgs& args, Call& call) {
           .timestamps = integers_of("timestamps", given.timestamps, call.device(), "[rows of k]",
                                     args.k.sizes[0]),
           .query_timestamps = integers_of("query_timestamps", given.query_timestamps, call.device(),
-                                          "[rows of q]", args.q.sizes[0]),
-          .bucket_divisor = given.bucket_divisor};
+                                          "[rows of q]", args.q.sizes[0])};
 }
 
 }  // namespace
@@ -172,24 +156,25 @@ HeadRows head_rows(const Input& tensor, Call& call) {
 
 AttentionParams problem_of(const AttentionArgs& args, Call& call) {
   check_rows(args);
-  check_finite("alpha", args.alpha);
   const Batch batch = batch_of(args);
   call.run_on(args.q.device);
   call.enqueue(std::bind_front(check_values, batch, args.q.device));
-  return {.dtype = args.q.dtype,
-          .heads = static_cast<int>(args.q.sizes[1]),
-          .qk_size = static_cast<int>(args.q.sizes[2]),
-          .v_size = static_cast<int>(args.v.sizes[2]),
-          .batch = batch,
-          .masks = masks_of(args),
-          .q = head_rows(args.q, call),
-          .k = head_rows(args.k, call),
-          .v = head_rows(args.v, call),
-          .alpha = Scalar(args.alpha),
-          .scale = scale_of(args),
-          .bias = dense_matrices_of("bias", args.bias, args, false),
-          .mask = dense_matrices_of("mask", args.mask, args, true),
-          .relative = relative_of(args, call)};
+  AttentionParams problem{.dtype = args.q.dtype,
+                          .heads = static_cast<int>(args.q.sizes[1]),
+                          .qk_size = static_cast<int>(args.q.sizes[2]),
+                          .v_size = static_cast<int>(args.v.sizes[2]),
+                          .batch = batch,
+                          .masks = {},
+                          .q = head_rows(args.q, call),
+                          .k = head_rows(args.k, call),
+                          .v = head_rows(args.v, call),
+                          .alpha = {},
+                          .scale = scale_of(args),
+                          .bias = dense_matrices_of("bias", args.bias, args, false),
+                          .mask = dense_matrices_of("mask", args.mask, args, true),
+                          .relative = relative_of(args, call)};
+  table::load_settings(kAttentionArguments, args, problem);
+  return problem;
 }
 
 }  // namespace hyperfuse::hstu

@@ -73,13 +73,20 @@ bool is_empty(const auto& problem) {
   return problem.layers == 0 || problem.pairs.sequences == 0 || problem.pairs.size == 0;
 }
 
-void dispatch(const auto& problem, const Buckets& buckets, Call& call) {
+void choose_and_dispatch(std::string_view kernel, const auto& problem, const Buckets& buckets,
+                         Call& call) {
   if (is_empty(problem)) return;
-  if constexpr (kCudaBuilt) {
-    if (call.on_gpu()) return sm80::run(problem, buckets, call);
+  call.choose(choose_general_kernel(kernel, problem.dtype, call.limit()));
+  switch (call.backend()) {
+    case Backend::reference:
+      return reference::run(problem, buckets, call);
+    case Backend::avx2:
+    case Backend::avx512:
+      return cpu::run(problem, buckets, call);
+    case Backend::cuda:
+    case Backend::sm90:
+      if constexpr (kCudaBuilt) sm80::run(problem, buckets, call);
   }
-  if (call.is_vectorised(problem.dtype)) return cpu::run(problem, buckets, call);
-  reference::run(problem, buckets, call);
 }
 
 void plan_sums(const EventPairs& pairs, const Buckets& buckets, const Input& terms, OutputPtr sums,
@@ -97,7 +104,7 @@ void plan_sums(const EventPairs& pairs, const Buckets& buckets, const Input& ter
                            .bucket_stride = layers_first ? 1 : layers,
                            .layer_stride = layers_first ? count : 1};
   if (is_empty(problem)) return call.enqueue_zeros(sums, count * layers, sum_dtype);
-  dispatch(problem, buckets, call);
+  choose_and_dispatch("sum_by_bucket", problem, buckets, call);
 }
 
 }  // namespace
@@ -115,7 +122,7 @@ void plan(const TimeBiasArgs& args, Call& call) {
                              .bucket_stride = stride_of(weights, 0),
                              .layer_stride = stride_of(weights, 1),
                              .out = call.output("out", args.out, weights.dtype, kBiasAxes, sizes)};
-  dispatch(problem, buckets, call);
+  choose_and_dispatch("bucket_lookup", problem, buckets, call);
 }
 
 void plan(const TimeBiasBackwardArgs& args, Call& call) {
@@ -144,7 +151,7 @@ void plan(const TimeBucketsArgs& args, Call& call) {
                              .bucket_stride = 0,
                              .layer_stride = 0,
                              .out = call.output("out", args.out, DType::int32, "[B, S, S]", sizes)};
-  dispatch(problem, buckets, call);
+  choose_and_dispatch("bucket_lookup", problem, buckets, call);
 }
 
 void plan(const SumByBucketArgs& args, Call& call) {

@@ -65,12 +65,12 @@ inline BasicArray<std::byte> array_of(OutputPtr array, DType dtype, std::int64_t
   return {array.as<std::byte>(), dtype, count, width};
 }
 
-auto streams_of(const ProblemShape& extent, auto array) {
-  return array_of(array, extent.dtype, extent.streams, extent.width);
+auto streams_of(const ProblemShape& shape, auto array) {
+  return array_of(array, shape.dtype, shape.streams, shape.width);
 }
 
-auto row_of(const ProblemShape& extent, auto array) {
-  return array_of(array, extent.dtype, 1, extent.width);
+auto row_of(const ProblemShape& shape, auto array) {
+  return array_of(array, shape.dtype, 1, shape.width);
 }
 
 inline simd::Sources sources_of(Tile tile, int rows) {

@@ -14,6 +14,7 @@ namespace hyperfuse::mhc {
 
 inline constexpr int kChunkColumns = 32;
 inline constexpr int kMaxSplitChunks = 8;
+inline constexpr int kMaxCluster = 16;  // Blocks, and so groups, in a cluster on Hopper.
 inline constexpr int kMaxGroupColumns = 2 * kMaxSplitChunks * kChunkColumns;
 
 // The shape of one matrix instruction's result: rows of `fn` by tokens.

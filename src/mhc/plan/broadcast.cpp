@@ -8,11 +8,12 @@ namespace hyperfuse::mhc {
 namespace {
 
 void run(const BroadcastParams& params, Call& call) {
-  if (params.tokens > 0 && params.width > 0) run_portably(params, params.row_dtype, call);
+  if (params.tokens > 0 && params.width > 0)
+    choose_and_dispatch("weighted_broadcast_reduce", params, params.row_dtype, call);
 }
 
 BroadcastParams collapse_inputs(const CollapseArgs& args, const Tensors& tensors, Call& call) {
-  const auto [dtype, tokens, n, width] = tensors.extent();
+  const auto [dtype, tokens, n, width] = tensors.shape();
   return {.row_dtype = dtype,
           .streams_dtype = dtype,
           .tokens = tokens,
@@ -23,7 +24,7 @@ BroadcastParams collapse_inputs(const CollapseArgs& args, const Tensors& tensors
 }
 
 BroadcastParams distribute_inputs(const DistributeArgs& args, const Tensors& tensors, Call& call) {
-  const auto [dtype, tokens, n, width] = tensors.extent();
+  const auto [dtype, tokens, n, width] = tensors.shape();
   return {.row_dtype = dtype,
           .streams_dtype = tensors.real(),
           .tokens = tokens,

@@ -17,7 +17,7 @@ void plan(const PostArgs& args, Call& call) {
   const auto tensors = Tensors::of_streams(args.x, call);
   PostParams params = post_inputs(args, tensors, call);
   params.x_new = tensors.output("x_new", args.x_new, Kind::streams);
-  if (params.tokens > 0) run_portably(params, params.dtype, call);
+  if (params.tokens > 0) choose_and_dispatch("post", params, params.dtype, call);
 }
 
 void plan(const PostBackwardArgs& args, Call& call) {
@@ -29,7 +29,8 @@ void plan(const PostBackwardArgs& args, Call& call) {
       .grad_x = tensors.output("grad_x", args.grad_x, Kind::streams),
       .grad_post = tensors.output("grad_post", args.grad_post, Kind::gate),
       .grad_comb = tensors.output("grad_comb", args.grad_comb, Kind::matrix)};
-  if (backward.forward.tokens > 0) run_portably(backward, backward.forward.dtype, call);
+  if (backward.forward.tokens > 0)
+    choose_and_dispatch("post_backward", backward, backward.forward.dtype, call);
 }
 
 }  // namespace hyperfuse::mhc

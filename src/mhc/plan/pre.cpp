@@ -5,6 +5,8 @@
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "mhc/backends.hpp"
+#include "mhc/plan/arguments.hpp"
+#include "mhc/plan/choose_kernel.hpp"
 #include "mhc/plan/tensors.hpp"
 #include "operators.hpp"
 
@@ -31,32 +33,24 @@ WeightForm base_form(const PreParams& pre) {
 
 // What `pre` and `head` have in common.
 template <class Args>
-PreParams projection_inputs(const Args& args, const Tensors& tensors, Call& call) {
+PreParams projection_inputs(const Args& args, const auto& arguments, const Tensors& tensors,
+                            Call& call) {
   const auto weight = [&](std::string_view name, const Input& tensor, const WeightForm& form) {
     Check(name, tensor, call.device()).widens_to(tensors.real()).shape(form.axes, form.sizes);
     return call.contiguous(tensor, tensors.real());
   };
-  check_epsilon("eps", args.eps);
-  check_epsilon("norm_eps", args.norm_eps);
-  PreParams pre{tensors.extent()};
+  PreParams pre{tensors.shape()};
+  table::load_settings(arguments, args, pre);
   pre.is_head = std::is_same_v<Args, HeadArgs>;
   pre.fn = weight("fn", args.fn, fn_form(pre));
   pre.scale = weight("scale", args.scale, scale_form(pre));
   pre.base = weight("base", args.base, base_form(pre));
   pre.x = call.contiguous(args.x, pre.dtype);
-  pre.eps = Scalar(args.eps);
-  pre.norm_eps = Scalar(args.norm_eps);
   return pre;
 }
 
 PreParams pre_inputs(const PreArgs& args, const Tensors& tensors, Call& call) {
-  check_range("sinkhorn_iters", args.sinkhorn_iters, 1, kMaxSinkhornIters);
-  check_finite("post_mult", args.post_mult);
-  check_epsilon("out_norm_eps", args.out_norm_eps);
-  PreParams pre = projection_inputs(args, tensors, call);
-  pre.sinkhorn_iters = static_cast<int>(args.sinkhorn_iters);
-  pre.post_mult = Scalar(args.post_mult);
-  pre.out_norm_eps = Scalar(args.out_norm_eps);
+  PreParams pre = projection_inputs(args, kPreArguments, tensors, call);
   if (args.shift) pre.given_gate = tensors.input("gate", args.shift->gate, Kind::gate);
   if (const auto& weight = args.out_norm_weight) {
     Check("out_norm_weight", *weight, call.device())
@@ -76,21 +70,45 @@ void add_projection_outputs(PreParams& pre, const Args& args, const Tensors& ten
   if (args.saved) pre.saved = tensors.output("saved", *args.saved, Kind::saved);
 }
 
+bool is_vectorised(const Call& call) {
+  return call.backend() == Backend::avx2 || call.backend() == Backend::avx512;
+}
+
+void run_unfused(const PreParams& pre, const PostParams* previous, Call& call) {
+  if (previous != nullptr) dispatch(*previous, call);
+  dispatch(pre, call);
+}
+
 void run_forward(const PreParams& pre, const PostParams* previous, Call& call) {
   if (pre.tokens == 0) return;
-  if (call.is_vectorised(pre.dtype)) return cpu::run(pre, call, previous);
-  const auto in_passes = [&] {
-    if (previous != nullptr) run_portably(*previous, pre.dtype, call);
-    run_portably(pre, pre.dtype, call);
+  const auto choice = [&](bool cluster_fits) {
+    return choose_pre_kernel(pre, previous != nullptr, call.limit(), cluster_fits);
   };
+  call.choose(choice(true));
+  if (is_vectorised(call)) return cpu::run(pre, call, previous);
   if constexpr (kCudaBuilt) {
-    if (call.backend() == Backend::sm90 && sm90::supports_pre(pre, call.device().index)) {
-      if (previous != nullptr && !sm90::fuses_post(pre.dtype))
-        sm80::run(*std::exchange(previous, nullptr), call);
-      return sm90::run(pre, previous, call.plan_fallback(in_passes), call);
+    if (call.backend() == Backend::sm90) {
+      const KernelChoice without_cluster = choice(false);
+      if (sm90::cluster_fits(pre.width, call.device().index)) {
+        if (previous != nullptr && !sm90::fuses_post(pre.dtype))
+          dispatch(*std::exchange(previous, nullptr), call);
+        const Call::Work fallback = call.plan_fallback([&] {
+          call.enqueue(
+              [&call, without_cluster](void* /*stream*/) { call.choose(without_cluster); });
+          run_unfused(pre, previous, call);
+        });
+        return sm90::run(pre, previous, fallback, call);
+      }
+      call.choose(without_cluster);
     }
   }
-  in_passes();
+  run_unfused(pre, previous, call);
+}
+
+void run_backward(const PreBackwardParams& backward, Call& call) {
+  if (backward.forward.tokens == 0) return;
+  call.choose(choose_pre_backward_kernel(backward.forward, call.limit()));
+  dispatch(backward, call);
 }
 
 // What the backwards of `pre` and `head` have in common.
@@ -123,7 +141,8 @@ PreBackwardParams projection_gradients(const PreParams& pre, const Args& args,
 // On entry, `backward`'s x and grad_x are those of `previous`.
 void run_post_pre_backward(PreBackwardParams backward, PostBackwardParams previous, Call& call) {
   PreParams& pre = backward.forward;
-  if (call.is_vectorised(pre.dtype)) return cpu::run_fused(backward, previous, call);
+  call.choose(choose_pre_backward_kernel(pre, call.limit()));
+  if (is_vectorised(call)) return cpu::run_fused(backward, previous, call);
   if constexpr (kCudaBuilt) {
     if (call.on_gpu() && sm80::fuses_backward(pre)) {
       return sm80::run_fused(backward, previous, call);
@@ -136,9 +155,9 @@ void run_post_pre_backward(PreBackwardParams backward, PostBackwardParams previo
   backward.grad_is_wide = previous.grad_is_wide = true;
   backward.grad_x = call.scratch(elements, coefficient_dtype(pre.dtype));
   previous.grad_x_new = backward.grad_x.in();
-  run_portably(previous.forward, pre.dtype, call);
-  run_portably(backward, pre.dtype, call);
-  run_portably(previous, pre.dtype, call);
+  dispatch(previous.forward, call);
+  dispatch(backward, call);
+  dispatch(previous, call);
 }
 
 }  // namespace
@@ -161,7 +180,7 @@ void plan(const PreArgs& args, Call& call) {
 
 void plan(const HeadArgs& args, Call& call) {
   const auto tensors = Tensors::of_streams(args.x, call);
-  PreParams pre = projection_inputs(args, tensors, call);
+  PreParams pre = projection_inputs(args, kHeadArguments, tensors, call);
   add_projection_outputs(pre, args, tensors);
   run_forward(pre, nullptr, call);
 }
@@ -179,8 +198,7 @@ void plan(const PreBackwardArgs& args, Call& call) {
   }
   if (!forward.previous) {
     if (args.grad_x_new) reject("grad_x_new", "none, since there is no `previous`", "a tensor");
-    if (pre.tokens > 0) run_portably(backward, pre.dtype, call);
-    return;
+    return run_backward(backward, call);
   }
 
   if (args.grad_x_new) {
@@ -199,9 +217,8 @@ void plan(const PreBackwardArgs& args, Call& call) {
 
 void plan(const HeadBackwardArgs& args, Call& call) {
   const auto tensors = Tensors::of_streams(args.forward.x, call);
-  const PreParams pre = projection_inputs(args.forward, tensors, call);
-  const PreBackwardParams backward = projection_gradients(pre, args, tensors, call);
-  if (pre.tokens > 0) run_portably(backward, pre.dtype, call);
+  const PreParams pre = projection_inputs(args.forward, kHeadArguments, tensors, call);
+  run_backward(projection_gradients(pre, args, tensors, call), call);
 }
 
 }  // namespace hyperfuse::mhc

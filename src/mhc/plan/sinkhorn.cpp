@@ -1,6 +1,6 @@
 // Checks and dispatch of `sinkhorn` and its gradient.
-#include "core/check.hpp"
 #include "mhc/backends.hpp"
+#include "mhc/plan/arguments.hpp"
 #include "mhc/plan/tensors.hpp"
 #include "operators.hpp"
 
@@ -8,14 +8,12 @@ namespace hyperfuse::mhc {
 namespace {
 
 SinkhornParams sinkhorn_inputs(const SinkhornArgs& args, const Tensors& tensors, Call& call) {
-  check_range("iters", args.iters, 1, kMaxSinkhornIters);
-  check_epsilon("eps", args.eps);
-  return {.dtype = tensors.real(),
-          .matrices = tensors.extent().tokens,
-          .streams = tensors.extent().streams,
-          .iters = static_cast<int>(args.iters),
-          .eps = Scalar(args.eps),
-          .logits = call.contiguous(args.logits, tensors.real())};
+  SinkhornParams problem{.dtype = tensors.real(),
+                         .matrices = tensors.shape().tokens,
+                         .streams = tensors.shape().streams,
+                         .logits = call.contiguous(args.logits, tensors.real())};
+  table::load_settings(kSinkhornArguments, args, problem);
+  return problem;
 }
 
 }  // namespace
@@ -24,7 +22,7 @@ void plan(const SinkhornArgs& args, Call& call) {
   const auto tensors = Tensors::of_matrices(args.logits, call);
   SinkhornParams problem = sinkhorn_inputs(args, tensors, call);
   problem.result = tensors.output("comb", args.comb, Kind::matrix);
-  if (problem.matrices > 0) run_portably(problem, problem.dtype, call);
+  if (problem.matrices > 0) choose_and_dispatch("sinkhorn", problem, problem.dtype, call);
 }
 
 void plan(const SinkhornBackwardArgs& args, Call& call) {
@@ -32,7 +30,7 @@ void plan(const SinkhornBackwardArgs& args, Call& call) {
   SinkhornParams problem = sinkhorn_inputs(args.forward, tensors, call);
   problem.grad_comb = tensors.input("grad_comb", args.grad_comb, Kind::matrix);
   problem.result = tensors.output("grad_logits", args.grad_logits, Kind::matrix);
-  if (problem.matrices > 0) run_portably(problem, problem.dtype, call);
+  if (problem.matrices > 0) choose_and_dispatch("sinkhorn_backward", problem, problem.dtype, call);
 }
 
 }  // namespace hyperfuse::mhc

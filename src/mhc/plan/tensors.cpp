@@ -20,7 +20,7 @@ Tensors::Tensors(const Input& first, int tail_axes, std::int64_t streams, std::i
                  Call& call)
     : call_(&call),
       leading_(with_tail(first.sizes, tail_axes, {})),
-      extent_{first.dtype, element_count(leading_), static_cast<int>(streams), width} {
+      shape_{first.dtype, element_count(leading_), static_cast<int>(streams), width} {
   call.run_on(first.device);
 }
 
@@ -50,16 +50,16 @@ Tensors Tensors::of_matrices(const Input& logits, Call& call) {
   return {logits, 2, n, 0, call};
 }
 
-DType Tensors::real() const { return coefficient_dtype(extent_.dtype); }
+DType Tensors::real() const { return coefficient_dtype(shape_.dtype); }
 
 Tensors::Form Tensors::form_of(Kind kind) const {
-  const int n = extent_.streams;
+  const int n = shape_.streams;
   switch (kind) {
     case Kind::streams:
     case Kind::wide_streams:
-      return {"[..., n, d]", with_tail(leading_, 0, {n, extent_.width}), kind != Kind::streams};
+      return {"[..., n, d]", with_tail(leading_, 0, {n, shape_.width}), kind != Kind::streams};
     case Kind::row:
-      return {"[..., d]", with_tail(leading_, 0, {extent_.width}), false};
+      return {"[..., d]", with_tail(leading_, 0, {shape_.width}), false};
     case Kind::gate:
       return {"[..., n]", with_tail(leading_, 0, {n}), true};
     case Kind::matrix:
@@ -73,20 +73,20 @@ Tensors::Form Tensors::form_of(Kind kind) const {
 InputPtr Tensors::input(std::string_view name, const Input& tensor, Kind kind) const {
   const Form form = form_of(kind);
   const Check check(name, tensor, call_->device());
-  (form.is_coefficient ? check.widens_to(real()) : check.dtype({extent_.dtype}))
+  (form.is_coefficient ? check.widens_to(real()) : check.dtype({shape_.dtype}))
       .shape(form.axes, form.sizes);
-  return call_->contiguous(tensor, form.is_coefficient ? real() : extent_.dtype);
+  return call_->contiguous(tensor, form.is_coefficient ? real() : shape_.dtype);
 }
 
 OutputPtr Tensors::output(std::string_view name, const Output& tensor, Kind kind) const {
   const Form form = form_of(kind);
-  return call_->output(name, tensor, form.is_coefficient ? real() : extent_.dtype, form.axes,
+  return call_->output(name, tensor, form.is_coefficient ? real() : shape_.dtype, form.axes,
                        form.sizes);
 }
 
 PostParams post_params_of(const Tensors& tensors, InputPtr x, const Input& h, const Input& post,
                           const Input& comb) {
-  return {tensors.extent(), tensors.input("h", h, Kind::row), x,
+  return {tensors.shape(), tensors.input("h", h, Kind::row), x,
           tensors.input("post", post, Kind::gate), tensors.input("comb", comb, Kind::matrix)};
 }
 

@@ -25,7 +25,7 @@ class Tensors {
   static Tensors of_row(const Input& h, const Input& post, Call& call);
   static Tensors of_matrices(const Input& logits, Call& call);
 
-  const ProblemShape& extent() const { return extent_; }
+  const ProblemShape& shape() const { return shape_; }
   DType real() const;
 
   InputPtr input(std::string_view name, const Input& tensor, Kind kind) const;
@@ -44,7 +44,7 @@ class Tensors {
 
   Call* call_;
   Shape leading_;
-  ProblemShape extent_;
+  ProblemShape shape_;
 };
 
 // `post`, without its output.

@@ -15,10 +15,10 @@ using Coefficient = std::conditional_t<std::is_same_v<T, double>, double, float>
 
 // Queues body<N, T>() for the call's number of streams and their type.
 template <class Body>
-void enqueue_typed(const ProblemShape& extent, Call& call, Body body) {
-  call.enqueue([extent, body](void* /*stream*/) {
-    with_host_type(extent.dtype, [&]<class T>() {
-      with_streams(extent.streams, [&]<int N>() { body.template operator()<N, T>(); });
+void enqueue_typed(const ProblemShape& shape, Call& call, Body body) {
+  call.enqueue([shape, body](void* /*stream*/) {
+    with_host_type(shape.dtype, [&]<class T>() {
+      with_streams(shape.streams, [&]<int N>() { body.template operator()<N, T>(); });
     });
   });
 }

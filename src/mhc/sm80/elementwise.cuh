@@ -12,13 +12,13 @@ inline constexpr int kElementwiseWarps = 4;
 inline constexpr int kElementwiseThreads = kElementwiseWarps * gpu::kWarpSize;
 
 template <int kCount>
-HF_HOST_DEVICE std::int64_t warps_per_token(const ProblemShape& extent) {
-  return ceil_div(extent.width, gpu::kWarpSize * kCount);
+HF_HOST_DEVICE std::int64_t warps_per_token(const ProblemShape& shape) {
+  return ceil_div(shape.width, gpu::kWarpSize * kCount);
 }
 
 template <int kCount>
-std::int64_t elementwise_blocks(const ProblemShape& extent) {
-  return ceil_div(extent.tokens * warps_per_token<kCount>(extent), kElementwiseWarps);
+std::int64_t elementwise_blocks(const ProblemShape& shape) {
+  return ceil_div(shape.tokens * warps_per_token<kCount>(shape), kElementwiseWarps);
 }
 
 // Either may be past the end.
@@ -27,8 +27,8 @@ struct LaneCoord {
 };
 
 template <int kCount>
-HF_DEVICE LaneCoord lane_coord(const ProblemShape& extent, std::int64_t block) {
-  const std::int64_t warps = warps_per_token<kCount>(extent);
+HF_DEVICE LaneCoord lane_coord(const ProblemShape& shape, std::int64_t block) {
+  const std::int64_t warps = warps_per_token<kCount>(shape);
   const std::int64_t warp = block * kElementwiseWarps + threadIdx.x / gpu::kWarpSize;
   const std::int64_t token = warp / warps;
   return {token, ((warp - token * warps) * gpu::kWarpSize + gpu::lane_index()) * kCount};

@@ -18,10 +18,6 @@ void run_passes(PreBackwardParams backward, const PostBackwardParams* previous, 
 
 }  // namespace
 
-bool fuses_backward(const ProblemShape& extent) {
-  return extent.dtype == DType::bfloat16 && extent.streams == 4 && extent.width % 8 == 0;
-}
-
 void run(const PreBackwardParams& backward, Call& call) { run_passes(backward, nullptr, call); }
 
 void run_fused(const PreBackwardParams& backward, const PostBackwardParams& previous, Call& call) {

@@ -11,8 +11,8 @@ namespace {
 
 constexpr int kCoefficientTokens = 16;  // Per block; few, so that their sums load in one round.
 
-HF_HOST_DEVICE std::int64_t coefficient_blocks(const ProblemShape& extent) {
-  return ceil_div(extent.tokens, kCoefficientTokens);
+HF_HOST_DEVICE std::int64_t coefficient_blocks(const ProblemShape& shape) {
+  return ceil_div(shape.tokens, kCoefficientTokens);
 }
 
 template <int N>

@@ -18,9 +18,6 @@ namespace {
 constexpr int kMmaRegisters = 224;  // 192 of them are weights.
 constexpr int kElementwiseRegisters = 56;
 
-// Below this the two-pass kernels are faster: they spread `fn` over more SMs.
-constexpr std::int64_t kMinElements = 384 * 4096;
-constexpr std::int64_t kMaxTokens = 1 << 28;  // Rows are counted in 32 bits.
 constexpr int kSharedBytes = 222 * 1024;
 
 template <class C>
@@ -89,13 +86,8 @@ int resident_clusters(int device, int groups) {
 
 }  // namespace
 
-// st.async is undefined in a cluster of one block.
-bool supports_pre(const ProblemShape& extent, int device) {
-  const int groups = SplitK(extent.width).groups;
-  return size_of(extent.dtype) == 2 && extent.streams == kStreams &&
-         extent.width % kLaneColumns == 0 && groups >= 2 && groups <= kMaxCluster &&
-         extent.tokens * extent.width >= kMinElements && extent.tokens <= kMaxTokens &&
-         resident_clusters(device, groups) > 0;
+bool cluster_fits(std::int64_t width, int device) {
+  return resident_clusters(device, SplitK(width).groups) > 0;
 }
 
 void run(const PreParams& pre, const PostParams* previous, const Call::Work& fallback, Call& call) {

@@ -7,7 +7,6 @@
 namespace hyperfuse::mhc::sm90 {
 
 inline constexpr int kStreams = 4;
-inline constexpr int kMaxCluster = 16;
 inline constexpr int kMmaWarps = 2 * kStreams;
 inline constexpr int kElementwiseWarps = kTokensPerTile / 2;
 inline constexpr int kMmaThreads = kMmaWarps * gpu::kWarpSize;

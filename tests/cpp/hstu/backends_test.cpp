@@ -10,7 +10,8 @@ using enum DType;
 class HstuBackends : public BackendTest {};
 INSTANTIATE_TEST_SUITE_P(, HstuBackends, each_backend_and_dtype());
 
-// The last three rows are padding.
+// The last three rows are padding. With `q_offsets`, a memset would hide unwritten rows of grad_k
+// and grad_v, so they are left out where they are not needed.
 hstu::AttentionArgs attention_args(Tensors& t, DType dtype, const Shape& offsets,
                                    const Shape& queries, std::int64_t qk_size,
                                    std::int64_t v_size) {
@@ -22,7 +23,7 @@ hstu::AttentionArgs attention_args(Tensors& t, DType dtype, const Shape& offsets
           .out = t.result(dtype, {rows, 2, v_size}),
           .max_seq_len = 270,
           .alpha = 1 / std::sqrt(qk_size),
-          .q_offsets = t.integers(queries)};
+          .q_offsets = queries == offsets ? std::nullopt : std::optional(t.integers(queries))};
 }
 
 hstu::AttentionBackwardArgs after_forward(Tensors& t, const hstu::AttentionArgs& forward) {

@@ -6,6 +6,7 @@
 #include <cstdlib>
 #include <functional>
 
+#include "core/choose_kernel.hpp"
 #include "core/device.hpp"
 #include "support/tensors.hpp"
 
@@ -15,12 +16,8 @@ using Program = std::function<void(Tensors&, DType)>;
 
 inline constexpr Device kGpu{DeviceKind::cuda, 0};
 
-inline bool is_for_gpus(Backend backend) {
-  return backend == Backend::cuda || backend == Backend::sm90;
-}
-
 inline bool is_available(Backend backend) {
-  if (!is_for_gpus(backend)) return backend <= simd::best_backend();
+  if (!is_for_gpu(backend)) return backend <= simd::best_backend();
   if constexpr (kCudaBuilt) return !gpu::devices().empty() && backend <= active_backend(kGpu);
   return false;
 }
@@ -28,7 +25,7 @@ inline bool is_available(Backend backend) {
 inline std::vector<Values> results_of(const Program& program, Backend backend, DType dtype,
                                       int threads) {
   const auto pool = make_thread_pool(threads);
-  Tensors tensors(pool.get(), is_for_gpus(backend) ? kGpu : Device{});
+  Tensors tensors(pool.get(), is_for_gpu(backend) ? kGpu : Device{});
   setenv("HYPERFUSE_BACKEND", std::string(name(backend)).c_str(), 1);
   program(tensors, dtype);
   unsetenv("HYPERFUSE_BACKEND");

@@ -1,0 +1,65 @@
+// The boxed PyTorch kernel of an operator, from its argument table.
+#pragma once
+
+#include <vector>
+
+#include "core/argument_table.hpp"
+#include "torch_call.hpp"
+
+namespace hyperfuse::binding {
+
+// Each `pop` takes ownership of one value of the dispatcher's stack. Tensors are only collected:
+// describing one can throw, which would leak the values after it.
+template <class Member>
+void pop(const table::Tensor<Member>& entry, StableIValue value, auto& /*args*/,
+         std::vector<MaybeTensor>& tensors) {
+  using torch::stable::detail::to;
+  tensors.push_back(entry.traits.optional ? to<MaybeTensor>(value) : to<Tensor>(value));
+}
+
+template <class... Parts>
+void pop(const table::Setting<Parts...>& entry, StableIValue value, auto& args,
+         std::vector<MaybeTensor>& /*tensors*/) {
+  auto& member = entry.member(args);
+  member = torch::stable::detail::to<std::remove_reference_t<decltype(member)>>(value);
+}
+
+template <class Value, class Member>
+void pop(const table::Request<Value, Member>& entry, StableIValue value, auto& args,
+         std::vector<MaybeTensor>& /*tensors*/) {
+  if (torch::stable::detail::to<Value>(value) != Value{}) entry.member(args).emplace();
+}
+
+template <class Entry>
+inline constexpr bool kIsTensor = false;
+template <class Member>
+inline constexpr bool kIsTensor<table::Tensor<Member>> = true;
+
+template <const auto& kOperator>
+void run_boxed(StableIValue* stack, std::uint64_t argument_count, std::uint64_t /*result_count*/) {
+  typename std::remove_reference_t<decltype(kOperator)>::Args args{};
+  std::vector<MaybeTensor> tensors;
+  tensors.reserve(argument_count);
+  const StableIValue* next_value = stack;
+  table::for_each_entry(kOperator.arguments, args, [&](const auto& entry, auto& owner) {
+    pop(entry, *next_value++, owner, tensors);
+  });
+  auto next_tensor = tensors.cbegin();
+  table::for_each_entry(kOperator.arguments, args,
+                        [&]<class Entry>(const Entry& entry, auto& owner) {
+                          if constexpr (kIsTensor<Entry>) {
+                            if (const MaybeTensor& tensor = *next_tensor++)
+                              entry.member(owner) = input(entry.name, *tensor);
+                          }
+                        });
+  table::for_each_entry(kOperator.results, args, [](const auto& entry, auto& owner) {
+    if (entry.traits.requested) table::emplaced(entry.member(owner));
+  });
+
+  const TorchCall call(args);
+  table::for_each_entry(kOperator.results, args, [&](const auto& entry, auto& owner) {
+    *stack++ = call.boxed_result(table::emplaced(entry.member(owner)), entry.traits.optional);
+  });
+}
+
+}  // namespace hyperfuse::binding

@@ -1,0 +1,52 @@
+"""Which kernels a call gets."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hyperfuse._ops.library import ops
+
+
+class KernelChoice(NamedTuple):
+    """What ran for one operator.
+
+    Attributes:
+        operator: Its name in `torch.ops.hyperfuse`.
+        backend: As in `HYPERFUSE_BACKEND`.
+        kernel: A name for people to read, which may change between releases.
+        reason: Why no faster kernel ran. Empty if this is the fastest for these sizes.
+    """
+
+    operator: str
+    backend: str
+    kernel: str
+    reason: str
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self.choices: list[KernelChoice] = []
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        if func.namespace != "hyperfuse":
+            return func(*args, **kwargs or {})
+        ops.take_last_kernel()  # Meta tensors run none, and must not report an earlier one.
+        results = func(*args, **kwargs or {})
+        if lines := ops.take_last_kernel():
+            self.choices.append(KernelChoice(func.overloadpacket.__name__, *lines.split("\n")))
+        return results
+
+
+def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[KernelChoice]:
+    """Calls `function(*args, **kwargs)`, and says which kernel each of our operators got, and why.
+
+    `function` may be one operator, a layer, or a whole training step with its backward.
+    """
+    with _Recorder() as recorder:
+        function(*args, **kwargs)
+    choices: list[KernelChoice] = recorder.choices
+    return choices

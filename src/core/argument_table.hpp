@@ -1,0 +1,177 @@
+// An operator's argument table: its arguments and results by name, in the order of its PyTorch
+// schema. The schema, the binding's unpacking, and the checks of the settings all follow from it.
+//
+// Exported programs store schemas. So new arguments go at the end, with `has_default`.
+#pragma once
+
+#include <array>
+#include <charconv>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <tuple>
+#include <type_traits>
+
+#include "hyperfuse/tensor.hpp"
+
+// Accessors for a member of a struct, and for a member of an optional member, which that creates.
+#define HF_MEMBER(path) [](auto& object) -> auto& { return object.path; }
+#define HF_OPTIONAL_MEMBER(group, path) \
+  [](auto& object) -> auto& { return emplaced(object.group).path; }
+
+namespace hyperfuse::table {
+
+template <class T>
+T& emplaced(T& value) {
+  return value;
+}
+
+template <class T>
+T& emplaced(std::optional<T>& value) {
+  if (!value) value = T{};
+  return *value;
+}
+
+struct Traits {
+  bool optional = false;     // A tensor that may be None.
+  bool symbolic = false;     // An integer that may vary without recompiling.
+  bool has_default = false;  // The schema has the default of the struct's member.
+  bool requested = false;    // A result that C++ makes optional and this operator always asks for.
+};
+
+// An input, or in a list of results an output.
+template <class Member>
+struct Tensor {
+  std::string_view name;
+  Member member;
+  Traits traits = {};
+};
+
+template <class Member>
+constexpr Tensor<Member> optional_tensor(std::string_view name, Member member) {
+  return {name, member, {.optional = true}};
+}
+
+// A number or a bool. `load_settings` stores check(name, its value) in `target`, a member of the
+// kernel's params. Without those two, the operator's plan reads it.
+template <class Member, class Target = std::nullptr_t, class Check = std::nullptr_t>
+struct Setting {
+  std::string_view name;
+  Member member;
+  Target target = {};
+  Check check = {};
+  Traits traits = {};
+
+  constexpr Setting with(Traits others) const { return {name, member, target, check, others}; }
+};
+
+// A flag of type `Value` that asks for an optional output.
+template <class Value, class Member>
+struct Request {
+  std::string_view name;
+  Member member;
+  Traits traits = {};
+};
+
+template <class Value, class Member>
+constexpr Request<Value, Member> request(std::string_view name, Member member) {
+  return {name, member};
+}
+
+// `arguments` and `results` are tuples of the above. A backward's arguments may hold the forward's
+// tuple, which then describes `args.forward`. A gradient's result is named grad_<its argument>.
+template <class Struct, class Arguments, class Results>
+struct Operator {
+  using Args = Struct;
+
+  std::string_view name;
+  Arguments arguments;
+  Results results;
+};
+
+template <class Args, class Arguments, class Results>
+constexpr Operator<Args, Arguments, Results> make_operator(std::string_view name,
+                                                           Arguments arguments, Results results) {
+  return {name, arguments, results};
+}
+
+// Calls visit(entry, the struct that it describes) for each entry, in order.
+template <class... Entries>
+void for_each_entry(const std::tuple<Entries...>& entries, auto& args, const auto& visit) {
+  const auto visit_one = [&]<class Entry>(const Entry& entry) {
+    if constexpr (requires { entry.name; }) {
+      visit(entry, args);
+    } else {
+      for_each_entry(entry, args.forward, visit);
+    }
+  };
+  std::apply([&](const auto&... entry) { (visit_one(entry), ...); }, entries);
+}
+
+void load_settings(const auto& arguments, const auto& args, auto& params) {
+  for_each_entry(arguments, args, [&](const auto& entry, const auto& owner) {
+    if constexpr (requires { entry.target(params); }) {
+      entry.target(params) = entry.check(entry.name, entry.member(owner));
+    }
+  });
+}
+
+// A value's type and its spelling in a schema.
+struct SchemaValue {
+  std::string type, text;
+};
+
+inline SchemaValue schema_value(bool value) { return {"bool", value ? "True" : "False"}; }
+inline SchemaValue schema_value(std::int64_t value) { return {"int", std::to_string(value)}; }
+
+inline SchemaValue schema_value(double value) {
+  std::array<char, 32> text{};
+  char* end = std::to_chars(text.begin(), text.end(), value, std::chars_format::scientific).ptr;
+  return {"float", {text.data(), end}};
+}
+
+template <class T>
+SchemaValue schema_value(const std::optional<T>& value) {
+  const SchemaValue inner = schema_value(value.value_or(T{}));
+  return {inner.type + "?", value ? inner.text : "None"};
+}
+
+template <class Member>
+SchemaValue schema_value(const Tensor<Member>& entry, auto& /*args*/) {
+  return {entry.traits.optional ? "Tensor?" : "Tensor", "None"};
+}
+
+template <class... Parts>
+SchemaValue schema_value(const Setting<Parts...>& entry, auto& args) {
+  const SchemaValue value = schema_value(entry.member(args));
+  return {entry.traits.symbolic ? "SymInt" : value.type, value.text};
+}
+
+template <class Value, class Member>
+SchemaValue schema_value(const Request<Value, Member>& /*entry*/, auto& /*args*/) {
+  return schema_value(Value{});
+}
+
+// `verbose` adds every default and the results' names, which the registered schema must not have.
+template <class Op>
+std::string schema_of(const Op& op, bool verbose = false) {
+  typename Op::Args defaults{};
+  std::string arguments;
+  for_each_entry(op.arguments, defaults, [&](const auto& entry, auto& owner) {
+    const SchemaValue value = schema_value(entry, owner);
+    arguments.append(arguments.empty() ? "" : ", ")
+        .append(value.type)
+        .append(" ")
+        .append(entry.name);
+    if (verbose || entry.traits.has_default) arguments.append("=").append(value.text);
+  });
+  std::string results;
+  for_each_entry(op.results, defaults, [&](const auto& entry, auto& owner) {
+    results.append(results.empty() ? "" : ", ").append(schema_value(entry, owner).type);
+    if (verbose) results.append(" ").append(entry.name);
+  });
+  return std::string(op.name) + "(" + arguments + ") -> (" + results + ")";
+}
+
+}  // namespace hyperfuse::table

@@ -1,0 +1,57 @@
+#include "mhc/plan/choose_kernel.hpp"
+
+#include "mhc/backends.hpp"
+#include "mhc/gpu/split_k.hpp"
+
+namespace hyperfuse::mhc {
+namespace {
+
+// Below this the two-pass kernels are faster: they spread `fn` over more SMs. Both give the same
+// bits, so the choice may depend on the batch.
+constexpr std::int64_t kMinOnePassElements = 384 * 4096;
+constexpr std::int64_t kMaxOnePassTokens = 1 << 28;  // It counts rows in 32 bits.
+
+// Empty if the sm90 kernel serves the shape.
+std::string_view why_not_one_pass(const ProblemShape& shape) {
+  if (shape.dtype != DType::bfloat16 && shape.dtype != DType::float16) {
+    return "the one-pass kernel needs bfloat16 or float16";
+  }
+  if (shape.streams != 4) return "the one-pass kernel needs 4 streams";
+  // st.async is undefined in a cluster of one block.
+  const int groups = SplitK(shape.width).groups;
+  if (shape.width % 8 != 0 || groups < 2 || groups > kMaxCluster) {
+    return "the one-pass kernel needs d to be a multiple of 8 from 72 to 8192";
+  }
+  if (shape.tokens > kMaxOnePassTokens) return "the one-pass kernel takes at most 2^28 tokens";
+  return {};
+}
+
+}  // namespace
+
+KernelChoice choose_pre_kernel(const ProblemShape& shape, bool with_post, BackendLimit limit,
+                               bool cluster_fits) {
+  if (!is_for_gpu(limit.backend)) {
+    return choose_general_kernel(with_post ? "post_pre" : "pre", shape.dtype, limit);
+  }
+  const std::string_view two_pass = with_post ? "post + pre_two_pass" : "pre_two_pass";
+  if (const std::string_view reason = why_not_one_pass(shape); !reason.empty()) {
+    return {Backend::cuda, two_pass, reason};
+  }
+  if (shape.tokens * shape.width < kMinOnePassElements) return {Backend::cuda, two_pass};
+  if (limit.backend != Backend::sm90) return {Backend::cuda, two_pass, limit.reason};
+  if (!cluster_fits)
+    return {Backend::cuda, two_pass, "this part of the GPU has no room for a cluster"};
+  if (with_post && !sm90::fuses_post(shape.dtype)) {
+    return {Backend::sm90, "post + pre_one_pass", "only bfloat16 leaves registers to fuse post"};
+  }
+  return {Backend::sm90, with_post ? "post_pre_one_pass" : "pre_one_pass"};
+}
+
+KernelChoice choose_pre_backward_kernel(const ProblemShape& shape, BackendLimit limit) {
+  if (!is_for_gpu(limit.backend)) return choose_general_kernel("pre_backward", shape.dtype, limit);
+  if (sm80::fuses_backward(shape)) return {Backend::cuda, "pre_backward_fused"};
+  return {Backend::cuda, "pre_backward",
+          "the fused kernel needs bfloat16, 4 streams and d a multiple of 8"};
+}
+
+}  // namespace hyperfuse::mhc
