@@ -1,9 +1,13 @@
+import os
+from collections import Counter
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from hyperfuse._ops.library import active_backend, default_device
 from hyperfuse._samples import Sampler
+from kernels import KernelLog
 
 settings.register_profile(
     "seeded",
@@ -20,7 +24,8 @@ pytest.register_assert_rewrite("helpers", "attention_helpers")
 CPU_BACKENDS = ["reference", "avx2", "avx512"]
 
 
-def _select(backend, monkeypatch):
+def _select(backend, request):
+    monkeypatch = request.getfixturevalue("monkeypatch")
     monkeypatch.delenv("HYPERFUSE_BACKEND", raising=False)
     if backend in CPU_BACKENDS:
         if CPU_BACKENDS.index(backend) > CPU_BACKENDS.index(active_backend(torch.device("cpu"))):
@@ -31,30 +36,49 @@ def _select(backend, monkeypatch):
         pytest.skip("needs a Hopper GPU")
     monkeypatch.setenv("HYPERFUSE_BACKEND", backend)
     monkeypatch.delenv("HYPERFUSE_CHECK", raising=False)
+    if backend == "sm90":
+        log = request.getfixturevalue("kernels")
+        log.expects_sm90 = lambda: os.environ.get("HYPERFUSE_BACKEND") == "sm90"
     return torch.device("cpu" if backend in CPU_BACKENDS else "cuda")
 
 
 @pytest.fixture(params=[*CPU_BACKENDS, "cuda", "sm90"])
-def device(request, monkeypatch):
+def device(request):
     """Runs a test on each back end."""
-    return _select(request.param, monkeypatch)
+    return _select(request.param, request)
 
 
 @pytest.fixture(params=CPU_BACKENDS[1:])
-def simd(request, monkeypatch):
-    return _select(request.param, monkeypatch)
+def simd(request):
+    return _select(request.param, request)
 
 
 @pytest.fixture(params=["cuda", "sm90"])
-def gpu(request, monkeypatch):
-    return _select(request.param, monkeypatch)
+def gpu(request):
+    return _select(request.param, request)
 
 
 @pytest.fixture
-def hopper(monkeypatch):
-    return _select("sm90", monkeypatch)
+def hopper(request):
+    return _select("sm90", request)
+
+
+@pytest.fixture
+def kernels(monkeypatch):
+    """Every sm90 test has one, which fails a call that should get an sm90 kernel and does not."""
+    return KernelLog(monkeypatch)
 
 
 @pytest.fixture
 def sampler(device):
     return Sampler(device)
+
+
+def pytest_terminal_summary(terminalreporter):
+    counts = Counter()
+    for report in terminalreporter.getreports("passed"):
+        counts.update(dict(report.user_properties).get("kernels", {}))
+    if counts:
+        terminalreporter.section("calls of each kernel in the differential test")
+        for name, count in sorted(counts.items()):
+            terminalreporter.line(f"{count:>6} {name}")

@@ -5,11 +5,10 @@ from functools import partial
 import pytest
 import torch
 
-from attention_helpers import TRAINED, sample_call
+from attention_helpers import sample_call
 from helpers import BF16, FP32, assert_same_bits
 from hyperfuse import hstu
-from hyperfuse._ops.hstu import AttentionArguments
-from hyperfuse._ops.library import ops
+from hyperfuse._ops.hstu import attention, attention_backward
 from hyperfuse._samples import Sampler
 
 
@@ -23,18 +22,20 @@ def with_every_option(sampler, lengths):
     )  # fmt: skip
 
 
+def opcheck(operator, arguments):
+    values = tuple((operator.defaults | arguments).values())
+    assert set(torch.library.opcheck(operator.overload, values).values()) == {"SUCCESS"}
+
+
 def test_opcheck(sampler):
     plain = sample_call(sampler, [3, 9], 2, (32, 16), BF16)
     for call in (plain, with_every_option(sampler, [20, 9])):
-        named = dict.fromkeys(TRAINED) | call.arguments
-        arguments = AttentionArguments(scale_tensor=named.pop("scale", None), **named)
-        backward = (call.grad_out, *[call is not plain] * 3, *arguments)
-        checks = torch.library.opcheck(ops.hstu_attention_backward.default, backward)
-        assert set(checks.values()) == {"SUCCESS"}
+        named = call.arguments | {"scale": None, "scale_tensor": call.arguments.get("scale")}
+        wants = dict.fromkeys(["wants_bias", "wants_time", "wants_position"], call is not plain)
+        opcheck(attention_backward, named | wants | {"grad_out": call.grad_out})
         for name in call.trained:
             named[name].requires_grad_()
-        checks = torch.library.opcheck(ops.hstu_attention.default, tuple(arguments))
-        assert set(checks.values()) == {"SUCCESS"}
+        opcheck(attention, named)
 
 
 @pytest.mark.large

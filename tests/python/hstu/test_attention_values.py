@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from attention_helpers import AttentionCall, causal_or_not, each_head_size, sample_call
-from helpers import BF16, FP16, FP32, assert_accurate, by_speed, each_dtype, largest
+from helpers import BF16, FP16, FP32, by_speed, each_dtype, largest
 from hyperfuse import _reference, hstu
 from hyperfuse._samples import Sampler, in_float64
 
@@ -53,12 +53,12 @@ def test_other_head_sizes(sampler, qk_size, v_size, dtype):
 @each_head_size
 @causal_or_not
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
-def test_many_items_for_each_block(gpu, size, dtype, causal):
+def test_many_work_tiles_for_each_block(gpu, size, dtype, causal):
     lengths = [700] * 30 + [(37 * i) % 200 for i in range(150)] + [2500]
     check(Sampler(gpu), lengths, 4, size, size, dtype, causal=causal)
 
 
-def test_more_sequences_than_the_planner_has_threads(gpu):
+def test_more_sequences_than_the_scheduler_has_threads(gpu):
     check(Sampler(gpu), [i % 5 for i in range(2100)], 1, 32, 32, BF16)
 
 
@@ -80,8 +80,19 @@ def test_fp16_gradients_neither_overflow_nor_underflow(sampler, size, scale):
 
 
 def test_a_sequence_longer_than_max_seq_len_is_computed_in_full(sampler):
-    inputs = sampler.attention_inputs([300, 10], 2, 32, 32, BF16)
-    assert_accurate(hstu.attention, *inputs, 16, alpha=0.2)
+    call = sample_call(sampler, [300, 10], 2, (32, 32), BF16)
+    call.replaced(max_seq_len=16).assert_accurate()
+
+
+def test_the_bound_fails_one_wrong_small_row(sampler):
+    def without_the_first_row(**arguments):
+        out = hstu.attention(**arguments)
+        return (
+            out - (out * (torch.arange(len(out), device=out.device) == 0)[:, None, None]).detach()
+        )
+
+    with pytest.raises(AssertionError, match="out"):
+        sample_call(sampler, [700], 1, (32, 32), BF16).assert_accurate(without_the_first_row)
 
 
 def test_float64_on_the_cpu():
@@ -104,5 +115,5 @@ def test_gradcheck():
 
 
 @pytest.mark.parametrize("size", [32, 128])
-def test_short_items_taken_in_runs(gpu, size):
+def test_short_work_tiles_taken_in_batches(gpu, size):
     check(Sampler(gpu), [300, *((37 * i) % 201 for i in range(250))], 7, size, size, BF16)

@@ -1,6 +1,8 @@
 """The drop-in functions and the converted layer, beside Meta's project where it is installed."""
 
 import inspect
+from importlib import import_module
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -28,9 +30,14 @@ MORE_OPTIONS = [
 
 def theirs(module):
     """Its PyTorch functions pad with fbgemm's operators."""
-    pytest.importorskip("generative_recommenders")
-    pytest.importorskip("fbgemm_gpu")
-    return pytest.importorskip(f"generative_recommenders.{module}")
+    needs = {
+        "generative_recommenders": "a checkout of meta-recsys/generative-recommenders on PYTHONPATH",
+        "fbgemm_gpu": "`pip install fbgemm-gpu-cpu`",
+        "torchrec": "`pip install torchrec`",
+    }
+    if missing := [how for package, how in needs.items() if find_spec(package) is None]:
+        pytest.skip(f"needs {' and '.join(missing)}")
+    return import_module(f"generative_recommenders.{module}")
 
 
 def inputs_for(sampler, options):

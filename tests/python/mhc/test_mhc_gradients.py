@@ -9,14 +9,12 @@ from helpers import (
     BF16,
     FP32,
     STEPS,
-    assert_calls_accurate,
     assert_gradients_accurate,
     assert_same_bits,
     by_speed,
     each_dtype,
     each_mhc_operator,
     gradients,
-    gradients_three_ways,
     norm_settings,
     sample_grads,
 )
@@ -55,14 +53,9 @@ def test_every_operator_and_stream_count(sampler, n, d, dtype):
 def test_no_width_or_batch_size_is_special(sampler, d, tokens):
     if tokens * d > 2**20:  # The truth is slow on a CPU.
         tokens = by_speed(sampler.device, tokens, 131, 33)
-    # One token has only four entries of `post`, on which PyTorch's roundings can cancel by luck.
-    calls = [
-        sampler.mhc_inputs("post_pre", tokens, 4, d, BF16) for _ in range(8 if tokens == 1 else 1)
-    ]
+    inputs = sampler.mhc_inputs("post_pre", tokens, 4, d, BF16)
     for settings in ({}, norm_settings(sampler, d, FP32)):
-        assert_calls_accurate(
-            [gradients_three_ways("post_pre", call, **settings) for call in calls]
-        )
+        assert_gradients_accurate("post_pre", inputs, **settings)
 
 
 @each_dtype

@@ -1,14 +1,15 @@
 """Seeded random calls of every operator, in every type, layout and setting, against float64.
 
-DIFFERENTIAL_CASES sets how many there are for each family and back end.
+Each test draws calls of one kind, and asserts that they reached that kind's kernels.
+DIFFERENTIAL_CASES sets how many calls it makes at least.
 """
 
 import os
+from itertools import cycle, islice, product
+from random import Random
 
 import pytest
 import torch
-from hypothesis import Phase, given, seed, settings
-from hypothesis import strategies as st
 
 from attention_helpers import CLOCKS, check_time_bias, sample_call
 from helpers import (
@@ -23,107 +24,160 @@ from helpers import (
     norm_settings,
 )
 from hyperfuse import mhc
+from hyperfuse._ops.library import active_backend
 from hyperfuse._samples import Sampler
 
-PART = 100
-CASES = int(os.environ.get("DIFFERENTIAL_CASES", 60))
-each_part = pytest.mark.parametrize("part", range(-(-CASES // PART)))
-dtypes = st.sampled_from([BF16, FP16, FP32])
-layouts = st.sampled_from([torch.clone, *LAYOUTS])
+CASES = int(os.environ.get("DIFFERENTIAL_CASES", 12))
+DTYPES = [BF16, FP16, FP32]
 
 
-def explore(part, check):
-    """Calls check(draw). A failure is not shrunk, since that takes minutes."""
+class Draws(Random):
+    def either(self, *values):
+        return self.choice(values)
 
-    @seed(part)
-    @settings(max_examples=min(CASES, PART), phases=[Phase.generate])
-    @given(st.data())
-    def run(data):
-        check(data.draw)
-
-    run()
+    def layout(self):
+        return self.choice([torch.clone, *LAYOUTS])
 
 
-def step_settings(draw, sampler, d):
-    norm_dtype = draw(st.none() | dtypes)
-    return (norm_settings(sampler, d, norm_dtype) if norm_dtype else {}) | {
-        "sinkhorn_iters": draw(st.integers(1, 100)),
-        "eps": draw(st.sampled_from([0.0, 1e-6, 1e-2])),
-        "norm_eps": draw(st.sampled_from([1e-6, 0.5])),
-        "post_mult": draw(st.sampled_from([2.0, -0.5])),
-    }
+@pytest.fixture
+def draw(request):
+    return Draws(request.node.name)
 
 
-@each_part
-def test_mhc(device, part):
-    def check(draw):
-        sampler = Sampler(device, part)
-        name = draw(st.sampled_from(STEPS) | st.sampled_from(mhc.__all__))
-        tokens = draw(st.integers(1, by_speed(device, 700, 150, 40)))
-        n = draw(st.just(4) | st.integers(1, 8))
-        widest = by_speed(device, 9000, 2200, 1100)
-        d = draw(st.integers(1, 300) | st.sampled_from(range(8, widest, 8)))
-        inputs = [*map(draw(layouts), sampler.mhc_inputs(name, tokens, n, d, draw(dtypes)))]
-        options = step_settings(draw, sampler, d) if name in STEPS else {}
-        assert_accurate(getattr(mhc, name), *inputs, **options)
-        # The bound is PyTorch's error, which over only a few values can be small by luck.
-        if tokens >= 8 and d >= 8 and n >= 2:
-            assert_gradients_accurate(name, inputs, **options)
+@pytest.fixture
+def assert_reached(device, kernels, record_property):
+    def check(on_cpu, on_gpu, on_sm90=()):
+        record_property("kernels", dict(kernels.counts))
+        backend = active_backend(device)
+        if backend == "sm90":
+            assert kernels.names("sm90") >= set(on_sm90)
+        if device.type == "cpu":
+            assert kernels.names(backend) >= set(on_cpu)
+        else:
+            assert kernels.names("cuda") | kernels.names("sm90") >= set(on_gpu)
 
-    explore(part, check)
+    return check
 
 
-@st.composite
-def attention_arguments(draw, longest):
-    lengths = draw(st.lists(st.integers(0, longest), min_size=1, max_size=4))
-    heads = draw(st.integers(1, 3))
-    size = st.sampled_from(range(8, 257, 8)) | st.integers(1, 256)
-    counts = st.none() | st.tuples(*(st.integers(0, length) for length in lengths)).map(list)
-    distance = st.just(0) | st.integers(1, longest)
-    slices = st.sampled_from([1, len(lengths)]), st.sampled_from([1, heads])
-    return {
+def in_turn(*choices):
+    """Every combination, and again until there are CASES."""
+    combinations = list(product(*choices))
+    return islice(cycle(combinations), max(CASES, len(combinations)))
+
+
+def check_mhc(draw, device, name, tokens, n, d, dtype):
+    sampler = Sampler(device, draw.getrandbits(31))
+    inputs = [*map(draw.layout(), sampler.mhc_inputs(name, tokens, n, d, dtype))]
+    options = {}
+    if name in STEPS:
+        options = draw.either({}, norm_settings(sampler, d, draw.choice(DTYPES))) | {
+            "sinkhorn_iters": draw.randint(1, 100),
+            "eps": draw.either(0.0, 1e-6, 1e-2),
+            "norm_eps": draw.either(1e-6, 0.5),
+            "post_mult": draw.either(2.0, -0.5),
+        }
+    assert_accurate(getattr(mhc, name), *inputs, **options)
+    # The bound is PyTorch's error, which over only a few values can be small by luck.
+    if tokens >= 8 and d >= 8 and n >= 2:
+        assert_gradients_accurate(name, inputs, **options)
+
+
+def test_mhc_of_any_shape(device, draw, assert_reached):
+    widest = by_speed(device, 9000, 2200, 1100)
+    for name, dtype in in_turn(mhc.__all__ + STEPS, DTYPES):
+        tokens = draw.randint(1, by_speed(device, 700, 150, 40))
+        n = draw.either(4, draw.randint(1, 8))
+        d = draw.either(draw.randint(1, 300), draw.randrange(8, widest, 8))
+        check_mhc(draw, device, name, tokens, n, d, dtype)
+    general = ["post", "post_backward", "pre_backward", "sinkhorn", "sinkhorn_backward"]
+    general += ["weighted_broadcast_reduce"]
+    assert_reached([*general, "pre", "post_pre"], [*general, "pre_two_pass", "post + pre_two_pass"])
+
+
+def test_mhc_of_a_model_s_shape(gpu, draw, kernels, record_property):
+    for name, dtype in in_turn([*STEPS, "head"], [BF16, FP16]):
+        d = draw.randrange(72, 8193, 8)
+        check_mhc(draw, gpu, name, 384 * 4096 // d + draw.randint(1, 300), 4, d, dtype)
+    record_property("kernels", dict(kernels.counts))
+    assert "pre_backward_fused" in kernels.names("cuda")
+    if active_backend(gpu) == "sm90":
+        assert kernels.names("sm90") == {"pre_one_pass", "post_pre_one_pass", "post + pre_one_pass"}
+
+
+def attention_arguments(draw, bias_mode, lengths, most_queries, largest_size):
+    heads, longest = draw.randint(1, 3), max(lengths)
+
+    def maybe(value):
+        return draw.either(None, value)
+
+    def size():
+        return draw.either(draw.randrange(8, largest_size + 1, 8), draw.randint(1, largest_size))
+
+    def distance():
+        return draw.either(0, draw.randint(1, longest))
+
+    def dense(*dtypes):
+        return draw.either(1, len(lengths)), draw.either(1, heads), draw.choice(dtypes)
+
+    def with_some_of(**options):
+        kept = draw.choice(list(options))
+        return {name: value if name == kept else maybe(value) for name, value in options.items()}
+
+    queries = [
+        draw.randint(min(length, 1), min(length, most_queries or length)) for length in lengths
+    ]
+    arguments = {
         "lengths": lengths,
         "heads": heads,
-        "sizes": (draw(size), draw(size)),
-        "dtype": draw(dtypes),
-        "queries": draw(counts),
-        "targets": draw(counts),
-        "spare": draw(st.none() | st.integers(0, 9)),
-        "bias": draw(st.none() | st.tuples(*slices, dtypes)),
-        "mask": draw(st.none() | st.tuples(*slices, dtypes | st.just(torch.bool))),
-        "scale": draw(st.sampled_from([None, 1.0, -0.25, "one", "rows"])),
-        "causal": draw(st.booleans()),
-        "max_attn_len": draw(distance),
-        "min_full_attn_seq_len": draw(distance),
-        "contextual_seq_len": draw(distance),
-        "buckets": draw(st.none() | st.integers(0, 1024)),
-        "positions": draw(st.none() | st.integers(1, 2 * longest)),
-        "clock": draw(st.sampled_from(list(CLOCKS))),
-        "query_clock": draw(st.booleans()),
+        "sizes": (size(), size()),
+        "queries": queries if most_queries else maybe(queries),
+        "targets": maybe([draw.randint(0, length) for length in lengths]),
+        "spare": maybe(draw.randint(0, 9)),
+        "scale": draw.either(None, 1.0, -0.25, "one"),
+        "causal": draw.either(True, False),
+        "max_attn_len": distance(),
+        "min_full_attn_seq_len": distance(),
+        "contextual_seq_len": distance(),
+        "clock": draw.choice(list(CLOCKS)),
+        "query_clock": draw.either(True, False),
     }
+    relative = with_some_of(buckets=draw.randint(0, 1024), positions=draw.randint(1, 2 * longest))
+    if bias_mode == "dense":
+        arguments |= with_some_of(bias=dense(*DTYPES), mask=dense(*DTYPES, torch.bool))
+        return arguments | draw.either({}, {"scale": "rows"}) | draw.either({}, relative)
+    return arguments | (relative if bias_mode == "relative" else {})
 
 
-@each_part
-def test_attention(device, part):
-    def check(draw):
-        arguments = draw(attention_arguments(by_speed(device, 700, 500, 150)))
-        call, layout = sample_call(Sampler(device, part), **arguments), draw(layouts)
-        call.map(lambda tensor: layout(tensor) if tensor.dim() else tensor).assert_accurate()
+@pytest.mark.parametrize("split_kv", [False, True], ids=["prefill", "split-KV"])
+@pytest.mark.parametrize("bias_mode", ["none", "relative", "dense"])
+def test_attention(device, draw, assert_reached, bias_mode, split_kv):
+    sizes = [32, 64, 128, 256]
+    if split_kv and device.type == "cpu":  # It has no such kernel, and dense biases are large.
+        sizes = [32]
+    cases = product(sizes, DTYPES) if split_kv else in_turn(sizes, DTYPES)
+    for largest_size, dtype in cases:
+        longest = by_speed(device, 700, 400, 150)
+        lengths = [draw.randint(0, longest) for _ in range(draw.randint(0, 3))]
+        lengths.append(draw.randint(2048, 3200) if split_kv else draw.randint(1, longest))
+        draw.shuffle(lengths)
+        arguments = attention_arguments(draw, bias_mode, lengths, 32 * split_kv, largest_size)
+        call = sample_call(Sampler(device, draw.getrandbits(31)), dtype=dtype, **arguments)
+        layout = draw.layout()
+        call.map(lambda t, layout=layout: layout(t) if t.dim() else t).assert_accurate()
+    forward = "attention" if bias_mode == "none" else f"attention_{bias_mode}"
+    on_gpu = [forward + "_split_kv" * split_kv, f"{forward}_backward"]
+    assert_reached([forward, f"{forward}_backward"], on_gpu, on_gpu)
 
-    explore(part, check)
 
-
-@each_part
-def test_time_bias(device, part):
-    def check(draw):
-        sampler, layout = Sampler(device, part), draw(layouts)
-        layers, sequences, events = (draw(st.integers(0, most)) for most in (19, 3, 70))
-        time_dtype = draw(st.sampled_from([torch.int32, torch.int64, FP32, torch.float64]))
+def test_time_bias(device, draw, assert_reached):
+    time_dtypes = [torch.int32, torch.int64, FP32, torch.float64]
+    for dtype, time_dtype, repeat in in_turn(DTYPES, time_dtypes, [1, 2, 3]):
+        sampler, layout = Sampler(device, draw.getrandbits(31)), draw.layout()
+        layers, sequences, events = (draw.randint(0, most) for most in (19, 3, 70))
         check_time_bias(
-            layout(sampler.normal(draw(st.integers(1, 1025)), layers, dtype=draw(dtypes))),
+            layout(sampler.normal(draw.randint(1, 1025), layers, dtype=dtype)),
             layout((sampler.normal(sequences, events) * 4).sinh().to(time_dtype)),
-            bucket_divisor=draw(st.sampled_from([0.301, 0.02, 3.0, 1e-9])),
-            repeat=draw(st.integers(1, 3)),
+            bucket_divisor=draw.either(0.301, 0.02, 3.0, 1e-9),
+            repeat=repeat,
         )
-
-    explore(part, check)
+    assert_reached(["bucket_lookup", "sum_by_bucket"], ["bucket_lookup", "sum_by_bucket"])

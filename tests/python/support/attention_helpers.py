@@ -68,10 +68,22 @@ class AttentionCall:
     def truth(self):
         return self.map(lambda tensor: widened([tensor])[0]).run(_reference.attention)
 
-    def assert_accurate(self):
-        ways = self.run(), self.run(_reference.attention), self.truth()
-        assert_within(2, ["out"], *(way[:1] for way in ways))
-        assert_within(3, self.trained, *(way[1:] for way in ways))
+    def assert_accurate(self, attention=hstu.attention):
+        ways = self.run(attention), self.run(_reference.attention), self.truth()
+        keys = self.arguments["seq_offsets"]
+        queries = self.arguments.get("q_offsets", keys)
+        offsets = {"out": queries, "q": queries, "k": keys, "v": keys}
+        for label, *three in zip(["out", *self.trained], *ways, strict=True):
+            groups = row_groups(offsets[label], len(three[0])) if label in offsets else None
+            assert_within(2 if label == "out" else 3, label, *three, groups)
+
+
+def row_groups(offsets, count):
+    """Numbers each 16 rows of a sequence. The rows before the first count as one more sequence."""
+    rows = torch.arange(count, device=offsets.device)
+    starts = torch.cat([rows[:1], offsets])
+    places = rows - starts[torch.searchsorted(starts, rows, right=True) - 1]
+    return (places % 16 == 0).cumsum(0)
 
 
 def sample_call(

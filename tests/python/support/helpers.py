@@ -1,4 +1,5 @@
 import math
+from functools import cache
 
 import pytest
 import torch
@@ -12,8 +13,13 @@ each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "
 
 # One rounding, as a share of the largest result.
 ROUNDING = {BF16: 2**-8, FP16: 2**-11, FP32: 2e-5}
+# Among thousands of small groups, plain PyTorch is nearly exact on some by chance.
+GROUP_WIDENING = 4
+# One or two values can all be tiny by cancellation, so such tokens share a group.
+LEAST_GROUP_VALUES = 4
 
-
+WEIGHTS = ("fn", "scale", "base", "weights", "out_norm_weight")
+FEW_VALUES = 80  # Those of `base` at 8 streams.
 STEPS = ["pre", "post_pre", "pre_shifted", "post_pre_shifted"]
 each_mhc_operator = pytest.mark.parametrize("name", mhc.__all__)
 
@@ -33,13 +39,39 @@ def widened(values):
     return [in_float64([value])[0] if torch.is_tensor(value) else value for value in values]
 
 
-def assert_within(factor, labels, ours, plain, truths):
-    """The error against float64 is at most `factor` times plain PyTorch's, plus one rounding."""
-    for label, result, peer, truth in zip(labels, ours, plain, truths, strict=True):
-        assert (result.shape, result.dtype) == (peer.shape, peer.dtype), label
-        bound = factor * largest(peer - truth) + ROUNDING[result.dtype] * largest(truth)
-        assert math.isfinite(bound), label
-        assert largest(result - truth) <= bound, label
+def within(factor, result, plain, truth):
+    bound = factor * largest(plain - truth) + ROUNDING[result.dtype] * largest(truth)
+    return math.isfinite(bound) and largest(result - truth) <= bound
+
+
+def assert_within(factor, label, result, plain, truth, groups=None):
+    """The error against float64 is at most `factor` times plain PyTorch's, plus one rounding.
+
+    `groups` numbers each entry of the first axes. Every group then has its own bound as well.
+    """
+    assert (result.shape, result.dtype) == (plain.shape, plain.dtype), label
+    assert within(factor, result, plain, truth), label
+    if groups is None or not result.numel():
+        return
+
+    def largest_of_each(values):
+        of_rows = values.reshape(groups.numel(), -1).abs().amax(1)
+        of_groups = of_rows.new_zeros(int(groups.max()) + 1)
+        return of_groups.scatter_reduce(0, groups.flatten(), of_rows, "amax")
+
+    errors, rounding = largest_of_each(result - truth), ROUNDING[result.dtype]
+    bounds = factor * largest_of_each(plain - truth) + rounding * largest_of_each(truth)
+    shares = (errors / bounds).nan_to_num(0)
+    worst = float(shares.max())
+    assert worst <= GROUP_WIDENING, f"{label}, group {int(shares.argmax())}: {worst:.1f} bounds"
+
+
+def each_token(name, result):
+    """The groups of a result or gradient of this operator whose first axis is the tokens'."""
+    leading = result.shape[: 2 if name == "broadcast" else 1]
+    tokens = math.ceil(LEAST_GROUP_VALUES / max(result.shape[len(leading) :].numel(), 1))
+    groups = torch.arange(leading.numel(), device=result.device) // tokens
+    return groups.clamp(max=max(leading.numel() // tokens - 1, 0)).reshape(leading)
 
 
 def assert_results_accurate(results, name, inputs, settings):
@@ -47,7 +79,8 @@ def assert_results_accurate(results, name, inputs, settings):
     plain = as_tuple(formula(*inputs, **settings))
     wide_settings = dict(zip(settings, widened(settings.values()), strict=True))
     truths = as_tuple(formula(*widened(inputs), **wide_settings))
-    assert_within(2, range(len(plain)), as_tuple(results), plain, truths)
+    for index, ways in enumerate(zip(as_tuple(results), plain, truths, strict=True)):
+        assert_within(2, f"result {index}", *ways, each_token(name, ways[0]))
 
 
 def assert_accurate(operator, *inputs, **settings):
@@ -80,36 +113,36 @@ def sample_grads(name, inputs, **settings):
     return [sampler.normal(*result.shape, dtype=result.dtype) for result in results]
 
 
-def gradients_three_ways(name, inputs, grads=None, **settings):
-    """Ours, plain PyTorch's and float64's, each by the name of its input."""
-    grads = grads or sample_grads(name, inputs, **settings)
+def gradients_three_ways(name, inputs, grads, settings):
+    """For each input's name: our gradient, plain PyTorch's and float64's."""
     wide_settings = dict(zip(settings, widened(settings.values()), strict=True))
-    names = [*tensor_names(name), "out_norm_weight"]
-
-    def labelled(values):
-        found = dict(zip(names, values, strict=False))
-        if "scale" in found:  # These two count as one vector.
-            found["base"] = torch.cat([found.pop("scale"), found["base"]])
-        return found
-
-    ours = labelled(gradients(getattr(mhc, name), inputs, grads, **settings))
-    plain = labelled(gradients(getattr(_reference, name), inputs, grads, **settings))
-    truths = labelled(
-        gradients(getattr(_reference, name), widened(inputs), widened(grads), **wide_settings)
+    formula = getattr(_reference, name)
+    ways = (
+        gradients(getattr(mhc, name), inputs, grads, **settings),
+        gradients(formula, inputs, grads, **settings),
+        gradients(formula, widened(inputs), widened(grads), **wide_settings),
     )
-    return ours, plain, truths
-
-
-def assert_calls_accurate(calls):
-    """Judges the `gradients_three_ways` of several calls as one sample."""
-    labels = list(calls[0][0])
-    ways = zip(*calls, strict=True)
-    pooled = ([torch.stack([call[label] for call in way]) for label in labels] for way in ways)
-    assert_within(3, labels, *pooled)
+    names = [*tensor_names(name), "out_norm_weight"]
+    return dict(zip(names, zip(*ways, strict=True), strict=False))
 
 
 def assert_gradients_accurate(name, inputs, grads=None, **settings):
-    assert_calls_accurate([gradients_three_ways(name, inputs, grads, **settings)])
+    """A gradient of a few values that fails on one draw of `grads` is judged over 8."""
+    grads = grads or sample_grads(name, inputs, **settings)
+    first = gradients_three_ways(name, inputs, grads, settings)
+
+    @cache
+    def draw(seed):
+        sampler = Sampler(inputs[0].device, seed)
+        others = [g if g is None else sampler.normal(*g.shape, dtype=g.dtype) for g in grads]
+        return gradients_three_ways(name, inputs, others, settings)
+
+    for label, ways in first.items():
+        if ways[0].numel() <= FEW_VALUES and not within(3, *ways):
+            draws = [ways, *(draw(seed)[label] for seed in range(2, 9))]
+            assert_within(3, label, *map(torch.stack, zip(*draws, strict=True)))
+        else:
+            assert_within(3, label, *ways, None if label in WEIGHTS else each_token(name, ways[0]))
 
 
 def assert_same_bits(results, expected):

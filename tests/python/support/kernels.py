@@ -1,0 +1,47 @@
+"""Records the kernels that a test's eager calls get, and checks those of Hopper."""
+
+from collections import Counter
+
+import torch
+
+from hyperfuse._ops.library import ops
+from hyperfuse._ops.operator import Operator
+
+
+def has_sm90_kernel(operator, arguments):
+    """What docs/kernels.md promises."""
+    if operator in ("hstu_attention", "hstu_attention_backward"):
+        q, k = arguments["q"], arguments["k"]
+        is_empty = not q.numel() or not k.numel() or len(arguments["seq_offsets"]) == 1
+        return q.is_cuda and q.itemsize == 2 and not is_empty
+    if operator in ("mhc_pre", "mhc_pre_inference", "mhc_head"):
+        x = arguments["x"]
+        n, d = x.shape[-2:]
+        suits = x.is_cuda and x.itemsize == 2 and n == 4 and d in range(72, 8193, 8)
+        return suits and x.numel() >= 384 * 4 * 4096
+    return False
+
+
+class KernelLog:
+    def __init__(self, monkeypatch):
+        self.counts = Counter()  # By "<back end> <kernel>".
+        self.expects_sm90 = lambda: False
+        run = Operator.__call__
+
+        def run_and_record(operator, **arguments):
+            if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
+                return run(operator, **arguments)
+            ops.take_last_kernel()
+            results = run(operator, **arguments)
+            if lines := ops.take_last_kernel():
+                backend, kernel, reason = lines.split("\n")
+                self.counts[f"{backend} {kernel}"] += 1
+                if self.expects_sm90() and has_sm90_kernel(operator.name, arguments):
+                    assert backend == "sm90" or "no room" in reason, f"{kernel}: {reason}"
+            return results
+
+        monkeypatch.setattr(Operator, "__call__", run_and_record)
+
+    def names(self, backend):
+        prefix = f"{backend} "
+        return {name.removeprefix(prefix) for name in self.counts if name.startswith(prefix)}
