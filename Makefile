@@ -4,6 +4,8 @@ BUILD ?= build
 CMAKE_ARGS ?=
 # A compiler process takes up to 1 GB.
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# The largest tests take 10 GB each, of the GPU's memory if there is one.
+TEST_JOBS ?= 2
 
 # Looked up before .venv is on the path: its packages are the ones to reuse.
 OUTER_PYTHON := $(shell command -v $(PYTHON))
@@ -11,7 +13,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
 RUNTIME := 'torch>=2.10' numpy
-TESTING := pytest hypothesis matplotlib 'transformers>=5.17' accelerate -r examples/requirements.txt
+TESTING := pytest pytest-xdist hypothesis matplotlib 'transformers>=5.17' accelerate -r examples/requirements.txt
 LINTERS := 'clang-format==23.*' 'clang-tidy==23.*' 'ruff==0.17.*' 'mypy==2.5.*' pandas-stubs types-tqdm
 NATIVE_FILES = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
@@ -32,7 +34,7 @@ demo: build
 test: build-tests
 	$(BUILD)/tests/cpp/core_tests --gtest_brief=1
 	@env ctest --test-dir $(BUILD) --tests-regex ^release_ --output-on-failure
-	.venv/bin/python -m pytest
+	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $(TEST_JOBS) --dist worksteal
 
 release: build-tests
 	git diff --quiet HEAD

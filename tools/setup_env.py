@@ -47,6 +47,7 @@ def main(requirements: list[str]) -> None:
         create()
     link_packages()
     pip = [str(PYTHON), "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+    pip.append("--no-compile")  # Compiling all of torch's modules takes minutes; few are imported.
     if not has_cmake():
         subprocess.run([*pip, "--ignore-installed", "cmake"], check=True)
     print("Checking for", ", ".join(requirements), flush=True)
