@@ -31,7 +31,7 @@ MORE_OPTIONS = [
 def theirs(module):
     """Its PyTorch functions pad with fbgemm's operators."""
     needs = {
-        "generative_recommenders": "a checkout of meta-recsys/generative-recommenders on PYTHONPATH",
+        "generative_recommenders": "meta-recsys/generative-recommenders on PYTHONPATH",
         "fbgemm_gpu": "`pip install fbgemm-gpu-cpu`",
         "torchrec": "`pip install torchrec`",
     }
