@@ -7,7 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from hyperfuse._ops.library import active_backend, default_device
 from hyperfuse._samples import Sampler
-from kernels import KernelLog
+from kernel_log import KernelLog
 
 settings.register_profile(
     "seeded",

@@ -15,8 +15,9 @@ each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "
 ROUNDING = {BF16: 2**-8, FP16: 2**-11, FP32: 2e-5}
 # Among thousands of small groups, plain PyTorch is nearly exact on some by chance.
 GROUP_WIDENING = 4
-# One or two values can all be tiny by cancellation, so such tokens share a group.
-LEAST_GROUP_VALUES = 4
+# A token with fewer values than this shares a group: plain PyTorch may get them all right by luck.
+LEAST_TOKEN_VALUES = 4
+SHARED_GROUP_VALUES = 16
 
 WEIGHTS = ("fn", "scale", "base", "weights", "out_norm_weight")
 FEW_VALUES = 80  # Those of `base` at 8 streams.
@@ -69,7 +70,8 @@ def assert_within(factor, label, result, plain, truth, groups=None):
 def each_token(name, result):
     """The groups of a result or gradient of this operator whose first axis is the tokens'."""
     leading = result.shape[: 2 if name == "broadcast" else 1]
-    tokens = math.ceil(LEAST_GROUP_VALUES / max(result.shape[len(leading) :].numel(), 1))
+    values = max(result.shape[len(leading) :].numel(), 1)
+    tokens = 1 if values >= LEAST_TOKEN_VALUES else math.ceil(SHARED_GROUP_VALUES / values)
     groups = torch.arange(leading.numel(), device=result.device) // tokens
     return groups.clamp(max=max(leading.numel() // tokens - 1, 0)).reshape(leading)
 
