@@ -16,9 +16,9 @@
 #include "hyperfuse/tensor.hpp"
 
 // Accessors for a member of a struct, and for a member of an optional member, which that creates.
-#define HF_MEMBER(path) [](auto& object) -> auto& { return object.path; }
+#define HF_MEMBER(path) ([](auto& object) -> auto& { return object.path; })
 #define HF_OPTIONAL_MEMBER(group, path) \
-  [](auto& object) -> auto& { return emplaced(object.group).path; }
+  ([](auto& object) -> auto& { return emplaced(object.group).path; })
 
 namespace hyperfuse::table {
 
@@ -97,16 +97,21 @@ constexpr Operator<Args, Arguments, Results> make_operator(std::string_view name
 }
 
 // Calls visit(entry, the struct that it describes) for each entry, in order.
-template <class... Entries>
-void for_each_entry(const std::tuple<Entries...>& entries, auto& args, const auto& visit) {
-  const auto visit_one = [&]<class Entry>(const Entry& entry) {
-    if constexpr (requires { entry.name; }) {
-      visit(entry, args);
-    } else {
-      for_each_entry(entry, args.forward, visit);
-    }
-  };
-  std::apply([&](const auto&... entry) { (visit_one(entry), ...); }, entries);
+template <class Entries, class Args>
+void for_each_entry(const Entries& entries, Args& args, const auto& visit);
+
+template <class Entry, class Args>
+void visit_entry(const Entry& entry, Args& args, const auto& visit) {
+  if constexpr (requires { entry.name; }) {
+    visit(entry, args);
+  } else {
+    for_each_entry(entry, args.forward, visit);
+  }
+}
+
+template <class Entries, class Args>
+void for_each_entry(const Entries& entries, Args& args, const auto& visit) {
+  std::apply([&](const auto&... entry) { (visit_entry(entry, args, visit), ...); }, entries);
 }
 
 void load_settings(const auto& arguments, const auto& args, auto& params) {

@@ -15,6 +15,7 @@ __device__ __forceinline__ void prefetch_l1(const void* address) {
 }
 
 // One predicated 16-byte store.
+// NOLINTNEXTLINE(misc-const-correctness): the assembly writes through `address`.
 __device__ __forceinline__ void store_if(bool condition, void* address,
                                          const std::uint32_t (&words)[4]) {
   asm volatile(

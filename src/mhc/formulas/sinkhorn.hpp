@@ -12,6 +12,7 @@ struct History {
   Real* divisors = nullptr;
   int stride = 1;
 
+  // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it cannot see that `iters` is checked.
   HF_FORMULA Real& operator[](int i) const { return divisors[i * stride]; }
   HF_FORMULA History after(int count) const { return {divisors + count * stride, stride}; }
 };
