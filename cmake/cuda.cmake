@@ -1,4 +1,5 @@
 # Adds the GPU back ends to the `hyperfuse` target.
+include(cmake/check_nvcc.cmake)
 find_package(CUDAToolkit REQUIRED)
 set(HYPERFUSE_CUDA_ROOT ${CMAKE_CUDA_COMPILER_TOOLKIT_ROOT} CACHE INTERNAL "For tools/tidy.sh")
 set(CMAKE_CUDA_STANDARD 20)
@@ -18,11 +19,22 @@ function(add_kernels target architectures)
   target_sources(hyperfuse PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-# The PTX for later GPUs is Hopper's: launches there rely on its `griddepcontrol`.
+set(HYPERFUSE_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
+  "The compute capabilities that get machine code, such as 89 or 80;90")
+# From Hopper on all start from Hopper's PTX: launches there rely on its `griddepcontrol`.
+set(sm80_architectures "arch=compute_90,code=compute_90")
+foreach(number IN LISTS HYPERFUSE_CUDA_ARCHITECTURES)
+  if(NOT number MATCHES "^[0-9]+$" OR number LESS 80)
+    message(FATAL_ERROR "HYPERFUSE_CUDA_ARCHITECTURES: expected numbers from 80 on, such as "
+      "80;90, got ${HYPERFUSE_CUDA_ARCHITECTURES}")
+  elseif(number LESS 90)
+    list(APPEND sm80_architectures "arch=compute_80,code=sm_${number}")
+  else()
+    list(APPEND sm80_architectures "arch=compute_90,code=sm_${number}")
+  endif()
+endforeach()
 file(GLOB sm80_sources CONFIGURE_DEPENDS src/gpu/*.cu src/*/gpu/*.cu src/*/sm80/*.cu)
-add_kernels(hyperfuse_sm80
-  "arch=compute_80,code=sm_80;arch=compute_90,code=sm_90;arch=compute_90,code=compute_90"
-  ${sm80_sources})
+add_kernels(hyperfuse_sm80 "${sm80_architectures}" ${sm80_sources})
 file(GLOB sm90_sources CONFIGURE_DEPENDS src/*/sm90/*.cu src/*/sm90/instantiations/*.cu)
 add_kernels(hyperfuse_sm90 "arch=compute_90a,code=sm_90a" ${sm90_sources})
 
