@@ -1,4 +1,6 @@
 // Registers every operator from its argument table, and the library's queries about itself.
+#include <torch/csrc/stable/ops.h>
+
 #include <string>
 #include <utility>
 
@@ -56,7 +58,13 @@ std::string verbose_schema(const std::string& operator_name) {
 
 std::int64_t saved_size(std::int64_t streams) { return mhc::saved_size(static_cast<int>(streams)); }
 
+// A copy of `value` that no compiler can compute before `dependency`.
+Tensor after(const Tensor& value, const Tensor& /*dependency*/) {
+  return torch::stable::clone(value);
+}
+
 void implement(Library& library) {
+  library.impl("after", TORCH_BOX(&after));
   for_each_operator([&]<const auto & kOperator>() {
     library.impl(std::string(kOperator.name).c_str(), run_boxed<kOperator>);
   });
@@ -67,6 +75,7 @@ void implement(Library& library) {
 STABLE_TORCH_LIBRARY(hyperfuse, library) {
   for_each_operator(
       [&]<const auto & kOperator>() { library.def(table::schema_of(kOperator).c_str()); });
+  library.def("after(Tensor value, Tensor dependency) -> Tensor");
   library.def("built_backends() -> str");
   library.def("active_backend(int? gpu) -> str");
   library.def("take_last_kernel() -> str");

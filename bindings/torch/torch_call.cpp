@@ -1,7 +1,6 @@
 #include "torch_call.hpp"
 
 #include <sys/mman.h>
-#include <torch/csrc/stable/ops.h>
 
 #include <algorithm>
 #include <memory>
@@ -10,6 +9,7 @@
 #include <utility>
 
 #include "core/check.hpp"
+#include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "core/portable.hpp"
@@ -53,17 +53,6 @@ DType dtype_of(std::string_view argument, const Tensor& tensor) {
          torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code)));
 }
 
-class TorchThreads final : public ThreadPool {
- public:
-  int size() const override { return static_cast<int>(torch::stable::get_num_threads()); }
-
-  void run(int count, const std::function<void(int)>& work) override {
-    torch::stable::parallel_for(0, count, 1, [&](std::int64_t begin, std::int64_t end) {
-      for (std::int64_t i = begin; i < end; ++i) work(static_cast<int>(i));
-    });
-  }
-};
-
 // A large tensor is fresh from the system, and faulting it in 4 KB at a time takes longer than most
 // operators do. NumPy gives the same advice from the same size on. It may be ignored.
 void advise_huge_pages(void* data, std::size_t bytes) {
@@ -103,9 +92,10 @@ void* TorchCall::take_bytes(std::size_t bytes) {
                   {static_cast<std::int64_t>(ceil_div(bytes, sizeof(float)))});
 }
 
-ThreadPool& TorchCall::threads() const {
-  static TorchThreads threads;
-  return threads;
+// Tools that search for a batch size know these words.
+void TorchCall::throw_out_of_memory(Device device, const std::string& what) {
+  throw std::runtime_error(std::string(device.kind == DeviceKind::cuda ? "CUDA" : "CPU") +
+                           " out of memory. hyperfuse could not allocate " + what);
 }
 
 StableIValue TorchCall::boxed_result(const Output& member, bool is_optional) const {
@@ -127,11 +117,13 @@ void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes)
       std::ssize(sizes), sizes.data(), strides.data(), torch_code(dtype),
       on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index,
       &handle);
-  // The stable interface only logs the cause. Tools that search for a batch size know these words.
   if (error != AOTI_TORCH_SUCCESS) {
-    throw std::runtime_error(std::string(on_gpu() ? "CUDA" : "CPU") +
-                             " out of memory. hyperfuse could not allocate a tensor of shape " +
-                             to_string(sizes));
+    // The stable interface only logs the cause, which need not be a lack of memory.
+    if constexpr (kCudaBuilt) {
+      const gpu::DeviceGuard guard(device());
+      if (on_gpu()) gpu::check_stream(current_stream());
+    }
+    throw_out_of_memory(device(), "a tensor of shape " + to_string(sizes));
   }
   void* data = allocated_.emplace_back(member, Tensor(handle)).second.mutable_data_ptr();
   if (!on_gpu()) advise_huge_pages(data, element_count(sizes) * size_of(dtype));

@@ -4,12 +4,15 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <new>
 #include <optional>
+#include <string>
 #include <string_view>
 #include <utility>
 #include <vector>
 
 #include "operators.hpp"
+#include "torch_threads.hpp"
 
 namespace hyperfuse::binding {
 
@@ -29,8 +32,12 @@ class TorchCall final : public Call {
  public:
   template <class Args>
   explicit TorchCall(const Args& args) {
-    plan(args, *this);
-    run_queue(current_stream());
+    try {
+      plan(args, *this);
+      run_queue(current_stream());
+    } catch (const std::bad_alloc&) {
+      throw_out_of_memory(Device{}, "its working memory");
+    }
     last_kernel() = kernel();
   }
 
@@ -43,13 +50,15 @@ class TorchCall final : public Call {
 
  protected:
   void* take_bytes(std::size_t bytes) override;
-  ThreadPool& threads() const override;
+  ThreadPool& threads() const override { return threads_; }
 
  private:
+  [[noreturn]] static void throw_out_of_memory(Device device, const std::string& what);
   void* allocate(const Output* member, DType dtype, const Shape& sizes);
   void* current_stream() const;
 
   std::vector<std::pair<const Output*, Tensor>> allocated_;
+  mutable TorchThreads threads_;
 };
 
 }  // namespace hyperfuse::binding

@@ -26,7 +26,7 @@ struct RelativeBias {
   double bucket_divisor = kBucketDivisor;
 };
 
-// Offsets, counts and timestamps are int32 or int64.
+// Offsets and counts are int32 or int64. Timestamps may also be float64, and are rounded down.
 struct AttentionArgs {
   Input q = {};            // [total, H, Dqk]; fewer rows with `q_offsets`
   Input k = {};            // [total, H, Dqk]
@@ -62,7 +62,7 @@ struct AttentionBackwardArgs {
   std::optional<Output> grad_position_weights = std::nullopt;
 };
 
-// Here timestamps may also be float32 or float64.
+// Here timestamps may also be float32, and keep their fractions.
 struct TimeBiasArgs {
   Input weights = {};     // [K + 1, layers]
   Input timestamps = {};  // [B, S]

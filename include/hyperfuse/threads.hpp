@@ -19,6 +19,10 @@ class ThreadPool {
   // Calls work(0) to work(count - 1), and returns when all have. `count` is at most `size`. The
   // calls never throw or wait for each other, so they may run in any order, even on one thread.
   virtual void run(int count, const std::function<void(int)>& work) = 0;
+
+  // Long operators call this between their tasks, from any of the threads. Throwing stops the
+  // operator, which passes the exception on and leaves its outputs unfinished.
+  virtual void check_interrupt() {}
 };
 
 // The caller of `run` is one of the `threads`. While the pool is busy, another caller works alone.

@@ -65,6 +65,9 @@ class Call {
   void enqueue_threaded(std::function<void(ThreadPool&)> work);
   void enqueue_zeros(OutputPtr target, std::int64_t count, DType dtype);
 
+  // For queued work that takes long without using the threads.
+  void check_interrupt() const { threads().check_interrupt(); }
+
  protected:
   virtual void* take_bytes(std::size_t bytes) = 0;
   virtual ThreadPool& threads() const { return default_thread_pool(); }

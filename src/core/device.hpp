@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstddef>
+#include <optional>
 #include <vector>
 
 #include "core/portable.hpp"
@@ -29,11 +30,15 @@ struct DeviceInfo {
 // By ordinal; empty without a usable driver.
 const std::vector<DeviceInfo>& devices();
 
-// Makes `index` the calling thread's device, and returns the one that was.
-int exchange_device(int index);
-void restore_device(int index) noexcept;
+// Makes the device's primary context current, and returns the context that was, which may be null.
+// If one of that device is current already, such as the caller's own, it does and returns nothing.
+std::optional<void*> exchange_context(int device);
+void restore_context(void* context) noexcept;
 
 bool is_capturing(void* stream);
+
+// Throws if the stream's context has a sticky error, or its capture has failed. Does not wait.
+void check_stream(void* stream);
 
 void fill_zeros(void* target, std::size_t bytes, void* stream);
 
@@ -45,15 +50,13 @@ class DeviceGuard {
  public:
   explicit DeviceGuard(Device device) {
     if constexpr (kCudaBuilt) {
-      if (device.kind != DeviceKind::cuda) return;
-      const int previous = exchange_device(device.index);
-      if (previous != device.index) previous_ = previous;
+      if (device.kind == DeviceKind::cuda) previous_ = exchange_context(device.index);
     }
   }
 
   ~DeviceGuard() {
     if constexpr (kCudaBuilt) {
-      if (previous_ >= 0) restore_device(previous_);
+      if (previous_) restore_context(*previous_);
     }
   }
 
@@ -61,7 +64,7 @@ class DeviceGuard {
   DeviceGuard& operator=(const DeviceGuard&) = delete;
 
  private:
-  int previous_ = -1;
+  std::optional<void*> previous_;
 };
 
 }  // namespace hyperfuse::gpu

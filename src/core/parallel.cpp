@@ -40,7 +40,10 @@ void parallel_tasks(ThreadPool& threads, std::int64_t count,
                     const std::function<void(std::int64_t)>& body) {
   std::atomic<std::int64_t> next = 0;
   run_together(threads, threads_for(threads, count), [&](int /*thread*/) {
-    for (std::int64_t task = next++; task < count; task = next++) body(task);
+    for (std::int64_t task = next++; task < count; task = next++) {
+      threads.check_interrupt();
+      body(task);
+    }
   });
 }
 

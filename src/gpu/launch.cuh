@@ -96,6 +96,15 @@ struct Launch {
         [launch = *this, kernel, args...](void* stream) { launch.now(stream, kernel, args...); });
   }
 
+  // How many of this launch's blocks one SM holds at once.
+  template <class Kernel>
+  int resident_blocks(Kernel kernel) const {
+    allow(kernel);
+    int count = 0;
+    check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&count, kernel, threads, shared_bytes));
+    return count;
+  }
+
   // How many of this launch's clusters the device holds at once.
   template <class Kernel>
   int resident_clusters(Kernel kernel) const {

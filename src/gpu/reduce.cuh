@@ -32,6 +32,23 @@ HF_DEVICE float quad_reduce_scatter(const float* values) {
   return quad_reduce_scatter(values, {lane_index() ^ 1, lane_index() ^ 2});
 }
 
+// Reduce-scatter over the eight lanes with one lane % 4, which share an accumulator's columns. Each
+// gets the sum of their values[lane / 4].
+HF_DEVICE float column_reduce_scatter(float (&values)[8]) {
+  HF_UNROLL
+  for (int half = 4; half > 0; half /= 2) {
+    const bool keeps_high = (lane_index() & 4 * half) != 0;
+    HF_UNROLL
+    for (int i = 0; i < half; ++i) {
+      const float low = values[i];
+      const float high = values[half + i];
+      values[i] =
+          (keeps_high ? high : low) + __shfl_xor_sync(kAllLanes, keeps_high ? low : high, 4 * half);
+    }
+  }
+  return values[0];
+}
+
 HF_DEVICE void operator+=(float2& sum, float2 term) { sum = {sum.x + term.x, sum.y + term.y}; }
 
 HF_DEVICE void operator+=(float4& sum, float4 term) {

@@ -30,6 +30,18 @@ int current_device() {
   return index;
 }
 
+struct ContextFunctions {
+  PFN_cuCtxGetCurrent_v4000 get;
+  PFN_cuCtxSetCurrent_v4000 set;
+};
+
+const ContextFunctions& context_functions() {
+  static const ContextFunctions functions{
+      .get = driver_function<PFN_cuCtxGetCurrent_v4000>("cuCtxGetCurrent", 4000),
+      .set = driver_function<PFN_cuCtxSetCurrent_v4000>("cuCtxSetCurrent", 4000)};
+  return functions;
+}
+
 }  // namespace
 
 const std::vector<DeviceInfo>& devices() {
@@ -39,19 +51,34 @@ const std::vector<DeviceInfo>& devices() {
 
 const DeviceInfo& current_device_info() { return devices().at(current_device()); }
 
-int exchange_device(int index) {
-  const int previous = current_device();
-  // Even if it is the same: a new thread has no context yet, and encoding a tensor map needs one.
-  check(cudaSetDevice(index));
+std::optional<void*> exchange_context(int device) {
+  CUcontext previous = nullptr;
+  if (context_functions().get(&previous) != CUDA_SUCCESS) previous = nullptr;
+  // A new thread has no context yet, and encoding a tensor map needs one.
+  if (previous != nullptr && current_device() == device) return std::nullopt;
+  check(cudaSetDevice(device));
   return previous;
 }
 
-void restore_device(int index) noexcept { cudaSetDevice(index); }
+// NOLINTNEXTLINE(bugprone-exception-escape): `exchange_context` has looked the function up.
+void restore_context(void* context) noexcept {
+  context_functions().set(static_cast<CUcontext>(context));
+}
 
 bool is_capturing(void* stream) {
   cudaStreamCaptureStatus status{};
   check(cudaStreamIsCapturing(static_cast<cudaStream_t>(stream), &status));
   return status != cudaStreamCaptureStatusNone;
+}
+
+void check_stream(void* stream) {
+  auto* const queue = static_cast<cudaStream_t>(stream);
+  cudaStreamCaptureStatus capture{};
+  check(cudaStreamIsCapturing(queue, &capture));
+  if (capture == cudaStreamCaptureStatusInvalidated) check(cudaErrorStreamCaptureInvalidated);
+  // The query would itself invalidate a capture.
+  if (capture == cudaStreamCaptureStatusActive) return;
+  if (const cudaError_t status = cudaStreamQuery(queue); status != cudaErrorNotReady) check(status);
 }
 
 bool has_green_context(void* stream) {

@@ -59,7 +59,7 @@ def time_bias(
 
 
 def _relative(bias: RelativeBias, between: Tensor | None, distances: Tensor) -> list[Tensor]:
-    """Its terms, from the times between the events and from `j - i`."""
+    """Its terms, from the times between the events and from `p(j) - p(i)`."""
     terms = []
     if bias.time_weights is not None and between is not None:
         last = len(bias.time_weights) - 1
@@ -112,10 +112,9 @@ def attention(
             times, now, between = relative_bias.timestamps, relative_bias.query_timestamps, None
             if times is not None:
                 now = times[keys][first:] if now is None else now[queries]
-                between = now[:, None].long() - times[keys]
-            scores = sum(
-                _relative(relative_bias, between, positions - positions[first:, None]), scores
-            )
+                between = now[:, None].floor().long() - times[keys].floor().long()
+            places = positions.clamp(max=lengths[b] - (targets[b] or 0))
+            scores = sum(_relative(relative_bias, between, places - places[first:, None]), scores)
         weights = silu(scores)
         if mask is not None:
             weights = weights * entries(mask)

@@ -56,7 +56,10 @@ class Backward {
     const std::int64_t groups = std::min<std::int64_t>(tasks, 4 * threads.size());
     std::vector<RelativeSums> sums(groups, RelativeSums(relative, longest_ + kKeyTile));
     parallel_tasks(threads, groups, [&](std::int64_t group) {
-      for (std::int64_t task = group; task < tasks; task += groups) run_task(task, &sums[group]);
+      for (std::int64_t task = group; task < tasks; task += groups) {
+        threads.check_interrupt();
+        run_task(task, &sums[group]);
+      }
     });
     write_gradients(relative, sums);
   }

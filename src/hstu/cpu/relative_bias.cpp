@@ -1,6 +1,8 @@
 #include "hstu/cpu/relative_bias.hpp"
 
 #include <algorithm>
+#include <functional>
+#include <numeric>
 
 #include "core/dtype.hpp"
 
@@ -47,7 +49,10 @@ void RelativeTile::write_terms(const simd::Machine& machine, const RelativeBiasP
                                int columns, simd::Tile terms) {
   rows_ = queries.size();
   columns_ = round_up(columns, simd::kPadding);
-  first_distance_ = first_key_ - (queries.end - 1);
+  const int last = relative.last_position(sequence);
+  first_distance_ = smaller(first_key_, last) - smaller(queries.begin, last) - (rows_ - 1);
+  last_row_ = larger(last - queries.begin, 0);
+  last_column_ = larger(last - first_key_, 0);
   for (int row = 0; row < rows_; ++row) {
     if (!relative.time.values) {
       std::fill_n(terms[row], columns_, 0.0F);
@@ -64,7 +69,16 @@ void RelativeTile::write_terms(const simd::Machine& machine, const RelativeBiasP
     diagonals_[i] =
         static_cast<float>(relative.position.values.as<double>()[weight_of(relative, i)]);
   }
-  machine.add(diagonals_by_row(), terms, rows_, columns_);
+  if (!repeats_positions()) return machine.add(diagonals_by_row(), terms, rows_, columns_);
+  const int distinct = distinct_columns();
+  for (int row = 0; row < rows_; ++row) {
+    const float* weights = diagonals_of(row);
+    float* sums = terms[row];
+    std::transform(sums, sums + distinct, weights, sums, std::plus());
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it cannot see the tile's limits.
+    const float of_targets = weights[distinct - 1];
+    std::for_each(sums + distinct, sums + columns_, [=](float& sum) { sum += of_targets; });
+  }
 }
 
 void RelativeTile::add_gradients(const simd::Machine& machine, const RelativeBiasParams& relative,
@@ -75,7 +89,18 @@ void RelativeTile::add_gradients(const simd::Machine& machine, const RelativeBia
   }
   if (!relative.position.gradient) return;
   std::fill_n(diagonals_, diagonal_count(), 0.0F);
-  machine.add(grad_scores, diagonals_by_row(), rows_, columns_);
+  if (repeats_positions()) {
+    const int distinct = distinct_columns();
+    for (int row = 0; row < rows_; ++row) {
+      const float* terms = grad_scores[row];
+      float* totals = diagonals_of(row);
+      std::transform(terms, terms + distinct, totals, totals, std::plus());
+      // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it cannot see the tile's limits.
+      totals[distinct - 1] += std::reduce(terms + distinct, terms + columns_);
+    }
+  } else {
+    machine.add(grad_scores, diagonals_by_row(), rows_, columns_);
+  }
   for (int i = 0; i < diagonal_count(); ++i) {
     sums.by_position[weight_of(relative, i) - sums.first_position] += diagonals_[i];
   }

@@ -53,10 +53,15 @@ class RelativeTile {
   }
   simd::Tile diagonals_by_row() { return {diagonals_ + rows_ - 1, -1}; }
 
+  // Rows and columns after the first target's repeat its distances.
+  bool repeats_positions() const { return last_row_ < rows_ - 1 || last_column_ < columns_ - 1; }
+  float* diagonals_of(int row) { return diagonals_by_row()[smaller(row, last_row_)]; }
+  int distinct_columns() const { return smaller(last_column_, columns_ - 1) + 1; }
+
   alignas(64) std::int64_t key_times_[kKeyTile];
   alignas(64) std::int32_t buckets_[kMaxBlockRows][kKeyTile];
   float diagonals_[kMaxBlockRows + kKeyTile];
-  int first_key_, rows_, columns_, first_distance_;
+  int first_key_, rows_, columns_, first_distance_, last_row_, last_column_;
 };
 
 }  // namespace hyperfuse::hstu::cpu

@@ -1,11 +1,13 @@
 // The relative bias of a checked attention call.
 #pragma once
 
+#include <climits>
 #include <cstdint>
 
 #include "core/pointer.hpp"
 #include "hstu/formulas/buckets.hpp"
 #include "hstu/formulas/seqlen.hpp"
+#include "hstu/formulas/timestamps.hpp"
 
 namespace hyperfuse::hstu {
 
@@ -21,10 +23,15 @@ struct Weights {
 
 struct RelativeBiasParams {
   Weights time = {}, position = {};
-  Integers timestamps = {}, query_timestamps = {};
+  TimeVector timestamps = {}, query_timestamps = {};
   double bucket_divisor = 0;
 
   HF_HOST_DEVICE explicit operator bool() const { return time.values || position.values; }
+
+  // Only those can be bad values.
+  bool has_floating_times() const {
+    return time.values && (timestamps.is_floating() || query_timestamps.is_floating());
+  }
 
   Buckets buckets() const {
     return time.values ? Buckets(time.count - 1, bucket_divisor) : Buckets();
@@ -40,6 +47,17 @@ struct RelativeBiasParams {
 
   HF_HOST_DEVICE int position_index(int key_minus_query) const {
     return reach() + smaller(larger(key_minus_query, -reach()), reach());
+  }
+
+  // Every target stands right after the history, so distances take later positions as this one.
+  // INT_MAX if that changes nothing.
+  HF_HOST_DEVICE int last_position(const Sequence& sequence) const {
+    return position.values && sequence.targets > 1 ? sequence.length - sequence.targets : INT_MAX;
+  }
+
+  HF_HOST_DEVICE int position_index(const Sequence& sequence, int query, int key) const {
+    const int last = last_position(sequence);
+    return position_index(smaller(key, last) - smaller(query, last));
   }
 };
 

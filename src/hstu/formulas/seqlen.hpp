@@ -4,7 +4,6 @@
 #include <cstdint>
 
 #include "core/portable.hpp"
-#include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse::hstu {
 
@@ -31,16 +30,12 @@ struct Sequence {
   int k_row_offset, q_row_offset;
 };
 
-// What can be wrong with a sequence's values.
-enum class SequenceError : std::uint8_t {
-  none,
-  offsets,
-  length,
-  query_offsets,
-  queries,
-  targets,
-  too_long
-};
+// What can be wrong with a sequence's values. Only bad offsets leave its rows unknown.
+enum class SequenceError : std::uint8_t { none, offsets, length, queries, targets, too_long };
+
+HF_HOST_DEVICE bool are_valid_offsets(std::int64_t begin, std::int64_t end, std::int64_t rows) {
+  return begin >= 0 && begin <= end && end <= rows;
+}
 
 struct Batch {
   int sequences, key_rows, query_rows;
@@ -59,11 +54,11 @@ struct Batch {
     const std::int64_t query_end = query_offsets()[index + 1];
     const std::int64_t used = seq_lengths ? seq_lengths[index] : 0;
     const std::int64_t targets = num_targets ? num_targets[index] : 0;
-    if (begin < 0 || end < begin || end > key_rows) return SequenceError::offsets;
-    if (used < 0 || used > end - begin) return SequenceError::length;
-    if (query_begin < 0 || query_end < query_begin || query_end > query_rows) {
-      return SequenceError::query_offsets;
+    if (!are_valid_offsets(begin, end, key_rows) ||
+        !are_valid_offsets(query_begin, query_end, query_rows)) {
+      return SequenceError::offsets;
     }
+    if (used < 0 || used > end - begin) return SequenceError::length;
     const std::int64_t length = seq_lengths ? used : end - begin;
     const std::int64_t first_query = q_offsets ? length - (query_end - query_begin) : 0;
     sequence = {.index = index,
@@ -77,8 +72,5 @@ struct Batch {
     return length > longest ? SequenceError::too_long : SequenceError::none;
   }
 };
-
-// Throws for the first sequence with an error, if `may_check_values`.
-void check_values(Batch batch, Device device, void* stream);
 
 }  // namespace hyperfuse::hstu

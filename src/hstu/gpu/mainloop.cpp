@@ -54,8 +54,8 @@ MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block
 }
 
 void finish_pass(const MainloopParams& mainloop, Call& call) {
-  if (mainloop.split_kv.values != nullptr)
-    combine_splits(mainloop.problem, mainloop.split_kv, call);
+  if (mainloop.split_kv.values == nullptr) return;
+  combine_splits(mainloop.problem, mainloop.split_kv, &mainloop.schedule.state->tiles, call);
 }
 
 }  // namespace hyperfuse::hstu

@@ -105,6 +105,15 @@ class GenericBias {
     return fragment_.is_generic && problem_.tables.edges != nullptr ? kAllChunks : 0;
   }
 
+  HF_DEVICE bool has_generic_positions() const { return fragment_.is_generic; }
+
+  // Whether the warp has a row or a column after the first target's.
+  template <int kCount>
+  HF_DEVICE bool repeats_positions() const {
+    const FragmentCoord coord = fragment_.coord;
+    return gpu::warp_any(max(coord.m + 8, coord.n + column_of(kCount - 1)) > last_position());
+  }
+
   HF_DEVICE FragmentTimes times() const {
     const RelativeTables& tables = problem_.tables;
     const Timestamps<kIsKvPass> timestamps(tables, fragment_.sequence);
@@ -119,13 +128,31 @@ class GenericBias {
   template <int kCount>
   HF_DEVICE void add_generic_positions(float (&arguments)[kCount]) const {
     if (!fragment_.is_generic || !problem_.relative.position.values) return;
-    // Beyond these clamps the whole fragment has the outermost weight.
     const int reach = problem_.relative.reach();
-    const int distance = fragment_.coord.n - fragment_.coord.m;
-    const WeightPair* at_corner =
-        problem_.tables.by_distance[kIsKvPass] + min(max(distance, -reach - 2 * kCount), reach + 8);
+    const FragmentCoord coord = fragment_.coord;
+    // Beyond these clamps a whole row of the fragment has the outermost weight.
+    const auto weights_from = [&](int distance) {
+      return problem_.tables.by_distance[kIsKvPass] +
+             min(max(distance, -reach - 2 * kCount), reach + 8);
+    };
+    if (!repeats_positions<kCount>()) [[likely]] {
+      const WeightPair* at_corner = weights_from(coord.n - coord.m);
+      HF_UNROLL
+      for (int i = 0; i < kCount; ++i) arguments[i] += position_term(at_corner, i);
+      return;
+    }
+    const int last = last_position();
+    const int last_column = max(last - coord.n, 0);
     HF_UNROLL
-    for (int i = 0; i < kCount; ++i) arguments[i] += position_term(at_corner, i);
+    for (int half = 0; half < 2; ++half) {
+      const WeightPair* row = weights_from(min(coord.n, last) - min(coord.m + 8 * half, last));
+      const float of_targets = row[min(last_column, 2 * kCount - 1)].first;
+      HF_UNROLL
+      for (int i = 0; i < kCount; ++i) {
+        if (half_of(i) != half) continue;
+        arguments[i] += column_of(i) < last_column ? row[column_of(i)].first : of_targets;
+      }
+    }
   }
 
   // Calls body(i, alpha products[i] + the terms that are still to be added).
@@ -136,6 +163,10 @@ class GenericBias {
   }
 
  private:
+  HF_DEVICE int last_position() const {
+    return problem_.relative.last_position(fragment_.sequence);
+  }
+
   const GpuAttentionParams& problem_;
   const Fragment& fragment_;
 };

@@ -77,6 +77,41 @@ HF_DEVICE void add_diagonals(const GpuAttentionParams& problem, int first, int d
   if (lane < 2) weights.add(2 * reach * lane, lane == 0 ? before : after);
 }
 
+// Rows and columns after `last`, the first target's position, count as that one. So their
+// gradients are summed by column or by row. This adds them, and leaves zeros in their place.
+template <int kCount>
+HF_DEVICE void take_target_gradients(const GpuAttentionParams& problem, FragmentCoord coord,
+                                     int last, float (&gradients)[kCount]) {
+  constexpr int kGroups = ceil_div(kCount, kChunkElements);
+  float rows[2] = {};
+  float columns[kGroups];
+  HF_UNROLL
+  for (int group = 0; group < kGroups; ++group) {
+    float in_group[8] = {};
+    HF_UNROLL
+    for (int n = 0; n < smaller(kChunkElements, kCount); ++n) {
+      const int i = group * kChunkElements + n;
+      const bool is_later_key = coord.n + column_of(i) > last;
+      const bool is_later_query = coord.m + 8 * half_of(i) > last;
+      if (is_later_key) rows[half_of(i)] += gradients[i];
+      if (is_later_query && !is_later_key) in_group[index_in_row(n)] += gradients[i];
+      if (is_later_query || is_later_key) gradients[i] = 0;
+    }
+    columns[group] = gpu::column_reduce_scatter(in_group);
+  }
+  const int column = first_lane_row() / 2 * 8 + first_lane_column() + first_lane_row() % 2;
+  add_diagonals(problem, coord.n - first_lane_column() - last, column, kChunkColumns, columns);
+  HF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    const float sum = gpu::warp_reduce_sum<4>(rows[half]);
+    if (first_lane_column() == 0 && sum != 0) {
+      const int distance = max(last - (coord.m + 8 * half), 0);
+      problem.tables.position_sums.add(problem.relative.position_index(distance), sum);
+    }
+  }
+  __syncwarp();
+}
+
 // Consecutive terms of a lane mostly fall in one bucket, so it accumulates until the bucket
 // changes.
 template <int kCount>
@@ -141,10 +176,17 @@ HF_DEVICE void add_relative_gradients(const GpuAttentionParams& problem, const F
                                       const Bias& bias, unsigned generic_chunks,
                                       const float (&gradients)[kCount],
                                       TimeGradients<kCount>& time) {
-  if (problem.tables.position_sums) {
-    reduce_diagonals(problem, bias, DiagonalSums<kCount>(fragment.coord, gradients));
-  }
   if (problem.tables.time_sums) time.add(problem.tables, bias, generic_chunks, gradients);
+  __syncwarp();
+  if (!problem.tables.position_sums) return;
+  float on_diagonals[kCount];
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) on_diagonals[i] = gradients[i];
+  if (bias.template repeats_positions<kCount>()) [[unlikely]] {
+    take_target_gradients(problem, fragment.coord,
+                          problem.relative.last_position(fragment.sequence), on_diagonals);
+  }
+  reduce_diagonals(problem, bias, DiagonalSums<kCount>(fragment.coord, on_diagonals));
   __syncwarp();
 }
 

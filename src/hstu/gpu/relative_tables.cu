@@ -10,7 +10,7 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kMargin = RelativeTables::kMargin;
 
-HF_DEVICE void copy_time(std::int64_t* times, const Integers& timestamps, int rows, int row) {
+HF_DEVICE void copy_time(std::int64_t* times, const TimeVector& timestamps, int rows, int row) {
   if (times != nullptr && row < rows + kMargin) times[row] = timestamps[min(row, rows - 1)];
 }
 
@@ -36,6 +36,22 @@ __global__ void __launch_bounds__(kThreads)
     tables.by_distance[0][distance] = {weight(distance), weight(distance + 1)};
     tables.by_distance[1][distance] = {weight(-distance), weight(-distance - 1)};
   }
+}
+
+// A block for each sequence. A target count of -1 makes the scheduler treat it as a bad one.
+__global__ void __launch_bounds__(kThreads)
+    check_times_kernel(const __grid_constant__ AttentionParams problem, int* num_targets) {
+  ptx::pdl_wait_and_trigger();
+  const RelativeBiasParams& relative = problem.relative;
+  Sequence sequence{};
+  bool is_valid = problem.batch.read(static_cast<int>(blockIdx.x), sequence) == SequenceError::none;
+  for (auto i = static_cast<int>(threadIdx.x); is_valid && i < sequence.length; i += kThreads) {
+    is_valid =
+        relative.timestamps.is_valid(sequence.k_row_offset + i) &&
+        (i < sequence.first_query || relative.query_timestamps.is_valid(sequence.q_row_offset + i));
+  }
+  is_valid = __syncthreads_and(is_valid ? 1 : 0) != 0;
+  if (threadIdx.x == 0) num_targets[blockIdx.x] = is_valid ? sequence.targets : -1;
 }
 
 float unit_of(DType dtype) {
@@ -64,6 +80,12 @@ GpuAttentionParams plan_relative_tables(const AttentionParams& checked, Call& ca
     table(tables.edges, relative.time.count);
     table(tables.time_weights, relative.time.count);
     tables.scale = buckets.scale;
+  }
+  if (relative.has_floating_times()) {
+    int* num_targets = call.scratch<int>(problem.batch.sequences);
+    gpu::Launch{.blocks = problem.batch.sequences, .threads = kThreads}.enqueue(
+        call, check_times_kernel, checked, num_targets);
+    problem.batch.num_targets = {.data = num_targets, .stride = 1, .is_int64 = false};
   }
   tables.by_distance[0] = call.scratch<WeightPair>(2 * distances) + distances / 2;
   tables.by_distance[1] = tables.by_distance[0] + distances;

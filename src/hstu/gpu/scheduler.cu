@@ -1,5 +1,5 @@
-// Block 0 sorts the sequences by tile count, with a counting sort. The other blocks zero the
-// padding.
+// Block 0 sorts the sequences by tile count, with a counting sort. The other blocks write the
+// result rows that get no tile: zeros for padding, and NaN for a bad sequence.
 #include "hstu/gpu/scheduler.hpp"
 
 #include <algorithm>
@@ -47,8 +47,9 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
   Sequence sequence{};
   bool valid = true;
   for (int index = thread; index < batch.sequences && valid; index += kThreads) {
-    valid = batch.read(index, sequence) == SequenceError::none;
-    const int tiles = valid ? tiling.count(sequence) : 0;
+    const SequenceError error = batch.read(index, sequence);
+    valid = error != SequenceError::offsets;
+    const int tiles = error == SequenceError::none ? tiling.count(sequence) : 0;
     if (tiles > 0) atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
   }
   valid = __syncthreads_and(valid ? 1 : 0) != 0;
@@ -59,7 +60,7 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
   __syncthreads();
 
   for (int index = thread; index < batch.sequences; index += kThreads) {
-    batch.read(index, sequence);
+    if (batch.read(index, sequence) != SequenceError::none) continue;
     const int tiles = tiling.count(sequence);
     if (tiles == 0) continue;
     const int bin = bin_of(tiles);
@@ -75,29 +76,65 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
   }
 }
 
-// `used` are the rows from the first sequence to the last.
+// Every floating-point type reads all ones as NaN.
+enum class Filling : std::uint32_t { zero = 0, nan = ~0U };
+
+// The padding blocks share the work.
 template <class Unit>
-HF_DEVICE void zero_units(const PaddedResult& result, Range used, int rows) {
+HF_DEVICE void fill_units(const PaddedResult& result, std::int64_t begin, std::int64_t end,
+                          Unit unit) {
   const std::int64_t row_units = result.row_bytes / std::int64_t{sizeof(Unit)};
-  const auto zero = [&](int begin, int end) {
-    for (std::int64_t i = begin * row_units + (blockIdx.x - 1) * kThreads + threadIdx.x;
-         i < end * row_units; i += std::int64_t{kPaddingBlocks} * kThreads) {
-      result.rows.as<Unit>()[i] = Unit{};
-    }
-  };
-  zero(0, used.begin);
-  zero(used.end, rows);
+  for (std::int64_t i = begin * row_units + (blockIdx.x - 1) * kThreads + threadIdx.x;
+       i < end * row_units; i += std::int64_t{kPaddingBlocks} * kThreads) {
+    result.rows.as<Unit>()[i] = unit;
+  }
 }
 
-HF_DEVICE void zero_padding(const Batch& batch, bool is_kv_pass, const PaddedResult& result) {
+HF_DEVICE void fill_rows(const PaddedResult& result, std::int64_t begin, std::int64_t end,
+                         Filling filling) {
+  const auto bits = static_cast<std::uint32_t>(filling);
+  if (result.row_bytes % sizeof(uint4) == 0) {
+    return fill_units(result, begin, end, uint4{bits, bits, bits, bits});
+  }
+  fill_units(result, begin, end, static_cast<std::uint16_t>(bits));
+}
+
+// Each padding block reads every sequence for itself, so that none waits for another.
+HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, const PaddedResult& one,
+                                       const PaddedResult& other) {
   const Integers offsets = is_kv_pass ? batch.seq_offsets : batch.query_offsets();
   const int rows = is_kv_pass ? batch.key_rows : batch.query_rows;
-  const auto row_at = [&](int index) {
-    return static_cast<int>(max(min(offsets[index], std::int64_t{rows}), std::int64_t{0}));
+  const auto fill = [&](std::int64_t begin, std::int64_t end, Filling filling) {
+    fill_rows(one, begin, end, filling);
+    fill_rows(other, begin, end, filling);
   };
-  const Range used{row_at(0), row_at(batch.sequences)};
-  if (result.row_bytes % sizeof(uint4) == 0) return zero_units<uint4>(result, used, rows);
-  zero_units<std::uint16_t>(result, used, rows);
+  const auto error_of = [&](int index) {
+    Sequence sequence{};
+    return index < batch.sequences ? batch.read(index, sequence) : SequenceError::none;
+  };
+  const int thread = static_cast<int>(threadIdx.x);
+  const std::int64_t used_from = offsets[0];
+  const std::int64_t used_until = offsets[batch.sequences];
+  bool has_error = false;
+  bool has_bad_offsets = false;
+  for (int index = thread; index < batch.sequences; index += kThreads) {
+    const SequenceError error = error_of(index);
+    has_error |= error != SequenceError::none;
+    has_bad_offsets |= error == SequenceError::offsets;
+  }
+  has_error = __syncthreads_or(has_error ? 1 : 0) != 0;
+  if (has_error && __syncthreads_or(has_bad_offsets ? 1 : 0) != 0) {
+    return fill(0, rows, Filling::nan);
+  }
+  fill(0, used_from, Filling::zero);
+  fill(used_until, rows, Filling::zero);
+  for (int first = 0; has_error && first < batch.sequences; first += gpu::kWarpSize) {
+    const bool is_bad = error_of(first + gpu::lane_index()) != SequenceError::none;
+    for (unsigned bad = __ballot_sync(gpu::kAllLanes, is_bad ? 1 : 0); bad != 0; bad &= bad - 1) {
+      const int index = first + __ffs(static_cast<int>(bad)) - 1;
+      fill(offsets[index], offsets[index + 1], Filling::nan);
+    }
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -106,8 +143,7 @@ __global__ void __launch_bounds__(kThreads)
                     const PaddedResult other) {
   ptx::pdl_wait_and_trigger();
   if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, interleaved_tiles);
-  zero_padding(batch, tiling.is_kv_pass, one);
-  zero_padding(batch, tiling.is_kv_pass, other);
+  fill_rows_without_tiles(batch, tiling.is_kv_pass, one, other);
 }
 
 }  // namespace

@@ -71,8 +71,8 @@ struct PaddedResult {
 };
 
 // Queues a kernel that fills the schedule, longest sequences first, and zeroes the result rows
-// before the first sequence and after the last. Invalid lengths give an empty schedule, so no
-// kernel goes out of bounds.
+// before the first sequence and after the last. A sequence with a bad count gets no tile, and NaN
+// in its rows. Bad offsets do that to every sequence. So no kernel goes out of bounds.
 Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedResult one,
                        PaddedResult other, Call& call);
 

@@ -23,7 +23,7 @@ struct Scores {
     float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
     generic_chunks = bias.generic_chunks();
     MaskBits mask = MaskBits::all();
-    if (fragment.is_generic || fragment.mask_mode != MaskMode::none || generic_chunks != 0)
+    if (bias.has_generic_positions() || fragment.mask_mode != MaskMode::none || generic_chunks != 0)
         [[unlikely]] {
       mask = MaskBits::of<kIsKvPass>(problem.masks, fragment);
       // With no bias and no derivative, S = 0 is enough to mask an element, and alpha can wait.

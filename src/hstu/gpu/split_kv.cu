@@ -12,14 +12,14 @@ constexpr int kRun = 4;
 // A block for each head of each sequence.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    combine_kernel(const __grid_constant__ GpuAttentionParams problem, const SplitKvPartials sums) {
+    combine_kernel(const __grid_constant__ GpuAttentionParams problem, const SplitKvPartials sums,
+                   const int* scheduled_tiles) {
   ptx::pdl_wait_and_trigger();
+  const bool is_scheduled = *scheduled_tiles > 0;  // Another sequence's offsets may be bad.
   const auto head = static_cast<int>(blockIdx.x % problem.heads);
   Sequence sequence{};
-  if (problem.batch.read(static_cast<int>(blockIdx.x / problem.heads), sequence) !=
-      SequenceError::none) {
-    return;
-  }
+  const auto index = static_cast<int>(blockIdx.x / problem.heads);
+  if (problem.batch.read(index, sequence) != SequenceError::none || !is_scheduled) return;
   const int splits = num_splits(sequence, sums.queries);
   if (splits == 1) return;
   const int count = (sequence.length - sequence.first_query) * sums.width;
@@ -43,11 +43,13 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-void combine_splits(const GpuAttentionParams& problem, const SplitKvPartials& sums, Call& call) {
+void combine_splits(const GpuAttentionParams& problem, const SplitKvPartials& sums,
+                    const int* scheduled_tiles, Call& call) {
   const gpu::Launch launch{.blocks = std::int64_t{problem.batch.sequences} * problem.heads,
                            .threads = kThreads};
-  gpu::with_device_type(problem.dtype,
-                        [&]<class T>() { launch.enqueue(call, combine_kernel<T>, problem, sums); });
+  gpu::with_device_type(problem.dtype, [&]<class T>() {
+    launch.enqueue(call, combine_kernel<T>, problem, sums, scheduled_tiles);
+  });
 }
 
 }  // namespace hyperfuse::hstu

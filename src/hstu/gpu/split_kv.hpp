@@ -43,6 +43,7 @@ struct SplitKvPartials {
 };
 
 // Queues the kernel that adds the partials, in order, into `out`.
-void combine_splits(const GpuAttentionParams& problem, const SplitKvPartials& sums, Call& call);
+void combine_splits(const GpuAttentionParams& problem, const SplitKvPartials& sums,
+                    const int* scheduled_tiles, Call& call);
 
 }  // namespace hyperfuse::hstu

@@ -5,6 +5,7 @@
 
 #include "core/argument_table.hpp"
 #include "core/check.hpp"
+#include "hstu/cache_params.hpp"
 #include "hstu/params.hpp"
 #include "hyperfuse/hstu.hpp"
 
@@ -92,7 +93,22 @@ inline constexpr auto kSumByBucket = make_operator<SumByBucketArgs>(
                Setting{"count", HF_MEMBER(count)}, Setting{"repeat", HF_MEMBER(repeat)}},
     std::tuple{Tensor{"sums", HF_MEMBER(sums)}});
 
-inline constexpr auto kOperators = std::tie(kAttention, kAttentionBackward, kTimeBias,
-                                            kTimeBiasBackward, kTimeBuckets, kSumByBucket);
+inline constexpr auto kCacheRows = make_operator<CacheRowsArgs>(
+    "hstu_cache_rows",
+    std::tuple{Tensor{"lengths", HF_MEMBER(lengths)}, Tensor{"seq_offsets", HF_MEMBER(seq_offsets)},
+               optional_tensor("num_targets", HF_MEMBER(num_targets)),
+               optional_tensor("timestamps", HF_MEMBER(timestamps)),
+               optional_tensor("query_timestamps", HF_MEMBER(query_timestamps)),
+               Setting{"rows", HF_MEMBER(rows)}.with({.symbolic = true}),
+               Setting{"capacity", HF_MEMBER(capacity)}.with({.symbolic = true}),
+               Setting{"longest", HF_MEMBER(longest)}.with({.symbolic = true})},
+    std::tuple{Tensor{"cache_rows", HF_MEMBER(cache_rows)},
+               Tensor{"seq_lengths", HF_MEMBER(seq_lengths)},
+               Tensor{"kept_lengths", HF_MEMBER(kept_lengths)},
+               optional_tensor("times", HF_MEMBER(times))});
+
+inline constexpr auto kOperators =
+    std::tie(kAttention, kAttentionBackward, kTimeBias, kTimeBiasBackward, kTimeBuckets,
+             kSumByBucket, kCacheRows);
 
 }  // namespace hyperfuse::hstu

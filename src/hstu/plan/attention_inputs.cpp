@@ -8,6 +8,7 @@
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "hstu/plan/arguments.hpp"
+#include "hstu/plan/check_values.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -36,13 +37,6 @@ void check_rows(const AttentionArgs& args) {
   v_check.dtype({q.dtype}).shape_if(has_head_size(args.v.sizes),
                                     "[total, H, Dv] with Dv from 1 to 256");
   v_check.shape("[total, H, Dv]", {keys, q.sizes[1], args.v.sizes[2]});
-}
-
-Integers integers_of(std::string_view argument, const std::optional<Input>& vector, Device device,
-                     std::string_view axes, std::int64_t count) {
-  if (!vector) return {};
-  Check(argument, *vector, device).dtype({DType::int32, DType::int64}).shape(axes, {count});
-  return {vector->data, stride_of(*vector, 0), vector->dtype == DType::int64};
 }
 
 Batch batch_of(const AttentionArgs& args) {
@@ -128,13 +122,29 @@ RelativeBiasParams relative_of(const AttentionArgs& args, Call& call) {
               "position_weights", given.position_weights,
               [](std::int64_t count) { return count % 2 == 1 && count / 2 < kMaxPositions; },
               "[2 P - 1] with P from 1 to 2^24", call),
-          .timestamps = integers_of("timestamps", given.timestamps, call.device(), "[rows of k]",
-                                    args.k.sizes[0]),
-          .query_timestamps = integers_of("query_timestamps", given.query_timestamps, call.device(),
-                                          "[rows of q]", args.q.sizes[0])};
+          .timestamps = times_of("timestamps", given.timestamps, call.device(), "[rows of k]",
+                                 args.k.sizes[0]),
+          .query_timestamps = times_of("query_timestamps", given.query_timestamps, call.device(),
+                                       "[rows of q]", args.q.sizes[0])};
 }
 
 }  // namespace
+
+Integers integers_of(std::string_view argument, const std::optional<Input>& vector, Device device,
+                     std::string_view axes, std::int64_t count) {
+  if (!vector) return {};
+  Check(argument, *vector, device).dtype({DType::int32, DType::int64}).shape(axes, {count});
+  return {vector->data, stride_of(*vector, 0), vector->dtype == DType::int64};
+}
+
+TimeVector times_of(std::string_view argument, const std::optional<Input>& vector, Device device,
+                    std::string_view axes, std::int64_t count) {
+  if (!vector) return {};
+  Check(argument, *vector, device)
+      .dtype({DType::int32, DType::int64, DType::float64})
+      .shape(axes, {count});
+  return {vector->data, stride_of(*vector, 0), vector->dtype};
+}
 
 HeadRows head_rows(const Input& tensor, Call& call) {
   if (element_count(tensor.sizes) == 0) return {};
@@ -158,7 +168,6 @@ AttentionParams problem_of(const AttentionArgs& args, Call& call) {
   check_rows(args);
   const Batch batch = batch_of(args);
   call.run_on(args.q.device);
-  call.enqueue(std::bind_front(check_values, batch, args.q.device));
   AttentionParams problem{.dtype = args.q.dtype,
                           .heads = static_cast<int>(args.q.sizes[1]),
                           .qk_size = static_cast<int>(args.q.sizes[2]),
@@ -174,6 +183,7 @@ AttentionParams problem_of(const AttentionArgs& args, Call& call) {
                           .mask = dense_matrices_of("mask", args.mask, args, true),
                           .relative = relative_of(args, call)};
   table::load_settings(kAttentionArguments, args, problem);
+  call.enqueue(std::bind_front(check_attention_values, batch, problem.relative, call.device()));
   return problem;
 }
 

@@ -11,6 +11,12 @@ namespace hyperfuse::hstu {
 // has no results yet.
 AttentionParams problem_of(const AttentionArgs& args, Call& call);
 
+// These check a vector of `count` values, which may be absent. `axes` is for the message.
+Integers integers_of(std::string_view argument, const std::optional<Input>& vector, Device device,
+                     std::string_view axes, std::int64_t count);
+TimeVector times_of(std::string_view argument, const std::optional<Input>& vector, Device device,
+                    std::string_view axes, std::int64_t count);
+
 // Copies only if the device cannot read the rows where they are.
 HeadRows head_rows(const Input& tensor, Call& call);
 

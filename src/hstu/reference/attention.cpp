@@ -32,8 +32,9 @@ void for_each(const RangeSet& ranges, Body body) {
 template <class T>
 class Head {
  public:
-  Head(const AttentionParams& problem, const Buckets& buckets, int index, int head)
-      : problem_(problem), buckets_(buckets), head_(head) {
+  Head(const AttentionParams& problem, const Buckets& buckets, const Call& call, int index,
+       int head)
+      : problem_(problem), buckets_(buckets), call_(call), head_(head) {
     problem.batch.read(index, sequence_);
   }
 
@@ -55,7 +56,7 @@ class Head {
         add(grad_q, alpha * gradient, k(key), problem_.qk_size);
         if (grad_time != nullptr) grad_time[bucket(query, key)] += gradient;
         if (grad_position != nullptr)
-          grad_position[problem_.relative.position_index(key - query)] += gradient;
+          grad_position[problem_.relative.position_index(sequence_, query, key)] += gradient;
       });
       write(problem_.grad_q, sequence_.q_row_offset + query, grad_q, problem_.qk_size);
     }
@@ -107,7 +108,7 @@ class Head {
     const auto* time = relative.time.values.as<double>();
     const auto* position = relative.position.values.as<double>();
     return (time == nullptr ? 0 : time[bucket(query, key)]) +
-           (position == nullptr ? 0 : position[relative.position_index(key - query)]);
+           (position == nullptr ? 0 : position[relative.position_index(sequence_, query, key)]);
   }
 
   double grad_score(const Pair& pair_terms, int query, int key) const {
@@ -117,10 +118,12 @@ class Head {
   }
 
   RangeSet keys_of(int query) const {
+    call_.check_interrupt();
     return problem_.visibility(sequence_).keys_seen_by({query, query + 1});
   }
 
   RangeSet queries_of(int key) const {
+    call_.check_interrupt();
     return problem_.visibility(sequence_)
         .queries_that_see({key, key + 1})
         .within({sequence_.first_query, sequence_.length});
@@ -150,13 +153,14 @@ class Head {
 
   const AttentionParams& problem_;
   const Buckets& buckets_;
+  const Call& call_;
   Sequence sequence_{};
   int head_;
 };
 
 // `row` is scratch for one row of the bias.
 template <class T, class Bias>
-void write_grad_bias(const AttentionParams& problem, double* row) {
+void write_grad_bias(const AttentionParams& problem, double* row, const Call& call) {
   const BiasGradient& grad = problem.grad_bias;
   const Buckets buckets = problem.relative.buckets();
   Bias* target = grad.values.as<Bias>();
@@ -167,7 +171,7 @@ void write_grad_bias(const AttentionParams& problem, double* row) {
       for (int index = matrix / grad.heads; index < problem.batch.sequences;
            index += grad.sequences) {
         for (int head = matrix % grad.heads; head < problem.heads; head += grad.heads) {
-          Head<T>(problem, buckets, index, head)
+          Head<T>(problem, buckets, call, index, head)
               .score_gradients(query, [&](int key, double gradient) { row[key] += gradient; });
         }
       }
@@ -178,12 +182,12 @@ void write_grad_bias(const AttentionParams& problem, double* row) {
 
 template <class Body>
 void enqueue_for_heads(const AttentionParams& problem, Call& call, Body body) {
-  call.enqueue([problem, body](void* /*stream*/) {
+  call.enqueue([problem, body, &call](void* /*stream*/) {
     const Buckets buckets = problem.relative.buckets();
     with_host_type(problem.dtype, [&]<class T>() {
       for (int index = 0; index < problem.batch.sequences; ++index) {
         for (int head = 0; head < problem.heads; ++head)
-          body(Head<T>(problem, buckets, index, head));
+          body(Head<T>(problem, buckets, call, index, head));
       }
     });
   });
@@ -228,12 +232,13 @@ void backward(const AttentionParams& problem, Call& call) {
   enqueue_rounding(problem.relative.time, grad_time, call);
   enqueue_rounding(problem.relative.position, grad_position, call);
   if (!problem.grad_bias.values) return;
-  call.enqueue([problem, row = call.scratch<double>(problem.grad_bias.size)](void* /*stream*/) {
-    with_host_type(problem.dtype, [&]<class T>() {
-      with_host_type(problem.bias.dtype,
-                     [&]<class Bias>() { write_grad_bias<T, Bias>(problem, row); });
-    });
-  });
+  call.enqueue(
+      [problem, &call, row = call.scratch<double>(problem.grad_bias.size)](void* /*stream*/) {
+        with_host_type(problem.dtype, [&]<class T>() {
+          with_host_type(problem.bias.dtype,
+                         [&]<class Bias>() { write_grad_bias<T, Bias>(problem, row, call); });
+        });
+      });
 }
 
 }  // namespace hyperfuse::hstu::reference

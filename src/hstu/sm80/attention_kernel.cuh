@@ -123,7 +123,9 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
     if constexpr (has_ds_gemm(kPass)) {
       gemm_qk(scores.dp, q_rows(1), kv_rows(1), problem.v_size);
     }
-    const Fragment fragment{sequence, head, coord, has_bias, tile.mask_mode};
+    // Masks and biases read the sequence again: keeping all of it would spill registers.
+    const Fragment fragment{mainloop.schedule.tiles[number].sequence, head, coord, has_bias,
+                            tile.mask_mode};
     const GenericBias<is_kv_pass(kPass)> bias(problem, fragment);
     scores.activate(problem, fragment, bias);
     if constexpr (kPass == Pass::grad_q) {

@@ -16,9 +16,16 @@ HF_DEVICE void copy_edges(float* edges, const Buckets& buckets) {
   }
 }
 
+// K + 1 if either timestamp is not finite.
 template <class Time>
 HF_DEVICE int bucket_of(const EventPairs& pairs, BucketScale scale, const float* edges,
                         std::int64_t sequence, int row, int column) {
+  if constexpr (std::is_floating_point_v<Time>) {
+    if (!isfinite(pairs.time<Time>(sequence, row)) ||
+        !isfinite(pairs.time<Time>(sequence, column))) {
+      return scale.last + 1;
+    }
+  }
   return bucket_at<Time>(scale, edges, pairs.time_between<Time>(sequence, row, column));
 }
 

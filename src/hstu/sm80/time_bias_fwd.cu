@@ -69,13 +69,18 @@ __global__ void __launch_bounds__(kThreads)
     lookup_kernel(const __grid_constant__ BucketLookup problem,
                   const __grid_constant__ Buckets buckets, int blocks_per_group) {
   extern __shared__ float edges[];
-  const int count = buckets.scale.last + 1;
+  // The last entry is for timestamps that are not finite. All ones is NaN, or a bucket of -1.
+  const int count = buckets.scale.last + 2;
   auto* weights = reinterpret_cast<Bits*>(edges + count);  // [layers, count]
   const int first_layer = static_cast<int>(blockIdx.x) / blocks_per_group * kGroupLayers;
   const int layers = min(problem.layers - first_layer, kGroupLayers);
   copy_edges(edges, buckets);
   ptx::pdl_wait_and_trigger();
   for (auto i = static_cast<int>(threadIdx.x); i < layers * count; i += kThreads) {
+    if (i % count == count - 1) {
+      weights[i] = static_cast<Bits>(~0U);
+      continue;
+    }
     const std::int64_t from =
         i % count * problem.bucket_stride + (first_layer + i / count) * problem.layer_stride;
     weights[i] = problem.weights == nullptr ? i : static_cast<const Bits*>(problem.weights)[from];
@@ -114,7 +119,7 @@ void enqueue(const BucketLookup& problem, const Buckets& buckets, Call& call) {
   const int bucket_bytes = sizeof(float) + kGroupLayers * sizeof(Bits);
   gpu::Launch{.blocks = blocks_per_group * groups,
               .threads = kThreads,
-              .shared_bytes = (buckets.scale.last + 1) * bucket_bytes}
+              .shared_bytes = (buckets.scale.last + 2) * bucket_bytes}
       .enqueue(call,
                whole_vectors ? lookup_kernel<Time, Bits, kVector> : lookup_kernel<Time, Bits, 1>,
                problem, buckets, blocks_per_group);

@@ -14,7 +14,7 @@ class BiasProducer {
   static_assert(kBlockM == kWarpgroupThreads && C::kBlockN <= kWarpgroupThreads);
 
  public:
-  HF_DEVICE BiasProducer(const GpuAttentionParams& problem, TimeTables& tables)
+  HF_DEVICE BiasProducer(const GpuAttentionParams& problem, BiasTables& tables)
       : problem_(problem), tables_(tables) {
     // The first N tile's named barrier makes these visible.
     for (int first = 0; first < problem.relative.time.count; first += kWarpgroupThreads) {
@@ -23,12 +23,15 @@ class BiasProducer {
       tables.edges[bucket] = problem.tables.edges[bucket];
       tables.weights[bucket] = problem.tables.time_weights[bucket];
     }
+    tables.no_positions[thread()] = {};
+    if (thread() < 8) tables.no_positions[kWarpgroupThreads + thread()] = {};
     __syncwarp();
   }
 
   HF_DEVICE void begin_work_tile(const MTile& m_tile) {
     first_m_ = m_tile.first;
     last_ = m_tile.sequence.length - 1;
+    last_position_ = problem_.relative.last_position(m_tile.sequence);
     if (!has_time()) return;
     const Timestamps<kIsKvPass> timestamps(problem_.tables, m_tile.sequence);
     m_time_ = timestamps.m_time(m_tile.first + thread());
@@ -40,7 +43,8 @@ class BiasProducer {
     const int reach = problem_.relative.reach();
     HF_UNROLL
     for (int i = 0; i < 2; ++i) {
-      const int distance = first_n - first_m_ + thread() + (i - 1) * kBlockM;
+      const int distance = min(first_n, last_position_) - min(first_m_, last_position_) + thread() +
+                           (i - 1) * kBlockM;
       positions_[i] = problem_.tables.by_distance[kIsKvPass][min(max(distance, -reach - 1), reach)];
     }
     const auto time = [&](int column) {
@@ -82,14 +86,20 @@ class BiasProducer {
   }
 
   HF_DEVICE void write_segments(typename C::BiasTile& bias_tile, int first_n) const {
-    if (thread() == 0) bias_tile.corner_distance = first_n - first_m_;
+    if (thread() == 0) {
+      bias_tile.corner_distance = first_n - first_m_;
+      bias_tile.last_row = max(last_position_ - first_m_, 0);
+      bias_tile.last_column = max(last_position_ - first_n, 0);
+    }
+    const int last_of_warp = max(first_m_ + thread() + kWarpRows, first_n + C::kBlockN) - 1;
+    const unsigned positions_kind = last_of_warp > last_position_ ? kRepeatsPositions : 0;
     if (!has_time()) {
       HF_UNROLL
       for (int chunk = 0; chunk < kChunks; ++chunk) bias_tile.segments[chunk][thread()] = {};
-      if (thread() % kWarpRows == 0) bias_tile.kinds[thread() / kWarpRows] = 0;
+      if (thread() % kWarpRows == 0) bias_tile.kinds[thread() / kWarpRows] = positions_kind;
       return;
     }
-    unsigned with_boundary = find_buckets(bias_tile);
+    unsigned with_boundary = find_buckets(bias_tile, positions_kind);
     // Most rows have at most one boundary in a tile.
     for (; with_boundary != 0; with_boundary &= with_boundary - 1)
       find_boundary(bias_tile, __ffs(static_cast<int>(with_boundary)) - 1);
@@ -102,7 +112,7 @@ class BiasProducer {
 
   // Classifies each segment by the buckets of its last column and of the column before its first.
   // Returns the chunks in which this row has a boundary to find.
-  HF_DEVICE unsigned find_buckets(typename C::BiasTile& bias_tile) const {
+  HF_DEVICE unsigned find_buckets(typename C::BiasTile& bias_tile, unsigned positions_kind) const {
     float between[kChunks + 1];
     int buckets[kChunks + 1];
     float weights[kChunks + 1];
@@ -125,7 +135,8 @@ class BiasProducer {
     const unsigned of_warp = __reduce_or_sync(gpu::kAllLanes, kinds << shift) >> shift;
     const unsigned generic = of_warp & ((1U << kChunks) - 1);
     if (thread() % kWarpRows == 0)
-      bias_tile.kinds[thread() / kWarpRows] = of_warp & ~(generic << kChunks);
+      bias_tile.kinds[thread() / kWarpRows] =
+          (of_warp & ~(generic << kChunks) & 0xFFU) | positions_kind;
     HF_UNROLL
     for (int i = 0; i < kChunks; ++i) {
       bias_tile.segments[i][thread()] = {.weight = (generic >> i & 1U) != 0 ? 0 : weights[i + 1],
@@ -153,9 +164,9 @@ class BiasProducer {
   }
 
   const GpuAttentionParams& problem_;
-  const TimeTables& tables_;
+  const BiasTables& tables_;
   // For the work tile.
-  int first_m_, last_;
+  int first_m_, last_, last_position_;
   std::int64_t m_time_ = 0;
   const std::int64_t* n_times_ = nullptr;
   // For the N tile.

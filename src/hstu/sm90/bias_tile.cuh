@@ -17,6 +17,9 @@ struct alignas(kAlignment) BucketSegment {
   std::int16_t buckets[2];
 };
 
+// In BiasTile::kinds: the warp has a row or a column after the first target's.
+inline constexpr unsigned kRepeatsPositions = 1U << 8U;
+
 template <int kRows, int kColumns, bool kSumsDiagonals>
 struct BiasTile {
   static constexpr int kChunks = kColumns / kChunkColumns;
@@ -26,18 +29,20 @@ struct BiasTile {
   std::int64_t m_times[kRows];
   std::int64_t n_times[kColumns];
   // For each consumer warp: one bit for each generic chunk, then one for each chunk with a
-  // boundary.
-  std::uint8_t kinds[kRows / kWarpRows];
+  // boundary; and kRepeatsPositions.
+  std::uint16_t kinds[kRows / kWarpRows];
   bool in_order[kChunks];  // The chunk's timestamps, and the one before them, never fall.
   // Backward only: each consumer warp's DiagonalSums. The BiasProducer reduces them before it
   // reuses the stage, which takes a quarter of the atomics.
   float diagonals[kRows / kWarpRows][kSumsDiagonals ? 32 * diagonal_groups(kColumns) : 1];
   int corner_distance;
+  int last_row, last_column;  // The first target's, or 0 if it comes earlier.
 };
 
-struct TimeTables {
+struct BiasTables {
   float edges[kMaxLastBucket + 1];
   float weights[kMaxLastBucket + 1];
+  WeightPair no_positions[8 + 128];  // Zeros, for a warp whose position terms are added already.
 };
 
 // The interface of GenericBias, reading from a BiasTile.
@@ -50,7 +55,7 @@ class TiledBias {
 
   HF_DEVICE TiledBias(const GpuAttentionParams& problem,
                       BiasTile<kRows, kColumns, kSumsDiagonals>& bias_tile,
-                      const TimeTables& tables, int warp_row)
+                      const BiasTables& tables, int warp_row)
       : problem_(problem),
         bias_tile_(bias_tile),
         tables_(tables),
@@ -59,6 +64,13 @@ class TiledBias {
         kinds_(__reduce_or_sync(gpu::kAllLanes, bias_tile.kinds[warp_row / kWarpRows])) {}
 
   HF_DEVICE unsigned generic_chunks() const { return kinds_ & ((1U << kChunks) - 1); }
+
+  HF_DEVICE bool has_generic_positions() const { return (kinds_ & kRepeatsPositions) != 0; }
+
+  template <int kCount>
+  HF_DEVICE bool repeats_positions() const {
+    return has_generic_positions();
+  }
 
   HF_DEVICE FragmentTimes times() const {
     return {{bias_tile_.m_times[row_], bias_tile_.m_times[row_ + 8]},
@@ -96,7 +108,17 @@ class TiledBias {
       bias_tile_.diagonals[row_ / kWarpRows][32 * i + diagonal] = groups[i];
   }
 
-  static HF_DEVICE void add_generic_positions(float (& /*arguments*/)[kColumns / 2]) {}
+  HF_DEVICE void add_generic_positions(float (&arguments)[kColumns / 2]) const {
+    if (!has_generic_positions()) return;
+    const int last_row = bias_tile_.last_row;
+    const int last_column = bias_tile_.last_column - first_lane_column();
+    const WeightPair* at_lane = bias_tile_.positions + kRows + first_lane_column();
+    const WeightPair* rows[2] = {at_lane - min(row_, last_row), at_lane - min(row_ + 8, last_row)};
+    HF_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i) {
+      arguments[i] += rows[half_of(i)][min(column_of(i), last_column)].first;
+    }
+  }
 
   // Most chunks have no boundary, and cost one more addition an element than no bias.
   template <class Body>
@@ -104,7 +126,9 @@ class TiledBias {
     for_boundary_chunks([&](int i, const BucketSegment& row, bool is_first) {
       products[i] = fmaf(products[i], alpha, is_first ? row.step : 0);
     });
-    const WeightPair* at_corner = bias_tile_.positions + kRows + first_lane_column() - row_;
+    const WeightPair* at_corner = has_generic_positions()
+                                      ? tables_.no_positions + 8
+                                      : bias_tile_.positions + kRows + first_lane_column() - row_;
     HF_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) {
       const int chunk = i / kChunkElements;
@@ -118,7 +142,7 @@ class TiledBias {
 
   const GpuAttentionParams& problem_;
   BiasTile<kRows, kColumns, kSumsDiagonals>& bias_tile_;
-  const TimeTables& tables_;
+  const BiasTables& tables_;
   int row_;
   unsigned kinds_;
 };

@@ -114,7 +114,7 @@ class Pipeline {
 template <class C>
 struct SharedBiasTiles {
   typename C::BiasTile bias_tile[C::kShape.k_stages];
-  TimeTables tables;
+  BiasTables tables;
   int next_works[2];  // Broadcasts the next work tile within the producer warpgroup.
 };
 

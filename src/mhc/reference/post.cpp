@@ -49,17 +49,18 @@ void backward_token(const PostBackwardParams& backward, std::int64_t token) {
 }  // namespace
 
 void run(const PostParams& params, Call& call) {
-  enqueue_typed(params, call, [params]<int N, class T>() {
-    for (std::int64_t token = 0; token < params.tokens; ++token) post_token<N, T>(params, token);
+  enqueue_typed(params, call, [params, &call]<int N, class T>() {
+    for_each_token(params.tokens, call,
+                   [&](std::int64_t token) { post_token<N, T>(params, token); });
   });
 }
 
 void run(const PostBackwardParams& backward, Call& call) {
-  enqueue_typed(backward.forward, call, [backward]<int N, class T>() {
+  enqueue_typed(backward.forward, call, [backward, &call]<int N, class T>() {
     const auto one_token =
         backward.grad_is_wide ? backward_token<N, T, Coefficient<T>> : backward_token<N, T, T>;
-    for (std::int64_t token = 0; token < backward.forward.tokens; ++token)
-      one_token(backward, token);
+    for_each_token(backward.forward.tokens, call,
+                   [&](std::int64_t token) { one_token(backward, token); });
   });
 }
 

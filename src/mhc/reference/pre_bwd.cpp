@@ -110,12 +110,12 @@ void run(const PreBackwardParams& backward, Call& call) {
                         .grad_fn = take(backward.grad_fn ? pre.rows() * count : 0),
                         .grad_norm_weight = take(pre.norm_weight ? pre.width : 0),
                         .terms = take(weight_terms(pre.streams))};
-  enqueue_typed(pre, call, [backward, scratch]<int N, class T>() {
+  enqueue_typed(pre, call, [backward, scratch, &call]<int N, class T>() {
     using Stored = Coefficient<T>;
     for (const auto total : {scratch.grad_fn, scratch.grad_norm_weight, scratch.terms})
       std::ranges::fill(total, 0);
-    for (std::int64_t token = 0; token < backward.forward.tokens; ++token)
-      backward_token<N, T>(backward, token, scratch);
+    for_each_token(backward.forward.tokens, call,
+                   [&](std::int64_t token) { backward_token<N, T>(backward, token, scratch); });
     narrow(scratch.grad_fn, backward.grad_fn.as<Stored>());
     narrow(scratch.grad_norm_weight, backward.grad_norm_weight.as<Stored>());
     narrow(scratch.terms.first(backward.forward.rows()), backward.grad_base.as<Stored>());

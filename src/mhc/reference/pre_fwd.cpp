@@ -52,8 +52,8 @@ void pre_token(const PreParams& pre, std::int64_t token) {
 }  // namespace
 
 void run(const PreParams& pre, Call& call) {
-  enqueue_typed(pre, call, [pre]<int N, class T>() {
-    for (std::int64_t token = 0; token < pre.tokens; ++token) pre_token<N, T>(pre, token);
+  enqueue_typed(pre, call, [pre, &call]<int N, class T>() {
+    for_each_token(pre.tokens, call, [&](std::int64_t token) { pre_token<N, T>(pre, token); });
   });
 }
 

@@ -23,6 +23,14 @@ void enqueue_typed(const ProblemShape& shape, Call& call, Body body) {
   });
 }
 
+template <class Body>
+void for_each_token(std::int64_t tokens, const Call& call, Body body) {
+  for (std::int64_t token = 0; token < tokens; ++token) {
+    call.check_interrupt();
+    body(token);
+  }
+}
+
 template <int N, class T>
 void read_column(const T* token, std::int64_t width, std::int64_t column, double (&values)[N]) {
   for (int i = 0; i < N; ++i) values[i] = static_cast<double>(token[i * width + column]);

@@ -4,6 +4,9 @@
 // has one chunk of the column tile, in which lane 4 g + t has columns 8 t to 8 t + 7 of token g.
 // Both GEMMs with the tokens' `dots` use that layout directly.
 #include <algorithm>
+#include <array>
+#include <atomic>
+#include <vector>
 
 #include "gpu/sum_parts.hpp"
 #include "mhc/gpu/columns.cuh"
@@ -278,10 +281,30 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
                 params.fn_parts + token_split * pre.rows() * kStreams * pre.width);
 }
 
+auto kernel_of(bool fuses_post) {
+  return fuses_post ? fused_backward_kernel<true> : fused_backward_kernel<false>;
+}
+
+gpu::Launch launch_of(bool fuses_post, std::int64_t blocks) {
+  const int bytes = fuses_post ? sizeof(SharedStorage<true>) : sizeof(SharedStorage<false>);
+  return {.blocks = blocks, .threads = kThreads, .shared_bytes = bytes};
+}
+
+// Cached, since the occupancy query is slow. Most GPUs have less shared memory than Hopper.
+int blocks_per_wave(bool fuses_post, Device device) {
+  static std::vector<std::array<std::atomic<int>, 2>> known(gpu::devices().size());
+  std::atomic<int>& blocks = known[device.index][fuses_post ? 1 : 0];
+  if (blocks == 0) {
+    const gpu::DeviceGuard guard(device);
+    blocks = std::max(launch_of(fuses_post, 1).resident_blocks(kernel_of(fuses_post)), 1) *
+             gpu::multiprocessors(device);
+  }
+  return blocks;
+}
+
 // Rounded up to fill whole waves of blocks.
-std::int64_t count_token_splits(std::int64_t tokens, int column_tiles, Device device) {
+std::int64_t count_token_splits(std::int64_t tokens, int column_tiles, int wave) {
   const std::int64_t least = ceil_div(tokens, kMaxSplitTokens);
-  const int wave = kBlocksPerMultiprocessor * gpu::multiprocessors(device);
   return std::min(round_up(least * column_tiles, wave) / column_tiles,
                   ceil_div(tokens, 4 * kTokensPerTile));
 }
@@ -293,7 +316,8 @@ void run(const PreBackwardParams& backward, const PostBackwardParams* previous,
   const PreParams& pre = backward.forward;
   const bool fuses_post = previous != nullptr;
   const auto column_tiles = static_cast<int>(ceil_div(pre.width, kTileColumns));
-  const std::int64_t token_splits = count_token_splits(pre.tokens, column_tiles, call.device());
+  const std::int64_t token_splits =
+      count_token_splits(pre.tokens, column_tiles, blocks_per_wave(fuses_post, call.device()));
   const gpu::PartialSums fn_parts(backward.grad_fn, 1, token_splits,
                                   pre.rows() * kStreams * pre.width, call);
   const Params params{
@@ -303,10 +327,7 @@ void run(const PreBackwardParams& backward, const PostBackwardParams* previous,
       .fn_parts = fn_parts.values(),
       .post_parts = call.scratch<float>(fuses_post ? pre.tokens * column_tiles * kPostWeights : 0),
       .column_tiles = column_tiles};
-  const int bytes = fuses_post ? sizeof(SharedStorage<true>) : sizeof(SharedStorage<false>);
-  gpu::Launch{.blocks = column_tiles * token_splits, .threads = kThreads, .shared_bytes = bytes}
-      .enqueue(call, fuses_post ? fused_backward_kernel<true> : fused_backward_kernel<false>,
-               params);
+  launch_of(fuses_post, column_tiles * token_splits).enqueue(call, kernel_of(fuses_post), params);
   if (fuses_post) {
     gpu::sum_parts({params.post_parts, pre.tokens, column_tiles, kPostWeights},
                    {previous->grad_post, 0, kStreams},

@@ -79,6 +79,26 @@ struct RecordingPool final : ThreadPool {
   }
 };
 
+struct ImpatientPool final : ThreadPool {
+  int checks_left = 3;
+
+  int size() const override { return 1; }
+  void run(int /*count*/, const std::function<void(int)>& work) override { work(0); }
+
+  void check_interrupt() override {
+    if (--checks_left == 0) throw std::domain_error("interrupted");
+  }
+};
+
+TEST(ThreadPool, CanInterruptAnOperator) {
+  ImpatientPool pool;
+  Tensors t(&pool);
+  const Input q = t.normal(DType::float32, {4, 9, 8});
+  const hstu::AttentionArgs args{q, q, q, t.integers({0, 4}), t.like(q), 4};
+  EXPECT_THROW(t.run(hstu::attention, args), std::domain_error);
+  EXPECT_EQ(pool.checks_left, 0);
+}
+
 class OneItem : public testing::Test {
  protected:
   void SetUp() override {

@@ -80,12 +80,30 @@ TEST_P(HstuBackends, AttentionWithTheRelativeBiasAlone) {
     const Input by_time = t.normal(float32, {40});
     const Input by_position = t.normal(float32, {401});
     forward.relative_bias = {by_time, t.timestamps({304}), t.timestamps({304}), by_position};
+    forward.num_targets = t.integers({150, 1});
     hstu::AttentionBackwardArgs backward = after_forward(t, forward);
     backward.grad_time_weights = t.like(by_time);
     backward.grad_position_weights = t.like(by_position);
     t.run(hstu::attention_backward, backward);
   };
   check(program, 2);
+}
+
+// Outputs start as NaN, so this cannot see that the bad rows are written. Python's tests do.
+TEST_P(HstuBackends, UncheckedBadValuesStayInBounds) {
+  const auto [backend, dtype] = GetParam();
+  if (!is_for_gpu(backend)) GTEST_SKIP() << "the CPU always checks";
+  for (const Shape& offsets : {Shape{0, 20, 50}, {0, 20, 54}, {-9, 20, 1 << 30}}) {
+    const auto program = [&](Tensors& t, DType type) {
+      hstu::AttentionArgs forward = attention_args(t, type, {0, 20, 50}, {0, 20, 50}, 9, 16);
+      forward.seq_offsets = t.integers(offsets);
+      forward.num_targets = t.integers({0, 31});
+      t.run(hstu::attention_backward, after_forward(t, forward));
+    };
+    for (const Values& result : results_of(program, backend, dtype, 1)) {
+      EXPECT_EQ(std::isnan(result.numbers.front()), offsets.back() != 50);
+    }
+  }
 }
 
 TEST_P(HstuBackends, TimeBias) {

@@ -1,5 +1,6 @@
 """HSTU attention is repeatable and isolated, and takes any layout and size."""
 
+import numpy as np
 import pytest
 import torch
 
@@ -155,7 +156,12 @@ BAD_VALUES = [
     ("num_targets", [-1, 0], "got -1 at index 0"),
     ("num_targets", [2**32, 0], "got 4294967296 at index 0"),
     ("seq_lengths", [141, 12], "max_seq_len: .* 141 items in sequence 0, got 140"),
+    ("timestamps", [*[0.0] * 155, torch.nan, *[0.0] * 144], "got -?nan at index 155"),
+    ("query_timestamps", [torch.inf, *[0.0] * 19], "got inf at index 0"),
+    ("query_timestamps", [*[0.0] * 19, -1e19], r"got -1e\+19 at index 19"),
 ]
+# Which sequence each of those spoils. Bad offsets spoil every row.
+SPOILED = [*[None] * 7, 1, 0, 1, 1, 0, 0, 0, 1, 0, 1]
 
 
 def good_and_bad(sampler, argument, values):
@@ -163,7 +169,10 @@ def good_and_bad(sampler, argument, values):
         sampler, [140, 12], 2, (64, 64), BF16, queries=[10, 10], spare=[10, 138], targets=[3, 0],
         bias=(2, 1, BF16), buckets=128, positions=9, query_clock=True,
     )  # fmt: skip
-    return good, good.replaced(**{argument: torch.tensor(values, device=sampler.device)})
+    bad = torch.from_numpy(np.array(values)).to(sampler.device)
+    if "timestamps" in argument:
+        good = good.replaced(**{argument: torch.zeros_like(bad)})
+    return good, good.replaced(**{argument: bad})
 
 
 @pytest.mark.parametrize(("argument", "values", "message"), BAD_VALUES)
@@ -177,12 +186,43 @@ def test_bad_values_raise_when_checked(sampler, argument, values, message, monke
     good.assert_accurate()
 
 
-@pytest.mark.parametrize(("argument", "values"), [row[:2] for row in BAD_VALUES])
-def test_unchecked_bad_values_do_no_harm(gpu, argument, values):
-    good, bad = good_and_bad(Sampler(gpu), argument, values)
-    before = good.run()
-    bad.run()
+@pytest.mark.parametrize(("row", "spoiled"), [*zip(BAD_VALUES, SPOILED, strict=True)])
+def test_unchecked_bad_values_spoil_only_their_sequence(gpu, row, spoiled):
+    good, bad = good_and_bad(Sampler(gpu), *row[:2])
+    before, results = good.run(), bad.run()
     assert_same_bits(good.run(), before)
+    assert all(gradient.isfinite().all() for gradient in results[4:])
+    if spoiled is None:
+        assert all(result.isnan().all() for result in results[:4])
+        return
+    if row[:2] == ("q_offsets", [0, 5, 20]):  # The good sequence then has other queries too.
+        assert results[0].isnan().flatten(1).all(1).tolist() == [False] * 5 + [True] * 15
+        return
+    for result, clean in zip(results[:4], before, strict=False):
+        assert result.chunk(2)[spoiled].isnan().all()
+        assert_same_bits(result.chunk(2)[1 - spoiled], clean.chunk(2)[1 - spoiled])
+
+
+@each_dtype
+@pytest.mark.parametrize("queries", [None, [1] * 1100], ids=["whole", "cached"])
+def test_unchecked_bad_counts_among_many_sequences(gpu, dtype, queries):
+    lengths = [2100, 2100, *[3] * 1098]
+    good = sample_call(
+        Sampler(gpu), lengths, 1, (25, 25), dtype, queries=queries, targets=[1] * 1100
+    )
+    is_bad = torch.isin(torch.arange(1100), torch.tensor([1, 31, 32, 1099])).to(gpu)
+    bad = good.replaced(num_targets=torch.where(is_bad, 9999, 1))
+    for result, clean, counts in zip(
+        bad.run(), good.run(), [queries or lengths] * 2 + [lengths] * 2, strict=True
+    ):
+        rows = is_bad.repeat_interleave(torch.tensor(counts, device=gpu))
+        assert result[rows].isnan().all()
+        assert_same_bits(result[~rows], clean[~rows])
+
+
+def test_unchecked_bad_offsets_leave_no_split_sequence_unwritten(gpu):
+    call = sample_call(Sampler(gpu), [2100, 9], 2, (64, 64), BF16, queries=[4, 4])
+    assert call.replaced(q_offsets=torch.tensor([0, 4, 9], device=gpu)).run()[0].isnan().all()
 
 
 @pytest.mark.parametrize("q_offsets", [None, list(range(80))], ids=["whole", "cached"])

@@ -50,6 +50,58 @@ def test_with_other_options(sampler, size, causal, settings):
     biased_call(sampler, size, causal=causal, **settings).assert_accurate()
 
 
+def test_equal_targets_get_equal_rows(device):
+    ones = torch.ones(4, 1, 8, device=device)
+    out = hstu.attention(
+        ones, ones, ones, torch.tensor([0, 4], device=device), 4,
+        num_targets=torch.tensor([3], device=device),
+        relative_bias=hstu.RelativeBias(position_weights=torch.arange(7.0, device=device)),
+    )  # fmt: skip
+    # Each sees the history, one back, and itself.
+    score = torch.nn.functional.silu(torch.tensor([8.0 + 2, 8.0 + 3], device=device)).sum() / 4
+    torch.testing.assert_close(out[1:], score.expand(3, 1, 8))
+
+
+@causal_or_not
+@pytest.mark.parametrize(
+    ("size", "dtype"), [(32, FP32), (64, BF16), (128, FP16), (256, BF16)], ids=str
+)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"buckets": None, "positions": 37},
+        {"queries": [100, 2, 0, 40], "spare": 7},
+        {"bias": (1, 2, BF16), "contextual_seq_len": 3},
+    ],
+    ids=str,
+)
+def test_targets_over_several_tiles(sampler, size, dtype, causal, settings):
+    targets = by_speed(sampler.device, [700, 2, 0, 333], [290, 2, 0, 133], [70, 2, 0, 40])
+    biased_call(sampler, size, dtype, causal=causal, targets=targets, **settings).assert_accurate()
+
+
+@causal_or_not
+def test_a_history_that_ends_at_any_place_in_a_tile(sampler, causal):
+    histories = [0, 1, 15, 16, 17, 31, 32, 63, 64, 65, 126, 127, 128, 129]
+    settings = {"targets": [2, 19] * 7, "buckets": 128, "positions": 150, "causal": causal}
+    lengths = [sum(pair) for pair in zip(histories, settings["targets"], strict=True)]
+    sample_call(sampler, lengths, 1, (64, 64), FP16, **settings).assert_accurate()
+
+
+@pytest.mark.parametrize("start", [1.7e12, -1e9])
+def test_float64_timestamps_are_rounded_down(sampler, start):
+    call = biased_call(sampler, spare=3, query_clock=True, targets=[9, 0, 0, 2])
+    names = "timestamps", "query_timestamps"
+    whole = {name: call.arguments[name] % 50 + int(start) for name in names}
+    floats = {
+        name: times + sampler.uniform(len(times)).double() / 2 for name, times in whole.items()
+    }
+    for times in floats.values():
+        times[-3:] = torch.nan  # Padding.
+    assert_same_bits(call.replaced(**floats).run(), call.replaced(**whole).run())
+
+
 def test_a_sliced_history(sampler):
     settings = {"queries": [16, 1], "buckets": 128, "positions": 4000, "query_clock": True}
     sample_call(sampler, [3100, 2048], 2, (64, 64), BF16, **settings).assert_accurate()

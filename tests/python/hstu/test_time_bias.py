@@ -153,7 +153,6 @@ def test_past_32_bit_offsets(gpu):
 def test_a_timestamp_that_is_not_finite(sampler, bad, monkeypatch):
     times = torch.tensor([[0.0, 5.0], [bad, 9.0]], device=sampler.device).T
     if sampler.device.type == "cuda":
-        assert set(hstu.time_buckets(times).flatten().tolist()) <= set(range(129))
         monkeypatch.setenv("HYPERFUSE_CHECK", "1")
     with pytest.raises(ValueError, match=f"timestamps: expected finite .*, got {bad} at element 1"):
         hstu.time_bias(sampler.normal(129, 2), times)
@@ -187,3 +186,19 @@ def test_compiles_once_for_all_sizes(sampler):
             assert_same_bits(
                 *(gradients(f, *inputs, timestamps=times) for f in (compiled, hstu.time_bias))
             )
+
+
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_an_unchecked_timestamp_that_is_not_finite_spoils_only_its_pairs(gpu, dtype, value):
+    sampler = Sampler(gpu)
+    weights, times = sampler.normal(129, 3, dtype=dtype), sampler.timestamps(2, 8).double()
+    clean, buckets = hstu.time_bias(weights, times), hstu.time_buckets(times)
+    times[1, 5] = value
+    is_bad = ~(times[:, :, None] - times[:, None]).isfinite()
+    bias = hstu.time_bias(weights.requires_grad_(), times)
+    assert bias[:, is_bad].isnan().all()
+    assert_same_bits(bias[:, ~is_bad], clean[:, ~is_bad])
+    assert_same_bits(hstu.time_buckets(times), buckets.masked_fill(is_bad, -1))
+    (gradient,) = torch.autograd.grad(bias.sum(), weights)
+    assert gradient.float().sum(0).tolist() == [int((~is_bad).sum())] * 3

@@ -113,7 +113,7 @@ WRONG = [
     ("relative", "position_weights", sized(2**25 + 1), "P from 1 to 2^24", "[33554433]"),
     ("relative", "timestamps", None, "a tensor", "none"),
     ("relative", "timestamps", sized(9), "[rows of k] = [10]", "[9]"),
-    ("relative", "timestamps", torch.Tensor.float, "int32 or int64", "float32"),
+    ("relative", "timestamps", torch.Tensor.float, "int32, int64 or float64", "float32"),
     ("relative", "query_timestamps", sized(2, 5), "[rows of q] = [10]", "[2, 5]"),
     ("relative", "bucket_divisor", 0.0, "positive", "0"),
     ("time_bias", "weights", sized(129), "[K + 1, layers]", "[129]"),

@@ -1,0 +1,47 @@
+// Checks and dispatch of the cache's rows.
+#include <functional>
+
+#include "core/check.hpp"
+#include "hstu/cache_params.hpp"
+#include "hstu/plan/attention_inputs.hpp"
+#include "hstu/plan/check_values.hpp"
+
+namespace hyperfuse::hstu {
+
+void plan(const CacheRowsArgs& args, Call& call) {
+  const Device device = args.lengths.device;
+  const Shape& sizes = args.lengths.sizes;
+  Check("cache", args.lengths, device)
+      .shape_if(sizes.size() == 1 && sizes[0] >= 1 && sizes[0] <= kMaxCount,
+                "[B] of its lengths, with B from 1 to 2^30");
+  const std::int64_t count = sizes[0];
+  check_range("capacity", args.capacity, 1, kMaxCount);
+  check_range("rows", args.rows, 0, kMaxCount);
+  call.run_on(device);
+  const auto result = [&](std::string_view name, const Output& member, std::int64_t size) {
+    return call.output(name, member, DType::int64, "", {size}).as<std::int64_t>();
+  };
+  const CacheRowsParams problem{
+      .sequences = static_cast<int>(count),
+      .rows = args.rows,
+      .capacity = args.capacity,
+      .longest = args.longest,
+      .lengths = integers_of("cache", args.lengths, device, "[B]", count),
+      .seq_offsets = integers_of("seq_offsets", args.seq_offsets, device,
+                                 "[the cache's sequences + 1]", count + 1),
+      .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count),
+      .timestamps = times_of("timestamps", args.timestamps, device, "[rows of x]", args.rows),
+      .query_timestamps =
+          times_of("query_timestamps", args.query_timestamps, device, "[rows of x]", args.rows),
+      .cache_rows = result("cache_rows", args.cache_rows, args.rows),
+      .seq_lengths = result("seq_lengths", args.seq_lengths, count),
+      .kept_lengths = result("kept_lengths", args.kept_lengths, count),
+      .times = args.timestamps ? result("times", args.times, args.rows) : nullptr};
+  call.enqueue(std::bind_front(check_cache_values, problem, device));
+  call.choose(
+      {.backend = call.on_gpu() ? Backend::cuda : Backend::reference, .kernel = "cache_rows"});
+  if (!call.on_gpu()) return reference::run(problem, call);
+  if constexpr (kCudaBuilt) sm80::run(problem, call);
+}
+
+}  // namespace hyperfuse::hstu

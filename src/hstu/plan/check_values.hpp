@@ -1,0 +1,13 @@
+// Checks of offsets, counts and timestamps. Each throws for the first bad value, if
+// `may_check_values`.
+#pragma once
+
+#include "hstu/cache_params.hpp"
+#include "hstu/params.hpp"
+
+namespace hyperfuse::hstu {
+
+void check_attention_values(Batch batch, RelativeBiasParams relative, Device device, void* stream);
+void check_cache_values(CacheRowsParams problem, Device device, void* stream);
+
+}  // namespace hyperfuse::hstu
