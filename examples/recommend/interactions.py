@@ -19,6 +19,8 @@ HEADINGS = {
 TITLE_LINES = 20
 # The years 1954 to 2064, as a spreadsheet numbers their days.
 SPREADSHEET_DAYS = (20000, 60000)
+# In the year 5138; as milliseconds, in 1973.
+LATEST_SECOND = 10**11
 # Two to learn from, and one to hold out.
 SHORTEST = 3
 
@@ -46,21 +48,34 @@ def _columns_named(fields: list[str]) -> list[int] | None:
     return [columns[0] for columns in found.values()]
 
 
+def _fields_of(line: str, separator: str) -> list[str]:
+    """Without their spaces and quotes, and without the empty ones at the end."""
+    fields = [field.strip().strip('"').strip() for field in line.split(separator)]
+    while fields and not fields[-1]:
+        fields.pop()
+    return fields
+
+
 def _find_layout(lines: list[str]) -> tuple[str, int, list[int]]:
     """The separator, the lines before the data, and the user's, item's and time's columns."""
-    for number, line in enumerate(lines):
-        if re.fullmatch(r"\d+::\d+::[\d.]+::\d+", line):
-            return ":", number, [0, 2, 6]
-        for separator in ",;\t|":
-            fields = line.split(separator)
-            if columns := _columns_named(fields):
-                return separator, number + 1, columns
-            if len(fields) == 4 and all(re.fullmatch(r"[\d.]+", field) for field in fields):
-                return separator, number, [0, 1, 3]
-    raise ValueError(
+    expected = (
         "expected a line that names user, item and time columns, or MovieLens's user, item, rating "
-        f"and time, in the first {TITLE_LINES} lines, got {lines[0] if lines else ''!r} at the top"
+        f"and time, in the first {TITLE_LINES} lines"
     )
+    for number, line in enumerate(lines):
+        for separator in ("::", *",;\t|"):
+            fields = _fields_of(line, separator)
+            # pandas is fast only with one character, so "::" has an empty column in its middle.
+            step = len(separator)
+            if columns := _columns_named(fields):
+                return separator[0], number + 1, [step * column for column in columns]
+            if len(fields) == 4 and all(re.fullmatch(r"[\d.]+", field) for field in fields):
+                # An earlier line of as many fields has other headings, or is a faulty row.
+                for earlier in lines[:number]:
+                    if len(_fields_of(earlier, separator)) >= len(fields):
+                        raise ValueError(f"{expected}, got {earlier!r}")
+                return separator[0], number, [0, step, 3 * step]
+    raise ValueError(f"{expected}, got {lines[0] if lines else ''!r} at the top")
 
 
 def _as_dates(texts: "pd.Series[str]", time_format: str) -> "pd.Series[pd.Timestamp]":
@@ -74,6 +89,8 @@ def _seconds(texts: "pd.Series[str]", time_format: str | None) -> "pd.Series[int
         readings = [pd.to_numeric(texts.where(texts.str.fullmatch(r"-?\d{1,18}(\.\d*)?")))]
         if readings[0].between(*SPREADSHEET_DAYS).all():
             raise ValueError(f"expected Unix seconds or dates, got a spreadsheet's day, {first!r}")
+        while (readings[0] >= LATEST_SECOND).all():  # Milliseconds or microseconds.
+            readings[0] //= 1000
     else:
         formats = [time_format or "ISO8601"]
         if time_format is None and not re.match(r"\d{4}", first):
@@ -100,7 +117,7 @@ def read_histories(path: Path, time_format: str | None = None) -> Histories:
     """Leaves out users with under SHORTEST items. Items at one time keep the file's order."""
     with path.open(encoding="utf-8-sig") as file:
         separator, skipped, columns = _find_layout(
-            [line.strip() for line in islice(file, TITLE_LINES)]
+            [line.rstrip() for line in islice(file, TITLE_LINES)]
         )
     table = pd.read_csv(
         path,
@@ -110,6 +127,7 @@ def read_histories(path: Path, time_format: str | None = None) -> Histories:
         header=None,
         names=range(max(columns) + 1),
         usecols=columns,
+        index_col=False,
         dtype=str,
         na_filter=False,
         skip_blank_lines=False,
