@@ -58,6 +58,14 @@ def gpu(request):
     return _select(request.param, request)
 
 
+@pytest.fixture(params=["cpu", "cuda"])
+def best_device(request):
+    """For a slow test of what lies above the kernels: each kind of device, with no cap."""
+    if request.param == "cuda" and default_device().type != "cuda":
+        pytest.skip("needs a GPU and a CUDA build")
+    return torch.device(request.param)
+
+
 @pytest.fixture
 def hopper(request):
     return _select("sm90", request)

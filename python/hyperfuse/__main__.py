@@ -58,7 +58,7 @@ def _main() -> int:
             raise ValueError("--from: expected no --device or --json, since nothing runs, got one")
         return 0 if show_saved(args.cases, args.peers, args.saved, args.figure) else 1
     except ValueError as error:
-        parser.error(str(error))
+        parser.exit(2, f"{parser.prog}: error: {error}\n")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,8 @@ def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> li
 
     `function` may be one operator, a layer, or a whole training step with its backward.
     """
+    if not callable(function):
+        raise ValueError(f"function: expected a callable, got {type(function).__name__}")
     with _Recorder() as recorder:
         function(*args, **kwargs)
     choices: list[KernelChoice] = recorder.choices

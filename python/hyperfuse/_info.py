@@ -5,7 +5,7 @@ import platform
 import torch
 
 import hyperfuse
-from hyperfuse._ops.library import active_backend, built_backends
+from hyperfuse._ops.library import active_backend, built_backends, why_no_gpu
 
 
 def device_name(device: torch.device) -> str:
@@ -22,13 +22,11 @@ def print_info() -> None:
     print(f"hyperfuse {hyperfuse.__version__}, torch {torch.__version__}")
     print("built back ends:", ", ".join(built_backends()))
     print(describe(torch.device("cpu")))
-    if "cuda" not in built_backends():
-        print("no GPU back end: nvcc was not found, or CUDA was turned off, when this was built")
-    elif not torch.cuda.is_available():
-        print("no GPU: PyTorch finds none")
-    else:
-        for index in range(torch.cuda.device_count()):
-            try:
-                print(describe(torch.device("cuda", index)))
-            except ValueError as error:
-                print(error)
+    if reason := why_no_gpu():
+        print(f"no GPU: {reason}")
+        return
+    for index in range(torch.cuda.device_count()):
+        try:
+            print(describe(torch.device("cuda", index)))
+        except ValueError as error:
+            print(error)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from hyperfuse import hstu, mhc
+from hyperfuse._arguments import checked
 from hyperfuse._ops.hstu import attention_backward, sum_by_bucket
 from hyperfuse._ops.mhc import distribute_backward
 
@@ -20,6 +21,7 @@ __all__ = [
 ]
 
 
+@checked
 def hc_pre(
     x: Tensor,
     hc_fn: Tensor,
@@ -35,6 +37,7 @@ def hc_pre(
     return mhc.pre(x, hc_fn, hc_scale, hc_base, sinkhorn_iters=sinkhorn_iters, eps=eps)
 
 
+@checked
 def hc_post_bmm1(h_out: Tensor, H_post: Tensor) -> Tensor:
     """`mhc.distribute` on `[B, S, C]` and `[B, S, n]`."""
     _check_ranks(h_out, H_post)
@@ -44,20 +47,23 @@ def hc_post_bmm1(h_out: Tensor, H_post: Tensor) -> Tensor:
 hc_post_bmm1_forward = hc_post_bmm1
 
 
+@checked
 def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `h_out` and `H_post`, both fp32."""
     _check_ranks(h_out, H_post)
     if h_out.dtype in (torch.bfloat16, torch.float16):
         h_out = h_out.float()  # The gradient has its type.
-    grads = distribute_backward(grad=grad_out, h=h_out, post=H_post)
+    grads = distribute_backward.call(grad=grad_out, h=h_out, post=H_post)
     return grads["grad_h"], grads["grad_post"]
 
 
+@checked
 def mhc_post(x: Tensor, h_post: Tensor) -> Tensor:
     """`mhc.broadcast`."""
     return mhc.broadcast(x, h_post)
 
 
+@checked
 def triton_hstu_attention_fwd(
     q: Tensor,
     k: Tensor,
@@ -76,6 +82,7 @@ def triton_hstu_attention_fwd(
     )
 
 
+@checked
 def triton_hstu_attention_bwd(
     grad: Tensor,
     q: Tensor,
@@ -88,7 +95,7 @@ def triton_hstu_attention_bwd(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k` and `v`, without running the forward."""
-    grads = attention_backward(
+    grads = attention_backward.call(
         grad_out=grad,
         q=q,
         k=k,
@@ -102,6 +109,7 @@ def triton_hstu_attention_bwd(
     return grads["grad_q"], grads["grad_k"], grads["grad_v"]
 
 
+@checked
 def rab_time_forward_triton(
     ts_w: Tensor, timestamps: Tensor, bucketization_divisor: float
 ) -> Tensor:
@@ -109,6 +117,7 @@ def rab_time_forward_triton(
     return hstu.time_bias(ts_w, timestamps, bucket_divisor=bucketization_divisor, repeat=2)
 
 
+@checked
 def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -> Tensor:
     """`[layers, B, s, s]` summed by bucket into fp32 `[layers, 128]`.
 
@@ -126,7 +135,9 @@ def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -
     buckets = bucket_timestamps.reshape(blocks)
     if buckets.dtype in (torch.uint8, torch.int8, torch.int16):
         buckets = buckets.int()
-    return sum_by_bucket(terms=rab_time_grad, buckets=buckets, count=128, repeat=2)["sums"]
+    if buckets.dtype not in (torch.int32, torch.int64):
+        raise ValueError(f"bucket_timestamps: expected integers, got {buckets.dtype}")
+    return sum_by_bucket.call(terms=rab_time_grad, buckets=buckets, count=128, repeat=2)["sums"]
 
 
 def _check_ranks(h_out: Tensor, H_post: Tensor) -> None:

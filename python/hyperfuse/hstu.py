@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from hyperfuse._arguments import checked
 from hyperfuse._ops import hstu as _ops
 
 __all__ = ["RelativeBias", "attention", "time_bias", "time_buckets"]
@@ -14,11 +15,12 @@ class RelativeBias(NamedTuple):
     """A learned bias by time gap and by distance, the same for every head.
 
     `relative(i, j) = time_weights[bucket(query_timestamps[i] - timestamps[j])]
-    + position_weights[P - 1 + clamp(j - i, 1 - P, P - 1)]`. Either term may be absent.
+    + position_weights[P - 1 + clamp(p(j) - p(i), 1 - P, P - 1)]`. Either term may be absent.
+    `p(i) = min(i, length - num_targets)`: every target stands right after the history.
 
     Attributes:
         time_weights: `[K + 1]`.
-        timestamps: int32 or int64, one for each row of `k`, in any order.
+        timestamps: int32, int64 or float64 (rounded down), one for each row of `k`, in any order.
         query_timestamps: One for each row of `q`; by default the same events' timestamps.
         position_weights: `[2 P - 1]`.
         bucket_divisor: `bucket(gap) = min(trunc(log(max(|gap|, 1)) / bucket_divisor), K)`.
@@ -31,6 +33,10 @@ class RelativeBias(NamedTuple):
     bucket_divisor: float = 0.301
 
 
+_NO_RELATIVE_BIAS = RelativeBias()
+
+
+@checked
 def attention(
     q: Tensor,
     k: Tensor,
@@ -58,7 +64,7 @@ def attention(
 
     Args:
         scale: A float, or an fp32 tensor of one value or one for each row of `q`. By default
-            `1 / max_seq_len`.
+            `1 / max_seq_len`. It must not require a gradient.
         num_targets: `[B]`. The last so many items see the history and themselves, not each other.
         max_attn_len: How far an item sees; 0 is no limit.
         min_full_attn_seq_len: The last so many items of a history, and the targets, have no limit.
@@ -66,13 +72,11 @@ def attention(
         q_offsets: `[B + 1]`. `q` and the result hold only the last positions of each sequence.
         seq_lengths: `[B]`. Only the first so many rows of each sequence's slot are in use.
         bias: `[B or 1, H or 1, max_seq_len, max_seq_len]`, floating.
-        mask: Shaped as `bias`, bool or floating. It has no gradient.
+        mask: Shaped as `bias`, bool or floating. It must not require a gradient.
         relative_bias: Added to the scores like `bias`, but never held in memory.
     """
-    relative = RelativeBias() if relative_bias is None else relative_bias
-    if not isinstance(relative, RelativeBias):
-        raise ValueError(f"relative_bias: expected a RelativeBias, got {type(relative).__name__}")
-    return _ops.attention(
+    relative = _NO_RELATIVE_BIAS if relative_bias is None else relative_bias
+    return _ops.attention.call(
         q=_autocast(q),
         k=_autocast(k),
         v=_autocast(v),
@@ -98,6 +102,7 @@ def attention(
     )["out"]
 
 
+@checked
 def time_bias(
     weights: Tensor, timestamps: Tensor, *, bucket_divisor: float = 0.301, repeat: int = 1
 ) -> Tensor:
@@ -106,16 +111,17 @@ def time_bias(
     `weights` is `[K + 1, layers]` and `timestamps` `[B, S]`, integer or floating. The result is
     `[layers, B, repeat S, repeat S]`, in the weights' type.
     """
-    return _ops.time_bias(
+    return _ops.time_bias.call(
         weights=weights, timestamps=timestamps, bucket_divisor=bucket_divisor, repeat=repeat
     )["out"]
 
 
+@checked
 def time_buckets(
     timestamps: Tensor, *, num_buckets: int = 128, bucket_divisor: float = 0.301
 ) -> Tensor:
     """From `[B, S]` to each pair's bucket, from 0 to `num_buckets`, as int32 `[B, S, S]`."""
-    return _ops.time_buckets(
+    return _ops.time_buckets.call(
         timestamps=timestamps, num_buckets=num_buckets, bucket_divisor=bucket_divisor
     )["out"]
 

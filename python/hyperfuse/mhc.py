@@ -7,6 +7,7 @@ differentiable in every tensor.
 import torch
 from torch import Tensor
 
+from hyperfuse._arguments import checked
 from hyperfuse._ops import mhc as _ops
 
 __all__ = [
@@ -23,6 +24,7 @@ __all__ = [
 ]
 
 
+@checked
 def pre(
     x: Tensor,
     fn: Tensor,
@@ -42,7 +44,7 @@ def pre(
     type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32. With `out_norm_weight [d]`, `y`
     goes through an RMS norm with that weight.
     """
-    results = _ops.pre_inference(
+    results = _ops.pre_inference.call(
         x=x,
         fn=fn,
         scale=scale,
@@ -57,14 +59,16 @@ def pre(
     return results["y"], results["post"], results["comb"]
 
 
+@checked
 def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
     """Mixes the streams and adds a sublayer's output `h [..., d]`.
 
     Returns `x_new[j] = post[j] h + sum over i of comb[i, j] x[i]`, shaped and typed as `x`.
     """
-    return _ops.post(h=_as_streams(h, x), x=x, post=post, comb=comb)["x_new"]
+    return _ops.post.call(h=_as_streams(h, x), x=x, post=post, comb=comb)["x_new"]
 
 
+@checked
 def post_pre(
     h: Tensor,
     x: Tensor,
@@ -82,7 +86,7 @@ def post_pre(
     out_norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
-    results = _ops.pre_inference(
+    results = _ops.pre_inference.call(
         h=_as_streams(h, x),
         x=x,
         post=post,
@@ -100,6 +104,7 @@ def post_pre(
     return results["x_new"], results["y"], results["post"], results["comb"]
 
 
+@checked
 def pre_shifted(
     x: Tensor,
     gate: Tensor,
@@ -115,7 +120,7 @@ def pre_shifted(
     out_norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`pre` with `y` collapsed by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
-    results = _ops.pre_inference(
+    results = _ops.pre_inference.call(
         x=x,
         gate=gate,
         fn=fn,
@@ -131,6 +136,7 @@ def pre_shifted(
     return results["y"], results["post"], results["comb"], results["next_gate"]
 
 
+@checked
 def post_pre_shifted(
     h: Tensor,
     x: Tensor,
@@ -149,7 +155,7 @@ def post_pre_shifted(
     out_norm_eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """`post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
-    results = _ops.pre_inference(
+    results = _ops.pre_inference.call(
         h=_as_streams(h, x),
         x=x,
         post=post,
@@ -168,31 +174,36 @@ def post_pre_shifted(
     return results["x_new"], results["y"], results["post"], results["comb"], results["next_gate"]
 
 
+@checked
 def collapse(x: Tensor, gate: Tensor) -> Tensor:
     """Returns `y = sum over i of gate[i] x[i]`, for `x [..., n, d]` and `gate [..., n]`."""
-    return _ops.collapse(x=x, gate=gate)["y"]
+    return _ops.collapse.call(x=x, gate=gate)["y"]
 
 
+@checked
 def head(
     x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, norm_eps: float = 1e-6
 ) -> Tensor:
     """The `y` of `pre` alone, for after the last layer: `fn [n, n d]`, `scale [1]`, `base [n]`."""
-    return _ops.head(x=x, fn=fn, scale=scale, base=base, eps=eps, norm_eps=norm_eps)["y"]
+    return _ops.head.call(x=x, fn=fn, scale=scale, base=base, eps=eps, norm_eps=norm_eps)["y"]
 
 
+@checked
 def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
     """Turns `logits [..., n, n]` into nearly doubly stochastic fp32 matrices."""
-    return _ops.sinkhorn(logits=logits, iters=iters, eps=eps)["comb"]
+    return _ops.sinkhorn.call(logits=logits, iters=iters, eps=eps)["comb"]
 
 
+@checked
 def distribute(h: Tensor, post: Tensor) -> Tensor:
     """Returns `out[..., j, :] = post[..., j] h` in fp32, for `h [..., d]` and `post [..., n]`."""
-    return _ops.distribute(h=h, post=post)["out"]
+    return _ops.distribute.call(h=h, post=post)["out"]
 
 
+@checked
 def broadcast(x: Tensor, weights: Tensor) -> Tensor:
     """Returns `out[b N + j] = x[b] weights[j]`, for `x [B, S, d]` and `weights [N]`."""
-    return _ops.broadcast(x=x, weights=weights)["out"]
+    return _ops.broadcast.call(x=x, weights=weights)["out"]
 
 
 def _as_streams(h: Tensor, x: Tensor) -> Tensor:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
-from hyperfuse._bench.report import Record
+from hyperfuse._bench.report import Record, check_can_create
 
 _FORMATS = (".svg", ".png", ".pdf")
 # These do other or less work, so they stand in only where no peer does the same.
@@ -30,8 +30,7 @@ class _Bar:
 def check_can_draw(path: Path) -> None:
     if path.suffix.lower() not in _FORMATS:
         raise ValueError(f"--figure: expected a name ending in {', '.join(_FORMATS)}, got {path}")
-    if path.exists() or not path.parent.is_dir():
-        raise ValueError(f"--figure: expected a new file in a folder that exists, got {path}")
+    check_can_create("--figure", path)
     if find_spec("matplotlib") is None:
         raise ValueError("--figure: expected matplotlib, got none; run `pip install matplotlib`")
 

@@ -1,12 +1,14 @@
 """The benchmark's record, as JSON holds it, and its table. docs/benchmarks.md has the format."""
 
 import json
+import math
 import platform
 from collections.abc import Sequence
 from dataclasses import asdict
 from datetime import datetime, timezone
 from importlib import metadata
 from pathlib import Path
+from types import NoneType
 from typing import Any
 
 import torch
@@ -20,6 +22,29 @@ from hyperfuse._ops.library import active_backend
 FORMAT_VERSION = 1
 
 Record = dict[str, Any]
+
+# What the table and the chart read of a record. A list stands for one or more of its element.
+_NUMBER, _NUMBER_OR_NULL = (int, float), (int, float, NoneType)
+_MEASUREMENT = {
+    "contender": (str,),
+    "status": (str,),
+    "error": _NUMBER_OR_NULL,
+    "microseconds": _NUMBER_OR_NULL,
+}
+_CASE = {
+    "name": (str,),
+    "least_bytes": _NUMBER_OR_NULL,
+    "flops": _NUMBER_OR_NULL,
+    "measurements": [_MEASUREMENT],
+}
+_RECORD = {
+    "device": (str,),
+    "backend": (str,),
+    "versions": {"torch": (str,)},
+    "copy_bytes_per_second": _NUMBER,
+    "mm_flops_per_second": _NUMBER_OR_NULL,
+    "cases": [_CASE],
+}
 
 
 def _installed_version(package: str) -> str | None:
@@ -61,16 +86,63 @@ def case_record(case: Case, measurements: Sequence[Measurement]) -> Record:
     }
 
 
+def check_can_create(flag: str, path: Path, keep: bool = False) -> None:
+    """Only creating a file shows that its name, folder and permissions are good."""
+    try:
+        path.touch(exist_ok=False)
+    except OSError as error:
+        raise ValueError(f"{flag}: expected a new file, got {path} ({error.strerror})") from error
+    if not keep:
+        path.unlink()
+
+
+def _check_layout(value: Any, layout: Any, place: str) -> None:
+    kinds = layout if isinstance(layout, tuple) else (type(layout),)
+    is_bad_number = type(value) in _NUMBER and not 0 <= value < math.inf
+    if type(value) not in kinds or value == [] or is_bad_number:
+        raise ValueError(f"{place} is {json.dumps(value):.40}")
+    if isinstance(layout, list):
+        for index, element in enumerate(value):
+            _check_layout(element, layout[0], f"{place}[{index}]")
+    elif isinstance(layout, dict):
+        for key, inner in layout.items():
+            inner_place = f"{place}.{key}".lstrip(".")
+            if key not in value:
+                raise ValueError(f"it has no {inner_place!r}")
+            _check_layout(value[key], inner, inner_place)
+
+
+def _check_rates(record: Record) -> None:
+    """What a rate is computed from."""
+    _check_above_zero(record["copy_bytes_per_second"], "copy_bytes_per_second")
+    for index, case in enumerate(record["cases"]):
+        if not case["flops"]:
+            _check_layout(case["least_bytes"], _NUMBER, f"cases[{index}].least_bytes")
+        for number, row in enumerate(case["measurements"]):
+            place = f"cases[{index}].measurements[{number}]"
+            if row["microseconds"] is not None or row["status"] == "ok":
+                _check_above_zero(row["microseconds"], f"{place}.microseconds")
+                _check_layout(row["error"], _NUMBER, f"{place}.error")
+
+
+def _check_above_zero(value: float | None, place: str) -> None:
+    if not value:
+        raise ValueError(f"{place} is {json.dumps(value)}")
+
+
 def read_record(path: Path) -> Record:
     try:
         record: Record = json.loads(path.read_bytes())
+        _check_layout(record, {}, "its content")
+        _check_layout(record, {"format_version": (int,)}, "")
         if record["format_version"] != FORMAT_VERSION:
             raise ValueError(f"it has format {record['format_version']!r}")
-        table(record)  # Uses every field that is needed later.
-    except (OSError, ValueError, LookupError, TypeError, ArithmeticError, RecursionError) as error:
-        cause = f"it has no {error}" if isinstance(error, KeyError) else error
+        _check_layout({"mm_flops_per_second": None} | record, _RECORD, "")
+        _check_rates(record)
+        table(record)  # A number may still be too large or too small to divide.
+    except (OSError, ValueError, ArithmeticError, RecursionError) as error:
         raise ValueError(
-            f"--from: expected a benchmark's JSON of format {FORMAT_VERSION}, got {path} ({cause})"
+            f"--from: expected a benchmark's JSON of format {FORMAT_VERSION}, got {path} ({error})"
         ) from error
     return record
 

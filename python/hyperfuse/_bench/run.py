@@ -13,7 +13,7 @@ from hyperfuse._bench import chart, report
 from hyperfuse._bench.cases import suite
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.timing import copy_rate, mm_rate
-from hyperfuse._ops.library import default_device
+from hyperfuse._ops.library import default_device, why_no_gpu
 
 PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add", "fill", "sum", "unbiased", "copy")
 
@@ -58,23 +58,24 @@ def run_bench(
 ) -> bool:
     """Returns whether all of our own results were right."""
     device = torch.device(device_kind) if device_kind else default_device()
-    if device.type == "cuda" and default_device().type != "cuda":
-        raise ValueError("--device: expected cpu, since `info` shows no usable GPU, got cuda")
+    if device.type == "cuda" and (reason := why_no_gpu()):
+        raise ValueError(f"--device: expected cpu, got cuda (no usable GPU: {reason})")
     if chart_path:
         chart.check_can_draw(chart_path)
         if path and path.resolve() == chart_path.resolve():
             raise ValueError(f"--figure: expected another file than --json's, got {chart_path}")
+        if not peers:
+            raise ValueError("--figure: expected a peer to compare with, got none in --peers")
     wanted = _select([case.name for case in suite(device)], patterns)
     cases = [case for case in suite(device) if case.name in wanted]
+    path = path or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
+    report.check_can_create("--json", path, keep=True)
+
+    if not device_kind and (reason := why_no_gpu()):
+        print(f"Using the CPU. No GPU: {reason}", file=sys.stderr)
     record = report.new_record(
         device, copy_rate(device), mm_rate() if device.type == "cpu" else None
     )
-    path = path or Path(time.strftime("bench-%Y%m%d-%H%M%S.json"))
-    try:
-        path.touch(exist_ok=False)
-    except OSError as error:
-        raise ValueError(f"--json: expected a new file, got {path} ({error.strerror})") from error
-
     for number, case in enumerate(cases, 1):
         print(f"[{number}/{len(cases)}] {case.name}", file=sys.stderr, flush=True)
         measurements = measure_case(case, device, ["hyperfuse", *dict.fromkeys(peers)])

@@ -59,7 +59,7 @@ class TimeBias(Case):
             if not self.backward:
                 return hstu.time_bias(weights, times, repeat=_REPEAT)
             # What autograd calls. Its own time on the host would hide so short a kernel.
-            return time_bias_backward(
+            return time_bias_backward.call(
                 grad_out=grad, weights=weights, timestamps=times, repeat=_REPEAT
             )["grad_weights"]
 

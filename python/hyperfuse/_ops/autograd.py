@@ -4,16 +4,16 @@
 the tangents of forward-mode AD without a word.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 from torch._C import DispatchKeySet
 from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import Function, forward_ad
+from torch.autograd import forward_ad
+from torch.autograd.function import _SingleLevelFunction
 
-from hyperfuse._ops.library import reraise
 from hyperfuse._ops.operator import Named, Operator, registry
 
 # From the results' gradients, the names of the arguments that need one, and the forward's arguments
@@ -26,30 +26,39 @@ def register_backward(
     backward: Operator,
     further: BackwardArguments,
     inference: Operator | None = None,
+    constants: Mapping[str, str] | None = None,
 ) -> None:
     """`backward` takes the forward's arguments too. Its result grad_<name> is that argument's.
 
     `inference` is `forward` without `saved`, and becomes it when a gradient is needed. So a program
     that was traced under `no_grad` can still be trained.
+
+    `constants` are the arguments whose gradient is not implemented, with their public names.
     """
+    if forward.dynamic is not None and backward.dynamic is not None:
+        dynamic_inference = inference and inference.dynamic
+        register_backward(forward.dynamic, backward.dynamic, further, dynamic_inference, constants)
 
     def gradients(grads: Named, wanted: set[str], kept: Named) -> Named:
         arguments = kept | further(grads, wanted, kept)
         if not torch.is_grad_enabled():
-            return backward(**arguments)
+            return backward.call(**arguments)
         # After `torch.func.vjp`, only the dispatcher sees whether a saved tensor needs a gradient.
-        try:
-            return backward.name_results(
-                backward.overload(*(backward.defaults | arguments).values())
-            )
-        except RuntimeError as error:
-            reraise(error)
+        return backward.call_overload(backward.defaults | arguments)
 
     def record_without_saved(keys: DispatchKeySet, arguments: Named) -> Any:
         results = forward.name_results(record(keys, arguments))
         return forward.order_results(results | {"saved": None})
 
-    record = _recorder(forward, gradients)
+    def record(keys: DispatchKeySet, arguments: Named) -> Any:
+        for name, public_name in (constants or {}).items():
+            if arguments[name] is not None and arguments[name].requires_grad:
+                raise ValueError(
+                    f"{public_name}: expected a constant, got a tensor that requires a gradient"
+                )
+        return record_node(keys, arguments)
+
+    record_node = _recorder(forward, gradients)
     _register_kernel(forward, record)
     if inference is not None:
         _register_kernel(inference, record_without_saved)
@@ -66,7 +75,7 @@ def refuse_backward(operator: Operator, public_name: str) -> None:
 
 
 def _public_name(operator: Operator) -> str:
-    return operator.name.replace("_", ".", 1).removesuffix("_inference")
+    return operator.name.replace("_", ".", 1).removesuffix("_dynamic").removesuffix("_inference")
 
 
 def _below_autograd(operator: Operator, keys: DispatchKeySet, *values: Any) -> Any:
@@ -120,9 +129,9 @@ def _recorder(
         return None, *(found.get(f"grad_{name}") for name in names)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    node: Any = type(f"hyperfuse_{operator.name}", (Function,), methods)
-    # `Function.apply` would enter `torch.func` again. The dispatcher calls us once for each level.
-    apply = super(Function, node).apply
+    # A `Function` would enter `torch.func` again. The dispatcher calls us once for each level.
+    node: Any = type(f"hyperfuse_{operator.name}", (_SingleLevelFunction,), methods)
+    apply = node.apply
 
     def record(keys: DispatchKeySet, arguments: Named) -> Any:
         def run(*values: Any) -> Any:

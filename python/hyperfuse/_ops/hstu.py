@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from hyperfuse._ops.autograd import refuse_backward, register_backward
-from hyperfuse._ops.operator import Named, Operator
+from hyperfuse._ops.library import ops
+from hyperfuse._ops.operator import Named, Operator, registry
 
 # The backward's flag that asks for each optional gradient.
 _WANTS = {"bias": "wants_bias", "time_weights": "wants_time", "position_weights": "wants_position"}
@@ -44,10 +45,27 @@ def _sum_by_bucket_shapes(terms: Tensor, count: int, **_: object) -> Named:
     return {"sums": terms.new_empty((terms.shape[0], count), dtype=torch.float32)}
 
 
+def _cache_rows_shapes(lengths: Tensor, timestamps: Tensor | None, rows: int, **_: object) -> Named:
+    def integers(count: int) -> Tensor:
+        return lengths.new_empty(count, dtype=torch.int64)
+
+    return {
+        "cache_rows": integers(rows),
+        "seq_lengths": integers(lengths.shape[0]),
+        "kept_lengths": integers(lengths.shape[0]),
+        "times": None if timestamps is None else integers(rows),
+    }
+
+
 attention, attention_backward = Operator("hstu_attention"), Operator("hstu_attention_backward")
 attention.register_shapes(_attention_shapes)
 attention_backward.register_shapes(_attention_gradient_shapes)
-register_backward(attention, attention_backward, _attention_backward_arguments)
+register_backward(
+    attention,
+    attention_backward,
+    _attention_backward_arguments,
+    constants={"scale_tensor": "scale", "mask": "mask"},
+)
 
 time_bias, time_bias_backward = Operator("hstu_time_bias"), Operator("hstu_time_bias_backward")
 time_bias.register_shapes(_time_bias_shapes)
@@ -62,3 +80,10 @@ time_buckets.register_shapes(_time_buckets_shapes)
 sum_by_bucket = Operator("hstu_sum_by_bucket")
 sum_by_bucket.register_shapes(_sum_by_bucket_shapes)
 refuse_backward(sum_by_bucket, "the gradient of hstu.time_bias")
+
+cache_rows = Operator("hstu_cache_rows")
+cache_rows.register_shapes(_cache_rows_shapes)
+
+# after(value, dependency) is a copy of `value` that no compiler can compute before `dependency`.
+after = ops.after.default
+torch.library.register_fake(after, lambda value, _: torch.empty_like(value), lib=registry)

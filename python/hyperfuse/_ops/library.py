@@ -14,12 +14,16 @@ torch.ops.load_library(_PATH)
 ops: Any = torch.ops.hyperfuse
 
 
-def reraise(error: RuntimeError) -> NoReturn:
+def reraise(error: RuntimeError, arguments: dict[str, Any] | None = None) -> NoReturn:
     """Gives an exception its type back: PyTorch's stable interface makes RuntimeErrors."""
     if re.match(r"\w+: expected .*, got ", str(error)):
         raise ValueError(str(error)) from None
     if "out of memory. hyperfuse" in str(error):
         raise torch.OutOfMemoryError(str(error)) from None
+    for name, value in (arguments or {}).items():
+        if isinstance(value, int) and value.bit_length() > 63:
+            got = f"one of {value.bit_length()} bits"
+            raise ValueError(f"{name}: expected an integer within 2^63 of 0, got {got}") from None
     raise error
 
 
@@ -37,9 +41,23 @@ def active_backend(device: torch.device) -> str:
         reraise(error)
 
 
+def why_no_gpu() -> str:
+    """Empty if both PyTorch and this build can use the current GPU."""
+    if "cuda" not in built_backends():
+        return "nvcc was not found, or CUDA was turned off, when this was built"
+    if not torch.cuda.is_available():
+        return "PyTorch finds none"
+    try:
+        active_backend(torch.device("cuda"))
+    except ValueError as error:
+        if not str(error).startswith("device"):
+            raise
+        return (
+            "PyTorch finds one, but hyperfuse needs compute capability 8.0 or later, and a driver "
+            "for the CUDA that built it (580 or later for CUDA 13)"
+        )
+    return ""
+
+
 def default_device() -> torch.device:
-    """The GPU if both PyTorch and this build can use one."""
-    usable = "cuda" in built_backends() and torch.cuda.is_available()
-    return torch.device(
-        "cuda" if usable and torch.cuda.get_device_capability() >= (8, 0) else "cpu"
-    )
+    return torch.device("cpu" if why_no_gpu() else "cuda")

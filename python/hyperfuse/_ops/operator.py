@@ -4,10 +4,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
-from torch._C import _any_requires_grad, _are_functorch_transforms_active
-from torch.autograd import forward_ad
 
+from hyperfuse._arguments import check_no_meta_beside_real
+from hyperfuse._ops.batching import register_batching
+from hyperfuse._ops.dynamic import define_dynamic, needs_dynamic
+from hyperfuse._ops.eager import define_call
 from hyperfuse._ops.library import ops, reraise
 
 # Arguments or results. A tensor that is absent is None.
@@ -20,26 +21,34 @@ registry = torch.library.Library("hyperfuse", "FRAGMENT")
 class Operator:
     """The names, their order and the defaults come from the operator's argument table, in C++."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, schema: torch.FunctionSchema | None = None) -> None:
         self.name = name
         self.overload = getattr(ops, name).default
-        schema = torch._C.parse_schema(ops.verbose_schema(name))
-        self.defaults: Named = {each.name: each.default_value for each in schema.arguments}
-        self.result_names = tuple(each.name for each in schema.returns)
+        self.schema = schema or torch._C.parse_schema(ops.verbose_schema(name))
+        self.defaults: Named = {each.name: each.default_value for each in self.schema.arguments}
+        self.result_names = tuple(each.name for each in self.schema.returns)
+        self.float_names = tuple(
+            each.name for each in self.schema.arguments if "float" in str(each.type)
+        )
+        self.dynamic: Operator | None = None
+        if self.float_names and schema is None:
+            dynamic_name = define_dynamic(self.overload, self._run_dynamic, registry)
+            self.dynamic = Operator(dynamic_name, self.schema)
+        # Takes keywords. One that is left out has the default of the C++ struct.
+        self.call = define_call(self.overload, self.schema, self.call_overload)
+        register_batching(self.overload, registry)
 
-    def __call__(self, **arguments: Any) -> dict[str, Tensor]:
-        """An argument that is left out has the default of the C++ struct."""
-        values = (self.defaults | arguments).values()
+    def call_overload(self, arguments: Named) -> Named:
+        """Through `torch.ops`, with every argument and in their order."""
+        if self.dynamic is not None and needs_dynamic(arguments, self.defaults, self.float_names):
+            one = torch.ones((), dtype=torch.float64, device="cpu")
+            for name in self.float_names:
+                arguments[name] = None if arguments[name] is None else one * arguments[name]
+            return self.dynamic.call_overload(arguments)
         try:
-            if torch.compiler.is_compiling() or _may_need_autograd(*values):
-                results = self.overload(*values)
-            else:
-                # The autograd kernel is Python, and takes longer than a small launch.
-                with torch._C._AutoDispatchBelowAutograd():
-                    results = self.overload(*values)
+            return self.name_results(self.overload(*arguments.values()))
         except RuntimeError as error:
-            reraise(error)
-        return self.name_results(results)
+            reraise(error, arguments)
 
     def name_arguments(self, values: Sequence[Any]) -> Named:
         """The dispatcher leaves out the last arguments if they have their defaults."""
@@ -57,14 +66,14 @@ class Operator:
         """`shapes` takes the arguments by name, and returns empty results."""
 
         def fake(*values: Any) -> Any:
-            return self.order_results(shapes(**self.name_arguments(values)))
+            arguments = self.name_arguments(values)
+            check_no_meta_beside_real(arguments | dict.fromkeys(self.float_names))
+            return self.order_results(shapes(**arguments))
 
-        torch.library.register_fake(self.overload, fake, lib=registry)
+        for operator in filter(None, (self, self.dynamic)):
+            torch.library.register_fake(operator.overload, fake, lib=registry)
 
-
-def _may_need_autograd(*values: Tensor | float | None) -> bool:
-    return (
-        (torch.is_grad_enabled() and _any_requires_grad(*values))
-        or forward_ad._current_level >= 0
-        or _are_functorch_transforms_active()
-    )
+    def _run_dynamic(self, *values: Any) -> Any:
+        named = self.name_arguments(values)
+        floats = {name: float(named[name]) for name in self.float_names if named[name] is not None}
+        return self.order_results(self.call(**named | floats))

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from hyperfuse import hstu
+from hyperfuse._arguments import checked
 
 __all__ = ["delta_hstu_mha", "hstu_mha"]
 
 
+@checked
 def hstu_mha(
     max_seq_len: int,
     alpha: float,
@@ -54,6 +56,7 @@ def hstu_mha(
     )
 
 
+@checked
 def delta_hstu_mha(
     max_seq_len: int,
     alpha: float,

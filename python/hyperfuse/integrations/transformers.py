@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from hyperfuse import mhc
+from hyperfuse._hooks import is_hooked, is_intercepted
 
 __all__ = ["patch", "unpatch"]
 
@@ -24,7 +25,7 @@ def _epsilon(norm: Any) -> float:
 
 
 def _connection_forward(
-    module: Any, streams: Tensor, *previous: Tensor, **norm: Any
+    module: Any, hidden_streams: Tensor, *previous: Tensor, **norm: Any
 ) -> tuple[Tensor, ...]:
     """`post, comb, y` as before. With the previous `h, post, comb`, the new streams come last."""
     weights = (module.fn, module.scale, module.base)
@@ -34,10 +35,10 @@ def _connection_forward(
         "norm_eps": _epsilon(module.input_norm),
     }
     if not previous:
-        y, post, comb = mhc.pre(streams, *weights, **settings)
+        y, post, comb = mhc.pre(hidden_streams, *weights, **settings)
         return post, comb, y
     h, post, comb = previous
-    streams, y, post, comb = mhc.post_pre(h, streams, post, comb, *weights, **settings)
+    streams, y, post, comb = mhc.post_pre(h, hidden_streams, post, comb, *weights, **settings)
     return post, comb, y, streams
 
 
@@ -46,24 +47,30 @@ def _head_forward(module: Any, x: Tensor) -> Tensor:
     return mhc.head(x, *weights, eps=module.eps, norm_eps=_epsilon(module.input_norm))
 
 
-def _connect(connection: nn.Module, norm: Any, *inputs: Tensor) -> tuple[Tensor, ...]:
-    """The connection and then the norm, in one step unless something depends on the norm's call."""
-    is_hooked = norm._forward_hooks or norm._forward_pre_hooks or norm._backward_hooks
-    if type(norm).__name__ != "DeepseekV4RMSNorm" or "forward" in vars(norm) or is_hooked:
-        post, comb, y, *streams = connection(*inputs)
-        return post, comb, norm(y), *streams
-    results: tuple[Tensor, ...] = connection(
-        *inputs, out_norm_weight=norm.weight, out_norm_eps=norm.variance_epsilon
-    )
-    return results
+def _connect(connection: nn.Module, norm: Any, x: Tensor, *previous: Tensor) -> tuple[Tensor, ...]:
+    """`post` of the `previous` sublayer if any, the connection and the norm: `post, comb, y, x`.
+
+    They are one step, unless something depends on a module's own arguments or results.
+    """
+    is_watched = is_hooked(connection)
+    if previous and is_watched:
+        h, post, comb = previous
+        x, previous = mhc.post(h, x, post, comb), ()
+    if is_watched or type(norm).__name__ != "DeepseekV4RMSNorm" or is_intercepted(norm):
+        post, comb, y, *streams = connection(x, *previous)
+        y = norm(y)
+    else:
+        post, comb, y, *streams = connection(
+            x, *previous, out_norm_weight=norm.weight, out_norm_eps=norm.variance_epsilon
+        )
+    return post, comb, y, streams[0] if previous else x
 
 
 def _layer_forward(
     layer: Any, hidden_states: Tensor, input_ids: Tensor | None = None, **kwargs: Any
 ) -> Tensor:
-    x = hidden_states
-    post, comb, y = _connect(layer.attn_hc, layer.input_layernorm, x)
-    h, _ = layer.self_attn(y, **kwargs)
+    post, comb, y, x = _connect(layer.attn_hc, layer.input_layernorm, hidden_states)
+    h, _ = layer.self_attn(hidden_states=y, **kwargs)
     post, comb, y, x = _connect(
         layer.ffn_hc, layer.post_attention_layernorm, x, h.to(x.dtype), post, comb
     )
@@ -113,6 +120,8 @@ def patch(model: _Model) -> _Model:
 
 def unpatch(model: _Model) -> _Model:
     """Undoes `patch`, if it was done, and returns the model."""
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"model: expected a module, got {type(model).__name__}")
     for module in filter(_is_patched, model.modules()):
         if _slot_of(module) == "forward":
             del module.forward

@@ -1,14 +1,15 @@
 """The modules that hold mHC's weights."""
 
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from hyperfuse import mhc
+from hyperfuse._arguments import checked
 from hyperfuse._ops.sharding import like_parameter
-from hyperfuse.nn._checks import Device, check_count
+from hyperfuse.nn._checks import Device, as_constants, check_count
 
 # So small that `base` decides at first. The random `fn` still tells the streams apart.
 _FIRST_SCALE = 0.01
@@ -70,6 +71,7 @@ class HyperConnection(_Projection):
         dtype: The parameters are fp32 unless this is float64, and stay so under `to` and `half`.
     """
 
+    @checked
     def __init__(
         self,
         dim: int,
@@ -115,32 +117,22 @@ class HyperConnection(_Projection):
         Given the previous sublayer's `h`, `post` and `comb`, `x_new` comes before them. In the
         shifted form `next_gate` comes after.
         """
-        if self.shifted == (gate is None):
-            expected, got = ("a tensor", "none") if self.shifted else ("none", "a tensor")
-            raise ValueError(f"gate: expected {expected}, since shifted={self.shifted}, got {got}")
-        previous = {"h": h, "post": post, "comb": comb}
-        missing = [name for name, tensor in previous.items() if tensor is None]
-        if 0 < len(missing) < len(previous):
-            raise ValueError(f"{missing[0]}: expected h, post and comb together, got none")
-        forms = (mhc.pre_shifted, mhc.post_pre_shifted) if self.shifted else (mhc.pre, mhc.post_pre)
-        operator = cast(Callable[..., tuple[Tensor, ...]], forms[0 if missing else 1])
-        return operator(
-            *(tensor for tensor in (h, x, post, comb, gate) if tensor is not None),
-            self.fn,
-            self.scale,
-            self.base,
-            sinkhorn_iters=self.sinkhorn_iters,
-            eps=self.eps,
-            norm_eps=self.norm_eps,
-            post_mult=self.post_mult,
-            out_norm_weight=self.out_norm_weight,
-            out_norm_eps=self.out_norm_eps,
-        )
+        settings = {
+            "sinkhorn_iters": self.sinkhorn_iters,
+            "eps": self.eps,
+            "norm_eps": self.norm_eps,
+            "post_mult": self.post_mult,
+            "out_norm_weight": self.out_norm_weight,
+            "out_norm_eps": self.out_norm_eps,
+        }
+        weights = self.fn, self.scale, self.base
+        return _connect(x, h, post, comb, gate, self.shifted, weights, as_constants(settings))
 
 
 class HyperHead(_Projection):
     """The collapse after the last sublayer: `mhc.head`. New weights average the streams."""
 
+    @checked
     def __init__(
         self,
         dim: int,
@@ -156,4 +148,32 @@ class HyperHead(_Projection):
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
-        return mhc.head(x, self.fn, self.scale, self.base, eps=self.eps, norm_eps=self.norm_eps)
+        settings = as_constants({"eps": self.eps, "norm_eps": self.norm_eps})
+        return mhc.head(x, self.fn, self.scale, self.base, **settings)
+
+
+@checked
+def _connect(
+    x: Tensor,
+    h: Tensor | None,
+    post: Tensor | None,
+    comb: Tensor | None,
+    gate: Tensor | None,
+    shifted: bool,
+    weights: tuple[Tensor, Tensor, Tensor],
+    settings: dict[str, Any],
+) -> tuple[Tensor, ...]:
+    """Picks the form. Under `torch.fx`, which arguments are None may be known only at run time."""
+    if shifted == (gate is None):
+        expected, got = ("a tensor", "none") if shifted else ("none", "a tensor")
+        raise ValueError(f"gate: expected {expected}, since shifted={shifted}, got {got}")
+    if h is None and post is None and comb is None:
+        if gate is None:
+            return mhc.pre(x, *weights, **settings)
+        return mhc.pre_shifted(x, gate, *weights, **settings)
+    if h is None or post is None or comb is None:
+        missing = "h" if h is None else "post" if post is None else "comb"
+        raise ValueError(f"{missing}: expected h, post and comb together, got none")
+    if gate is None:
+        return mhc.post_pre(h, x, post, comb, *weights, **settings)
+    return mhc.post_pre_shifted(h, x, post, comb, gate, *weights, **settings)

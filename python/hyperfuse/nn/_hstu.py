@@ -1,15 +1,19 @@
 """The HSTU layer."""
 
 from collections.abc import Mapping
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.nn.functional import silu
 
 from hyperfuse import hstu
-from hyperfuse.nn._cache import HSTUCache
-from hyperfuse.nn._checks import Device, check_count
+from hyperfuse._arguments import checked
+from hyperfuse._hooks import is_intercepted
+from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, stage
+from hyperfuse.nn._checks import Device, as_constants, check_count, without_further
 
 _WEIGHT_DEVIATION = 0.02
 
@@ -39,8 +43,10 @@ class HSTULayer(nn.Module):
             output.
         alpha, scale, causal, max_attn_len, min_full_attn_seq_len, contextual_seq_len: As in
             `hstu.attention`.
+        target_aware: If False, attention treats targets like any other item.
     """
 
+    @checked
     def __init__(
         self,
         dim: int,
@@ -67,6 +73,7 @@ class HSTULayer(nn.Module):
         affine_norms: bool = False,
         group_norm: bool = False,
         concat_output: bool = False,
+        target_aware: bool = True,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -77,9 +84,12 @@ class HSTULayer(nn.Module):
         check_count("v_dim", v_dim, most=256)
         check_count("max_seq_len", max_seq_len, most=2**24)
         check_count("num_buckets", num_buckets, least=0, most=1024)
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"dropout: expected 0 to 1, got {dropout}")
         self.dim, self.heads, self.qk_dim, self.v_dim = dim, heads, qk_dim, v_dim
         self.silu_on_u_only, self.concat_output = silu_on_u_only, concat_output
-        self.bucket_divisor = bucket_divisor
+        self.bucket_divisor, self.target_aware = bucket_divisor, target_aware
+        self._identity = Identity()
         self._settings: dict[str, Any] = {
             "max_seq_len": max_seq_len,
             "alpha": alpha,
@@ -109,6 +119,11 @@ class HSTULayer(nn.Module):
         )
         self.reset_parameters()
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Pickles of format 1 lack these."""
+        state = {"target_aware": True, "_identity": Identity()} | state
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+
     def reset_parameters(self) -> None:
         self.input_norm.reset_parameters()
         self.output_norm.reset_parameters()
@@ -137,28 +152,24 @@ class HSTULayer(nn.Module):
                 added to the cache. The result has no gradient.
             options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
         """
-        if x.dim() != 2 or x.shape[1] != self.dim:
-            raise ValueError(f"x: expected shape [total, {self.dim}], got {list(x.shape)}")
-        with torch.set_grad_enabled(torch.is_grad_enabled() and cache is None):
-            u, v, q, k = self._project(x)
-            relative = hstu.RelativeBias(
-                self.time_weights,
-                timestamps,
-                query_timestamps,
-                self.position_weights,
-                self.bucket_divisor,
-            )
-            options = self._settings | options
-            if cache is None:
-                attended = self.attention(q, k, v, seq_offsets, relative_bias=relative, **options)
-            else:
-                attended = self._attend_to_cache(cache, q, k, v, seq_offsets, relative, options)
-            by_heads = isinstance(self.output_norm, nn.GroupNorm)
-            gated = u * self.output_norm(attended if by_heads else attended.flatten(1)).flatten(1)
-            if self.concat_output:
-                gated = torch.cat([u, attended.flatten(1), gated], 1)
-            result: Tensor = x + self.output(self.dropout(gated))
-        return result
+        x = _checked_rows(x, self.dim)
+        if isinstance(x, Tensor):
+            self._check_suits_weights(x)
+        if isinstance(options, Proxy):
+            x, options = without_further(x, "options", options), {}
+        if "relative_bias" in options:
+            raise ValueError("relative_bias: expected none, since the layer has its own, got one")
+        if cache is None:
+            return self._forward(x, seq_offsets, timestamps, query_timestamps, None, options)
+
+        for name in ("q_offsets", "seq_lengths"):
+            if options.get(name) is not None:
+                raise ValueError(f"{name}: expected none, since the cache decides it, got a value")
+        if isinstance(cache, HSTUCache):
+            claim(cache, self._identity, isinstance(x, Proxy) or torch.compiler.is_compiling())
+        # An exported graph cannot change buffers under `no_grad`. There, `commit` detaches.
+        with nullcontext() if torch.compiler.is_compiling() else torch.no_grad():
+            return self._forward(x, seq_offsets, timestamps, query_timestamps, cache, options)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
@@ -166,6 +177,7 @@ class HSTULayer(nn.Module):
         """`hstu.attention`, for a subclass to replace."""
         return hstu.attention(q, k, v, seq_offsets, **options)
 
+    @checked
     def new_cache(
         self, sequences: int, capacity: int, dtype: torch.dtype | None = None
     ) -> HSTUCache:
@@ -179,6 +191,8 @@ class HSTULayer(nn.Module):
     @classmethod
     def from_stu(cls, layer: Any, max_seq_len: int) -> "HSTULayer":
         """A copy of a `STULayer` of Meta's that is called with this `max_seq_len`."""
+        if not hasattr(layer, "_uvqk_weight"):
+            raise ValueError(f"layer: expected a STULayer, got {type(layer).__name__}")
         weight = layer._uvqk_weight
         copy = cls(
             layer._embedding_dim,
@@ -199,12 +213,14 @@ class HSTULayer(nn.Module):
             affine_norms=True,
             group_norm=layer._use_group_norm,
             concat_output=True,
+            target_aware=layer._target_aware,
             device=weight.device,
             dtype=weight.dtype,
         )
         copy.load_stu_state_dict(layer.state_dict())
         return copy.train(layer.training)
 
+    @checked
     def load_stu_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Loads a `STULayer`'s, into a layer with the options that `from_stu` gives."""
         if state.keys() != _STU_NAMES.keys():
@@ -221,34 +237,72 @@ class HSTULayer(nn.Module):
     def _project(self, x: Tensor) -> tuple[Tensor, ...]:
         uvqk = self.uvqk(self.input_norm(x))
         widths = [self.heads * size for size in (self.v_dim, self.v_dim, self.qk_dim, self.qk_dim)]
-        u, *others = (uvqk if self.silu_on_u_only else silu(uvqk)).split(widths, 1)
-        by_heads = (rows.unflatten(1, (self.heads, -1)) for rows in others)
+        u, v, q, k = (uvqk if self.silu_on_u_only else silu(uvqk)).split(widths, 1)
+        by_heads = (rows.unflatten(1, (self.heads, -1)) for rows in (v, q, k))
         return silu(u) if self.silu_on_u_only else u, *by_heads
 
-    def _attend_to_cache(
+    def _check_suits_weights(self, x: Tensor) -> None:
+        """PyTorch's own kernels let a meta tensor through, and do not name the argument."""
+        weight = self.uvqk._parameters.get("weight")
+        if weight is None or (x.device == weight.device and x.dtype == weight.dtype):
+            return
+        is_plain = (type(self.input_norm), type(self.uvqk)) == (nn.LayerNorm, nn.Linear)
+        if not is_plain or is_intercepted(self.input_norm) or is_intercepted(self.uvqk):
+            return
+        if x.device != weight.device:
+            raise ValueError(f"x: expected a tensor on {weight.device}, got one on {x.device}")
+        if (
+            type(weight) is nn.Parameter
+            and not x.is_meta
+            and not torch.is_autocast_enabled(x.device.type)
+        ):
+            raise ValueError(f"x: expected the layer's {weight.dtype}, got {x.dtype}")
+
+    def _forward(
         self,
-        cache: HSTUCache,
-        q: Tensor,
-        k: Tensor,
-        v: Tensor,
-        new_offsets: Tensor,
-        relative: hstu.RelativeBias,
+        x: Tensor,
+        seq_offsets: Tensor,
+        timestamps: Tensor | None,
+        query_timestamps: Tensor | None,
+        cache: HSTUCache | None,
         options: dict[str, Any],
     ) -> Tensor:
-        lengths = cache._stage(k, v, relative.timestamps, new_offsets)
-        if relative.timestamps is not None:
-            relative = relative._replace(timestamps=cache.timestamps)
-        options |= {"q_offsets": new_offsets, "seq_lengths": lengths, "relative_bias": relative}
-        try:
-            attended = self.attention(q, cache.k, cache.v, cache.offsets, **options)
-        except ValueError as error:
-            if not str(error).startswith("seq_lengths") or lengths.max() <= cache.capacity:
-                raise
-            raise ValueError(
-                f"cache: expected room for {int(lengths.max())} items in sequence "
-                f"{int(lengths.argmax())}, got a capacity of {cache.capacity}"
-            ) from None
-        targets = options.get("num_targets")
-        kept = lengths if targets is None else torch.maximum(lengths - targets, cache.lengths)
-        cache.lengths.copy_(kept)
-        return attended
+        u, v, q, k = self._project(x)
+        options = as_constants(self._settings | {"bucket_divisor": self.bucket_divisor}) | options
+        if cache is not None:
+            k, v, seq_offsets, timestamps, q_offsets, seq_lengths, kept_lengths = stage(
+                k,
+                v,
+                seq_offsets,
+                timestamps,
+                cache=cache,
+                query_timestamps=query_timestamps,
+                num_targets=options.get("num_targets"),
+                bias=options.get("bias"),
+                mask=options.get("mask"),
+                max_seq_len=options["max_seq_len"],
+            )
+            options |= {"q_offsets": q_offsets, "seq_lengths": seq_lengths}
+        if not self.target_aware:
+            options.pop("num_targets", None)
+        relative = hstu.RelativeBias(
+            self.time_weights,
+            timestamps,
+            query_timestamps,
+            self.position_weights,
+            options.pop("bucket_divisor"),
+        )
+        attended = self.attention(q, k, v, seq_offsets, relative_bias=relative, **options)
+        by_heads = isinstance(self.output_norm, nn.GroupNorm)
+        gated = u * self.output_norm(attended if by_heads else attended.flatten(1)).flatten(1)
+        if self.concat_output:
+            gated = torch.cat([u, attended.flatten(1), gated], 1)
+        result: Tensor = x + self.output(self.dropout(gated))
+        return result if cache is None else commit(result, kept_lengths, cache)
+
+
+@checked
+def _checked_rows(x: Tensor, dim: int) -> Tensor:
+    if x.dim() != 2 or x.shape[1] != dim:
+        raise ValueError(f"x: expected shape [total, {dim}], got {list(x.shape)}")
+    return x

@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.utils.checkpoint import checkpoint
 
 from hyperfuse import mhc
-from hyperfuse.nn._checks import Device, check_count
+from hyperfuse._arguments import checked
+from hyperfuse.nn._checks import Device, check_count, without_further
 from hyperfuse.nn._connection import HyperConnection, HyperHead
 
 
@@ -26,6 +28,7 @@ class HyperStack(nn.Module):
         settings: For each `HyperConnection`, such as `out_norm=True`.
     """
 
+    @checked
     def __init__(
         self,
         sublayers: Iterable[nn.Module],
@@ -42,7 +45,11 @@ class HyperStack(nn.Module):
     ) -> None:
         super().__init__()
         check_count("checkpoint_every", checkpoint_every, least=0)
-        self.sublayers = nn.ModuleList(sublayers)
+        modules: list[Any] = [sublayers] if isinstance(sublayers, Tensor) else [*sublayers]
+        for each in modules:
+            if not isinstance(each, nn.Module):
+                raise ValueError(f"sublayers: expected modules, got a {type(each).__name__}")
+        self.sublayers = nn.ModuleList(modules)
         if not self.sublayers:
             raise ValueError("sublayers: expected at least one, got none")
         self.dim, self.streams, self.shifted = dim, streams, shifted
@@ -66,15 +73,18 @@ class HyperStack(nn.Module):
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Every sublayer gets the further arguments. Of a tuple, its first element counts."""
+        gate = None
         if self.shifted and self.streams_in:
-            if not args:
-                raise ValueError(
-                    "gate: expected the previous stage's as the second argument, got none"
-                )
-            state, args = self._enter(x, args[0]), args[1:]
-        else:
-            state = self._enter(x, None)
-        checkpoints = self.checkpoint_every > 0 and torch.is_grad_enabled()
+            gate, args = _first_gate(args[:1]), args[1:]
+        if isinstance(args, Proxy):
+            x = without_further(without_further(x, "args", args), "kwargs", kwargs)
+            args, kwargs = (), {}
+        x, gate = _enter(x, gate, self.dim, self.streams, self.streams_in, self.shifted)
+        state: tuple[Any, ...] = x, None, None, None, gate if self.shifted else None
+        # A graph from `torch.fx` has no place for checkpoints.
+        checkpoints = (
+            self.checkpoint_every > 0 and torch.is_grad_enabled() and isinstance(x, Tensor)
+        )
         step = self.checkpoint_every if checkpoints else len(self.sublayers)
         for first in range(0, len(self.sublayers), step):
             run = partial(
@@ -82,19 +92,6 @@ class HyperStack(nn.Module):
             )
             state = checkpoint(run, *state, use_reentrant=False) if checkpoints else run(*state)
         return self._leave(*state)
-
-    def _enter(self, x: Tensor, gate: Tensor | None) -> tuple[Any, ...]:
-        tail = (self.streams, self.dim) if self.streams_in else (self.dim,)
-        if x.shape[-len(tail) :] != tail:
-            expected = ", ".join(map(str, tail))
-            raise ValueError(f"x: expected shape [..., {expected}], got {list(x.shape)}")
-        if not self.streams_in:
-            # The first step and the first `post` both read them.
-            x = x.unsqueeze(-2).expand(*x.shape[:-1], self.streams, self.dim).contiguous()
-        if self.shifted and gate is None:
-            gate = torch.zeros_like(x[..., 0], dtype=torch.promote_types(x.dtype, torch.float32))
-            gate[..., 0] = 1
-        return x, None, None, None, gate
 
     def _run(
         self, indices: range, args: tuple[Any, ...], kwargs: dict[str, Any], *state: Any
@@ -104,11 +101,10 @@ class HyperStack(nn.Module):
         for index in indices:
             results = self.connections[index](x, h, post, comb, gate)
             if h is not None:
-                x, *results = results
+                x, results = results[0], results[1:]
             y, post, comb = results[:3]
             gate = results[3] if self.shifted else None
-            output = self.sublayers[index](y, *args, **kwargs)
-            h = (output[0] if isinstance(output, tuple) else output).to(x.dtype)
+            h = _sublayer_result(self.sublayers[index](y, *args, **kwargs), x)
         return x, h, post, comb, gate
 
     def _leave(self, x: Tensor, h: Tensor, post: Tensor, comb: Tensor, gate: Tensor) -> Any:
@@ -116,3 +112,34 @@ class HyperStack(nn.Module):
         if self.streams_out:
             return (x, gate) if self.shifted else x
         return mhc.collapse(x, gate) if self.head is None else self.head(x)
+
+
+@checked
+def _first_gate(args: tuple[Any, ...]) -> Any:
+    if not args or args[0] is None:
+        raise ValueError("gate: expected the previous stage's as the second argument, got none")
+    return args[0]
+
+
+@checked
+def _enter(
+    x: Tensor, gate: Tensor | None, dim: int, streams: int, streams_in: bool, shifted: bool
+) -> tuple[Tensor, Tensor | None]:
+    """The first streams and gate."""
+    tail = (streams, dim) if streams_in else (dim,)
+    if x.shape[-len(tail) :] != tail:
+        expected = ", ".join(map(str, tail))
+        raise ValueError(f"x: expected shape [..., {expected}], got {list(x.shape)}")
+    if not streams_in:
+        # The first step and the first `post` both read them.
+        x = x.unsqueeze(-2).expand(*x.shape[:-1], streams, dim).contiguous()
+    if shifted and gate is None:
+        gate = torch.zeros_like(x[..., 0], dtype=torch.promote_types(x.dtype, torch.float32))
+        gate[..., 0] = 1
+    return x, gate
+
+
+@checked
+def _sublayer_result(output: Any, x: Tensor) -> Tensor:
+    h: Tensor = output[0] if isinstance(output, tuple) else output
+    return h.to(x.dtype)

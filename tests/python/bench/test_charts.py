@@ -1,6 +1,10 @@
 """`bench --from` and `--figure`."""
 
+import copy
 import json
+import math
+from functools import reduce
+from operator import getitem
 from xml.etree import ElementTree
 
 import pytest
@@ -69,7 +73,7 @@ def test_a_run_draws_its_own(tmp_path):
     assert (tmp_path / "run.png").read_bytes().startswith(b"\x89PNG")
 
 
-@pytest.mark.parametrize("name", ["taken.svg", "no/folder.svg", "chart.doc"])
+@pytest.mark.parametrize("name", ["taken.svg", "no/folder.svg", "chart.doc", "x" * 300 + ".svg"])
 def test_a_bad_figure_is_refused_before_anything_runs(tmp_path, name):
     (tmp_path / "taken.svg").write_text("earlier")
     with pytest.raises(ValueError, match=f"--figure: expected .*, got .*{name}"):
@@ -92,13 +96,53 @@ def test_a_file_saved_again_by_an_editor(saved, encoding, capsys):
         ("", "line 1 column 1"),
         ("{}", "it has no 'format_version'"),
         (json.dumps(RECORD | {"format_version": 2}), "it has format 2"),
-        (json.dumps(RECORD | {"cases": [{"name": "x"}]}), "it has no 'measurements'"),
+        (json.dumps(RECORD | {"cases": [{"name": "x"}]}), r"it has no 'cases\[0\]\.least_bytes'"),
+        ("[]", r"its content is \[\]"),
     ],
 )
 def test_another_file_is_refused_with_the_cause(saved, text, cause):
     saved.write_text(text)
     with pytest.raises(ValueError, match=rf"--from: expected .*, got .*saved\.json \(.*{cause}"):
         show_saved(["*"], PEERS, saved, None)
+
+
+def places_in(value, path=()):
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(len(value)):
+            yield (*path, key)
+            yield from places_in(value[key], (*path, key))
+
+
+@pytest.mark.parametrize(
+    "wrong", ["missing", None, "text", 0, -1, True, math.nan, [], {}], ids=repr
+)
+def test_any_wrong_value_is_harmless_or_named(saved, wrong):
+    refused = 0
+    for *path, key in places_in(RECORD | {"cases": RECORD["cases"][:1]}):
+        record = copy.deepcopy(RECORD)
+        owner = reduce(getitem, path, record)
+        owner[key] = wrong
+        if wrong == "missing":
+            del owner[key]
+        saved.write_text(json.dumps(record))
+        name = [part for part in (*path, key) if isinstance(part, str)][-1]
+        try:
+            show_saved(["*"], PEERS, saved, None)
+        except ValueError as error:
+            cause = str(error).partition("saved.json (")[2]
+            assert name.removesuffix("_version") in cause or "least_bytes" in cause
+            refused += 1
+    assert refused >= 10
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("flag", ["--json", "--figure", "--from"])
+def test_a_file_that_cannot_be_used_gets_one_line(tmp_path, flag):
+    done = run_program("-m", "hyperfuse", "bench", flag, "x" * 300 + ".svg", cwd=tmp_path)
+    (line,) = done.stderr.splitlines()
+    assert f"{flag}: expected" in line
+    assert "File name too long" in line
+    assert (done.returncode, done.stdout, [*tmp_path.iterdir()]) == (2, "", [])
 
 
 def test_the_manuals_record_opens():

@@ -13,6 +13,8 @@ from hyperfuse._bench.mhc_cases import Mhc
 from hyperfuse._bench.peers import Contender
 from hyperfuse._bench.run import run_bench
 from hyperfuse._bench.time_bias_cases import TimeBias
+from hyperfuse._info import print_info
+from hyperfuse._ops.library import built_backends, default_device
 from programs import run_program
 
 CPU = torch.device("cpu")
@@ -58,6 +60,26 @@ def test_bench_never_overwrites(tmp_path):
     with pytest.raises(ValueError, match=r"--json: expected a new file, got .*result\.json"):
         run_bench(["*"], [], "cpu", path)
     assert path.read_text() == "earlier"
+
+
+def test_bench_checks_its_file_before_timing_anything(tmp_path, monkeypatch):
+    monkeypatch.delattr("hyperfuse._bench.run.copy_rate")
+    with pytest.raises(ValueError, match=r"--json: expected a new file, .*No such file"):
+        run_bench(["*"], [], "cpu", tmp_path / "no/folder.json")
+
+
+def test_a_gpu_that_only_pytorch_can_use(tmp_path, monkeypatch, capsys):
+    if "cuda" not in built_backends():
+        pytest.skip("needs a CUDA build")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 99)
+    print_info()
+    assert "no GPU: PyTorch finds one, but hyperfuse needs" in capsys.readouterr().out
+    assert default_device() == CPU
+    assert run_bench(["mhc.post/d4096/t1"], [], None, tmp_path / "result.json")
+    assert "Using the CPU. No GPU: PyTorch finds one" in capsys.readouterr().err
+    with pytest.raises(ValueError, match=r"--device: expected cpu, got cuda .*a driver"):
+        run_bench(["*"], [], "cuda", tmp_path / "other.json")
 
 
 def test_bench_refuses_a_pattern_that_matches_nothing(tmp_path):

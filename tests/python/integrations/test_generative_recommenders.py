@@ -37,6 +37,7 @@ def theirs(module):
     }
     if missing := [how for package, how in needs.items() if find_spec(package) is None]:
         pytest.skip(f"needs {' and '.join(missing)}")
+    import_module("fbgemm_gpu")
     return import_module(f"generative_recommenders.{module}")
 
 
@@ -110,12 +111,12 @@ def test_delta_hstu_mha_is_theirs(sampler, options):
     assert_close(ours.delta_hstu_mha(*arguments, **options).cpu(), expected)
 
 
-@pytest.mark.parametrize("group_norm", [False, True])
-def test_their_layer_converts_and_takes_our_functions(group_norm, monkeypatch):
+@pytest.mark.parametrize(
+    "options", [{}, {"use_group_norm": True}, {"target_aware": False}], ids=str
+)
+def test_their_layer_converts_and_takes_our_functions(options, monkeypatch):
     stu = theirs("modules.stu")
-    config = stu.STULayerConfig(
-        20, 2, 12, 8, use_group_norm=group_norm, max_attn_len=30, contextual_seq_len=2
-    )
+    config = stu.STULayerConfig(20, 2, 12, 8, max_attn_len=30, contextual_seq_len=2, **options)
     layer = stu.STULayer(config).eval()
     layer.set_hammer_kernel(theirs("common").HammerKernel.PYTORCH)
     torch.manual_seed(0)

@@ -2,11 +2,13 @@
 
 import copy
 import pickle
+import warnings
 
 import pytest
 import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 
 from helpers import BF16, assert_same_bits
 from hyperfuse.integrations.transformers import patch, unpatch
@@ -58,7 +60,7 @@ def assert_same_step(model, expected):
 def operators_run(model):
     with torch.no_grad(), profile(activities=[ProfilerActivity.CPU]) as profiler:
         model(text_for(model))
-    return {each.key: each.count for each in profiler.key_averages() if "hyperfuse" in each.key}
+    return {each.key: each.count for each in profiler.key_averages() if "::mhc" in each.key}
 
 
 def test_logits_loss_and_gradients_agree(model):
@@ -117,6 +119,43 @@ def test_a_copy_uses_its_own_weights(model):
 
 def test_a_hooked_norm_is_still_called(model):
     model.model.layers[1].input_layernorm.register_forward_hook(lambda _, __, y: 2 * y)
+    expected = training_step(model)
+    assert_same_step(patch(model), expected)
+
+
+def tensors_in(values):
+    return [each.detach().clone() for each in tree_leaves(values) if torch.is_tensor(each)]
+
+
+@pytest.mark.parametrize("target", ["attn_hc", "ffn_hc", "post_attention_layernorm", "any"])
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks_see_what_they_would_without_the_patch(model, kind, target):
+    layer = model.model.layers[1]
+    watched = (layer.attn_hc, layer.ffn_hc, layer.input_layernorm, layer.post_attention_layernorm)
+    seen = []
+
+    def hook(module, *values):
+        if module in watched:
+            seen.append(tensors_in(values))
+
+    if target == "any":
+        handle = getattr(torch.nn.modules.module, f"register_module_{kind}_hook")(hook)
+    else:
+        options = {"with_kwargs": True} if "forward" in kind else {}
+        handle = getattr(getattr(layer, target), f"register_{kind}_hook")(hook, **options)
+    with handle, warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # About modules whose inputs need no gradient.
+        training_step(model)
+        expected, seen = seen, []
+        training_step(patch(model))
+    assert expected
+    assert_close(seen, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_a_hook_can_change_a_connections_input_and_results(model):
+    connection = model.model.layers[1].ffn_hc
+    connection.register_forward_pre_hook(lambda _, args: (args[0].flip(2),))
+    connection.register_forward_hook(lambda _, __, out: (out[0] / 2, out[1].mT, out[2] + 1))
     expected = training_step(model)
     assert_same_step(patch(model), expected)
 

@@ -63,6 +63,32 @@ def test_a_call_can_override_the_masks(sampler):
     assert_close(by_mask, layer(x, offsets, times))
 
 
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_layer_that_is_not_target_aware(sampler, is_cached):
+    layer = new_layer(sampler.device, target_aware=False)
+    inputs = sampler.normal(9, D), offsets_of([9], sampler.device), sampler.timestamps(9)
+    cache = layer.new_cache(1, 9) if is_cached else None
+    result = layer(*inputs, num_targets=torch.tensor([4], device=sampler.device), cache=cache)
+    assert_close(result, new_layer(sampler.device)(*inputs))
+    assert not is_cached or cache.lengths.tolist() == [5]
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_candidates_score_does_not_depend_on_its_place(sampler, is_cached):
+    layer, device = new_layer(sampler.device), sampler.device
+    x, times = sampler.normal(30, D), sampler.timestamps(30)
+    order = torch.tensor([*range(20), *range(29, 19, -1)], device=device)
+
+    def scores(rows):
+        cache = layer.new_cache(1, 30) if is_cached else None
+        targets = torch.tensor([10], device=device)
+        return layer(
+            x[rows], offsets_of([30], device), times[rows], num_targets=targets, cache=cache
+        )
+
+    assert_close(scores(order)[order], scores(slice(None)))
+
+
 def test_dropout_is_for_training():
     layer = new_layer(dropout=0.5, time_bias=False)
     inputs = torch.randn(9, D), offsets_of([9], "cpu")
@@ -142,6 +168,8 @@ def test_the_layer_compiles_and_autocasts(sampler):
         )
         with torch.autocast(sampler.device.type, BF16):
             assert_close(compiled(*inputs), layer(*inputs))
+            narrow = inputs[0].to(BF16), *inputs[1:]
+            assert_close(compiled(*narrow), layer(*narrow))
 
 
 def test_construction_on_the_meta_device_and_the_stored_layout():
@@ -176,6 +204,15 @@ X, OFFSETS, TIMES = torch.zeros(3, D), torch.tensor([0, 3]), torch.arange(3)
             lambda layer: layer(X[None], OFFSETS, TIMES),
             r"x: expected shape \[total, 24\], got \[1, 3, 24\]",
         ),
+        (
+            lambda layer: layer(X.half(), OFFSETS, TIMES),
+            "x: expected the layer's torch.float32, got torch.float16",
+        ),
+        (lambda _: HSTULayer(D, 2, 8, 8, dropout=2), "dropout: expected 0 to 1, got 2"),
+        (
+            lambda layer: layer.new_cache(2**20, 2**20),
+            "capacity: expected .* 1 to 511, got 1048576",
+        ),
         (lambda layer: layer(X, OFFSETS), "timestamps: expected a tensor"),
         (lambda layer: layer.new_cache(1, 0), "capacity: expected an integer of at least 1, got 0"),
         (
@@ -184,7 +221,7 @@ X, OFFSETS, TIMES = torch.zeros(3, D), torch.tensor([0, 3]), torch.arange(3)
         ),
         (
             lambda layer: layer(X, OFFSETS, TIMES / 2, cache=layer.new_cache(1, 5)),
-            "timestamps: expected 3 integers",
+            "timestamps: expected dtype int32, int64 or float64, got float32",
         ),
         (
             lambda layer: layer(X, OFFSETS, TIMES, cache=HSTULayer(D, 1, 8, 8).new_cache(1, 5)),

@@ -4,6 +4,7 @@ from collections import Counter
 
 import torch
 
+from hyperfuse._ops import hstu, mhc
 from hyperfuse._ops.library import ops
 from hyperfuse._ops.operator import Operator
 
@@ -26,13 +27,19 @@ class KernelLog:
     def __init__(self, monkeypatch):
         self.counts = Counter()  # By "<back end> <kernel>".
         self.expects_sm90 = lambda: False
-        run = Operator.__call__
+        for module in (hstu, mhc):
+            for operator in vars(module).values():
+                if isinstance(operator, Operator):
+                    monkeypatch.setattr(operator, "call", self._recording(operator))
 
-        def run_and_record(operator, **arguments):
+    def _recording(self, operator):
+        call = operator.call
+
+        def call_and_record(**arguments):
             if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-                return run(operator, **arguments)
+                return call(**arguments)
             ops.take_last_kernel()
-            results = run(operator, **arguments)
+            results = call(**arguments)
             if lines := ops.take_last_kernel():
                 backend, kernel, reason = lines.split("\n")
                 self.counts[f"{backend} {kernel}"] += 1
@@ -40,7 +47,7 @@ class KernelLog:
                     assert backend == "sm90" or "no room" in reason, f"{kernel}: {reason}"
             return results
 
-        monkeypatch.setattr(Operator, "__call__", run_and_record)
+        return call_and_record
 
     def names(self, backend):
         prefix = f"{backend} "

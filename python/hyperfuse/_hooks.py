@@ -1,0 +1,19 @@
+"""Whether anyone watches a module's calls."""
+
+from torch import nn
+from torch.nn.modules.module import _has_any_global_hook
+
+
+def is_hooked(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or _has_any_global_hook()
+    )
+
+
+def is_intercepted(module: nn.Module) -> bool:
+    """Offloading replaces an instance's `forward`, and provides the weights only within it."""
+    return is_hooked(module) or "forward" in vars(module)

@@ -1,0 +1,59 @@
+"""The shortest way from Python into an operator."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from hyperfuse._codegen import define
+from hyperfuse._ops.library import reraise
+
+
+def define_call(
+    overload: Any, schema: torch.FunctionSchema, call_overload: Callable[..., object]
+) -> Callable[..., dict[str, Tensor]]:
+    """A function from the arguments to the results, both by their names in `schema`.
+
+    Where nothing would intercept the call, it goes straight to the dispatcher: the autograd kernel
+    is Python, and it and `torch.ops` take longer than a small launch.
+    """
+    defaults = {each.name: each.default_value for each in schema.arguments}
+    result_names = [each.name for each in schema.returns]
+    names = ", ".join(defaults)
+    by_name = "{" + ", ".join(f"{name!r}: {name}" for name in defaults) + "}"
+    tensors = [each.name for each in schema.arguments if "Tensor" in str(each.type)]
+    needs_gradient = " or ".join(f"({x} is not None and {x}.requires_grad)" for x in tensors)
+    results = ", ".join(f"_{name}" for name in result_names)
+    call = define(
+        schema.name,
+        f"*, {names}",
+        f"""
+if (
+    _is_compiling()
+    or (_is_grad_enabled() and ({needs_gradient}))
+    or _forward_ad._current_level >= 0
+    or _has_transforms()
+    or _has_torch_function({", ".join(tensors)})
+):
+    return _call_overload({by_name})
+try:
+    with _below_autograd():
+        {results} = _call_boxed(_handle, {names})
+except RuntimeError as _error:
+    _reraise(_error, {by_name})
+return {{{", ".join(f"{name!r}: _{name}" for name in result_names)}}}""",
+        _is_compiling=torch.compiler.is_compiling,
+        _is_grad_enabled=torch.is_grad_enabled,
+        _forward_ad=forward_ad,
+        _has_transforms=torch._C._are_functorch_transforms_active,
+        _has_torch_function=torch.overrides.has_torch_function_variadic,
+        _call_overload=call_overload,
+        _below_autograd=torch._C._AutoDispatchBelowAutograd,
+        _call_boxed=torch._C._dispatch_call_boxed,
+        _handle=overload._handle,
+        _reraise=reraise,
+    )
+    call.__kwdefaults__ = defaults
+    return call

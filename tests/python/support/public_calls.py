@@ -1,0 +1,106 @@
+"""One good call of each public function and layer, with every argument by name."""
+
+import inspect
+from functools import partial
+
+import torch
+from torch import nn
+
+from attention_helpers import sample_call, with_relative_bias
+from helpers import FP32
+from hyperfuse import compat, hstu, mhc
+from hyperfuse._samples import Sampler, tensor_names
+from hyperfuse.integrations import generative_recommenders
+from hyperfuse.nn import HSTUCache, HSTULayer, HyperConnection, HyperHead, HyperStack
+
+D = 8
+MODULES = (mhc, hstu, compat, generative_recommenders)
+FUNCTIONS = {
+    name: getattr(module, name)
+    for module in MODULES
+    for name in module.__all__
+    if name != "RelativeBias"
+}
+
+
+def with_defaults(function, given):
+    parameters = inspect.signature(function).parameters.values()
+    named = (each for each in parameters if "VAR" not in each.kind.name)
+    return {each.name: given.get(each.name, each.default) for each in named}
+
+
+def attention_arguments(sampler):
+    """The members of the RelativeBias stand among the others."""
+    call = sample_call(
+        sampler, [4, 4], 2, (D, D), FP32, queries=[4, 4], spare=0, targets=[2, 1], scale=0.25,
+        bias=(1, 2, FP32), mask=(2, 1, FP32), buckets=20, positions=3, query_clock=True,
+        max_attn_len=2, min_full_attn_seq_len=1, contextual_seq_len=1, bucket_divisor=1.5,
+    )  # fmt: skip
+    return call.arguments
+
+
+def function_arguments(name, device="cpu"):
+    sampler = Sampler(device)
+    if name in mhc.__all__:
+        given = dict(zip(tensor_names(name), sampler.mhc_inputs(name, 4, 4, D, FP32), strict=True))
+        return with_defaults(FUNCTIONS[name], given | {"out_norm_weight": sampler.normal(D)})
+    x, fn, scale, base = sampler.mhc_inputs("pre", 3, 4, D, FP32)
+    given = with_relative_bias(attention_arguments(sampler))
+    given |= {
+        "x": x, "hc_fn": fn, "hc_scale": scale, "hc_base": base, "h_post": scale, "h_out": x,
+        "H_post": sampler.normal(3, 4, 2), "grad_out": sampler.normal(3, 4, 2, D),
+        "grad": given["v"].cos(), "delta_q": given["q"], "causal": True,
+        "attn_scale": sampler.uniform(1), "timestamps": sampler.timestamps(2, 3),
+        "weights": sampler.normal(9, 2), "ts_w": sampler.normal(9, 2),
+        "bucketization_divisor": 0.5, "rab_time_grad": sampler.normal(2, 1, 4, 4),
+        "bucket_timestamps": torch.arange(4, device=device),
+    }  # fmt: skip
+    return with_defaults(FUNCTIONS[name], given)
+
+
+def seeded(kind, *args, **kwargs):
+    torch.manual_seed(0)
+    return kind(*args, **kwargs)
+
+
+def new_stack(**options):
+    return seeded(HyperStack, [seeded(nn.Linear, D, D), nn.Tanh()], D, **options)
+
+
+def new_layer(**options):
+    return seeded(HSTULayer, D, 2, 4, 4, max_seq_len=4, **options)
+
+
+def layer_calls():
+    """By name: a layer and the arguments of its `forward`."""
+    sampler = Sampler("cpu")
+    h, x, post, comb, gate, *_ = sampler.mhc_inputs("post_pre_shifted", 8, 4, D, FP32)
+    left_out = ("q", "k", "v", "q_offsets", "seq_lengths", *hstu.RelativeBias._fields)
+    attention = attention_arguments(sampler)
+    history = {name: value for name, value in attention.items() if name not in left_out}
+    history |= {name: attention[name] for name in ("timestamps", "query_timestamps")}
+    history |= {"x": h, "causal": True}
+    cached = new_layer()
+    return {
+        "HyperConnection": (seeded(HyperConnection, D), {"x": x}),
+        "shifted HyperConnection": (
+            seeded(HyperConnection, D, shifted=True, out_norm=True),
+            {"x": x, "h": h, "post": post, "comb": comb, "gate": gate},
+        ),
+        "HyperHead": (seeded(HyperHead, D), {"x": x}),
+        "HyperStack": (new_stack(), {"x": h}),
+        "HSTULayer": (new_layer(), history | {"cache": None}),
+        "cached HSTULayer": (cached, history | {"cache": cached.new_cache(2, 9)}),
+    }
+
+
+def other_calls():
+    """By name: a constructor or a method, and its arguments."""
+    sizes = {"dim": D, "heads": 2, "qk_dim": 4, "v_dim": 4, "sequences": 2, "capacity": 3}
+    given = sizes | {"sublayers": [nn.Tanh()], "device": "cpu", "dtype": FP32, "scale": 0.5}
+    calls = {
+        f"{kind.__name__}()": (partial(seeded, kind), with_defaults(kind, given))
+        for kind in (HSTUCache, HSTULayer, HyperConnection, HyperHead, HyperStack)
+    }
+    new_cache = new_layer().new_cache
+    return calls | {"new_cache": (new_cache, with_defaults(new_cache, given))}
