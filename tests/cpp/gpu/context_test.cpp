@@ -33,7 +33,6 @@ class CudaContext : public testing::Test {
     expected = t.results();
   }
 
-  // The results are read in stream order, so they are right only if the kernel ran in `context`.
   void expect_to_run_in(CUcontext context) const {
     CUcontext primary = current_context();
     ASSERT_EQ(HF_DRIVER(cuCtxSetCurrent, 4000)(context), CUDA_SUCCESS);
