@@ -131,7 +131,6 @@ def _recorder(
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     # A `Function` would enter `torch.func` again. The dispatcher calls us once for each level.
     node: Any = type(f"hyperfuse_{operator.name}", (_SingleLevelFunction,), methods)
-    apply = node.apply
 
     def record(keys: DispatchKeySet, arguments: Named) -> Any:
         def run(*values: Any) -> Any:
@@ -142,8 +141,8 @@ def _recorder(
                 return run(*values)
 
         if not torch._C._are_functorch_transforms_active():
-            return apply(run, *arguments.values())
+            return node.apply(run, *arguments.values())
         with enable_single_level_autograd_function():
-            return apply(run_outer_levels, *arguments.values())
+            return node.apply(run_outer_levels, *arguments.values())
 
     return record

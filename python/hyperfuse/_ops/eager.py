@@ -1,6 +1,6 @@
 """The shortest way from Python into an operator."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,22 +12,23 @@ from hyperfuse._ops.library import reraise
 
 
 def define_call(
-    overload: Any, schema: torch.FunctionSchema, call_overload: Callable[..., object]
+    overload: Any,
+    defaults: dict[str, Any],
+    tensors: Sequence[str],
+    result_names: Sequence[str],
+    call_overload: Callable[..., object],
 ) -> Callable[..., dict[str, Tensor]]:
-    """A function from the arguments to the results, both by their names in `schema`.
+    """A function from the arguments to the results, both by name. `tensors` are argument names.
 
     Where nothing would intercept the call, it goes straight to the dispatcher: the autograd kernel
     is Python, and it and `torch.ops` take longer than a small launch.
     """
-    defaults = {each.name: each.default_value for each in schema.arguments}
-    result_names = [each.name for each in schema.returns]
     names = ", ".join(defaults)
     by_name = "{" + ", ".join(f"{name!r}: {name}" for name in defaults) + "}"
-    tensors = [each.name for each in schema.arguments if "Tensor" in str(each.type)]
     needs_gradient = " or ".join(f"({x} is not None and {x}.requires_grad)" for x in tensors)
     results = ", ".join(f"_{name}" for name in result_names)
     call = define(
-        schema.name,
+        overload.overloadpacket.__name__,
         f"*, {names}",
         f"""
 if (

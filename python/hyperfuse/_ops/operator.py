@@ -24,18 +24,21 @@ class Operator:
     def __init__(self, name: str, schema: torch.FunctionSchema | None = None) -> None:
         self.name = name
         self.overload = getattr(ops, name).default
-        self.schema = schema or torch._C.parse_schema(ops.verbose_schema(name))
-        self.defaults: Named = {each.name: each.default_value for each in self.schema.arguments}
-        self.result_names = tuple(each.name for each in self.schema.returns)
-        self.float_names = tuple(
-            each.name for each in self.schema.arguments if "float" in str(each.type)
-        )
+        is_dynamic = schema is not None
+        schema = schema or torch._C.parse_schema(ops.verbose_schema(name))
+        self.defaults: Named = {each.name: each.default_value for each in schema.arguments}
+        self.result_names = tuple(each.name for each in schema.returns)
+        types = {each.name: str(each.type) for each in schema.arguments}
+        self.float_names = tuple(key for key in types if "float" in types[key])
         self.dynamic: Operator | None = None
-        if self.float_names and schema is None:
+        if self.float_names and not is_dynamic:
             dynamic_name = define_dynamic(self.overload, self._run_dynamic, registry)
-            self.dynamic = Operator(dynamic_name, self.schema)
+            self.dynamic = Operator(dynamic_name, schema)
+        tensor_names = [key for key in types if "Tensor" in types[key]]
         # Takes keywords. One that is left out has the default of the C++ struct.
-        self.call = define_call(self.overload, self.schema, self.call_overload)
+        self.call = define_call(
+            self.overload, self.defaults, tensor_names, self.result_names, self.call_overload
+        )
         register_batching(self.overload, registry)
 
     def call_overload(self, arguments: Named) -> Named:
