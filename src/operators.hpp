@@ -3,6 +3,7 @@
 
 #include "core/call.hpp"
 #include "hyperfuse/hstu.hpp"
+#include "hyperfuse/hstu_layer.hpp"
 #include "hyperfuse/mhc.hpp"
 
 // X(namespace, function, argument struct)
@@ -26,7 +27,14 @@
   X(hstu, time_bias, TimeBiasArgs)                    \
   X(hstu, time_bias_backward, TimeBiasBackwardArgs)   \
   X(hstu, time_buckets, TimeBucketsArgs)              \
-  X(hstu, sum_by_bucket, SumByBucketArgs)
+  X(hstu, sum_by_bucket, SumByBucketArgs) \
+  X(hstu, layer_norm, LayerNormArgs) \
+  X(hstu, layer_norm_backward, LayerNormBackwardArgs) \
+  X(hstu, silu, SiluArgs) \
+  X(hstu, silu_backward, SiluBackwardArgs) \
+  X(hstu, gated_norm, GatedNormArgs) \
+  X(hstu, gated_norm_backward, GatedNormBackwardArgs) \
+  X(hstu, bias_gradient, BiasGradientArgs)
 
 #define HF_DECLARE_PLAN(family, function, Args) \
   namespace hyperfuse::family {                 \

@@ -18,7 +18,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers", "attention_helpers")
+pytest.register_assert_rewrite("helpers", "attention_helpers", "layer_helpers")
 
 
 CPU_BACKENDS = ["reference", "avx2", "avx512"]

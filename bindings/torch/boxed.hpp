@@ -1,6 +1,7 @@
 // The boxed PyTorch kernel of an operator, from its argument table.
 #pragma once
 
+#include <algorithm>
 #include <vector>
 
 #include "core/argument_table.hpp"
@@ -17,11 +18,31 @@ void pop(const table::Tensor<Member>& entry, StableIValue value, auto& /*args*/,
   tensors.push_back(entry.traits.optional ? to<MaybeTensor>(value) : to<Tensor>(value));
 }
 
+template <class Value>
+void unbox(StableIValue value, Value& target) {
+  target = torch::stable::detail::to<Value>(value);
+}
+
+// A number that is no DType stays one, for the plan to refuse.
+inline void unbox(StableIValue value, std::optional<DType>& target) {
+  if (const auto number = torch::stable::detail::to<std::optional<std::int64_t>>(value)) {
+    target = static_cast<DType>(std::min<std::uint64_t>(*number, UINT8_MAX));
+  }
+}
+
+inline void describe(std::string_view argument, const Tensor& tensor, auto& member) {
+  member = input(argument, tensor);
+}
+
+inline void describe(std::string_view argument, const Tensor& tensor, Output& member) {
+  Input view = input(argument, tensor);
+  member = {tensor.mutable_data_ptr(), view.dtype, std::move(view.sizes), view.device, std::move(view.strides)};
+}
+
 template <class... Parts>
 void pop(const table::Setting<Parts...>& entry, StableIValue value, auto& args,
          std::vector<MaybeTensor>& /*tensors*/) {
-  auto& member = entry.member(args);
-  member = torch::stable::detail::to<std::remove_reference_t<decltype(member)>>(value);
+  unbox(value, entry.member(args));
 }
 
 template <class Value, class Member>
@@ -49,7 +70,7 @@ void run_boxed(StableIValue* stack, std::uint64_t argument_count, std::uint64_t 
                         [&]<class Entry>(const Entry& entry, auto& owner) {
                           if constexpr (kIsTensor<Entry>) {
                             if (const MaybeTensor& tensor = *next_tensor++)
-                              entry.member(owner) = input(entry.name, *tensor);
+                              describe(entry.name, *tensor, entry.member(owner));
                           }
                         });
   table::for_each_entry(kOperator.results, args, [](const auto& entry, auto& owner) {

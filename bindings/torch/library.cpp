@@ -5,7 +5,7 @@
 #include <utility>
 
 #include "boxed.hpp"
-#include "hstu/plan/arguments.hpp"
+#include "hstu/plan/layer_arguments.hpp"
 #include "hyperfuse/backend.hpp"
 #include "mhc/plan/arguments.hpp"
 
@@ -37,7 +37,7 @@ std::string take_last_kernel() {
       .append(last->reason);
 }
 
-constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators);
+constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators, hstu::kLayerOperators);
 
 // Calls body<kOperator>() for each.
 template <std::size_t kIndex = 0>

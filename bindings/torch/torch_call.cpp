@@ -87,6 +87,13 @@ OutputPtr TorchCall::output(std::string_view /*argument*/, const Output& given, 
   return {allocate(&given, dtype, sizes)};
 }
 
+// Only an operator from `table::with_out` has been given the member.
+OutputRows TorchCall::output_rows(std::string_view argument, const Output& given, DType dtype,
+                                  std::string_view axes, const Shape& sizes) {
+  if (given.sizes.empty()) return Call::output_rows(argument, given, dtype, axes, sizes);
+  return checked_output_rows(argument, given, device(), dtype, axes, sizes);
+}
+
 void* TorchCall::take_bytes(std::size_t bytes) {
   return allocate(nullptr, DType::float32,
                   {static_cast<std::int64_t>(ceil_div(bytes, sizeof(float)))});

@@ -43,6 +43,8 @@ class TorchCall final : public Call {
 
   OutputPtr output(std::string_view argument, const Output& given, DType dtype,
                    std::string_view axes, const Shape& sizes) override;
+  OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
+                         std::string_view axes, const Shape& sizes) override;
 
   // The tensor that was allocated for this member of the argument struct, or None if it is optional
   // and the plan did not ask for it.

@@ -54,7 +54,7 @@ struct AttentionArgs {
 struct AttentionBackwardArgs {
   AttentionArgs forward = {};  // Its `out` is not used.
   Input grad_out = {};
-  Output grad_q = {};
+  Output grad_q = {};  // These three may have any row stride.
   Output grad_k = {};
   Output grad_v = {};
   std::optional<Output> grad_bias = std::nullopt;  // Leaving it out saves a pass.

@@ -31,7 +31,8 @@ struct BasicTensor {
 // An input may have any strides and any alignment that suits its type.
 using Input = BasicTensor<const void>;
 
-// An output is contiguous, overlaps no input, and on a GPU starts on a 16-byte boundary.
+// An output is contiguous, overlaps no input, and on a GPU starts on a 16-byte boundary. One that
+// is marked "any row stride" may be some columns of a wider matrix, at any alignment.
 using Output = BasicTensor<void>;
 
 }  // namespace hyperfuse

@@ -1,4 +1,4 @@
-"""Whether anyone watches a module's calls."""
+"""Whether anyone watches a module's calls, or has changed what they do."""
 
 from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
@@ -17,3 +17,8 @@ def is_hooked(module: nn.Module) -> bool:
 def is_intercepted(module: nn.Module) -> bool:
     """Offloading replaces an instance's `forward`, and provides the weights only within it."""
     return is_hooked(module) or "forward" in vars(module)
+
+
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether a fused kernel may stand in for a call of it. Sharding and LoRA change its class."""
+    return type(module) is kind and not is_intercepted(module)

@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from hyperfuse._arguments import checked
+from hyperfuse._hstu_layer import add_layer_norm, bias_gradient, gated_norm, layer_norm, silu
 from hyperfuse._ops import hstu as _ops
 
-__all__ = ["RelativeBias", "attention", "time_bias", "time_buckets"]
+__all__ = ["RelativeBias", "add_layer_norm", "attention", "bias_gradient", "gated_norm", "layer_norm", "silu", "time_bias", "time_buckets"]
 
 
 class RelativeBias(NamedTuple):

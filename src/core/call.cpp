@@ -33,6 +33,16 @@ InputPtr Call::contiguous(const Input& input, DType dtype) {
   return target.in();
 }
 
+InputRows Call::rows(const Input& input) {
+  if (is_contiguous(input, 1)) return {{input.data}, row_stride(input)};
+  return {contiguous(input, input.dtype), row_size(input.sizes)};
+}
+
+OutputRows Call::output_rows(std::string_view argument, const Output& given, DType dtype,
+                             std::string_view axes, const Shape& sizes) {
+  return {output(argument, given, dtype, axes, sizes), row_size(sizes)};
+}
+
 InputPtr Call::aligned_rows(const Input& input) {
   if constexpr (kCudaBuilt) {
     if (on_gpu()) {
@@ -68,6 +78,22 @@ void Call::enqueue_zeros(OutputPtr target, std::int64_t count, DType dtype) {
       std::memset(target.address, 0, bytes);
     } else if constexpr (kCudaBuilt) {
       gpu::fill_zeros(target.address, bytes, stream);
+    }
+  });
+}
+
+void Call::enqueue_zeros(OutputRows target, std::int64_t rows, std::int64_t width, DType dtype) {
+  if (target.stride == width || rows * width == 0) {
+    return enqueue_zeros(target.first, rows * width, dtype);
+  }
+  const std::int64_t pitch = target.stride * size_of(dtype);
+  enqueue([=, this, bytes = width * size_of(dtype)]([[maybe_unused]] void* stream) {
+    if (!on_gpu()) {
+      for (std::int64_t row = 0; row < rows; ++row) {
+        std::memset(target.first.as<std::byte>() + row * pitch, 0, bytes);
+      }
+    } else if constexpr (kCudaBuilt) {
+      gpu::fill_zeros(target.first.address, pitch, bytes, rows, stream);
     }
   });
 }

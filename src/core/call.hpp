@@ -50,6 +50,9 @@ class Call {
   // That is its own memory if possible, and otherwise a queued copy.
   InputPtr contiguous(const Input& input, DType dtype);
 
+  // The same with any stride along the first axis, and any alignment.
+  InputRows rows(const Input& input);
+
   // A queued copy of `input` in which every innermost row is aligned for the device's kernels.
   // The rows are `aligned_width` elements apart.
   InputPtr aligned_rows(const Input& input);
@@ -58,12 +61,16 @@ class Call {
   // The memory for the argument struct's member `given`. `axes` names the sizes in a message.
   virtual OutputPtr output(std::string_view argument, const Output& given, DType dtype,
                            std::string_view axes, const Shape& sizes) = 0;
+  // The same for a member that may have any stride along its first axis, and any alignment.
+  virtual OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
+                                 std::string_view axes, const Shape& sizes);
 
   void enqueue(Work work) { queue_.push_back(std::move(work)); }
   // Runs `plan` and returns what it queues as one function, without adding it to this call's queue.
   Work plan_fallback(const std::function<void()>& plan);
   void enqueue_threaded(std::function<void(ThreadPool&)> work);
   void enqueue_zeros(OutputPtr target, std::int64_t count, DType dtype);
+  void enqueue_zeros(OutputRows target, std::int64_t rows, std::int64_t width, DType dtype);
 
   // For queued work that takes long without using the threads.
   void check_interrupt() const { threads().check_interrupt(); }

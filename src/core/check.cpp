@@ -36,16 +36,6 @@ void check_view(std::string_view argument, const BasicTensor<Void>& tensor, Devi
   }
 }
 
-void check_dtype(std::string_view argument, DType dtype, std::initializer_list<DType> allowed) {
-  if (std::ranges::find(allowed, dtype) != allowed.end()) return;
-  std::string expected = "dtype ";
-  for (const DType& option : allowed) {
-    if (&option != allowed.begin()) expected += &option + 1 == allowed.end() ? " or " : ", ";
-    expected += to_string(option);
-  }
-  reject(argument, expected, to_string(dtype));
-}
-
 void check_shape(std::string_view argument, const Shape& sizes, std::string_view axes,
                  const Shape& expected) {
   if (sizes == expected) return;
@@ -103,6 +93,16 @@ void check_at_least(std::string_view argument, std::int64_t value, int least) {
   if (value < least) reject(argument, "at least " + std::to_string(least), std::to_string(value));
 }
 
+void check_dtype(std::string_view argument, DType dtype, std::initializer_list<DType> allowed) {
+  if (std::ranges::find(allowed, dtype) != allowed.end()) return;
+  std::string expected = "dtype ";
+  for (const DType& option : allowed) {
+    if (&option != allowed.begin()) expected += &option + 1 == allowed.end() ? " or " : ", ";
+    expected += to_string(option);
+  }
+  reject(argument, expected, to_string(dtype));
+}
+
 Scalar check_finite(std::string_view argument, double value) {
   if (std::fabs(value) <= std::numeric_limits<float>::max()) return Scalar(value);
   reject(argument, "a number that is finite in float32", describe(value));
@@ -118,6 +118,10 @@ double check_positive(std::string_view argument, double value) {
   check_finite(argument, value);
   if (value >= std::numeric_limits<float>::min()) return value;
   reject(argument, "a number that is positive in float32", describe(value));
+}
+
+void check_probability(std::string_view argument, double value) {
+  if (std::isnan(value) || value < 0 || value > 1) reject(argument, "0 to 1", describe(value));
 }
 
 bool checks_gpu_values() {
@@ -168,6 +172,18 @@ void check_output(std::string_view argument, const Output& tensor, Device device
   if (device.kind == DeviceKind::cuda && !is_aligned(tensor.data)) {
     reject(argument, "a 16-byte aligned output", describe(tensor.data));
   }
+}
+
+OutputRows checked_output_rows(std::string_view argument, const Output& tensor, Device device,
+                               DType dtype, std::string_view axes, const Shape& sizes) {
+  check_view(argument, tensor, device);
+  check_dtype(argument, tensor.dtype, {dtype});
+  check_shape(argument, tensor.sizes, axes, sizes);
+  if (!is_contiguous(tensor, 1) || row_stride(tensor) < row_size(sizes)) {
+    reject(argument, "an output with contiguous rows that do not overlap",
+           "strides " + to_string(tensor.strides));
+  }
+  return {{tensor.data}, row_stride(tensor)};
 }
 
 }  // namespace hyperfuse

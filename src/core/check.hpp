@@ -21,6 +21,8 @@ std::string to_string(const Shape& sizes);
 void check_range(std::string_view argument, std::int64_t value, std::int64_t low,
                  std::int64_t high);
 void check_at_least(std::string_view argument, std::int64_t value, int least);
+void check_probability(std::string_view argument, double value);
+void check_dtype(std::string_view argument, DType dtype, std::initializer_list<DType> allowed);
 
 // Checks of settings, which return the value in the form that kernels take.
 Scalar check_finite(std::string_view argument, double value);
@@ -59,5 +61,9 @@ class Check {
 
 void check_output(std::string_view argument, const Output& tensor, Device device, DType dtype,
                   std::string_view axes, const Shape& sizes);
+
+// For an output that may be some columns of a wider matrix.
+OutputRows checked_output_rows(std::string_view argument, const Output& tensor, Device device,
+                               DType dtype, std::string_view axes, const Shape& sizes);
 
 }  // namespace hyperfuse

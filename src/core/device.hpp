@@ -41,6 +41,8 @@ bool is_capturing(void* stream);
 void check_stream(void* stream);
 
 void fill_zeros(void* target, std::size_t bytes, void* stream);
+void fill_zeros(void* target, std::size_t pitch, std::size_t row_bytes, std::size_t rows,
+                void* stream);
 
 // Waits for the stream.
 void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream);

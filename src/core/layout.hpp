@@ -26,16 +26,28 @@ std::int64_t stride_of(const BasicTensor<Void>& tensor, std::size_t axis) {
   return stride;
 }
 
+// The elements at one index of the first axis.
+inline std::int64_t row_size(const Shape& sizes) {
+  return std::reduce(sizes.begin() + 1, sizes.end(), std::int64_t{1}, std::multiplies{});
+}
+
+// Whether the axes from `first_axis` on are contiguous.
 template <class Void>
-bool is_contiguous(const BasicTensor<Void>& tensor) {
+bool is_contiguous(const BasicTensor<Void>& tensor, std::size_t first_axis = 0) {
   std::int64_t expected = 1;
-  for (std::size_t axis = tensor.strides.size(); axis-- > 0;) {
+  for (std::size_t axis = tensor.strides.size(); axis-- > first_axis;) {
     if (tensor.sizes[axis] != 1 && tensor.strides[axis] != expected) {
       return element_count(tensor.sizes) == 0;
     }
     expected *= tensor.sizes[axis];
   }
   return true;
+}
+
+// The stride of an axis of size 1 is arbitrary.
+template <class Void>
+std::int64_t row_stride(const BasicTensor<Void>& tensor) {
+  return tensor.sizes[0] > 1 ? stride_of(tensor, 0) : row_size(tensor.sizes);
 }
 
 // `sizes` with its last `dropped` axes replaced by `tail`.

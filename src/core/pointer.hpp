@@ -1,6 +1,7 @@
 // Type-erased pointers and scalars. A kernel casts them after dispatching on the DType.
 #pragma once
 
+#include <cstdint>
 #include <type_traits>
 
 #include "core/portable.hpp"
@@ -31,6 +32,28 @@ struct OutputPtr {
   HF_HOST_DEVICE explicit operator bool() const { return address != nullptr; }
   HF_HOST_DEVICE InputPtr in() const { return {address}; }
 };
+
+// A matrix whose rows are each contiguous; null if the call has none. The stride is in elements.
+template <class Ptr>
+struct StridedRows {
+  Ptr first = {};
+  std::int64_t stride = 0;
+
+  template <class T>
+  HF_HOST_DEVICE auto* at(std::int64_t row) const {
+    return first.template as<T>() + row * stride;
+  }
+
+  HF_HOST_DEVICE explicit operator bool() const { return static_cast<bool>(first); }
+
+  // Whether every row starts on a multiple of `bytes`.
+  HF_HOST_DEVICE bool is_aligned_to(unsigned bytes, int element_bytes) const {
+    return (reinterpret_cast<std::uintptr_t>(first.address) | stride * element_bytes) % bytes == 0;
+  }
+};
+
+using InputRows = StridedRows<InputPtr>;
+using OutputRows = StridedRows<OutputPtr>;
 
 // A setting in both precisions, so that no kernel has to convert a double.
 class Scalar {

@@ -32,6 +32,11 @@ OutputPtr WorkspaceCall::output(std::string_view argument, const Output& given, 
   return {given.data};
 }
 
+OutputRows WorkspaceCall::output_rows(std::string_view argument, const Output& given, DType dtype,
+                                      std::string_view axes, const Shape& sizes) {
+  return checked_output_rows(argument, given, device(), dtype, axes, sizes);
+}
+
 void* WorkspaceCall::take_bytes(std::size_t bytes) {
   void* const missing = CountingCall::take_bytes(bytes);
   const std::size_t end = this->bytes();

@@ -27,6 +27,8 @@ class WorkspaceCall final : public CountingCall {
 
   OutputPtr output(std::string_view argument, const Output& given, DType dtype,
                    std::string_view axes, const Shape& sizes) override;
+  OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
+                         std::string_view axes, const Shape& sizes) override;
 
   // Throws unless the workspace holds all that was taken.
   void finish() const;

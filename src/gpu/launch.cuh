@@ -6,7 +6,9 @@
 #include <cuda_runtime.h>
 
 #include <array>
+#include <atomic>
 #include <cstdint>
+#include <vector>
 
 #include "core/call.hpp"
 #include "core/portable.hpp"
@@ -29,6 +31,7 @@ HF_DEVICE int warp_index() {
 }
 
 HF_DEVICE bool warp_any(bool holds) { return __any_sync(kAllLanes, holds ? 1 : 0) != 0; }
+HF_DEVICE unsigned ballot(bool holds) { return __ballot_sync(kAllLanes, holds ? 1 : 0); }
 
 // The block size for `items` threads of work: whole warps, at most `most`.
 inline int threads_for(std::int64_t items, int most) {
@@ -116,5 +119,19 @@ struct Launch {
     return clusters;
   }
 };
+
+// The threads of a kernel that one SM has registers for, in blocks of 128. The query is slow, so it
+// is made once for each device.
+template <auto kKernel>
+int resident_threads(Device device) {
+  constexpr int kBlock = 128;
+  static std::vector<std::atomic<int>> known(devices().size());
+  std::atomic<int>& threads = known[device.index];
+  if (threads == 0) {
+    const DeviceGuard guard(device);
+    threads = kBlock * Launch{.blocks = 1, .threads = kBlock}.resident_blocks(kKernel);
+  }
+  return threads;
+}
 
 }  // namespace hyperfuse::gpu

@@ -92,6 +92,11 @@ void fill_zeros(void* target, std::size_t bytes, void* stream) {
   check(cudaMemsetAsync(target, 0, bytes, static_cast<cudaStream_t>(stream)));
 }
 
+void fill_zeros(void* target, std::size_t pitch, std::size_t row_bytes, std::size_t rows,
+                void* stream) {
+  check(cudaMemset2DAsync(target, pitch, 0, row_bytes, rows, static_cast<cudaStream_t>(stream)));
+}
+
 void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);
   check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, queue));

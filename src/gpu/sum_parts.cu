@@ -49,10 +49,10 @@ void enqueue(const Parts& parts, Segment one, Segment other, int splits, Call& c
 
 }  // namespace
 
-void sum_parts(const Parts& parts, Segment one, Segment other, Call& call) {
+void sum_parts(const Parts& parts, Segment one, Segment other, Call& call, DType dtype) {
   const auto splits = static_cast<int>(
       std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(parts.parts / kBatch, 1, kThreads)));
-  enqueue<float>(parts, one, other, splits, call);
+  with_device_type(dtype, [&]<class T>() { enqueue<T>(parts, one, other, splits, call); });
 }
 
 void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call) {

@@ -19,8 +19,8 @@ struct Parts {
   std::int64_t sets, parts, stride;
 };
 
-// Into two fp32 targets. Many parts are reduced by several threads, in a tree.
-void sum_parts(const Parts& parts, Segment one, Segment other, Call& call);
+// Into two targets. Many parts are reduced by several threads, in a tree.
+void sum_parts(const Parts& parts, Segment one, Segment other, Call& call, DType dtype = DType::float32);
 
 // Whole parts, first to last, into `target [sets, stride]` of `dtype`.
 void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call);

@@ -6,7 +6,7 @@
 
 namespace hyperfuse::gpu {
 
-CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns) {
+CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns, int tile_heads) {
   static const auto encode =
       driver_function<PFN_cuTensorMapEncodeTiled_v12000>("cuTensorMapEncodeTiled", 12000);
   constexpr cuuint64_t kBytes = 2;
@@ -19,7 +19,7 @@ CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_co
                          static_cast<cuuint64_t>(tensor.heads)};
   const std::array strides{row_bytes, row_bytes, kWrap - row_bytes, tensor.head_stride * kBytes};
   const std::array box{static_cast<cuuint32_t>(tile_columns), static_cast<cuuint32_t>(tile_rows),
-                       1U, 1U, 1U};
+                       1U, 1U, static_cast<cuuint32_t>(tile_heads)};
   const std::array steps{1U, 1U, 1U, 1U, 1U};
   const CUtensorMapSwizzle swizzle =
       tile_columns * kBytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;

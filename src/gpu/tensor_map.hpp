@@ -27,8 +27,9 @@ struct JaggedRows {
   std::int64_t row_stride, head_stride;
 };
 
-// A tile's rows are 64 or 128 bytes long, and are swizzled at that length in shared memory.
-CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns);
+// A tile's rows are 64 or 128 bytes long, and are swizzled at that length in shared memory. Its
+// heads follow one another there.
+CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns, int tile_heads = 1);
 
 struct TileCoordinates {
   int axes[5];  // The column, the three row axes and the head.

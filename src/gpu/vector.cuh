@@ -42,6 +42,17 @@ void with_device_type(DType dtype, Body body) {
   return with_16_bit_type(dtype, body);
 }
 
+// The same in a kernel, which cannot throw for another type: its launcher has ruled those out.
+template <bool kMayBeBool, class Body>
+HF_DEVICE void with_entry_type(DType dtype, Body body) {
+  if constexpr (kMayBeBool) {
+    if (dtype == DType::boolean) return body.template operator()<std::uint8_t>();
+  }
+  if (dtype == DType::bfloat16) return body.template operator()<bf16>();
+  if (dtype == DType::float16) return body.template operator()<fp16>();
+  body.template operator()<float>();
+}
+
 // Rounds two values into one register, `low` at the lower address.
 template <class T>
 HF_DEVICE std::uint32_t pack(float low, float high) {

@@ -32,8 +32,8 @@ void bias_backward(const GpuAttentionParams& problem, Call& call);
 
 // For 16-bit types.
 namespace sm90 {
-void forward(const GpuAttentionParams& problem, Call& call);
-void backward(const GpuAttentionParams& problem, Call& call);
+// The forward, or the gradients of q, k and v.
+void attend(GpuAttentionParams problem, Call& call);
 }  // namespace sm90
 
 }  // namespace hyperfuse::hstu

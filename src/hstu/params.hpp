@@ -63,7 +63,6 @@ struct BiasGradient {
   std::int64_t size = 0;
 };
 
-// The results are contiguous.
 struct AttentionParams {
   DType dtype;
   int heads, qk_size, v_size;
@@ -76,10 +75,10 @@ struct AttentionParams {
   RelativeBiasParams relative;
   bool is_backward = false;
   // Forward only.
-  OutputPtr out = {};
+  OutputRows out = {};
   // Backward only.
   HeadRows grad_out = {};
-  OutputPtr grad_q = {}, grad_k = {}, grad_v = {};
+  OutputRows grad_q = {}, grad_k = {}, grad_v = {};
   BiasGradient grad_bias = {};
 
   HF_HOST_DEVICE Visibility visibility(const Sequence& sequence) const {
@@ -87,8 +86,8 @@ struct AttentionParams {
   }
 
   template <class T>
-  HF_HOST_DEVICE T* row_of(OutputPtr result, int width, std::int64_t row, int head) const {
-    return result.as<T>() + (row * heads + head) * width;
+  static HF_HOST_DEVICE T* row_of(OutputRows result, int width, std::int64_t row, int head) {
+    return result.at<T>(row) + std::int64_t{head} * width;
   }
 };
 

@@ -61,7 +61,7 @@ class Attention(Case):
         return float(self.head_size**-0.5)
 
     @property
-    def flops(self) -> int:
+    def flops(self) -> int | None:
         hidden = (max(length - self.window, 0) for length in self.lengths if self.window)
         pairs = sum(length**2 for length in self.lengths) - sum(side**2 for side in hidden)
         return round(pairs * self.heads * 2 * self.head_size * _WAYS[self.way][1])
@@ -154,6 +154,30 @@ class Attention(Case):
         return found | {"meta": meta}
 
 
+class Short(Attention):
+    """Bound by memory: each tensor is read or written once."""
+
+    @property
+    def flops(self) -> None:
+        return None
+
+    @property
+    def least_bytes(self) -> int:
+        tensors = {"forward": 4, "backward": 7, "both": 11}[self.way]
+        return tensors * sum(self.lengths) * self.heads * self.head_size * self.dtype.itemsize
+
+
+class AttentionHostTime(Attention):
+    times_the_host = True
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}/host"
+
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        return {"add": peers.add}
+
+
 class OneLong(Attention):
     @property
     def lengths(self) -> list[int]:
@@ -181,6 +205,22 @@ class DenseBias(Attention):
 
     def _peers(self) -> dict[str, Callable[[], Contender]]:
         return {}
+
+
+class FullBias(DenseBias):
+    """With a bias for each sequence and head."""
+
+    @property
+    def _options(self) -> str:
+        return "+full_bias"
+
+    def exact(self, *inputs: Tensor) -> Results:
+        plain = self._either_way(partial(self._forward, _reference))
+        return plain.run(*plain.prepare(*inputs))
+
+    def _extras(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        shape = len(self.lengths), self.heads, self.longest, self.longest
+        return (sampler.normal(*shape, dtype=self.dtype),)
 
 
 class Relative(Attention):

@@ -12,6 +12,7 @@ from hyperfuse._samples import Sampler, in_float64
 
 class Case(ABC):
     times_the_host = False  # Otherwise the device's time counts.
+    is_whole_model = False  # Then the eager wall time and the peak memory are measured too.
 
     @property
     def is_captured(self) -> bool:

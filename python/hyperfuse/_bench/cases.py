@@ -1,11 +1,19 @@
 """The benchmark's list of cases."""
 
+from dataclasses import replace
+
 import torch
 
-from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, OneLong, Relative
+from hyperfuse._bench.attention_cases import Attention, AttentionHostTime, Cached, DenseBias, FullBias, OneLong, Relative, Short
 from hyperfuse._bench.case import Case
-from hyperfuse._bench.mhc_cases import HostTime, Mhc
+from hyperfuse._bench.layer_cases import Layers
+from hyperfuse._bench.mhc_cases import ChainHostTime, HostTime, Mhc
 from hyperfuse._bench.time_bias_cases import TimeBias
+
+_RANKING = Layers("ranking", dim=512, heads=8, sequences=256, longest=1024, is_stu=True)
+_LONG_RANKING = Layers("long_ranking", dim=1024, heads=4, sequences=32, longest=4096, is_stu=True)
+_RETRIEVAL = Layers("retrieval", dim=256, heads=8, sequences=1024, longest=200, is_stu=False)
+_SMALL_RETRIEVAL = replace(_RETRIEVAL, shape="small_retrieval", sequences=128)
 
 
 def suite(device: torch.device) -> list[Case]:
@@ -32,12 +40,16 @@ def suite(device: torch.device) -> list[Case]:
                 for backward in (False, True)
                 for dtype in (torch.float32, torch.bfloat16)
             ),
+            *(replace(_SMALL_RETRIEVAL, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)),
         ]
     return [
+        *(_RANKING, replace(_RANKING, recompute=True), replace(_RANKING, autocast=True)),
+        *(_LONG_RANKING, _RETRIEVAL, _SMALL_RETRIEVAL),
         *(Mhc(name, tokens) for name in ("pre", "post") for tokens in (1, 16, 512, 8192)),
         *(Mhc("post_pre", tokens) for tokens in (*(2**power for power in range(16)), 81920)),
         Mhc("post_pre_shifted"),
-        HostTime("pre", 16),
+        *(HostTime("pre", 16), HostTime("post_pre", 16), ChainHostTime("post_pre", 16, trains=True)),
+        AttentionHostTime(64, longest=64, sequences=4),
         *(
             Mhc(name, width=width)
             for name in ("pre", "post_pre", "post_pre_shifted")
@@ -59,16 +71,17 @@ def suite(device: torch.device) -> list[Case]:
             case
             for way in ("forward", "backward")
             for case in (
-                Attention(64, longest=200, sequences=2048, way=way),
+                *(Short(size, longest, sequences=count, way=way) for longest, count in ((200, 2048), (50, 8192)) for size in (64, 128)),
                 OneLong(64, longest=16384, way=way),
                 *(Attention(size, equal=True, window=256, way=way) for size in (64, 128)),
                 *(DenseBias(size, 1024, equal=True, way=way) for size in (64, 128)),
+                *(FullBias(size, 1024, equal=True, tokens=32768, way=way) for size in (64, 128)),
             )
         ),
         *(Cached(head_size) for head_size in (32, 64, 128, 256)),
         Cached(128, histories=1, length=16384),
         *(Relative(size, way=way) for way in ("forward", "backward") for size in (64, 128)),
-        Relative(64, sequences=16, way="both"),
+        *(Relative(64, way="both"), Relative(64, sequences=16, way="both")),
         *(
             TimeBias(dtype, backward, order)
             for backward in (False, True)

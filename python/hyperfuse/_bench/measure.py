@@ -30,6 +30,8 @@ class Measurement:
     status: str = "ok"
     error: float | None = None
     microseconds: float | None = None
+    wall_microseconds: float | None = None
+    peak_bytes: int | None = None
 
 
 def measure_case(case: Case, device: torch.device, names: Sequence[str]) -> list[Measurement]:
@@ -77,6 +79,10 @@ def _measure_here(case: Case, device: torch.device, names: Sequence[str]) -> lis
     times = median_times([timer for _, timer in timed])
     for (measurement, _), microseconds in zip(timed, times, strict=True):
         measurement.microseconds = microseconds
+    if case.is_whole_model and device.type == "cuda":
+        eager = [timer.eager(device) for _, timer in timed]
+        for (measurement, _), timer, wall in zip(timed, eager, median_times(eager), strict=True):
+            measurement.wall_microseconds, measurement.peak_bytes = wall, timer.peak_bytes()
     return found
 
 
@@ -92,11 +98,13 @@ def _check(
         return None
     contender = case.contenders()[measurement.contender]()
     calls = [partial(contender.run, *contender.prepare(*inputs)) for inputs in input_sets]
-    error = largest_error(calls[0](), case.truth(input_sets[0], contender))
+    results = (contender.check or contender.run)(*calls[0].args)
+    error = largest_error(results, case.truth(input_sets[0], contender))
     if error > TOLERANCE:
         measurement.status = f"wrong (error {error:.1e})"
         return None
     measurement.error = error
+    del results
     if case.times_the_host:
         return Timer(calls[:1], torch.device("cpu"))
     return Timer(calls, device, graph=case.is_captured)

@@ -109,10 +109,36 @@ class HostTime(Mhc):
         return f"{super().name}/host"
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
-        def add(x: Tensor, *_: Tensor) -> Tensor:
-            return torch.add(x, x)
+        return {"hyperfuse": super().contenders()["hyperfuse"], "add": peers.add}
 
-        return {
-            "hyperfuse": super().contenders()["hyperfuse"],
-            "add": partial(Contender, add, exact=add),
-        }
+
+class ChainHostTime(HostTime):
+    """A training step of a chain of `post_pre`, beside a chain of as many `h * h`."""
+
+    links = 16
+
+    @property
+    def name(self) -> str:
+        return f"{super().name}/chain{self.links}"
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        def squares(h: Tensor) -> Tensor:
+            for _ in range(self.links):
+                h = h * h
+            return h
+
+        def prepare(h: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+            return h.sign(), h  # Any other value would overflow or vanish.
+
+        step = with_gradients(squares, 1)
+        mul = partial(Contender, step, prepare, lambda *inputs: step(*prepare(*inputs)))
+        return {"hyperfuse": super().contenders()["hyperfuse"], "mul": mul}
+
+    def _forward(self, module: ModuleType) -> Callable[..., Results]:
+        def chain(*inputs: Tensor) -> Results:
+            h, x, post, comb, *weights = inputs
+            for _ in range(self.links):
+                x, h, post, comb = module.post_pre(h, x, post, comb, *weights, post_mult=0.1)
+            return x, h, post, comb
+
+        return chain

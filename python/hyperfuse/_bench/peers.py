@@ -26,6 +26,8 @@ class Contender:
     prepare: Callable[..., tuple[Tensor, ...]] = lambda *inputs: inputs
     # Its formula, if that is not the case's.
     exact: Callable[..., Results] | None = None
+    # What is compared with the formula, if that is not `run`.
+    check: Callable[..., Results] | None = None
 
 
 def backward_alone(forward: Callable[..., Results]) -> Contender:
@@ -48,6 +50,15 @@ def _gradients(out: Tensor, grad: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]
 def compiled(function: Callable[..., Results]) -> Callable[..., Results]:
     torch.compiler.reset()  # Past a few shapes of one function, it would fall back to eager.
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def add() -> Contender:
+    """PyTorch's simplest operator, on the first input."""
+
+    def twice(x: Tensor, *_: Tensor) -> Tensor:
+        return torch.add(x, x)
+
+    return Contender(twice, exact=twice)
 
 
 def copy_into_new(bytes_moved: int) -> Contender:

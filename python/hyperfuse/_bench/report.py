@@ -31,6 +31,8 @@ _MEASUREMENT = {
     "error": _NUMBER_OR_NULL,
     "microseconds": _NUMBER_OR_NULL,
 }
+# Only whole models have these, and records of earlier releases lack the keys.
+_WHOLE_MODEL = {"wall_microseconds": _NUMBER_OR_NULL, "peak_bytes": _NUMBER_OR_NULL}
 _CASE = {
     "name": (str,),
     "least_bytes": _NUMBER_OR_NULL,
@@ -120,6 +122,7 @@ def _check_rates(record: Record) -> None:
             _check_layout(case["least_bytes"], _NUMBER, f"cases[{index}].least_bytes")
         for number, row in enumerate(case["measurements"]):
             place = f"cases[{index}].measurements[{number}]"
+            _check_layout(dict.fromkeys(_WHOLE_MODEL) | row, _WHOLE_MODEL, place)
             if row["microseconds"] is not None or row["status"] == "ok":
                 _check_above_zero(row["microseconds"], f"{place}.microseconds")
                 _check_layout(row["error"], _NUMBER, f"{place}.error")
@@ -156,6 +159,11 @@ def _rate(record: Record, case: Record, microseconds: float) -> str:
     return f"{share:.0%} of copy"
 
 
+def _whole_model(row: Record) -> str:
+    wall, peak = map(row.get, _WHOLE_MODEL)
+    return "" if wall is None or peak is None else f"  wall {wall:.0f} us, peak {peak / 2**20:.0f} MiB"
+
+
 def table(record: Record) -> str:
     lines = [
         f"{record['device']}, back end {record['backend']}, torch {record['versions']['torch']}, "
@@ -171,5 +179,5 @@ def table(record: Record) -> str:
                 continue
             ratio = f"{time / ours:.2f}" if ours else ""
             rate = _rate(record, case, time)
-            lines.append(f"{line}{time:>10.1f}{rate:>16}{ratio:>9}{row['error']:>9.1e}")
+            lines.append(f"{line}{time:>10.1f}{rate:>16}{ratio:>9}{row['error']:>9.1e}{_whole_model(row)}")
     return "\n".join(lines)

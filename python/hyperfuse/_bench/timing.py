@@ -31,6 +31,17 @@ class Timer:
         """For one call."""
         return 1e6 * self._seconds(self._repeats) / (self._repeats * len(self._calls))
 
+    def eager(self, device: torch.device) -> "Timer":
+        """With no graph, so the GPU waits for the host as it would for a user."""
+        return Timer(self._calls[:1], device, graph=False)
+
+    def peak_bytes(self) -> int:
+        """Of the GPU's memory during one call, beyond its inputs."""
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        self._calls[0]()
+        return torch.cuda.max_memory_allocated() - before
+
     def _call_all(self) -> list[object]:
         # The results are kept to the end, so that they too go to different memory.
         return [call() for call in self._calls]

@@ -4,8 +4,10 @@
 the tangents of forward-mode AD without a word.
 """
 
-from collections.abc import Callable, Mapping
-from typing import Any, NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import compress
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,12 +23,24 @@ from hyperfuse._ops.operator import Named, Operator, registry
 BackwardArguments = Callable[[Named, set[str], Named], Named]
 
 
+class Sum(NamedTuple):
+    """An optional result that is one argument plus another.
+
+    The backward takes it in place of those two, and they share a gradient.
+    """
+
+    result: str
+    first: str
+    second: str
+
+
 def register_backward(
     forward: Operator,
     backward: Operator,
     further: BackwardArguments,
     inference: Operator | None = None,
     constants: Mapping[str, str] | None = None,
+    total: Sum | None = None,
 ) -> None:
     """`backward` takes the forward's arguments too. Its result grad_<name> is that argument's.
 
@@ -37,7 +51,7 @@ def register_backward(
     """
     if forward.dynamic is not None and backward.dynamic is not None:
         dynamic_inference = inference and inference.dynamic
-        register_backward(forward.dynamic, backward.dynamic, further, dynamic_inference, constants)
+        register_backward(forward.dynamic, backward.dynamic, further, dynamic_inference, constants, total)
 
     def gradients(grads: Named, wanted: set[str], kept: Named) -> Named:
         arguments = kept | further(grads, wanted, kept)
@@ -46,21 +60,21 @@ def register_backward(
         # After `torch.func.vjp`, only the dispatcher sees whether a saved tensor needs a gradient.
         return backward.call_overload(backward.defaults | arguments)
 
-    def record_without_saved(keys: DispatchKeySet, arguments: Named) -> Any:
-        results = forward.name_results(record(keys, arguments))
-        return forward.order_results(results | {"saved": None})
+    def record(keys: DispatchKeySet, values: Sequence[Any]) -> Any:
+        return _record_dispatched(node, forward, keys, values)
 
-    def record(keys: DispatchKeySet, arguments: Named) -> Any:
-        for name, public_name in (constants or {}).items():
-            if arguments[name] is not None and arguments[name].requires_grad:
-                raise ValueError(
-                    f"{public_name}: expected a constant, got a tensor that requires a gradient"
-                )
-        return record_node(keys, arguments)
+    def record_without_saved(keys: DispatchKeySet, values: Sequence[Any]) -> Any:
+        return forward.order_results(forward.name_results(record(keys, values)) | {"saved": None})
 
-    record_node = _recorder(forward, gradients)
+    def run(*values: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return torch._C._dispatch_call_boxed(forward.overload._handle, *values)
+
+    node = _define_node(forward, gradients, constants, total)
+    forward.record = lambda *values: forward.name_results(node.apply(run, *values))
     _register_kernel(forward, record)
     if inference is not None:
+        inference.record = forward.record
         _register_kernel(inference, record_without_saved)
     refuse_backward(backward, f"the gradient of {_public_name(forward)}")
 
@@ -71,7 +85,7 @@ def refuse_backward(operator: Operator, public_name: str) -> None:
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"{public_name} has no backward")
 
-    _register_kernel(operator, _recorder(operator, refuse))
+    _register_kernel(operator, partial(_record_dispatched, _define_node(operator, refuse), operator))
 
 
 def _public_name(operator: Operator) -> str:
@@ -83,12 +97,12 @@ def _below_autograd(operator: Operator, keys: DispatchKeySet, *values: Any) -> A
         return operator.overload.redispatch(keys & torch._C._after_autograd_keyset, *values)
 
 
-def _register_kernel(operator: Operator, record: Callable[[DispatchKeySet, Named], Any]) -> None:
+def _register_kernel(operator: Operator, record: Callable[[DispatchKeySet, Sequence[Any]], Any]) -> None:
     def kernel(keys: DispatchKeySet, *values: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, values)):
             raise NotImplementedError(f"{_public_name(operator)} has no forward-mode derivative")
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*values):
-            return record(keys, operator.name_arguments(values))
+            return record(keys, tuple(operator.name_arguments(values).values()))
         return _below_autograd(operator, keys, *values)
 
     registry.impl(operator.name, kernel, "Autograd", with_keyset=True)
@@ -98,20 +112,35 @@ def _has_tangent(value: object) -> bool:
     return isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
 
 
-def _recorder(
-    operator: Operator, gradients: Callable[[Named, set[str], Named], Named]
-) -> Callable[[DispatchKeySet, Named], Any]:
-    """A function that runs the operator and adds its node to the autograd graph."""
-    names = tuple(operator.defaults)
+def _define_node(
+    operator: Operator,
+    gradients: Callable[[Named, set[str], Named], Named],
+    constants: Mapping[str, str] | None = None,
+    total: Sum | None = None,
+) -> Any:
+    """Its `apply` takes a function that runs the operator, and then every argument."""
+    names, tensor_names = tuple(operator.defaults), operator.tensor_names
+    gradient_names = [f"grad_{name}" for name in names]
+    if total is not None:
+        gradient_names[names.index(total.second)] = f"grad_{total.first}"
+    saved_index = operator.result_names.index("saved") if "saved" in operator.result_names else None
+    if saved_index is not None:
+        tensor_names += ("saved",)
 
     def forward(ctx: Any, run: Callable[..., Any], *values: Any) -> Any:
-        results = run(*values)
         kept = dict(zip(names, values, strict=True))
-        if (saved := operator.name_results(results).get("saved")) is not None:
-            ctx.mark_non_differentiable(saved)
-            kept["saved"] = saved
-        ctx.tensor_names = [name for name, value in kept.items() if isinstance(value, Tensor)]
-        ctx.save_for_backward(*map(kept.pop, ctx.tensor_names))
+        for name, public_name in (constants or {}).items():
+            if kept[name] is not None and kept[name].requires_grad:
+                raise ValueError(
+                    f"{public_name}: expected a constant, got a tensor that requires a gradient"
+                )
+        results = run(*values)
+        if saved_index is not None:
+            kept["saved"] = results[saved_index]
+            ctx.mark_non_differentiable(kept["saved"])
+        if total is not None and kept[total.second] is not None:
+            kept |= {total.first: operator.name_results(results)[total.result], total.second: None}
+        ctx.save_for_backward(*map(kept.pop, tensor_names))
         ctx.settings = kept
         # An unused result then costs no tensor of zeros.
         ctx.set_materialize_grads(False)
@@ -120,29 +149,28 @@ def _recorder(
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if all(grad is None for grad in grads):
             return (None,) * (1 + len(names))
-        needs = zip(names, ctx.needs_input_grad[1:], strict=True)
+        needs = ctx.needs_input_grad[1:]
         found = gradients(
             dict(zip(operator.result_names, grads, strict=True)),
-            {name for name, needed in needs if needed},
-            ctx.settings | dict(zip(ctx.tensor_names, ctx.saved_tensors, strict=True)),
+            set(compress(names, needs)),
+            dict(zip(tensor_names, ctx.saved_tensors, strict=True), **ctx.settings),
         )
-        return None, *(found.get(f"grad_{name}") for name in names)
+        wanted = zip(gradient_names, needs, strict=True)
+        return None, *[found.get(name) if is_needed else None for name, is_needed in wanted]
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     # A `Function` would enter `torch.func` again. The dispatcher calls us once for each level.
-    node: Any = type(f"hyperfuse_{operator.name}", (_SingleLevelFunction,), methods)
+    return type(f"hyperfuse_{operator.name}", (_SingleLevelFunction,), methods)
 
-    def record(keys: DispatchKeySet, arguments: Named) -> Any:
-        def run(*values: Any) -> Any:
-            return _below_autograd(operator, keys, *values)
 
-        def run_outer_levels(*values: Any) -> Any:
-            with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # Off in `apply`.
-                return run(*values)
+def _record_dispatched(node: Any, operator: Operator, keys: DispatchKeySet, values: Sequence[Any]) -> Any:
+    run = partial(_below_autograd, operator, keys)
 
-        if not torch._C._are_functorch_transforms_active():
-            return node.apply(run, *arguments.values())
-        with enable_single_level_autograd_function():
-            return node.apply(run_outer_levels, *arguments.values())
+    def run_outer_levels(*values: Any) -> Any:
+        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):  # Off in `apply`.
+            return run(*values)
 
-    return record
+    if not torch._C._are_functorch_transforms_active():
+        return node.apply(run, *values)
+    with enable_single_level_autograd_function():
+        return node.apply(run_outer_levels, *values)

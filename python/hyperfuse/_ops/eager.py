@@ -17,29 +17,32 @@ def define_call(
     tensors: Sequence[str],
     result_names: Sequence[str],
     call_overload: Callable[..., object],
+    record: Callable[..., object],
 ) -> Callable[..., dict[str, Tensor]]:
     """A function from the arguments to the results, both by name. `tensors` are argument names.
 
-    Where nothing would intercept the call, it goes straight to the dispatcher: the autograd kernel
-    is Python, and it and `torch.ops` take longer than a small launch.
+    Where nothing would intercept the call, it goes straight to the dispatcher, or to `record` if it
+    needs a gradient: the autograd kernel is Python, and it and `torch.ops` take longer than a small
+    launch.
     """
     names = ", ".join(defaults)
     by_name = "{" + ", ".join(f"{name!r}: {name}" for name in defaults) + "}"
     needs_gradient = " or ".join(f"({x} is not None and {x}.requires_grad)" for x in tensors)
-    results = ", ".join(f"_{name}" for name in result_names)
+    results = ", ".join(f"_{name}" for name in result_names) or "_"
     call = define(
         overload.overloadpacket.__name__,
         f"*, {names}",
         f"""
 if (
     _is_compiling()
-    or (_is_grad_enabled() and ({needs_gradient}))
     or _forward_ad._current_level >= 0
     or _has_transforms()
     or _has_torch_function({", ".join(tensors)})
 ):
     return _call_overload({by_name})
 try:
+    if _is_grad_enabled() and ({needs_gradient}):
+        return _record({names})
     with _below_autograd():
         {results} = _call_boxed(_handle, {names})
 except RuntimeError as _error:
@@ -51,6 +54,7 @@ return {{{", ".join(f"{name!r}: _{name}" for name in result_names)}}}""",
         _has_transforms=torch._C._are_functorch_transforms_active,
         _has_torch_function=torch.overrides.has_torch_function_variadic,
         _call_overload=call_overload,
+        _record=record,
         _below_autograd=torch._C._AutoDispatchBelowAutograd,
         _call_boxed=torch._C._dispatch_call_boxed,
         _handle=overload._handle,

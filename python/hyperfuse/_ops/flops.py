@@ -56,6 +56,7 @@ def register_flops() -> None:
     _register(mhc.pre_inference, _pre)
     _register(hstu.attention, _attention)
     _register(hstu.attention_backward, _attention, halves=5)
+    _register(hstu.attention_backward_out, _attention, halves=5)
     formulas: list[tuple[Operator, Operator, Callable[..., int]]] = [
         (mhc.pre, mhc.pre_backward, _pre),
         (mhc.head, mhc.head_backward, _pre),

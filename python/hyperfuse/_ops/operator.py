@@ -31,13 +31,16 @@ class Operator:
         types = {each.name: str(each.type) for each in schema.arguments}
         self.float_names = tuple(key for key in types if "float" in types[key])
         self.dynamic: Operator | None = None
-        if self.float_names and not is_dynamic:
+        if self.float_names and not is_dynamic and not schema.is_mutable:
             dynamic_name = define_dynamic(self.overload, self._run_dynamic, registry)
             self.dynamic = Operator(dynamic_name, schema)
-        tensor_names = [key for key in types if "Tensor" in types[key]]
+        registered = self.overload._schema.arguments
+        self.tensor_names = tuple(each.name for each in registered if "Tensor" in str(each.type))
+        # Runs it and adds its node to the autograd graph. `register_backward` sets it.
+        self.record: Callable[..., Named] | None = None
         # Takes keywords. One that is left out has the default of the C++ struct.
         self.call = define_call(
-            self.overload, self.defaults, tensor_names, self.result_names, self.call_overload
+            self.overload, self.defaults, self.tensor_names, self.result_names, self.call_overload, self._record
         )
         register_batching(self.overload, registry)
 
@@ -59,11 +62,11 @@ class Operator:
 
     def name_results(self, results: Any) -> Named:
         names = self.result_names
-        return dict(zip(names, results, strict=True)) if len(names) > 1 else {names[0]: results}
+        return dict(zip(names, results if len(names) > 1 else [results], strict=False))
 
     def order_results(self, results: Mapping[str, Any]) -> Any:
         ordered = tuple(results.get(name) for name in self.result_names)
-        return ordered if len(ordered) > 1 else ordered[0]
+        return ordered if len(ordered) > 1 else next(iter(ordered), None)
 
     def register_shapes(self, shapes: Callable[..., Named]) -> None:
         """`shapes` takes the arguments by name, and returns empty results."""
@@ -75,6 +78,11 @@ class Operator:
 
         for operator in filter(None, (self, self.dynamic)):
             torch.library.register_fake(operator.overload, fake, lib=registry)
+
+    def _record(self, *values: Any) -> Named:
+        if self.record is None or torch._C._get_tracing_state():
+            return self.call_overload(dict(zip(self.defaults, values, strict=True)))
+        return self.record(*values)
 
     def _run_dynamic(self, *values: Any) -> Any:
         named = self.name_arguments(values)

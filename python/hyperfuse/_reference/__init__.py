@@ -5,6 +5,7 @@ are what a model without this library runs.
 """
 
 from hyperfuse._reference.hstu import attention, padded_attention, time_bias, time_buckets, visible
+from hyperfuse._reference.hstu_layer import add_layer_norm, bias_gradient, gated_norm, layer_norm, silu
 from hyperfuse._reference.mhc import (
     broadcast,
     collapse,
@@ -19,7 +20,12 @@ from hyperfuse._reference.mhc import (
 )
 
 __all__ = [
+    "add_layer_norm",
     "attention",
+    "bias_gradient",
+    "gated_norm",
+    "layer_norm",
+    "silu",
     "broadcast",
     "collapse",
     "distribute",

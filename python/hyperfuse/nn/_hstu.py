@@ -2,23 +2,33 @@
 
 from collections.abc import Mapping
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
 
 from hyperfuse import hstu
 from hyperfuse._arguments import checked
-from hyperfuse._hooks import is_intercepted
+from hyperfuse._hooks import is_plain
+from hyperfuse.nn import _hstu_function as fused
 from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, stage
 from hyperfuse.nn._checks import Device, as_constants, check_count, without_further
 
 _WEIGHT_DEVIATION = 0.02
+_WIDEST_NORM = 4096  # That the operators take.
+
+# Where Meta's STULayer differs from the paper's.
+STU_OPTIONS: dict[str, Any] = {
+    **dict.fromkeys(("time_bias", "position_bias", "output_bias"), False),
+    **dict.fromkeys(("silu_on_u_only", "uvqk_bias", "affine_norms", "concat_output"), True),
+}
 
 # From the names in Meta's STULayer to ours. Its matrices are ours transposed.
-_STU_NAMES = {
+STU_NAMES = {
     "_input_norm_weight": "input_norm.weight",
     "_input_norm_bias": "input_norm.bias",
     "_uvqk_weight": "uvqk.weight",
@@ -44,6 +54,7 @@ class HSTULayer(nn.Module):
         alpha, scale, causal, max_attn_len, min_full_attn_seq_len, contextual_seq_len: As in
             `hstu.attention`.
         target_aware: If False, attention treats targets like any other item.
+        recompute: Keeps only the input and attention's result for the backward.
     """
 
     @checked
@@ -74,6 +85,7 @@ class HSTULayer(nn.Module):
         group_norm: bool = False,
         concat_output: bool = False,
         target_aware: bool = True,
+        recompute: bool = False,
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -89,6 +101,7 @@ class HSTULayer(nn.Module):
         self.dim, self.heads, self.qk_dim, self.v_dim = dim, heads, qk_dim, v_dim
         self.silu_on_u_only, self.concat_output = silu_on_u_only, concat_output
         self.bucket_divisor, self.target_aware = bucket_divisor, target_aware
+        self.recompute = recompute
         self._identity = Identity()
         self._settings: dict[str, Any] = {
             "max_seq_len": max_seq_len,
@@ -121,7 +134,7 @@ class HSTULayer(nn.Module):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of format 1 lack these."""
-        state = {"target_aware": True, "_identity": Identity()} | state
+        state = {"target_aware": True, "recompute": False, "_identity": Identity()} | state
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
@@ -152,15 +165,10 @@ class HSTULayer(nn.Module):
                 added to the cache. The result has no gradient.
             options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
         """
-        x = _checked_rows(x, self.dim)
-        if isinstance(x, Tensor):
-            self._check_suits_weights(x)
-        if isinstance(options, Proxy):
-            x, options = without_further(x, "options", options), {}
-        if "relative_bias" in options:
-            raise ValueError("relative_bias: expected none, since the layer has its own, got one")
+        x, options = self._checked_inputs(x, options)
         if cache is None:
-            return self._forward(x, seq_offsets, timestamps, query_timestamps, None, options)
+            x, update = self._step(x, None, seq_offsets, timestamps, query_timestamps, options)
+            return x + update
 
         for name in ("q_offsets", "seq_lengths"):
             if options.get(name) is not None:
@@ -169,7 +177,10 @@ class HSTULayer(nn.Module):
             claim(cache, self._identity, isinstance(x, Proxy) or torch.compiler.is_compiling())
         # An exported graph cannot change buffers under `no_grad`. There, `commit` detaches.
         with nullcontext() if torch.compiler.is_compiling() else torch.no_grad():
-            return self._forward(x, seq_offsets, timestamps, query_timestamps, cache, options)
+            options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
+            x, u, vqk = self._project(x, None)
+            attended, kept_lengths = self._attend(vqk, options, cache)
+            return commit(x + self.output(self._gate(attended, u)), kept_lengths, cache)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
@@ -189,7 +200,7 @@ class HSTULayer(nn.Module):
         )
 
     @classmethod
-    def from_stu(cls, layer: Any, max_seq_len: int) -> "HSTULayer":
+    def from_stu(cls, layer: Any, max_seq_len: int, *, recompute: bool = False) -> "HSTULayer":
         """A copy of a `STULayer` of Meta's that is called with this `max_seq_len`."""
         if not hasattr(layer, "_uvqk_weight"):
             raise ValueError(f"layer: expected a STULayer, got {type(layer).__name__}")
@@ -205,17 +216,12 @@ class HSTULayer(nn.Module):
             causal=layer._causal,
             max_attn_len=layer._max_attn_len,
             contextual_seq_len=layer._contextual_seq_len,
-            time_bias=False,
-            position_bias=False,
-            silu_on_u_only=True,
-            uvqk_bias=True,
-            output_bias=False,
-            affine_norms=True,
             group_norm=layer._use_group_norm,
-            concat_output=True,
             target_aware=layer._target_aware,
+            recompute=recompute,
             device=weight.device,
             dtype=weight.dtype,
+            **STU_OPTIONS,
         )
         copy.load_stu_state_dict(layer.state_dict())
         return copy.train(layer.training)
@@ -223,9 +229,9 @@ class HSTULayer(nn.Module):
     @checked
     def load_stu_state_dict(self, state: Mapping[str, Tensor]) -> None:
         """Loads a `STULayer`'s, into a layer with the options that `from_stu` gives."""
-        if state.keys() != _STU_NAMES.keys():
-            raise ValueError(f"state: expected the keys {list(_STU_NAMES)}, got {list(state)}")
-        renamed = {ours: state[theirs].t() for theirs, ours in _STU_NAMES.items()}
+        if state.keys() != STU_NAMES.keys():
+            raise ValueError(f"state: expected the keys {list(STU_NAMES)}, got {list(state)}")
+        renamed = {ours: state[theirs].t() for theirs, ours in STU_NAMES.items()}
         expected, got = (
             {name: list(tensor.shape) for name, tensor in tensors.items()}
             for tensors in (self.state_dict(), renamed)
@@ -234,20 +240,22 @@ class HSTULayer(nn.Module):
             raise ValueError(f"state: expected this layer's weights {expected}, got {got}")
         self.load_state_dict(renamed)
 
-    def _project(self, x: Tensor) -> tuple[Tensor, ...]:
-        uvqk = self.uvqk(self.input_norm(x))
-        widths = [self.heads * size for size in (self.v_dim, self.v_dim, self.qk_dim, self.qk_dim)]
-        u, v, q, k = (uvqk if self.silu_on_u_only else silu(uvqk)).split(widths, 1)
-        by_heads = (rows.unflatten(1, (self.heads, -1)) for rows in (v, q, k))
-        return silu(u) if self.silu_on_u_only else u, *by_heads
+    def _checked_inputs(self, x: Tensor, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
+        x = _checked_rows(x, self.dim)
+        if isinstance(x, Tensor):
+            self._check_suits_weights(x)
+        if isinstance(options, Proxy):
+            x, options = without_further(x, "options", options), {}
+        if "relative_bias" in options:
+            raise ValueError("relative_bias: expected none, since the layer has its own, got one")
+        return x, options
 
     def _check_suits_weights(self, x: Tensor) -> None:
         """PyTorch's own kernels let a meta tensor through, and do not name the argument."""
         weight = self.uvqk._parameters.get("weight")
         if weight is None or (x.device == weight.device and x.dtype == weight.dtype):
             return
-        is_plain = (type(self.input_norm), type(self.uvqk)) == (nn.LayerNorm, nn.Linear)
-        if not is_plain or is_intercepted(self.input_norm) or is_intercepted(self.uvqk):
+        if not is_plain(self.input_norm, nn.LayerNorm) or not is_plain(self.uvqk, nn.Linear):
             return
         if x.device != weight.device:
             raise ValueError(f"x: expected a tensor on {weight.device}, got one on {x.device}")
@@ -258,17 +266,98 @@ class HSTULayer(nn.Module):
         ):
             raise ValueError(f"x: expected the layer's {weight.dtype}, got {x.dtype}")
 
-    def _forward(
+    def _attention_options(
         self,
-        x: Tensor,
         seq_offsets: Tensor,
         timestamps: Tensor | None,
         query_timestamps: Tensor | None,
-        cache: HSTUCache | None,
         options: dict[str, Any],
-    ) -> Tensor:
-        u, v, q, k = self._project(x)
-        options = as_constants(self._settings | {"bucket_divisor": self.bucket_divisor}) | options
+    ) -> dict[str, Any]:
+        settings = as_constants(self._settings | {"bucket_divisor": self.bucket_divisor})
+        times = {"timestamps": timestamps, "query_timestamps": query_timestamps}
+        return settings | options | times | {"seq_offsets": seq_offsets}
+
+    def _step(
+        self,
+        x: Tensor,
+        update: Tensor | None,
+        seq_offsets: Tensor,
+        timestamps: Tensor | None,
+        query_timestamps: Tensor | None,
+        options: dict[str, Any],
+    ) -> tuple[Tensor, Tensor]:
+        """The layer's input is `x + update`. Returns that, and the update that this layer makes.
+
+        So a stack adds each residual within the next layer's norm.
+        """
+        options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
+        if not self.target_aware:
+            options.pop("num_targets", None)
+        if fused.is_eager_training() and (arguments := self._fused_arguments(x, update, options)):
+            results: tuple[Tensor, Tensor] = fused.HSTUFunction.apply(*arguments)
+        elif self.recompute and _can_checkpoint(x):
+            x = x if update is None else x + update
+            results = x, checkpoint(partial(self._update_of, options=options), x, use_reentrant=False)
+        else:
+            x, u, vqk = self._project(x, update)
+            results = x, self.output(self._gate(self._attend(vqk, options, None)[0], u))
+        return results
+
+    def _update_of(self, x: Tensor, options: dict[str, Any]) -> Tensor:
+        _, u, vqk = self._project(x, None)
+        update: Tensor = self.output(self._gate(self._attend(vqk, options, None)[0], u))
+        return update
+
+    def _fused_arguments(self, x: Tensor, update: Tensor | None, options: dict[str, Any]) -> tuple[Any, ...] | None:
+        """For `HSTUFunction`, unless the call or a submodule needs more than that does."""
+        first, uvqk, last, output = self.input_norm, self.uvqk, self.output_norm, self.output
+        if not (
+            type(self).attention is HSTULayer.attention
+            and "attention" not in vars(self)
+            and _is_fused_layer_norm(first, self.dim)
+            and is_plain(uvqk, nn.Linear)
+            and self._has_fused_output_norm()
+            and is_plain(self.dropout, nn.Dropout)
+            and is_plain(output, nn.Linear)
+        ):
+            return None
+        weights = fused.Weights(
+            *(first.weight, first.bias, uvqk.weight, uvqk.bias),
+            *(self.time_weights, self.position_weights),
+            *(last.weight, last.bias, output.weight, output.bias),
+        )
+        if not fused.takes_tensors(x, update, *weights) or not fused.takes_options(options):
+            return None
+        dtype = _autocast_dtype(x)
+        if dtype is None and x.dtype == weights.uvqk_weight.dtype == weights.output_weight.dtype:
+            dtype = x.dtype
+        if dtype is None or not _suits_residual(dtype, x) or (update is not None and update.dtype != dtype):
+            return None
+        gate = self._gate_settings(self.dropout.p if self.dropout.training else 0.0)
+        sizes = (self.heads, self.qk_dim, self.v_dim)
+        settings = fused.Settings(*sizes, dtype, first.eps, self.silu_on_u_only, self.recompute, gate)
+        return settings, options, x, update, *weights
+
+    def _project(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """`x + update`; `u` before its SiLU; and `v, q, k` side by side."""
+        norm = self.input_norm
+        if _is_fused_layer_norm(norm, self.dim):
+            eps = as_constants({"eps": norm.eps})["eps"]
+            normed, x = _input_norm(x, update, norm.weight, norm.bias, eps, is_plain(self.uvqk, nn.Linear))
+        else:
+            x = x if update is None else x + update
+            normed = norm(x)
+        widths = [self.heads * self.v_dim, self.heads * (self.v_dim + 2 * self.qk_dim)]
+        u, vqk = self.uvqk(normed).split(widths, 1)
+        return x, u, vqk if self.silu_on_u_only else hstu.silu(vqk)
+
+    def _attend(self, vqk: Tensor, options: dict[str, Any], cache: HSTUCache | None) -> tuple[Tensor, Tensor | None]:
+        """Attention's result, and the cache's lengths to commit."""
+        widths = [self.heads * size for size in (self.v_dim, self.qk_dim, self.qk_dim)]
+        v, q, k = vqk.split(widths, 1)
+        v, q, k = (rows.unflatten(1, (self.heads, -1)) for rows in (v, q, k))
+        options, kept_lengths = dict(options), None
+        seq_offsets, timestamps, query_timestamps = map(options.pop, ("seq_offsets", "timestamps", "query_timestamps"))
         if cache is not None:
             k, v, seq_offsets, timestamps, q_offsets, seq_lengths, kept_lengths = stage(
                 k,
@@ -292,13 +381,73 @@ class HSTULayer(nn.Module):
             self.position_weights,
             options.pop("bucket_divisor"),
         )
-        attended = self.attention(q, k, v, seq_offsets, relative_bias=relative, **options)
-        by_heads = isinstance(self.output_norm, nn.GroupNorm)
-        gated = u * self.output_norm(attended if by_heads else attended.flatten(1)).flatten(1)
-        if self.concat_output:
-            gated = torch.cat([u, attended.flatten(1), gated], 1)
-        result: Tensor = x + self.output(self.dropout(gated))
-        return result if cache is None else commit(result, kept_lengths, cache)
+        return self.attention(q, k, v, seq_offsets, relative_bias=relative, **options), kept_lengths
+
+    def _gate(self, attended: Tensor, u: Tensor) -> Tensor:
+        norm, dropout = self.output_norm, self.dropout
+        if self._has_fused_output_norm():
+            # A graph from `torch.fx` must still follow `train` and `eval`.
+            drops = is_plain(dropout, nn.Dropout) and not isinstance(u, Proxy)
+            settings = self._gate_settings(dropout.p if drops and dropout.training else 0.0)
+            gated = _gated_norm(attended, u, norm.weight, norm.bias, as_constants(settings))
+            return gated if drops else dropout(gated)
+        u = silu(u)
+        gated = u * norm(attended if isinstance(norm, nn.GroupNorm) else attended.flatten(1)).flatten(1)
+        gated = dropout(torch.cat([u, attended.flatten(1), gated], 1) if self.concat_output else gated)
+        return gated
+
+    def _has_fused_output_norm(self) -> bool:
+        norm = self.output_norm
+        if isinstance(norm, nn.GroupNorm):
+            return is_plain(norm, nn.GroupNorm) and norm.num_groups == self.heads
+        return _is_fused_layer_norm(norm, self.heads * self.v_dim)
+
+    def _gate_settings(self, dropout: float) -> dict[str, Any]:
+        norm = self.output_norm
+        return {"eps": norm.eps, "group_norm": isinstance(norm, nn.GroupNorm), "concat": self.concat_output, "dropout": dropout}
+
+
+def _is_fused_layer_norm(norm: nn.Module, width: int) -> bool:
+    return width <= _WIDEST_NORM and is_plain(norm, nn.LayerNorm)
+
+
+def _can_checkpoint(x: Tensor) -> bool:
+    if isinstance(x, Proxy) or not torch.is_grad_enabled() or torch.compiler.is_exporting():
+        return False
+    return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
+
+
+def _autocast_dtype(x: Tensor) -> torch.dtype | None:
+    kind = "cuda" if x.is_cuda else "cpu"
+    is_cast = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
+    return torch.get_autocast_dtype(kind) if is_cast else None
+
+
+def _suits_residual(dtype: torch.dtype, x: Tensor) -> bool:
+    return dtype == x.dtype or x.dtype == torch.float32
+
+
+@checked
+def _input_norm(
+    x: Tensor, update: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, may_cast: bool
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x + update`, and that sum. With `may_cast` the norm has autocast's type."""
+    dtype = _autocast_dtype(x) if may_cast else None
+    dtype = dtype if dtype is not None and _suits_residual(dtype, x) else x.dtype
+    if update is not None and update.dtype == dtype:
+        return hstu.add_layer_norm(x, update, weight, bias, eps=eps)
+    if update is not None:
+        return _input_norm(x + update, None, weight, bias, eps, may_cast)
+    return hstu.layer_norm(x, weight, bias, eps=eps, dtype=dtype), x
+
+
+@checked
+def _gated_norm(
+    attended: Tensor, u: Tensor, weight: Tensor | None, bias: Tensor | None, settings: dict[str, Any]
+) -> Tensor:
+    """Under autocast, a replaced projection or attention may return a wider type than the other."""
+    dtype = torch.promote_types(attended.dtype, u.dtype)
+    return hstu.gated_norm(attended.to(dtype), u.to(dtype), weight, bias, **settings)
 
 
 @checked

@@ -46,26 +46,32 @@ int queries_per_work_tile(const Job& job, const std::vector<Sequence>& sequences
 }
 
 std::byte* Result::at(std::int64_t row, int head) const {
-  const AttentionParams& problem = job_.problem;
-  return values_.as<std::byte>() + (row * problem.heads + head) * width_ * size_of(problem.dtype);
+  const std::int64_t offset = row * values_.stride + std::int64_t{head} * width_;
+  return values_.first.as<std::byte>() + offset * size_of(job_.problem.dtype);
+}
+
+void Result::zero_rows(Range64 rows) const {
+  for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+    std::fill(at(row, 0), at(row, job_.problem.heads), std::byte{});
+  }
 }
 
 void Result::zero_rows_outside(const std::vector<Sequence>& sequences) const {
   std::int64_t row = 0;
   for (const Sequence& sequence : sequences) {
     const int shift = by_keys_ ? sequence.k_row_offset : sequence.q_row_offset;
-    std::fill(at(row, 0), at(shift + (by_keys_ ? 0 : sequence.first_query), 0), std::byte{});
+    zero_rows({row, shift + (by_keys_ ? 0 : sequence.first_query)});
     row = shift + sequence.length;
   }
   const Batch& batch = job_.problem.batch;
-  std::fill(at(row, 0), at(by_keys_ ? batch.key_rows : batch.query_rows, 0), std::byte{});
+  zero_rows({row, by_keys_ ? batch.key_rows : batch.query_rows});
 }
 
 void Result::store(Tile sums, const Sequence& sequence, int head, Range positions,
                    float factor) const {
   const int shift = by_keys_ ? sequence.k_row_offset : sequence.q_row_offset;
   job_.machine.narrow(sums, positions.size(), width_, factor, at(shift + positions.begin, head),
-                      job_.problem.dtype, std::int64_t{job_.problem.heads} * width_);
+                      job_.problem.dtype, values_.stride);
 }
 
 Tile zeros_in(float* buffer, int rows, int width) {

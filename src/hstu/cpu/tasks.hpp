@@ -36,7 +36,7 @@ inline constexpr int kMaxWorkTileQueries = 8 * kMaxBlockRows;
 // An output of `width` values a head. Its rows are those of k if `by_keys`, and otherwise of q.
 class Result {
  public:
-  Result(const Job& job, OutputPtr values, int width, bool by_keys)
+  Result(const Job& job, OutputRows values, int width, bool by_keys)
       : job_(job), values_(values), width_(width), by_keys_(by_keys) {}
 
   void zero_rows_outside(const std::vector<Sequence>& sequences) const;
@@ -45,9 +45,10 @@ class Result {
 
  private:
   std::byte* at(std::int64_t row, int head) const;
+  void zero_rows(Range64 rows) const;
 
   const Job& job_;
-  OutputPtr values_;
+  OutputRows values_;
   int width_;
   bool by_keys_;
 };

@@ -6,18 +6,6 @@
 
 namespace hyperfuse::hstu {
 
-// Calls body<E>() with the device type of a bias or a mask. A kernel cannot throw for another type,
-// so its launcher calls `expect_entry_type` first.
-template <bool kMayBeBool, class Body>
-HF_DEVICE void with_entry_type(DType dtype, Body body) {
-  if constexpr (kMayBeBool) {
-    if (dtype == DType::boolean) return body.template operator()<std::uint8_t>();
-  }
-  if (dtype == DType::bfloat16) return body.template operator()<gpu::bf16>();
-  if (dtype == DType::float16) return body.template operator()<gpu::fp16>();
-  body.template operator()<float>();
-}
-
 // Calls body(i, entry) for every element. Masked entries are not read, and come as 0.
 template <class E, bool kIsKvPass, int kCount, class Body>
 HF_DEVICE void for_entries_as(const DenseMatrices& values, const Fragment& fragment, MaskBits mask,
@@ -42,7 +30,7 @@ HF_DEVICE void for_entries_as(const DenseMatrices& values, const Fragment& fragm
 template <bool kMayBeBool, bool kIsKvPass, int kCount, class Body>
 HF_DEVICE void for_entries(const DenseMatrices& values, const Fragment& fragment, MaskBits mask,
                            Body body) {
-  with_entry_type<kMayBeBool>(values.dtype, [&]<class E>() {
+  gpu::with_entry_type<kMayBeBool>(values.dtype, [&]<class E>() {
     for_entries_as<E, kIsKvPass, kCount>(values, fragment, mask, body);
   });
 }

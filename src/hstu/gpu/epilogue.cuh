@@ -89,18 +89,16 @@ struct Accumulators {
   float dqk[has_ds_gemm(kPass) ? kHeadDim / 2 : 1];
 
   // The warp's rows start `warp_row` into the tile.
-  HF_DEVICE void store(const MainloopParams& mainloop, const MTile& tile, int head,
-                       int warp_row) const {
-    const GpuAttentionParams& problem = mainloop.problem;
+  HF_DEVICE void store(const GpuAttentionParams& problem, const SplitKvPartials& splits,
+                       const MTile& tile, int head, int warp_row) const {
     const Sequence& sequence = tile.sequence;
     const int position = tile.first + warp_row + first_lane_row();
     const int rows_left = sequence.length - position;
     const int row = (is_kv_pass(kPass) ? sequence.k_row_offset : sequence.q_row_offset) + position;
-    const auto store = [&](const auto& sums, const float (&factors)[2], OutputPtr result,
+    const auto store = [&](const auto& sums, const float (&factors)[2], OutputRows result,
                            int width) {
-      const LaneRows<T> rows{problem.row_of<T>(result, width, row, head),
-                             std::int64_t{problem.heads} * width, rows_left, width};
-      if (width % kRun<T> != 0) [[unlikely]]
+      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head), result.stride, rows_left, width};
+      if (width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T))) [[unlikely]]
         return store_elements(sums, factors, rows);
       store_runs(sums, factors, rows);
     };
@@ -108,20 +106,19 @@ struct Accumulators {
     if constexpr (kPass == Pass::out) {
       const RowScales scales(problem.scale, row, rows_left);
       if (tile.split != MTile::kNoSplit) [[unlikely]] {
-        const SplitKvPartials& splits = mainloop.split_kv;
         float* part = splits.at(sequence, tile.split, head, problem.heads) +
                       (position - tile.first) * splits.width;
         return store_runs(pv, scales.values,
                           LaneRows<float>{part, splits.width, rows_left, splits.width});
       }
-      store(pv, scales.values, mainloop.pv, problem.v_size);
+      store(pv, scales.values, problem.out, problem.v_size);
     } else {
       const GradientFactors<T> factors(problem);
       if constexpr (has_pv_gemm(kPass)) {
-        store(pv, {factors.scale, factors.scale}, mainloop.pv, problem.v_size);
+        store(pv, {factors.scale, factors.scale}, problem.grad_v, problem.v_size);
       }
       if constexpr (has_ds_gemm(kPass)) {
-        store(dqk, {factors.late, factors.late}, mainloop.dqk, problem.qk_size);
+        store(dqk, {factors.late, factors.late}, dqk_result(problem, kPass), problem.qk_size);
       }
     }
   }

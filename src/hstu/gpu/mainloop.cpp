@@ -29,27 +29,24 @@ MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block
   MainloopParams mainloop{.problem = problem,
                           .m = is_kv_pass(pass) ? keys : queries,
                           .n = is_kv_pass(pass) ? queries : keys,
-                          .pv = {},
-                          .dqk = {},
                           .schedule = {},
                           .split_kv = {}};
-  if (has_pv_gemm(pass)) mainloop.pv = is_kv_pass(pass) ? problem.grad_v : problem.out;
-  if (has_ds_gemm(pass)) mainloop.dqk = is_kv_pass(pass) ? problem.grad_k : problem.grad_q;
   mainloop.split_kv = plan_split_kv(problem, block_m, call);
 
   // The scheduler zeroes the rows before the first sequence and after the last. Other unwritten
   // rows are the unused part of a cache slot, and the keys of a sequence with no queries.
   const bool has_gaps = is_kv_pass(pass) ? batch.q_offsets || batch.seq_lengths
                                          : !batch.q_offsets && batch.seq_lengths;
-  const auto padded = [&](OutputPtr result, int width) {
+  const auto padded = [&](OutputRows result, int width) {
     const std::int64_t row = result ? std::int64_t{problem.heads} * width : 0;
-    if (has_gaps) call.enqueue_zeros(result, mainloop.m.rows * row, problem.dtype);
-    return PaddedResult{result, row * size_of(problem.dtype)};
+    if (has_gaps) call.enqueue_zeros(result, mainloop.m.rows, row, problem.dtype);
+    const int bytes = size_of(problem.dtype);
+    return PaddedResult{{result.first, result.stride * bytes}, row * bytes};
   };
   const Tiling tiling{
-      .is_kv_pass = is_kv_pass(pass), .rows = block_m, .split_queries = mainloop.split_kv.queries};
-  mainloop.schedule = plan_schedule(problem, tiling, padded(mainloop.pv, problem.v_size),
-                                    padded(mainloop.dqk, problem.qk_size), call);
+      .is_kv_pass = is_kv_pass(pass), .rows = block_m, .split_queries = mainloop.split_kv.queries, .longest_short = problem.short_sequences.longest};
+  mainloop.schedule = plan_schedule(problem, tiling, padded(pv_result(problem, pass), problem.v_size),
+                                    padded(dqk_result(problem, pass), problem.qk_size), call);
   return mainloop;
 }
 

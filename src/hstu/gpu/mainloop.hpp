@@ -46,6 +46,17 @@ void for_backward_passes(Body body) {
   }
 }
 
+// Where a pass stores its two accumulators; null if it lacks one.
+HF_HOST_DEVICE OutputRows pv_result(const AttentionParams& problem, Pass pass) {
+  if (!has_pv_gemm(pass)) return {};
+  return is_kv_pass(pass) ? problem.grad_v : problem.out;
+}
+
+HF_HOST_DEVICE OutputRows dqk_result(const AttentionParams& problem, Pass pass) {
+  if (!has_ds_gemm(pass)) return {};
+  return is_kv_pass(pass) ? problem.grad_k : problem.grad_q;
+}
+
 struct Operands {
   HeadRows operands[2];  // (Q, dO) or (K, V), of widths qk_size and v_size.
   int rows;
@@ -54,7 +65,6 @@ struct Operands {
 struct MainloopParams {
   GpuAttentionParams problem;
   Operands m, n;
-  OutputPtr pv, dqk;
   Schedule schedule;
   SplitKvPartials split_kv;
 };

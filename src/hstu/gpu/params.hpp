@@ -46,8 +46,24 @@ inline void expect_entry_type(DType dtype) {
   unexpected_dtype(dtype);
 }
 
+// The sequences that the mainloop leaves to a kernel of their own. The scheduler writes `state`.
+struct ShortSequences {
+  struct State {
+    bool exist;
+    int work_tiles_taken;  // Starts at 0.
+  };
+
+  int longest = 0;
+  State* state = nullptr;
+
+  HF_HOST_DEVICE bool holds(const Sequence& sequence) const {
+    return sequence.length > 0 && sequence.length <= longest;
+  }
+};
+
 struct GpuAttentionParams : AttentionParams {
   RelativeTables tables = {};
+  ShortSequences short_sequences = {};
 };
 
 // These come before and after either GPU back end. They queue nothing without a relative bias.

@@ -155,6 +155,19 @@ class GenericBias {
     }
   }
 
+  // Both terms, for a fragment of at most one chunk.
+  template <int kCount>
+  HF_DEVICE void add_terms(float (&arguments)[kCount]) const {
+    static_assert(kCount <= kChunkElements);
+    add_generic_positions(arguments);
+    if (generic_chunks() == 0) return;
+    const FragmentTimes of_fragment = times();
+    of_fragment.for_chunks<kCount>(1, [&](unsigned /*chunk*/, const int (&buckets)[kCount]) {
+      HF_UNROLL
+      for (int i = 0; i < kCount; ++i) arguments[i] += of_fragment.weights[buckets[i]];
+    });
+  }
+
   // Calls body(i, alpha products[i] + the terms that are still to be added).
   template <int kCount, class Body>
   static HF_DEVICE void for_arguments(float (&products)[kCount], float alpha, Body body) {

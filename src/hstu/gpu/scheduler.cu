@@ -36,7 +36,7 @@ HF_DEVICE int inclusive_block_sum(int value) {
 }
 
 HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& schedule,
-                          int interleaved_tiles) {
+                          ShortSequences short_sequences, int interleaved_tiles) {
   __shared__ int bin_tiles[kBins];
   __shared__ int bin_start[kBins];
   __shared__ int bin_filled[kBins];
@@ -46,18 +46,23 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
 
   Sequence sequence{};
   bool valid = true;
+  bool has_short = false;
   for (int index = thread; index < batch.sequences && valid; index += kThreads) {
     const SequenceError error = batch.read(index, sequence);
     valid = error != SequenceError::offsets;
     const int tiles = error == SequenceError::none ? tiling.count(sequence) : 0;
+    has_short |= error == SequenceError::none && short_sequences.holds(sequence);
     if (tiles > 0) atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
   }
   valid = __syncthreads_and(valid ? 1 : 0) != 0;
+  has_short = __syncthreads_or(has_short ? 1 : 0) != 0;
+  if (thread == 0 && short_sequences.state != nullptr) {
+    *short_sequences.state = {.exist = valid && has_short, .work_tiles_taken = 0};
+  }
   const int bin_end = inclusive_block_sum(valid ? bin_tiles[thread] : 0);
   if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .work_tiles_taken = 0};
-  if (!valid) return;
   bin_start[thread] = bin_end - bin_tiles[thread];
-  __syncthreads();
+  if (__syncthreads_or(bin_end) == 0) return;
 
   for (int index = thread; index < batch.sequences; index += kThreads) {
     if (batch.read(index, sequence) != SequenceError::none) continue;
@@ -79,21 +84,23 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
 // Every floating-point type reads all ones as NaN.
 enum class Filling : std::uint32_t { zero = 0, nan = ~0U };
 
-// The padding blocks share the work.
+// The padding blocks share the work, a row for each warp.
 template <class Unit>
 HF_DEVICE void fill_units(const PaddedResult& result, std::int64_t begin, std::int64_t end,
                           Unit unit) {
   const std::int64_t row_units = result.row_bytes / std::int64_t{sizeof(Unit)};
-  for (std::int64_t i = begin * row_units + (blockIdx.x - 1) * kThreads + threadIdx.x;
-       i < end * row_units; i += std::int64_t{kPaddingBlocks} * kThreads) {
-    result.rows.as<Unit>()[i] = unit;
+  constexpr int kWarps = kThreads / gpu::kWarpSize;
+  for (std::int64_t row = begin + (blockIdx.x - 1) * kWarps + threadIdx.x / gpu::kWarpSize;
+       row < end; row += kPaddingBlocks * kWarps) {
+    auto* units = reinterpret_cast<Unit*>(result.rows.at<std::byte>(row));
+    for (std::int64_t i = gpu::lane_index(); i < row_units; i += gpu::kWarpSize) units[i] = unit;
   }
 }
 
 HF_DEVICE void fill_rows(const PaddedResult& result, std::int64_t begin, std::int64_t end,
                          Filling filling) {
   const auto bits = static_cast<std::uint32_t>(filling);
-  if (result.row_bytes % sizeof(uint4) == 0) {
+  if (result.row_bytes % sizeof(uint4) == 0 && result.rows.is_aligned_to(sizeof(uint4), 1)) {
     return fill_units(result, begin, end, uint4{bits, bits, bits, bits});
   }
   fill_units(result, begin, end, static_cast<std::uint16_t>(bits));
@@ -130,7 +137,7 @@ HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, cons
   fill(used_until, rows, Filling::zero);
   for (int first = 0; has_error && first < batch.sequences; first += gpu::kWarpSize) {
     const bool is_bad = error_of(first + gpu::lane_index()) != SequenceError::none;
-    for (unsigned bad = __ballot_sync(gpu::kAllLanes, is_bad ? 1 : 0); bad != 0; bad &= bad - 1) {
+    for (unsigned bad = gpu::ballot(is_bad); bad != 0; bad &= bad - 1) {
       const int index = first + __ffs(static_cast<int>(bad)) - 1;
       fill(offsets[index], offsets[index + 1], Filling::nan);
     }
@@ -139,10 +146,10 @@ HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, cons
 
 __global__ void __launch_bounds__(kThreads)
     schedule_kernel(const __grid_constant__ Batch batch, const Tiling tiling,
-                    const Schedule schedule, int interleaved_tiles, const PaddedResult one,
+                    const Schedule schedule, const ShortSequences short_sequences, int interleaved_tiles, const PaddedResult one,
                     const PaddedResult other) {
   ptx::pdl_wait_and_trigger();
-  if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, interleaved_tiles);
+  if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, short_sequences, interleaved_tiles);
   fill_rows_without_tiles(batch, tiling.is_kv_pass, one, other);
 }
 
@@ -160,7 +167,7 @@ Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedR
   // Two work tiles an SM: a long one and a short one.
   const int interleaved_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
   gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
-      call, schedule_kernel, batch, tiling, schedule, interleaved_tiles, one, other);
+      call, schedule_kernel, batch, tiling, schedule, problem.short_sequences, interleaved_tiles, one, other);
   return schedule;
 }
 

@@ -22,9 +22,10 @@ struct Tiling {
   bool is_kv_pass;
   int rows;
   int split_queries;  // Split-KV applies to sequences with at most this many queries.
+  int longest_short = 0;  // Sequences up to this length get no tiles.
 
   HF_HOST_DEVICE int count(const Sequence& sequence) const {
-    if (sequence.first_query == sequence.length) return 0;
+    if (sequence.first_query == sequence.length || sequence.length <= longest_short) return 0;
     if (is_split(sequence)) return num_splits(sequence, split_queries);
     return ceil_div(sequence.length - (is_kv_pass ? 0 : sequence.first_query), rows);
   }
@@ -66,7 +67,7 @@ HF_HOST_DEVICE int tile_order(int sequence, int tile, int count, int tiles, int 
 }
 
 struct PaddedResult {
-  OutputPtr rows;
+  OutputRows rows;  // Of bytes.
   std::int64_t row_bytes;  // 0 if there is no such result.
 };
 

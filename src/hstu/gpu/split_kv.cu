@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     const int row = sequence.q_row_offset + sequence.first_query + at / sums.width;
     const int column = at % sums.width;
-    T* out = problem.row_of<T>(problem.out, problem.v_size, row, head) + column;
+    T* out = AttentionParams::row_of<T>(problem.out, problem.v_size, row, head) + column;
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) {
       if (column + i < problem.v_size) out[i] = static_cast<T>(total[i]);

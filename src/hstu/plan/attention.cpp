@@ -11,6 +11,7 @@ namespace hyperfuse::hstu {
 namespace {
 
 constexpr std::string_view kOutAxes = "[rows of q, H, Dv]";
+constexpr std::string_view kLikeInput = "of its input";
 
 Shape out_shape(const AttentionArgs& args) { return with_tail(args.q.sizes, 1, {args.v.sizes[2]}); }
 
@@ -23,10 +24,12 @@ bool has_no_pairs(const AttentionParams& problem) {
 void run_on_gpu([[maybe_unused]] const AttentionParams& checked, [[maybe_unused]] Call& call) {
   if constexpr (kCudaBuilt) {
     const GpuAttentionParams problem = plan_relative_tables(checked, call);
-    const bool on_sm90 = call.backend() == Backend::sm90;
-    if (!problem.is_backward) return (on_sm90 ? sm90::forward : sm80::forward)(problem, call);
     if (problem.grad_bias.values) sm80::bias_backward(problem, call);
-    (on_sm90 ? sm90::backward : sm80::backward)(problem, call);
+    if (call.backend() == Backend::sm90) {
+      sm90::attend(problem, call);
+    } else {
+      (problem.is_backward ? sm80::backward : sm80::forward)(problem, call);
+    }
     write_relative_gradients(problem, call);
   }
 }
@@ -51,9 +54,9 @@ void choose_and_dispatch(const AttentionParams& problem, Call& call) {
 void plan(const AttentionArgs& args, Call& call) {
   AttentionParams problem = problem_of(args, call);
   const Shape sizes = out_shape(args);
-  problem.out = call.output("out", args.out, problem.dtype, kOutAxes, sizes);
+  problem.out = {call.output("out", args.out, problem.dtype, kOutAxes, sizes), row_size(sizes)};
   if (has_no_pairs(problem)) {
-    return call.enqueue_zeros(problem.out, element_count(sizes), problem.dtype);
+    return call.enqueue_zeros(problem.out.first, element_count(sizes), problem.dtype);
   }
   choose_and_dispatch(problem, call);
 }
@@ -68,8 +71,8 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   problem.grad_out = head_rows(args.grad_out, call);
 
   const auto gradient = [&](std::string_view argument, const Output& member, const Input& of) {
-    const OutputPtr result = call.output(argument, member, of.dtype, "of its input", of.sizes);
-    if (has_no_pairs(problem)) call.enqueue_zeros(result, element_count(of.sizes), of.dtype);
+    const OutputRows result = call.output_rows(argument, member, of.dtype, kLikeInput, of.sizes);
+    if (has_no_pairs(problem)) call.enqueue_zeros(result, of.sizes[0], row_size(of.sizes), of.dtype);
     return result;
   };
   problem.grad_q = gradient("grad_q", args.grad_q, forward.q);
@@ -78,7 +81,10 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   const auto if_wanted = [&](std::string_view argument, const std::optional<Output>& member,
                              const std::optional<Input>& of) {
     if (member && !of) reject(argument, "none, since the forward has no such input", "a tensor");
-    return member && of ? gradient(argument, *member, *of) : OutputPtr{};
+    if (!member || !of) return OutputPtr{};
+    const OutputPtr result = call.output(argument, *member, of->dtype, kLikeInput, of->sizes);
+    if (has_no_pairs(problem)) call.enqueue_zeros(result, element_count(of->sizes), of->dtype);
+    return result;
   };
   const RelativeBias& relative = forward.relative_bias;
   problem.relative.time.gradient =

@@ -146,8 +146,8 @@ class Head {
     for (int i = 0; i < width; ++i) sum[i] += factor * static_cast<double>(row[i]);
   }
 
-  void write(OutputPtr result, int row, const Row& sum, int width) const {
-    T* target = problem_.row_of<T>(result, width, row, head_);
+  void write(OutputRows result, int row, const Row& sum, int width) const {
+    T* target = AttentionParams::row_of<T>(result, width, row, head_);
     for (int i = 0; i < width; ++i) target[i] = static_cast<T>(sum[i]);
   }
 
@@ -194,9 +194,9 @@ void enqueue_for_heads(const AttentionParams& problem, Call& call, Body body) {
 }
 
 // Rows outside every sequence stay zero.
-void enqueue_zeros(const AttentionParams& problem, OutputPtr result, std::int64_t rows, int width,
+void enqueue_zeros(const AttentionParams& problem, OutputRows result, std::int64_t rows, int width,
                    Call& call) {
-  call.enqueue_zeros(result, rows * problem.heads * width, problem.dtype);
+  call.enqueue_zeros(result, rows, std::int64_t{problem.heads} * width, problem.dtype);
 }
 
 // Null if their gradient is not wanted.

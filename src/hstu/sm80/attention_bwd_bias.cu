@@ -139,7 +139,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   const std::int64_t start = matrix * grad.size * grad.size;
   if (partition.parts != nullptr)
     return sum.store(partition.parts + group * partition.entries + start);
-  with_entry_type<false>(problem.bias.dtype,
+  gpu::with_entry_type<false>(problem.bias.dtype,
                          [&]<class E>() { sum.store(grad.values.as<E>() + start); });
 }
 

@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
     shared.reduce_warp_splits(sums.pv, warp_split);
   if constexpr (S::kWarpSplits > 1 && has_ds_gemm(kPass))
     shared.reduce_warp_splits(sums.dqk, warp_split);
-  if (warp_split == 0) sums.store(mainloop, m_tile, head, warp_row);
+  if (warp_split == 0) sums.store(problem, mainloop.split_kv, m_tile, head, warp_row);
 }
 
 template <class T, Pass kPass, int kHeadDim>

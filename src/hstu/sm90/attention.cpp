@@ -5,26 +5,29 @@
 namespace hyperfuse::hstu::sm90 {
 namespace {
 
-template <class Body>
-void with_kernels(const GpuAttentionParams& problem, Body body) {
-  switch (bias_mode_of(problem)) {
-    case BiasMode::none:
-      return body(AttentionKernels<BiasMode::none>{});
-    case BiasMode::relative:
-      return body(AttentionKernels<BiasMode::relative>{});
-    case BiasMode::dense:
-      return body(AttentionKernels<BiasMode::dense>{});
-  }
+template <BiasMode kBiasMode>
+void run_mainloop(const GpuAttentionParams& problem, Call& call) {
+  using Kernels = AttentionKernels<kBiasMode>;
+  (problem.is_backward ? Kernels::backward : Kernels::forward)(problem, call);
 }
 
 }  // namespace
 
-void forward(const GpuAttentionParams& problem, Call& call) {
-  with_kernels(problem, [&](auto kernels) { kernels.forward(problem, call); });
-}
-
-void backward(const GpuAttentionParams& problem, Call& call) {
-  with_kernels(problem, [&](auto kernels) { kernels.backward(problem, call); });
+void attend(GpuAttentionParams problem, Call& call) {
+  const int longest = longest_short_sequence(problem);
+  if (longest > 0) problem.short_sequences = {longest, call.scratch<ShortSequences::State>(1)};
+  switch (bias_mode_of(problem)) {
+    case BiasMode::none:
+      run_mainloop<BiasMode::none>(problem, call);
+      break;
+    case BiasMode::relative:
+      run_mainloop<BiasMode::relative>(problem, call);
+      break;
+    case BiasMode::dense:
+      run_mainloop<BiasMode::dense>(problem, call);
+      break;
+  }
+  if (longest > 0) attend_short(problem, call);
 }
 
 }  // namespace hyperfuse::hstu::sm90

@@ -12,4 +12,10 @@ struct AttentionKernels {
   static void backward(const GpuAttentionParams& problem, Call& call);
 };
 
+// The longest sequence that `attend_short` serves in this call; 0 if it serves none.
+int longest_short_sequence(const AttentionParams& problem);
+
+// Either way. It follows the mainloop, whose scheduler has looked for such sequences.
+void attend_short(const GpuAttentionParams& problem, Call& call);
+
 }  // namespace hyperfuse::hstu::sm90

@@ -59,8 +59,7 @@ void launch_pass(const MainloopParams& mainloop, void* stream) {
                 .mainloop = mainloop,
                 .has_out_map = C::kUsesTmaStore && problem.v_size % 8 == 0};
   if (params.has_out_map) {
-    const HeadRows out{mainloop.pv.address, std::int64_t{problem.heads} * problem.v_size,
-                       problem.v_size};
+    const HeadRows out{problem.out.first.address, problem.out.stride, problem.v_size};
     params.tma_out = C::OutTile::map_of(rows_of({{{}, out}, mainloop.m.rows}, 1));
   }
   for (int i = 0; i < 2; ++i) {

@@ -21,8 +21,8 @@ struct alignas(1024) Tile {
 
   std::byte panels[kPanels][kPanelBytes];
 
-  static CUtensorMap map_of(const gpu::JaggedRows& tensor) {
-    return gpu::make_jagged_map(tensor, kRows, kPanelColumns);
+  static CUtensorMap map_of(const gpu::JaggedRows& tensor, int heads = 1) {
+    return gpu::make_jagged_map(tensor, kRows, kPanelColumns, heads);
   }
 
   HF_DEVICE void load(const CUtensorMap& map, int row, int rows_left, int head,

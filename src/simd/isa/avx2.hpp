@@ -24,6 +24,18 @@ HF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmad
 HF_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 HF_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
+// Returns the low halves of the 64-bit products.
+HF_INLINE Words multiply_wide(Words values, std::uint32_t factor, Words& high) {
+  const auto bits = reinterpret_cast<__m256i>(values);
+  const __m256i factors = _mm256_set1_epi64x(factor);
+  const __m256i even = _mm256_mul_epu32(bits, factors);
+  const __m256i odd = _mm256_mul_epu32(_mm256_srli_epi64(bits, 32), factors);
+  high = reinterpret_cast<Words>(_mm256_blend_epi32(_mm256_srli_epi64(even, 32), odd, 0xAA));
+  return reinterpret_cast<Words>(_mm256_blend_epi32(even, _mm256_slli_epi64(odd, 32), 0xAA));
+}
+
+HF_INLINE Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7}; }
+
 HF_INLINE float sum_of_lanes(Floats values) {
   __m128 sums = _mm256_castps256_ps128(values) + _mm256_extractf128_ps(values, 1);
   sums += _mm_movehl_ps(sums, sums);
@@ -62,7 +74,7 @@ HF_INLINE Floats zero_unless(unsigned lanes, Floats values) {
 
 // The other lanes are zero, and their memory is not touched.
 HF_INLINE Floats load_first(const float* from, int count) {
-  return _mm256_maskload_ps(from, reinterpret_cast<__m256i>(Ints{0, 1, 2, 3, 4, 5, 6, 7} < count));
+  return _mm256_maskload_ps(from, reinterpret_cast<__m256i>(lane_numbers() < count));
 }
 
 // 16-bit values, each in a lane's low half.

@@ -29,6 +29,17 @@ HF_INLINE Floats splat(float value) { return _mm512_set1_ps(value); }
 HF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 HF_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 HF_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
+HF_INLINE Words multiply_wide(Words values, std::uint32_t factor, Words& high) {
+  const auto bits = reinterpret_cast<__m512i>(values);
+  const __m512i factors = _mm512_set1_epi64(factor);
+  const __m512i even = _mm512_mul_epu32(bits, factors);
+  const __m512i odd = _mm512_mul_epu32(_mm512_srli_epi64(bits, 32), factors);
+  high = reinterpret_cast<Words>(_mm512_mask_blend_epi32(0xAAAA, _mm512_srli_epi64(even, 32), odd));
+  return reinterpret_cast<Words>(_mm512_mask_blend_epi32(0xAAAA, even, _mm512_slli_epi64(odd, 32)));
+}
+
+HF_INLINE Ints lane_numbers() { return Ints{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15}; }
+
 HF_INLINE float sum_of_lanes(Floats values) { return _mm512_reduce_add_ps(values); }
 
 HF_INLINE Doubles sum_of_halves(Floats values) {

@@ -26,6 +26,7 @@ from helpers import (
 from hyperfuse import mhc
 from hyperfuse._ops.library import active_backend
 from hyperfuse._samples import Sampler
+from layer_helpers import NAMES, assert_layer_call_accurate, sample_layer_call
 
 CASES = int(os.environ.get("DIFFERENTIAL_CASES", 12))
 DTYPES = [BF16, FP16, FP32]
@@ -167,6 +168,24 @@ def test_attention(device, draw, assert_reached, bias_mode, split_kv):
     forward = "attention" if bias_mode == "none" else f"attention_{bias_mode}"
     on_gpu = [forward + "_split_kv" * split_kv, f"{forward}_backward"]
     assert_reached([forward, f"{forward}_backward"], on_gpu, on_gpu)
+
+
+def test_the_operators_around_attention(device, draw, assert_reached):
+    for name, dtype in in_turn([*NAMES, "gated_norm"], DTYPES):
+        options = {"weights": draw.either(None, dtype, FP32)}
+        if name != "silu":
+            options["eps"] = draw.either(1e-6, 0.5)
+        if name == "gated_norm":
+            options |= {key: draw.either(True, False) for key in ("group_norm", "concat")}
+            options |= {"dropout": draw.either(0.0, draw.random()), "weights": draw.either(None, dtype)}
+        elif name != "silu":
+            options["residual"] = draw.either(None, FP32)
+        size = draw.either(draw.randrange(8, 257, 8), draw.randint(8, 256))
+        shape = draw.randint(1, by_speed(device, 3000, 300, 40)), draw.randint(1, 16), size
+        inputs, settings = sample_layer_call(Sampler(device, draw.getrandbits(31)), name, *shape, dtype, **options)
+        assert_layer_call_accurate(name, [*map(draw.layout(), inputs)], settings)
+    kernels = [name + way for name in ("layer_norm", "silu", "gated_norm") for way in ("", "_backward")]
+    assert_reached(kernels, kernels)
 
 
 def test_time_bias(device, draw, assert_reached):

@@ -11,6 +11,7 @@ from attention_helpers import sample_call
 from helpers import BF16, FP16, FP32, assert_same_bits, gradients, sample_grads
 from hyperfuse import hstu, mhc
 from hyperfuse._samples import Sampler, as_tuple
+from layer_helpers import NAMES, run_both_ways, sample_layer_call
 
 pytestmark = pytest.mark.large
 
@@ -26,6 +27,11 @@ def mhc_job(name, tokens, d, dtype, sampler, n=4):
 
 def attention_job(size, dtype, sampler, longest=1300, **options):
     return sample_call(sampler, [longest, 0, 77, 260], 2, (size, size), dtype, **options).run
+
+
+def layer_job(name, heads, size, dtype, sampler, **settings):
+    call = sample_layer_call(sampler, name, 700, heads, size, dtype, weights=FP32, **settings)
+    return lambda: (*run_both_ways(name, *call), hstu.bias_gradient(call[0][0].flatten(1)))
 
 
 def time_bias_job(sampler):
@@ -49,7 +55,10 @@ JOBS = {
     "attention-dense": partial(attention_job, 128, FP16, bias=(1, 1, FP16), max_attn_len=300),
     "attention-cached": partial(attention_job, 64, BF16, longest=2100, queries=[9, 0, 1, 30]),
     "attention-odd": partial(attention_job, 25, BF16, longest=300, bias=(1, 2, FP32)),
+    "attention-short-relative": partial(attention_job, 32, BF16, longest=200, buckets=128, positions=200),
     "time_bias": time_bias_job,
+    **{name: partial(layer_job, name, 8, 128, BF16) for name in NAMES},
+    "gated_norm-odd": partial(layer_job, "gated_norm", 3, 50, FP32, group_norm=True, concat=True, dropout=0.2),
 }
 
 

@@ -4,14 +4,14 @@ from collections import Counter
 
 import torch
 
-from hyperfuse._ops import hstu, mhc
+from hyperfuse._ops import hstu, hstu_layer, mhc
 from hyperfuse._ops.library import ops
 from hyperfuse._ops.operator import Operator
 
 
 def has_sm90_kernel(operator, arguments):
     """What docs/kernels.md promises."""
-    if operator in ("hstu_attention", "hstu_attention_backward"):
+    if operator in ("hstu_attention", "hstu_attention_backward", "hstu_attention_backward_out"):
         q, k = arguments["q"], arguments["k"]
         is_empty = not q.numel() or not k.numel() or len(arguments["seq_offsets"]) == 1
         return q.is_cuda and q.itemsize == 2 and not is_empty
@@ -27,7 +27,7 @@ class KernelLog:
     def __init__(self, monkeypatch):
         self.counts = Counter()  # By "<back end> <kernel>".
         self.expects_sm90 = lambda: False
-        for module in (hstu, mhc):
+        for module in (hstu, hstu_layer, mhc):
             for operator in vars(module).values():
                 if isinstance(operator, Operator):
                     monkeypatch.setattr(operator, "call", self._recording(operator))

@@ -11,7 +11,8 @@ from helpers import FP32
 from hyperfuse import compat, hstu, mhc
 from hyperfuse._samples import Sampler, tensor_names
 from hyperfuse.integrations import generative_recommenders
-from hyperfuse.nn import HSTUCache, HSTULayer, HyperConnection, HyperHead, HyperStack
+from hyperfuse.nn import HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack
+from layer_helpers import NAMES as LAYER_FUNCTIONS
 
 D = 8
 MODULES = (mhc, hstu, compat, generative_recommenders)
@@ -39,11 +40,20 @@ def attention_arguments(sampler):
     return call.arguments
 
 
+def layer_arguments(sampler, name):
+    given = {key: sampler.normal(4, D) for key in ("x", "update", "u", "grad_y")}
+    given |= {"weight": sampler.normal(D), "bias": sampler.normal(D), "dtype": FP32}
+    given |= {"dropout": 0.25, "seed": torch.tensor([7], device=sampler.device)}
+    return given | ({"x": sampler.normal(4, 2, D // 2)} if name == "gated_norm" else {})
+
+
 def function_arguments(name, device="cpu"):
     sampler = Sampler(device)
     if name in mhc.__all__:
         given = dict(zip(tensor_names(name), sampler.mhc_inputs(name, 4, 4, D, FP32), strict=True))
         return with_defaults(FUNCTIONS[name], given | {"out_norm_weight": sampler.normal(D)})
+    if name in (*LAYER_FUNCTIONS, "bias_gradient"):
+        return with_defaults(FUNCTIONS[name], layer_arguments(sampler, name))
     x, fn, scale, base = sampler.mhc_inputs("pre", 3, 4, D, FP32)
     given = with_relative_bias(attention_arguments(sampler))
     given |= {
@@ -90,6 +100,7 @@ def layer_calls():
         "HyperHead": (seeded(HyperHead, D), {"x": x}),
         "HyperStack": (new_stack(), {"x": h}),
         "HSTULayer": (new_layer(), history | {"cache": None}),
+        "HSTUStack": (HSTUStack([new_layer(), new_layer(recompute=True)]), history),
         "cached HSTULayer": (cached, history | {"cache": cached.new_cache(2, 9)}),
     }
 
@@ -97,10 +108,10 @@ def layer_calls():
 def other_calls():
     """By name: a constructor or a method, and its arguments."""
     sizes = {"dim": D, "heads": 2, "qk_dim": 4, "v_dim": 4, "sequences": 2, "capacity": 3}
-    given = sizes | {"sublayers": [nn.Tanh()], "device": "cpu", "dtype": FP32, "scale": 0.5}
+    given = sizes | {"sublayers": [nn.Tanh()], "layers": [new_layer()], "device": "cpu", "dtype": FP32, "scale": 0.5}
     calls = {
         f"{kind.__name__}()": (partial(seeded, kind), with_defaults(kind, given))
-        for kind in (HSTUCache, HSTULayer, HyperConnection, HyperHead, HyperStack)
+        for kind in (HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack)
     }
     new_cache = new_layer().new_cache
     return calls | {"new_cache": (new_cache, with_defaults(new_cache, given))}

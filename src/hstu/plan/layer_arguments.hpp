@@ -1,0 +1,73 @@
+// The argument tables of the operators in hyperfuse/hstu_layer.hpp. core/argument_table.hpp explains
+// them.
+#pragma once
+
+#include "hstu/plan/arguments.hpp"
+#include "hyperfuse/hstu_layer.hpp"
+
+namespace hyperfuse::hstu {
+
+inline constexpr std::tuple kWeightArguments{optional_tensor("weight", HF_MEMBER(weight)),
+                                             optional_tensor("bias", HF_MEMBER(bias)),
+                                             Setting{"eps", HF_MEMBER(eps)}};
+inline constexpr std::tuple kWeightRequests{request<bool>("wants_weight", HF_MEMBER(grad_weight)),
+                                            request<bool>("wants_bias", HF_MEMBER(grad_bias))};
+inline constexpr std::tuple kWeightGradients{optional_tensor("grad_weight", HF_MEMBER(grad_weight)),
+                                             optional_tensor("grad_bias", HF_MEMBER(grad_bias))};
+
+inline constexpr auto kLayerNormArguments =
+    std::tuple_cat(std::tuple{Tensor{"x", HF_MEMBER(x)}, optional_tensor("update", HF_MEMBER(update))},
+                   kWeightArguments, std::tuple{Setting{"dtype", HF_MEMBER(dtype)}});
+
+inline constexpr auto kLayerNorm = make_operator<LayerNormArgs>(
+    "hstu_layer_norm", kLayerNormArguments,
+    std::tuple{Tensor{"y", HF_MEMBER(y)}, optional_tensor("x_new", HF_MEMBER(x_new))});
+
+inline constexpr auto kLayerNormBackward = make_operator<LayerNormBackwardArgs>(
+    "hstu_layer_norm_backward",
+    std::tuple_cat(std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)},
+                              optional_tensor("grad_x_new", HF_MEMBER(grad_x_new))},
+                   kWeightRequests, of_forward(kLayerNormArguments)),
+    std::tuple_cat(std::tuple{Tensor{"grad_x", HF_MEMBER(grad_x)}}, kWeightGradients));
+
+inline constexpr std::tuple kSiluArguments{Tensor{"x", HF_MEMBER(x)}};
+
+inline constexpr auto kSilu =
+    make_operator<SiluArgs>("hstu_silu", kSiluArguments, std::tuple{Tensor{"y", HF_MEMBER(y)}});
+
+inline constexpr auto kSiluBackward = make_operator<SiluBackwardArgs>(
+    "hstu_silu_backward", std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}, kSiluArguments},
+    std::tuple{Tensor{"grad_x", HF_MEMBER(grad_x)}});
+
+inline constexpr auto kGatedNormArguments = std::tuple_cat(
+    std::tuple{Tensor{"x", HF_MEMBER(x)}, Tensor{"u", HF_MEMBER(u)}}, kWeightArguments,
+    std::tuple{optional_tensor("seed", HF_MEMBER(seed)), Setting{"dropout", HF_MEMBER(dropout)},
+               Setting{"group_norm", HF_MEMBER(group_norm)}, Setting{"concat", HF_MEMBER(concat)}});
+
+inline constexpr auto kGatedNorm = make_operator<GatedNormArgs>(
+    "hstu_gated_norm", kGatedNormArguments, std::tuple{Tensor{"y", HF_MEMBER(y)}});
+
+inline constexpr auto kGatedNormBackward = make_operator<GatedNormBackwardArgs>(
+    "hstu_gated_norm_backward",
+    std::tuple_cat(std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}}, kWeightRequests,
+                   of_forward(kGatedNormArguments)),
+    std::tuple_cat(std::tuple{Tensor{"grad_u", HF_MEMBER(grad_u)}, Tensor{"grad_x", HF_MEMBER(grad_x)}},
+                   kWeightGradients));
+
+inline constexpr auto kBiasGradient = make_operator<BiasGradientArgs>(
+    "hstu_bias_gradient",
+    std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}, Setting{"dtype", HF_MEMBER(dtype)}},
+    std::tuple{Tensor{"grad_bias", HF_MEMBER(grad_bias)}});
+
+// These let a layer's backward fill one gradient of u, v, q and k without a copy.
+inline constexpr auto kSiluBackwardOut = table::with_out<1>("hstu_silu_backward_out", kSiluBackward);
+inline constexpr auto kGatedNormBackwardOut =
+    table::with_out<1>("hstu_gated_norm_backward_out", kGatedNormBackward);
+inline constexpr auto kAttentionBackwardOut =
+    table::with_out<3>("hstu_attention_backward_out", kAttentionBackward);
+
+inline constexpr auto kLayerOperators =
+    std::tie(kLayerNorm, kLayerNormBackward, kSilu, kSiluBackward, kGatedNorm, kGatedNormBackward,
+             kBiasGradient, kSiluBackwardOut, kGatedNormBackwardOut, kAttentionBackwardOut);
+
+}  // namespace hyperfuse::hstu

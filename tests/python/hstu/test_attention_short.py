@@ -1,0 +1,40 @@
+"""Sequences around the lengths at which Hopper's kernel for short ones changes its work."""
+
+import pytest
+import torch
+
+from attention_helpers import sample_call
+from helpers import BF16, FP16, assert_same_bits
+from hyperfuse import hstu
+from hyperfuse._samples import Sampler
+
+LENGTHS = [1, 15, 16, 17, 0, 33, 64, 129, 223, 224, 225, 255, 256, 257, 300]
+OPTIONS = {
+    "causal": {},
+    "masks": {"causal": False, "max_attn_len": 40, "contextual_seq_len": 3, "spare": 2},
+    "targets": {"targets": [length // 3 for length in LENGTHS], "min_full_attn_seq_len": 9, "max_attn_len": 20},
+    "relative": {"buckets": 128, "positions": 100, "query_clock": True},
+    "relative targets": {"buckets": 40, "positions": 300, "targets": [length // 3 for length in LENGTHS]},
+}
+
+
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("options", OPTIONS)
+@pytest.mark.parametrize("sizes", [(32, 32), (24, 9), (64, 64), (128, 72)], ids=str)
+def test_accuracy(hopper, sizes, options, dtype):
+    sample_call(Sampler(hopper), LENGTHS, 3, sizes, dtype, **OPTIONS[options]).assert_accurate()
+
+
+@pytest.mark.parametrize("size", [32, 64, 128])
+def test_a_sequence_has_the_same_bits_alone_and_among_thousands(hopper, size):
+    lengths = torch.randint(270, (5000,), generator=torch.Generator().manual_seed(0)).tolist()
+    *rows, offsets = Sampler(hopper).attention_inputs(lengths, 3, size, size, BF16)
+
+    def both_ways(begin, end):
+        place = slice(int(offsets[begin]), int(offsets[end]))
+        leaves = [each[place].requires_grad_() for each in rows]
+        out = hstu.attention(*leaves, offsets[begin : end + 1] - offsets[begin], 270, alpha=0.1)
+        return out, *torch.autograd.grad(out, leaves, rows[0][place])
+
+    in_parts = [both_ways(begin, begin + 10) for begin in range(0, 5000, 10)]
+    assert_same_bits(both_ways(0, 5000), tuple(map(torch.cat, zip(*in_parts, strict=True))))
