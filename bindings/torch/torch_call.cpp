@@ -94,9 +94,17 @@ OutputRows TorchCall::output_rows(std::string_view argument, const Output& given
   return checked_output_rows(argument, given, device(), dtype, axes, sizes);
 }
 
+// An allocation costs half as much as a launch, so small requests share one.
 void* TorchCall::take_bytes(std::size_t bytes) {
-  return allocate(nullptr, DType::float32,
-                  {static_cast<std::int64_t>(ceil_div(bytes, sizeof(float)))});
+  constexpr std::size_t kCacheLine = 128;
+  constexpr std::size_t kArenaBytes = std::size_t{64} << 10U;
+  bytes = round_up(bytes, kCacheLine);
+  const auto allocate_bytes = [&](std::size_t count) {
+    return allocate(nullptr, DType::float32, {static_cast<std::int64_t>(count / sizeof(float))});
+  };
+  if (bytes > kArenaBytes) return allocate_bytes(bytes);
+  if (bytes > arena_.size()) arena_ = {static_cast<std::byte*>(allocate_bytes(kArenaBytes)), kArenaBytes};
+  return std::exchange(arena_, arena_.subspan(bytes)).data();
 }
 
 // Tools that search for a batch size know these words.

@@ -6,6 +6,7 @@
 
 #include <new>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -60,6 +61,7 @@ class TorchCall final : public Call {
   void* current_stream() const;
 
   std::vector<std::pair<const Output*, Tensor>> allocated_;
+  std::span<std::byte> arena_;  // What is left of it.
   mutable TorchThreads threads_;
 };
 

@@ -77,15 +77,18 @@ def attention(
         relative_bias: Added to the scores like `bias`, but never held in memory.
     """
     relative = _NO_RELATIVE_BIAS if relative_bias is None else relative_bias
+    if torch._C._is_any_autocast_enabled():
+        q, k, v = _autocast(q), _autocast(k), _autocast(v)
+    scale, scale_tensor = (None, scale) if scale is not None and isinstance(scale, Tensor) else (scale, None)
     return _ops.attention.call(
-        q=_autocast(q),
-        k=_autocast(k),
-        v=_autocast(v),
+        q=q,
+        k=k,
+        v=v,
         seq_offsets=seq_offsets,
         max_seq_len=max_seq_len,
         alpha=alpha,
-        scale=None if isinstance(scale, Tensor) else scale,
-        scale_tensor=scale if isinstance(scale, Tensor) else None,
+        scale=scale,
+        scale_tensor=scale_tensor,
         causal=causal,
         num_targets=num_targets,
         max_attn_len=max_attn_len,

@@ -37,10 +37,9 @@ __global__ void __launch_bounds__(kEntriesPerBlock* ExactSums::kBins)
 
 ExactSums plan_exact_sums(int entries, Call& call) {
   const auto copies = static_cast<int>(std::bit_floor<unsigned>(std::clamp(8192 / entries, 1, 32)));
-  const std::int64_t count = std::int64_t{copies} * ExactSums::kBins * entries;
-  const OutputPtr bins = call.scratch(count, DType::float64);
-  call.enqueue_zeros(bins, count, DType::float64);
-  return {bins.as<double>(), entries, copies};
+  ExactSums sums{nullptr, entries, copies};
+  sums.bins = call.scratch<double>(sums.size());
+  return sums;
 }
 
 void write_exact_sums(const ExactSums& sums, Factor factor, OutputPtr target, DType dtype,

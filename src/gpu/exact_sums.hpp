@@ -21,7 +21,14 @@ struct ExactSums {
 
   HF_HOST_DEVICE explicit operator bool() const { return bins != nullptr; }
 
+  HF_HOST_DEVICE std::int64_t size() const { return std::int64_t{copies} * kBins * entries; }
+
 #ifdef __CUDACC__
+  // Every thread of an earlier kernel calls this.
+  HF_DEVICE void clear() const {
+    for (std::int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < size(); i += gridDim.x * blockDim.x) bins[i] = 0;
+  }
+
   HF_DEVICE void add(int entry, float value) const {
     const unsigned bin =
         (blockIdx.x & (copies - 1)) * kBins + (__float_as_uint(value) >> 26U) % kBins;
@@ -30,7 +37,7 @@ struct ExactSums {
 #endif
 };
 
-// Allocates the bins and queues their zeroing. At most 2^27 entries.
+// Allocates the bins, which are yet to be cleared. At most 2^27 entries.
 ExactSums plan_exact_sums(int entries, Call& call);
 
 // Scales the totals by `number` and, if not null, by the device scalar `value`.

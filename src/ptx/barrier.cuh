@@ -38,6 +38,10 @@ class Barrier {
     if (kWarpArrivals > 1 || threadIdx.x % 32 == 0) arrive();
   }
 
+  __device__ __forceinline__ void expect_tx(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+  }
+
   __device__ __forceinline__ void arrive_and_expect_tx(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
                  "r"(bytes)

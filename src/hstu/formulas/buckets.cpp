@@ -39,4 +39,14 @@ Buckets::Buckets(int last, double divisor) {
   }
 }
 
+Buckets Buckets::memoised(int last, double divisor) {
+  thread_local Buckets buckets;
+  thread_local double their_divisor = std::numeric_limits<double>::quiet_NaN();
+  if (last != buckets.scale.last || divisor != their_divisor) {
+    buckets = Buckets(last, divisor);
+    their_divisor = divisor;
+  }
+  return buckets;
+}
+
 }  // namespace hyperfuse::hstu

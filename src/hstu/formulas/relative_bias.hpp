@@ -13,7 +13,7 @@ namespace hyperfuse::hstu {
 
 inline constexpr int kMaxPositions = 1 << 24;  // P
 
-// A term's weights: contiguous, fp32 on the GPU and double on the CPU. Null if it is absent.
+// A term's weights: contiguous, of `dtype` on the GPU and double on the CPU. Null if it is absent.
 struct Weights {
   InputPtr values = {};
   int count = 0;
@@ -34,7 +34,7 @@ struct RelativeBiasParams {
   }
 
   Buckets buckets() const {
-    return time.values ? Buckets(time.count - 1, bucket_divisor) : Buckets();
+    return time.values ? Buckets::memoised(time.count - 1, bucket_divisor) : Buckets();
   }
 
   std::int64_t time_of_query(const Sequence& sequence, int position) const {

@@ -8,10 +8,19 @@ namespace hyperfuse::hstu {
 namespace {
 
 constexpr int kThreads = 256;
+constexpr int kLeastClearingThreads = 1 << 15;
 constexpr int kMargin = RelativeTables::kMargin;
 
 HF_DEVICE void copy_time(std::int64_t* times, const TimeVector& timestamps, int rows, int row) {
   if (times != nullptr && row < rows + kMargin) times[row] = timestamps[min(row, rows - 1)];
+}
+
+HF_DEVICE float weight_at(const Weights& weights, int index) {
+  float weight = 0;
+  gpu::with_entry_type<false>(weights.dtype, [&]<class W>() {
+    if (weights.values) weight = static_cast<float>(weights.values.as<W>()[index]);
+  });
+  return weight;
 }
 
 __global__ void __launch_bounds__(kThreads)
@@ -23,15 +32,16 @@ __global__ void __launch_bounds__(kThreads)
   const auto i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
   copy_time(tables.key_times, relative.timestamps, problem.batch.key_rows, i);
   copy_time(tables.query_times, relative.query_timestamps, problem.batch.query_rows, i);
+  tables.time_sums.clear();
+  tables.position_sums.clear();
 
   if (i < relative.time.count) {
     tables.edges[i] = buckets.edges[i];
-    tables.time_weights[i] = unit * relative.time.values.as<float>()[i];
+    tables.time_weights[i] = unit * weight_at(relative.time, i);
   }
   if (const int distance = i - relative.reach() - kMargin; distance <= relative.reach() + kMargin) {
     const auto weight = [&](int at) {
-      const auto* weights = relative.position.values.as<float>();
-      return weights == nullptr ? 0 : unit * weights[relative.position_index(at)];
+      return unit * weight_at(relative.position, relative.position_index(at));
     };
     tables.by_distance[0][distance] = {weight(distance), weight(distance + 1)};
     tables.by_distance[1][distance] = {weight(-distance), weight(-distance - 1)};
@@ -93,6 +103,7 @@ GpuAttentionParams plan_relative_tables(const AttentionParams& checked, Call& ca
   if (relative.position.gradient) {
     tables.position_sums = gpu::plan_exact_sums(relative.position.count, call);
   }
+  threads = std::max(threads, problem.is_backward ? kLeastClearingThreads : 0);
   gpu::Launch{.blocks = ceil_div(threads, kThreads), .threads = kThreads}.enqueue(
       call, tables_kernel, problem, buckets, unit_of(problem.dtype));
   return problem;

@@ -24,8 +24,9 @@ bool has_no_pairs(const AttentionParams& problem) {
 void run_on_gpu([[maybe_unused]] const AttentionParams& checked, [[maybe_unused]] Call& call) {
   if constexpr (kCudaBuilt) {
     const GpuAttentionParams problem = plan_relative_tables(checked, call);
-    if (problem.grad_bias.values) sm80::bias_backward(problem, call);
-    if (call.backend() == Backend::sm90) {
+    const bool on_sm90 = call.backend() == Backend::sm90;
+    if (problem.grad_bias.values && !(on_sm90 && stores_grad_bias(problem))) sm80::bias_backward(problem, call);
+    if (on_sm90) {
       sm90::attend(problem, call);
     } else {
       (problem.is_backward ? sm80::backward : sm80::forward)(problem, call);

@@ -104,7 +104,7 @@ Weights weights_of(std::string_view argument, const std::optional<Input>& given,
   Check(argument, *given, call.device())
       .floating()
       .shape_if(given->sizes.size() == 1 && suits(given->sizes[0]), expected);
-  return {.values = call.contiguous(*given, call.on_gpu() ? DType::float32 : DType::float64),
+  return {.values = call.contiguous(*given, call.on_gpu() ? given->dtype : DType::float64),
           .count = static_cast<int>(given->sizes[0]),
           .dtype = given->dtype};
 }

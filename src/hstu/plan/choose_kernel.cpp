@@ -34,8 +34,12 @@ KernelChoice choose_attention_kernel(const AttentionParams& problem, BackendLimi
     return {Backend::cuda, kernel, "the sm90 kernels need bfloat16 or float16"};
   }
   if (limit.backend == Backend::sm90 && bias_mode == BiasMode::dense) {
+    if (loads_bias_by_tma(problem)) {
+      return {Backend::sm90, problem.is_backward ? "attention_dense_tma_backward" : "attention_dense_tma"};
+    }
     return {Backend::sm90, kernel,
-            "bias, mask, and a backward's scale for each row are read element by element"};
+            "TMA loads only a bias of q's type with aligned rows, up to head size 128, and without "
+            "mask, relative bias, q_offsets or a backward's scale for each row"};
   }
   return {limit.backend, kernel, limit.reason};
 }

@@ -171,6 +171,7 @@ void run(const BucketSums& problem, const Buckets& buckets, Call& call) {
       kBlocksPerMultiprocessor * gpu::multiprocessors(call.device()) / groups, 1,
       ceil_div(runs, warps)));
   const gpu::ExactSums sums = gpu::plan_exact_sums(count * problem.layers, call);
+  call.enqueue_zeros({sums.bins}, sums.size(), DType::float64);
   const gpu::Launch launch{
       .blocks = blocks_per_group * groups,
       .threads = warps * gpu::kWarpSize,

@@ -14,6 +14,7 @@ void run_mainloop(const GpuAttentionParams& problem, Call& call) {
 }  // namespace
 
 void attend(GpuAttentionParams problem, Call& call) {
+  if (loads_bias_by_tma(problem)) return attend_with_dense_bias(problem, call);
   const int longest = longest_short_sequence(problem);
   if (longest > 0) problem.short_sequences = {longest, call.scratch<ShortSequences::State>(1)};
   switch (bias_mode_of(problem)) {
@@ -27,7 +28,6 @@ void attend(GpuAttentionParams problem, Call& call) {
       run_mainloop<BiasMode::dense>(problem, call);
       break;
   }
-  if (longest > 0) attend_short(problem, call);
 }
 
 }  // namespace hyperfuse::hstu::sm90

@@ -15,7 +15,10 @@ struct AttentionKernels {
 // The longest sequence that `attend_short` serves in this call; 0 if it serves none.
 int longest_short_sequence(const AttentionParams& problem);
 
-// Either way. It follows the mainloop, whose scheduler has looked for such sequences.
+// Either way. It follows a scheduler, which has looked for such sequences.
 void attend_short(const GpuAttentionParams& problem, Call& call);
+
+// Either way, if `loads_bias_by_tma`.
+void attend_with_dense_bias(const GpuAttentionParams& problem, Call& call);
 
 }  // namespace hyperfuse::hstu::sm90

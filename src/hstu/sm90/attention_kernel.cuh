@@ -13,8 +13,6 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_kernel(const __grid_constant__ Params params) {
@@ -33,38 +31,36 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   ptx::fence_barrier_init();
   __syncthreads();
-  ptx::pdl_wait_and_trigger();
+  // The short sequences' kernel has waited for the scheduler before it let this one start, and
+  // writes other rows. So its last blocks run beside our first, and only our end waits for it.
+  if (!params.follows_short) ptx::pdl_wait();
+  ptx::pdl_trigger();
   if (warp < kConsumerWarps) {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
     Consumer<C>(params, shared, warp).run();
   } else {
     ptx::warpgroup_reg_dealloc<kProducerRegisters>();
     Producer<C>(params, shared, warp - kConsumerWarps).run();
+    ptx::pdl_wait();
   }
 }
 
 template <class C>
-void launch_pass(const MainloopParams& mainloop, void* stream) {
+void launch_pass(const MainloopParams& mainloop, bool follows_short, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
   const GpuAttentionParams& problem = mainloop.problem;
-  const auto rows_of = [&](const Operands& side, int operand) {
-    const HeadRows& rows = side.operands[operand];
-    const int width = operand == 0 ? problem.qk_size : problem.v_size;
-    return gpu::JaggedRows{rows.data, side.rows,       problem.heads,
-                           width,     rows.row_stride, rows.head_stride};
-  };
   Params params{.tma_m = {},
                 .tma_n = {},
                 .tma_out = {},
                 .mainloop = mainloop,
-                .has_out_map = C::kUsesTmaStore && problem.v_size % 8 == 0};
+                .has_out_map = C::kUsesTmaStore && problem.v_size % 8 == 0, .follows_short = follows_short};
   if (params.has_out_map) {
     const HeadRows out{problem.out.first.address, problem.out.stride, problem.v_size};
-    params.tma_out = C::OutTile::map_of(rows_of({{{}, out}, mainloop.m.rows}, 1));
+    params.tma_out = C::OutTile::map_of(jagged_rows(problem, {{{}, out}, mainloop.m.rows}, 1));
   }
   for (int i = 0; i < 2; ++i) {
-    if (i < C::kMOperands) params.tma_m[i] = C::QTile::map_of(rows_of(mainloop.m, i));
-    params.tma_n[i] = C::KvTile::map_of(rows_of(mainloop.n, i));
+    if (i < C::kMOperands) params.tma_m[i] = C::QTile::map_of(jagged_rows(problem, mainloop.m, i));
+    params.tma_n[i] = C::KvTile::map_of(jagged_rows(problem, mainloop.n, i));
   }
   gpu::Launch{.blocks = std::min(mainloop.schedule.capacity * problem.heads,
                                  gpu::current_device_info().multiprocessors),
@@ -76,8 +72,11 @@ void launch_pass(const MainloopParams& mainloop, void* stream) {
 template <Pass kPass, int kHeadDim, BiasMode kBiasMode>
 void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
   const MainloopParams mainloop = plan_pass(problem, kPass, kBlockM, call);
+  // In the last pass, after `plan_pass` has zeroed whatever it zeroes.
+  const bool follows_short = problem.short_sequences.longest > 0 && has_pv_gemm(kPass);
+  if (follows_short) attend_short(problem, call);
   gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
-    call.enqueue(std::bind_front(launch_pass<Config<T, kPass, kHeadDim, kBiasMode>>, mainloop));
+    call.enqueue(std::bind_front(launch_pass<Config<T, kPass, kHeadDim, kBiasMode>>, mainloop, follows_short));
   });
   finish_pass(mainloop, call);
 }

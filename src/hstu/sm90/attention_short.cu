@@ -347,12 +347,8 @@ template <class C>
 void launch(const GpuAttentionParams& problem, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
   Params params{.maps = {}, .problem = problem};
-  const HeadRows operands[] = {problem.k, problem.v, problem.q, problem.grad_out};
-  for (int i = 0; i < C::kOperands; ++i) {
-    const int width = i == kK || i == kQ ? problem.qk_size : problem.v_size;
-    params.maps[i] = C::Rows::map_of({operands[i].data, problem.batch.key_rows, problem.heads, width,
-                                      operands[i].row_stride, operands[i].head_stride}, C::kHeads);
-  }
+  const Operands sides[] = {{{problem.k, problem.v}, problem.batch.key_rows}, {{problem.q, problem.grad_out}, problem.batch.key_rows}};
+  for (int i = 0; i < C::kOperands; ++i) params.maps[i] = C::Rows::map_of(jagged_rows(problem, sides[i / 2], i % 2), C::kHeads);
   gpu::Launch{.blocks = std::min(problem.batch.sequences * ceil_div(problem.heads, C::kHeads),
                                  gpu::current_device_info().multiprocessors),
               .threads = C::kWarps * gpu::kWarpSize,

@@ -5,16 +5,10 @@
 
 #include "hstu/gpu/block_range.hpp"
 #include "hstu/sm90/bias_tile.cuh"
+#include "hstu/sm90/pipeline.cuh"
 #include "hstu/sm90/tiles.cuh"
 
 namespace hyperfuse::hstu::sm90 {
-
-inline constexpr int kWarpgroupThreads = 128;
-inline constexpr int kWarpgroupRows = 64;
-inline constexpr int kConsumers = 2;
-inline constexpr int kConsumerWarps = 4 * kConsumers;
-inline constexpr int kBlockM = kConsumers * kWarpgroupRows;
-inline constexpr int kMmaK = 16;  // The K extent of one wgmma.
 
 // Named barriers. Each consumer has one for ping-pong.
 inline constexpr int kPingpongBarrier = 1;
@@ -81,36 +75,6 @@ struct Config {
   using OutTile = Tile<kWarpRows, smaller(kHeadDim, 128)>;  // Some columns of a warp's `out`.
 };
 
-// One head of an M tile.
-struct WorkTile {
-  static constexpr int kNoHead = -1;  // Marks the end of the schedule.
-
-  MTile m_tile;
-  int head;
-};
-
-// The full and empty barriers of a multi-stage buffer. `number` counts the tiles from 0.
-template <int kStages>
-class Pipeline {
- public:
-  HF_DEVICE void init(int loads) {
-    ptx::init_all(full_, loads);
-    ptx::init_all(empty_, kConsumerWarps * ptx::kWarpArrivals);
-  }
-
-  static HF_DEVICE unsigned stage(unsigned number) { return number % kStages; }
-
-  HF_DEVICE ptx::Barrier& full_barrier(unsigned number) { return full_[stage(number)]; }
-  HF_DEVICE void producer_acquire(unsigned number) {
-    empty_[stage(number)].wait(number / kStages - 1);
-  }
-  HF_DEVICE void consumer_wait(unsigned number) { full_barrier(number).wait(number / kStages); }
-  HF_DEVICE void consumer_release(unsigned number) { empty_[stage(number)].arrive_for_warp(); }
-
- private:
-  ptx::Barrier full_[kStages], empty_[kStages];
-};
-
 template <class C>
 struct SharedBiasTiles {
   typename C::BiasTile bias_tile[C::kShape.k_stages];
@@ -151,6 +115,7 @@ struct Params {
   CUtensorMap tma_m[2], tma_n[2], tma_out;
   MainloopParams mainloop;
   bool has_out_map;  // TMA needs rows that are a multiple of 16 bytes.
+  bool follows_short;  // The kernel before it is that for short sequences.
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -6,10 +6,17 @@
 
 #include "gpu/launch.cuh"
 #include "gpu/tensor_map.hpp"
+#include "hstu/gpu/mainloop.hpp"
 #include "ptx/tma.cuh"
 #include "ptx/wgmma.cuh"
 
 namespace hyperfuse::hstu::sm90 {
+
+inline gpu::JaggedRows jagged_rows(const AttentionParams& problem, const Operands& side, int operand) {
+  const HeadRows& rows = side.operands[operand];
+  const int width = operand == 0 ? problem.qk_size : problem.v_size;
+  return {rows.data, side.rows, problem.heads, width, rows.row_stride, rows.head_stride};
+}
 
 // 16-bit values, stored as panels of at most 64 columns: one TMA box each.
 template <int kRows, int kColumns>

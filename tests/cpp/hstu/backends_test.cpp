@@ -74,6 +74,18 @@ TEST_P(HstuBackends, AttentionWithBiases) {
   check(program, 2);
 }
 
+TEST_P(HstuBackends, AttentionWithADenseBiasAlone) {
+  check([](Tensors& t, DType dtype) {
+    hstu::AttentionArgs forward = attention_args(t, dtype, {0, 200, 231}, {0, 200, 231}, 16, 24);
+    const Input bias = t.normal(dtype, {2, 2, 200, 200});
+    forward.bias = bias;
+    forward.max_seq_len = 200;
+    hstu::AttentionBackwardArgs backward = after_forward(t, forward);
+    backward.grad_bias = t.like(bias);
+    t.run(hstu::attention_backward, backward);
+  });
+}
+
 TEST_P(HstuBackends, AttentionWithTheRelativeBiasAlone) {
   const auto program = [](Tensors& t, DType dtype) {
     hstu::AttentionArgs forward = attention_args(t, dtype, {0, 270, 301}, {0, 270, 301}, 16, 24);

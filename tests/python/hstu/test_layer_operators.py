@@ -157,7 +157,7 @@ def test_dropout_keeps_the_mean_and_follows_the_seed(sampler, share):
     torch.manual_seed(3)
     assert_same_bits(dropped(), first)
     assert float((first == 0).float().mean()) == pytest.approx(share, abs=0.005)
-    assert float(first.mean()) == pytest.approx(share < 1, abs=0.01)
+    assert float(first.mean()) == pytest.approx(float(share < 1), abs=0.01)
     both = (first == 0) & (second == 0)
     assert float(both.float().mean()) == pytest.approx(share**2, abs=0.005)
 

@@ -90,11 +90,13 @@ def test_accuracy(device, kind, recompute, precision):
     cast = torch.autocast(device.type, BF16, precision == "autocast")
     ours, plain = (step(cast(each), stack, x, *batch, **options) for each in (stack, formula(stack)))
     truths = step(formula(exact), exact, x.double(), *batch, **options)
-    for index, ways in enumerate(zip(ours, plain, truths, strict=True)):
-        if len(ways[0]) > 2:  # Over two values, plain PyTorch may be nearly exact by luck.
+    results = list(zip(ours, plain, truths, strict=True))
+    # Over a group norm's two weights plain PyTorch may be nearly exact by luck, so those are pooled.
+    if few := [ways for ways in results if len(ways[0]) == 2]:
+        assert_within(3, "group weights", *map(torch.cat, zip(*few, strict=True)))
+    for index, ways in enumerate(results):
+        if len(ways[0]) > 2:
             assert_within(3 if index else 2, f"result {index}", *ways)
-        else:
-            assert_close(ways[0].double(), ways[2], rtol=0, atol=float(ways[2].abs().max()) * (1e-4 if precision == FP32 else 0.1))
 
 
 @each_kind

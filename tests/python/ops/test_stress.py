@@ -53,6 +53,7 @@ JOBS = {
     "attention-fp32": partial(attention_job, 32, FP32),
     "attention-relative": partial(attention_job, 64, BF16, buckets=128, positions=500),
     "attention-dense": partial(attention_job, 128, FP16, bias=(1, 1, FP16), max_attn_len=300),
+    "attention-dense-tma": partial(attention_job, 64, BF16, longest=520, bias=(4, 2, BF16)),
     "attention-cached": partial(attention_job, 64, BF16, longest=2100, queries=[9, 0, 1, 30]),
     "attention-odd": partial(attention_job, 25, BF16, longest=300, bias=(1, 2, FP32)),
     "attention-short-relative": partial(attention_job, 32, BF16, longest=200, buckets=128, positions=200),
