@@ -121,24 +121,31 @@ class ChainHostTime(HostTime):
     def name(self) -> str:
         return f"{super().name}/chain{self.links}"
 
+    def exact(self, *inputs: Tensor) -> Results:
+        return self._step(_reference, *self._leaves(*inputs))
+
     def contenders(self) -> dict[str, Callable[[], Contender]]:
-        def squares(h: Tensor) -> Tensor:
+        def squares(leaf: Tensor, grad: Tensor) -> Results:
+            h = leaf
             for _ in range(self.links):
                 h = h * h
-            return h
+            return torch.autograd.grad(h, leaf, grad)
 
-        def prepare(h: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-            return h.sign(), h  # Any other value would overflow or vanish.
+        def signs(h: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
+            return h.sign().requires_grad_(), h  # Any other value would overflow or vanish.
 
-        step = with_gradients(squares, 1)
-        mul = partial(Contender, step, prepare, lambda *inputs: step(*prepare(*inputs)))
-        return {"hyperfuse": super().contenders()["hyperfuse"], "mul": mul}
+        return {
+            "hyperfuse": partial(Contender, partial(self._step, mhc), self._leaves),
+            "mul": partial(Contender, squares, signs, lambda *inputs: squares(*signs(*inputs))),
+        }
 
-    def _forward(self, module: ModuleType) -> Callable[..., Results]:
-        def chain(*inputs: Tensor) -> Results:
-            h, x, post, comb, *weights = inputs
-            for _ in range(self.links):
-                x, h, post, comb = module.post_pre(h, x, post, comb, *weights, post_mult=0.1)
-            return x, h, post, comb
+    def _leaves(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        """The results' gradients, the state, and for each link its own weights."""
+        leaves = (*inputs[:4], *inputs[4:7] * self.links)
+        return *inputs[7:], *(each.detach().requires_grad_() for each in leaves)
 
-        return chain
+    def _step(self, module: ModuleType, *tensors: Tensor) -> Results:
+        h, x, post, comb = tensors[4:8]
+        for first in range(8, len(tensors), 3):
+            x, h, post, comb = module.post_pre(h, x, post, comb, *tensors[first : first + 3], post_mult=0.1)
+        return torch.autograd.grad((x, h, post, comb), tensors[4:], tensors[:4])[:2]

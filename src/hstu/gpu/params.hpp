@@ -70,7 +70,7 @@ inline bool stores_grad_bias(const AttentionParams& problem) {
 // The sequences that the mainloop leaves to a kernel of their own. The scheduler writes `state`.
 struct ShortSequences {
   struct State {
-    bool exist;
+    int short_rows, long_rows;  // In all the sequences of each kind.
     int work_tiles_taken;  // Starts at 0.
   };
 

@@ -52,6 +52,15 @@ struct FragmentTimes {
   const float* edges;
   const float* weights;
 
+  template <int kElements>
+  HF_DEVICE void find_buckets(int (&buckets)[kElements], int chunk) const {
+    const std::int64_t* times = n_times + chunk * kChunkColumns;
+    HF_UNROLL
+    for (int i = 0; i < kElements; ++i) {
+      buckets[i] = bucket_at(scale, edges, time_between(m_time[half_of(i)], times[column_of(i)]));
+    }
+  }
+
   // Calls body(the chunk's bit, its elements' buckets) for each chunk in `chunks`. Not unrolled, to
   // fit the instruction cache.
   template <int kCount, class Body>
@@ -61,12 +70,8 @@ struct FragmentTimes {
     HF_NO_UNROLL
     for (; chunks != 0; chunks &= chunks - 1) {
       const int chunk = kCount == kElements ? 0 : __ffs(static_cast<int>(chunks)) - 1;
-      const std::int64_t* times = n_times + chunk * kChunkColumns;
       int buckets[kElements];
-      HF_UNROLL
-      for (int i = 0; i < kElements; ++i) {
-        buckets[i] = bucket_at(scale, edges, time_between(m_time[half_of(i)], times[column_of(i)]));
-      }
+      find_buckets(buckets, chunk);
       body(chunks & -chunks, buckets);
     }
   }
@@ -153,19 +158,6 @@ class GenericBias {
         arguments[i] += column_of(i) < last_column ? row[column_of(i)].first : of_targets;
       }
     }
-  }
-
-  // Both terms, for a fragment of at most one chunk.
-  template <int kCount>
-  HF_DEVICE void add_terms(float (&arguments)[kCount]) const {
-    static_assert(kCount <= kChunkElements);
-    add_generic_positions(arguments);
-    if (generic_chunks() == 0) return;
-    const FragmentTimes of_fragment = times();
-    of_fragment.for_chunks<kCount>(1, [&](unsigned /*chunk*/, const int (&buckets)[kCount]) {
-      HF_UNROLL
-      for (int i = 0; i < kCount; ++i) arguments[i] += of_fragment.weights[buckets[i]];
-    });
   }
 
   // Calls body(i, alpha products[i] + the terms that are still to be added).

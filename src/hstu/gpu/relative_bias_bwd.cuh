@@ -127,14 +127,20 @@ class TimeGradients {
         generic_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
           float values[kElements] = {};
           for_elements_of<kCount>(chunk, [&](int i, int n) { values[n] = gradients[i]; });
-          HF_UNROLL
-          for (int half = 0; half < 2; ++half) {
-            HF_UNROLL
-            for (int n = 0; n < kElements; ++n) {
-              if (half_of(n) == half) add_to_bucket(tables, buckets[n], values[n]);
-            }
-          }
+          add_to_buckets(tables, buckets, values);
         });
+  }
+
+  // A row at a time, since its neighbours share buckets.
+  template <int kElements>
+  HF_DEVICE void add_to_buckets(const RelativeTables& tables, const int (&buckets)[kElements], const float (&terms)[kElements]) {
+    HF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      HF_UNROLL
+      for (int n = 0; n < kElements; ++n) {
+        if (half_of(n) == half) add_to_bucket(tables, buckets[n], terms[n]);
+      }
+    }
   }
 
   // Flushes at the end of each work tile, so that no sum depends on the scheduling.

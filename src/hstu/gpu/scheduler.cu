@@ -40,24 +40,31 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
   __shared__ int bin_tiles[kBins];
   __shared__ int bin_start[kBins];
   __shared__ int bin_filled[kBins];
+  __shared__ unsigned total_rows[2];
   const int thread = static_cast<int>(threadIdx.x);
   bin_tiles[thread] = bin_filled[thread] = 0;
+  if (thread < 2) total_rows[thread] = 0;
   __syncthreads();
 
   Sequence sequence{};
   bool valid = true;
-  bool has_short = false;
+  unsigned rows[2] = {};  // Of the long sequences, and of the short.
   for (int index = thread; index < batch.sequences && valid; index += kThreads) {
     const SequenceError error = batch.read(index, sequence);
     valid = error != SequenceError::offsets;
     const int tiles = error == SequenceError::none ? tiling.count(sequence) : 0;
-    has_short |= error == SequenceError::none && short_sequences.holds(sequence);
+    rows[0] += tiles > 0 ? sequence.length : 0;
+    rows[1] += error == SequenceError::none && short_sequences.holds(sequence) ? sequence.length : 0;
     if (tiles > 0) atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
   }
+  HF_UNROLL
+  for (int kind = 0; kind < 2; ++kind) {
+    const unsigned of_warp = __reduce_add_sync(gpu::kAllLanes, rows[kind]);
+    if (gpu::lane_index() == 0 && of_warp > 0) atomicAdd(&total_rows[kind], of_warp);
+  }
   valid = __syncthreads_and(valid ? 1 : 0) != 0;
-  has_short = __syncthreads_or(has_short ? 1 : 0) != 0;
   if (thread == 0 && short_sequences.state != nullptr) {
-    *short_sequences.state = {.exist = valid && has_short, .work_tiles_taken = 0};
+    *short_sequences.state = {.short_rows = valid ? static_cast<int>(total_rows[1]) : 0, .long_rows = valid ? static_cast<int>(total_rows[0]) : 0, .work_tiles_taken = 0};
   }
   const int bin_end = inclusive_block_sum(valid ? bin_tiles[thread] : 0);
   if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .work_tiles_taken = 0};

@@ -14,15 +14,10 @@
 #include "hstu/sm90/tiles.cuh"
 #include "ptx/mma.cuh"
 
-#ifndef HF_BIAS_COLUMNS
-#define HF_BIAS_COLUMNS 64
-#endif
 namespace hyperfuse::hstu::sm90 {
 namespace {
 
-constexpr int kRingBytes = 224 * 1024;
 constexpr int kWorkTiles = 32;  // The most in the ring at once.
-constexpr int kMmaK = 16;
 constexpr int kElements = kWarpRows / 2;  // A lane's share of a 16 x 16 tile.
 
 enum Operand : std::uint8_t { kK, kV, kQ, kGradOut };
@@ -34,18 +29,21 @@ struct Config {
   static constexpr bool kIsBackward = kBackward;
   static constexpr bool kHasBias = kRelative;
   // A group's heads share each tile's mask and bias.
-  static constexpr int kHeads = larger((kHasBias ? HF_BIAS_COLUMNS : 64) / kHeadDim, 1);
+  static constexpr int kHeads = kHeadDim == 32 ? 2 : 1;
   // The bias's gradients need those registers.
   static constexpr bool kMInRegisters = !kHasBias || !kIsBackward;
   static constexpr int kOperands = kIsBackward ? 4 : 3;
   // As many as the registers allow.
-  static constexpr int kWarps = kHeads * kHeadDim == 128 ? (kIsBackward ? 8 : 12) : (kIsBackward ? 12 : 16);
+  static constexpr int kWarps = kHeadDim == 128 ? (kIsBackward ? 8 : 12) : (kIsBackward ? 12 : 16);
   static constexpr int kConsumerWarps = kWarps - 1;
 
   using Rows = Tile<kWarpRows, kHeadDim>;
   using Slot = Rows[kOperands][kHeads];
-  static constexpr int kSlots = kRingBytes / sizeof(Slot);
-  static constexpr int kLongest = smaller(kSlots * kWarpRows, 256);
+  static constexpr int kSlots = (kHasBias ? 216 : 224) * 1024 / sizeof(Slot);
+  // Past these lengths the mainloop's wgmma is faster.
+  static constexpr int kLongest =
+      kHasBias || kHeadDim == 32 ? 256 : (kIsBackward ? 224 : (kHeadDim == 64 ? 208 : 144));
+  static_assert(kLongest <= kSlots * kWarpRows);
 };
 
 struct WorkTile {
@@ -61,6 +59,7 @@ struct SharedStorage {
   typename C::Slot ring[C::kSlots];
   WorkTile work_tiles[kWorkTiles];
   ptx::Barrier full[kWorkTiles], empty[kWorkTiles];
+  float edges[C::kHasBias ? kMaxLastBucket + 1 : 1], time_weights[C::kHasBias ? kMaxLastBucket + 1 : 1];
 
   HF_DEVICE const typename C::Slot& slot(int first_slot, int position) const {
     const int index = first_slot + position / kWarpRows;
@@ -81,11 +80,10 @@ class Producer {
 
   // Takes runs of work tiles, of which each lane reads one. They shrink towards the end, so that the
   // blocks finish together.
-  HF_DEVICE void run() {
+  HF_DEVICE void run(int blocks) {
     const GpuAttentionParams& problem = params_.problem;
     const int groups = ceil_div(problem.heads, C::kHeads);
     const int total = problem.batch.sequences * groups;
-    const auto blocks = static_cast<int>(gridDim.x);
     const auto run_from = [&](int first) {
       return min(max((total - first) / (4 * blocks), 1), gpu::kWarpSize);
     };
@@ -227,7 +225,9 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
   // Fragment i is for one step of one GEMM of one head, the step changing slowest.
   constexpr int kFragments = kSteps * C::kHeads * kGemms;
   const auto load_fragment = [&](std::uint32_t (&words)[4], const typename C::Slot& slot, int operand, int i) {
-    ptx::ldmatrix(words, slot[operand + i % kGemms][i / kGemms % C::kHeads].block_address(0, i / (C::kHeads * kGemms) * kMmaK));
+    const typename C::Rows& rows = slot[operand + i % kGemms][i / kGemms % C::kHeads];
+    const int column = i / (C::kHeads * kGemms) * kMmaK;
+    ptx::ldmatrix(words, operand == kM ? rows.block_address(0, column) : rows.b_operand_address(column));
   };
   const typename C::Slot& m_rows = shared.slot(first_slot, first);
   std::uint32_t a[kFragments][4];
@@ -249,7 +249,17 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
     const Fragment fragment{work.sequence, 0, coord, C::kHasBias, tile.mask_mode};
     const GenericBias<kIsKvPass> bias(problem, fragment);
     float terms[kElements] = {};
-    if constexpr (C::kHasBias) bias.add_terms(terms);
+    int buckets[kElements] = {};
+    if constexpr (C::kHasBias) {
+      bias.add_generic_positions(terms);
+      if (bias.generic_chunks() != 0) {
+        FragmentTimes times = bias.times();
+        times.edges = shared.edges;
+        times.find_buckets(buckets, 0);
+        HF_UNROLL
+        for (int i = 0; i < kElements; ++i) terms[i] += shared.time_weights[buckets[i]];
+      }
+    }
 
     float products[C::kHeads][kGemms][kElements] = {};
     HF_UNROLL
@@ -258,8 +268,8 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
       std::uint32_t b[4];
       load_fragment(b, n_rows, kN, i);
       auto& product = products[i / kGemms % C::kHeads][i % kGemms];
-      mma<T>(product, 0, a[i], b[0], b[2]);
-      mma<T>(product, 1, a[i], b[1], b[3]);
+      mma<T>(product, 0, a[i], b[0], b[1]);
+      mma<T>(product, 1, a[i], b[2], b[3]);
     }
     if (tile.mask_mode != MaskMode::none) {
       const MaskBits mask =
@@ -288,7 +298,8 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
       if constexpr (has_ds_gemm(kPass)) gemm_pv<T>(sums[head].dqk, ds, early_factor, n_rows[kN][head]);
     }
     if constexpr (C::kHasBias && kPass == Pass::grad_q) {
-      add_relative_gradients(problem, fragment, bias, bias.generic_chunks(), ds_of_heads, time_gradients);
+      if (problem.tables.time_sums) time_gradients.add_to_buckets(problem.tables, buckets, ds_of_heads);
+      add_relative_gradients(problem, fragment, bias, 0, ds_of_heads, time_gradients);
     }
   }
   if constexpr (C::kHasBias && kPass == Pass::grad_q) time_gradients.finish(problem.tables);
@@ -325,6 +336,16 @@ HF_DEVICE void consume(const GpuAttentionParams& problem, SharedStorage<C>& shar
   }
 }
 
+// A block's first and last work tiles are bound by latency. So beside long sequences the short ones
+// go to few blocks, and the others leave their multiprocessors to the mainloop at once.
+HF_DEVICE int working_blocks(const GpuAttentionParams& problem) {
+  constexpr int kEnoughRows = 1536;
+  const ShortSequences::State& state = *problem.short_sequences.state;
+  const auto all = static_cast<int>(gridDim.x);
+  const int rows_each = min(max(state.long_rows * problem.heads / (2 * all), 1), kEnoughRows);
+  return min(ceil_div(state.short_rows * problem.heads, rows_each), all);
+}
+
 template <class C>
 __global__ void __launch_bounds__(C::kWarps* gpu::kWarpSize, 1)
     short_attention_kernel(const __grid_constant__ Params params) {
@@ -338,9 +359,18 @@ __global__ void __launch_bounds__(C::kWarps* gpu::kWarpSize, 1)
   ptx::fence_barrier_init();
   __syncthreads();
   ptx::pdl_wait_and_trigger();
-  if (!params.problem.short_sequences.state->exist) return;
-  if (gpu::warp_index() == C::kConsumerWarps) return Producer<C>(params, shared).run();
-  consume(params.problem, shared);
+  const GpuAttentionParams& problem = params.problem;
+  const int blocks = working_blocks(problem);
+  if (static_cast<int>(blockIdx.x) >= blocks) return;
+  if constexpr (C::kHasBias) {
+    for (auto i = static_cast<int>(threadIdx.x); i < problem.relative.time.count; i += C::kWarps * gpu::kWarpSize) {
+      shared.edges[i] = problem.tables.edges[i];
+      shared.time_weights[i] = problem.tables.time_weights[i];
+    }
+    __syncthreads();
+  }
+  if (gpu::warp_index() == C::kConsumerWarps) return Producer<C>(params, shared).run(blocks);
+  consume(problem, shared);
 }
 
 template <class C>
@@ -356,14 +386,15 @@ void launch(const GpuAttentionParams& problem, void* stream) {
       .now(stream, short_attention_kernel<C>, params);
 }
 
-// Calls body<Config>(), unless the head size is above 128.
+// Calls body<Config>(), unless the heads are so large that the mainloop is always faster.
 template <class Body>
 void with_config(const AttentionParams& problem, Body body) {
   gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
     with_padded_head_size(problem, [&]<int kHeadDim>() {
       const auto with_bias = [&]<bool kIsBackward>() {
-        if constexpr (kHeadDim <= 128) {
-          if (problem.relative) return body.template operator()<Config<T, kHeadDim, kIsBackward, true>>();
+        if (problem.relative) {
+          if constexpr (kHeadDim <= 64) body.template operator()<Config<T, kHeadDim, kIsBackward, true>>();
+        } else if constexpr (kHeadDim <= 128) {
           body.template operator()<Config<T, kHeadDim, kIsBackward, false>>();
         }
       };

@@ -12,7 +12,6 @@ inline constexpr int kConsumers = 2;
 inline constexpr int kConsumerWarps = 4 * kConsumers;
 inline constexpr int kBlockM = kConsumers * kWarpgroupRows;
 inline constexpr int kThreads = (kConsumers + 1) * kWarpgroupThreads;
-inline constexpr int kMmaK = 16;  // The K extent of one wgmma.
 
 // One head of an M tile.
 struct WorkTile {

@@ -12,6 +12,8 @@
 
 namespace hyperfuse::hstu::sm90 {
 
+inline constexpr int kMmaK = 16;  // The K extent of one mma or wgmma.
+
 inline gpu::JaggedRows jagged_rows(const AttentionParams& problem, const Operands& side, int operand) {
   const HeadRows& rows = side.operands[operand];
   const int width = operand == 0 ? problem.qk_size : problem.v_size;
@@ -55,12 +57,21 @@ struct alignas(1024) Tile {
 
   // This lane's address for ldmatrix or stmatrix on the 16 x 16 block there.
   HF_DEVICE std::uint32_t block_address(int first_row, int first_column) const {
+    return lane_address(first_row + gpu::lane_index() % 16, first_column, gpu::lane_index() / 16);
+  }
+
+  // The same for the first 16 rows, in the order of two B operands. mma needs each in a pair of
+  // neighbouring registers.
+  HF_DEVICE std::uint32_t b_operand_address(int first_column) const {
     const int lane = gpu::lane_index();
-    const int row = first_row + lane % 16;
-    const int unit = first_column % kPanelColumns / 8 + lane / 16;
-    const int swizzle = kRowBytes == 128 ? lane % 8 : lane / 2 % 4;
-    return ptx::shared_address(panels[first_column / kPanelColumns]) + row * kRowBytes +
-           (unit ^ swizzle) * 16;
+    return lane_address(lane / 16 * 8 + lane % 8, first_column, lane / 8 % 2);
+  }
+
+  // Of 16 bytes, `units` on from that column. The row is the lane's number, modulo 8.
+  HF_DEVICE std::uint32_t lane_address(int row, int column, int units) const {
+    const int swizzle = kRowBytes == 128 ? gpu::lane_index() % 8 : gpu::lane_index() / 2 % 4;
+    return ptx::shared_address(panels[column / kPanelColumns]) + row * kRowBytes +
+           ((column % kPanelColumns / 8 + units) ^ swizzle) * 16;
   }
 
   HF_DEVICE std::uint64_t descriptor(int first_row = 0) const {
