@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/argument_table.hpp"
+#include "hstu_layer.hpp"
 #include "torch_call.hpp"
 
 namespace hyperfuse::binding {
@@ -28,15 +29,6 @@ inline void unbox(StableIValue value, std::optional<DType>& target) {
   if (const auto number = torch::stable::detail::to<std::optional<std::int64_t>>(value)) {
     target = static_cast<DType>(std::min<std::uint64_t>(*number, UINT8_MAX));
   }
-}
-
-inline void describe(std::string_view argument, const Tensor& tensor, auto& member) {
-  member = input(argument, tensor);
-}
-
-inline void describe(std::string_view argument, const Tensor& tensor, Output& member) {
-  Input view = input(argument, tensor);
-  member = {tensor.mutable_data_ptr(), view.dtype, std::move(view.sizes), view.device, std::move(view.strides)};
 }
 
 template <class... Parts>
@@ -70,16 +62,17 @@ void run_boxed(StableIValue* stack, std::uint64_t argument_count, std::uint64_t 
                         [&]<class Entry>(const Entry& entry, auto& owner) {
                           if constexpr (kIsTensor<Entry>) {
                             if (const MaybeTensor& tensor = *next_tensor++)
-                              describe(entry.name, *tensor, entry.member(owner));
+                              entry.member(owner) = input(entry.name, *tensor);
                           }
                         });
   table::for_each_entry(kOperator.results, args, [](const auto& entry, auto& owner) {
     if (entry.traits.requested) table::emplaced(entry.member(owner));
   });
 
-  const TorchCall call(args);
+  last_kernels().clear();
+  const Results results = run(args);
   table::for_each_entry(kOperator.results, args, [&](const auto& entry, auto& owner) {
-    *stack++ = call.boxed_result(table::emplaced(entry.member(owner)), entry.traits.optional);
+    *stack++ = results.boxed(table::emplaced(entry.member(owner)), entry.traits.optional);
   });
 }
 

@@ -6,6 +6,7 @@
 
 #include "boxed.hpp"
 #include "hstu/plan/layer_arguments.hpp"
+#include "hstu_layer_arguments.hpp"
 #include "hyperfuse/backend.hpp"
 #include "mhc/plan/arguments.hpp"
 
@@ -26,18 +27,16 @@ std::string active_backend_name(std::optional<std::int64_t> gpu) {
   return std::string(name(active_backend(device)));
 }
 
-// The back end, the kernel and the reason, a line each; empty if no operator has run since.
+// A line for each kernel of the last operator: the back end, its name and the reason, between tabs.
 std::string take_last_kernel() {
-  const std::optional<KernelChoice> last = std::exchange(last_kernel(), std::nullopt);
-  if (!last) return {};
-  return std::string(name(last->backend))
-      .append("\n")
-      .append(last->kernel)
-      .append("\n")
-      .append(last->reason);
+  std::string lines;
+  for (const KernelChoice& choice : std::exchange(last_kernels(), {})) {
+    lines.append(name(choice.backend)).append("\t").append(choice.kernel).append("\t").append(choice.reason).append("\n");
+  }
+  return lines;
 }
 
-constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators, hstu::kLayerOperators);
+constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators, hstu::kLayerOperators, std::tie(kLayer, kLayerBackward));
 
 // Calls body<kOperator>() for each.
 template <std::size_t kIndex = 0>

@@ -53,6 +53,10 @@ DType dtype_of(std::string_view argument, const Tensor& tensor) {
          torch::headeronly::toString(static_cast<torch::headeronly::ScalarType>(code)));
 }
 
+std::int32_t torch_code(Device device) {
+  return device.kind == DeviceKind::cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+}
+
 // A large tensor is fresh from the system, and faulting it in 4 KB at a time takes longer than most
 // operators do. NumPy gives the same advice from the same size on. It may be ignored.
 void advise_huge_pages(void* data, std::size_t bytes) {
@@ -77,17 +81,79 @@ Input input(std::string_view argument, const Tensor& tensor) {
           .strides = {strides.begin(), strides.end()}};
 }
 
-std::optional<KernelChoice>& last_kernel() {
-  thread_local std::optional<KernelChoice> last;
+Tensor tensor_of(const Input& view) {
+  AtenTensorHandle handle = nullptr;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
+      const_cast<void*>(view.data), std::ssize(view.sizes), view.sizes.data(), view.strides.data(), 0,
+      torch_code(view.dtype), torch_code(view.device), view.device.index, &handle));
+  return Tensor(handle);
+}
+
+Tensor allocate(Device device, DType dtype, const Shape& sizes) {
+  AtenTensorHandle handle = nullptr;
+  Shape strides(sizes.size(), 1);
+  for (std::size_t axis = sizes.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
+  }
+  const bool on_gpu = device.kind == DeviceKind::cuda;
+  const AOTITorchError error = aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), torch_code(dtype), torch_code(device), device.index, &handle);
+  if (error != AOTI_TORCH_SUCCESS) {
+    // The stable interface only logs the cause, which need not be a lack of memory.
+    if constexpr (kCudaBuilt) {
+      const gpu::DeviceGuard guard(device);
+      if (on_gpu) gpu::check_stream(TorchCall::current_stream(device));
+    }
+    throw_out_of_memory(device, "a tensor of shape " + to_string(sizes));
+  }
+  Tensor tensor(handle);
+  if (!on_gpu) advise_huge_pages(tensor.mutable_data_ptr(), element_count(sizes) * size_of(dtype));
+  return tensor;
+}
+
+// Tools that search for a batch size know these words.
+void throw_out_of_memory(Device device, const std::string& what) {
+  throw std::runtime_error(std::string(device.kind == DeviceKind::cuda ? "CUDA" : "CPU") +
+                           " out of memory. hyperfuse could not allocate " + what);
+}
+
+std::vector<KernelChoice>& last_kernels() {
+  thread_local std::vector<KernelChoice> last;
   return last;
+}
+
+void Results::add(const Output& member, MaybeTensor tensor) {
+  if (tensor) tensors_.emplace_back(&member, std::move(*tensor));
+}
+
+MaybeTensor Results::find(const Output& member) const {
+  for (const auto& [owner, tensor] : tensors_) {
+    if (owner == &member) return tensor;
+  }
+  return std::nullopt;
+}
+
+MaybeTensor Results::find(const std::optional<Output>& member) const {
+  return member ? find(*member) : std::nullopt;
+}
+
+Tensor Results::at(const Output& member) const {
+  if (MaybeTensor tensor = find(member)) return std::move(*tensor);
+  throw std::logic_error("an operator's plan left out a result of its table");
+}
+
+StableIValue Results::boxed(const Output& member, bool is_optional) const {
+  using torch::stable::detail::from;
+  return is_optional ? from(find(member)) : from(at(member));
 }
 
 OutputPtr TorchCall::output(std::string_view /*argument*/, const Output& given, DType dtype,
                             std::string_view /*axes*/, const Shape& sizes) {
-  return {allocate(&given, dtype, sizes)};
+  const Tensor tensor = allocate(device(), dtype, sizes);
+  results_.add(given, tensor);
+  return {tensor.mutable_data_ptr()};
 }
 
-// Only an operator from `table::with_out` has been given the member.
+// Only the whole layer's backward brings its own memory.
 OutputRows TorchCall::output_rows(std::string_view argument, const Output& given, DType dtype,
                                   std::string_view axes, const Shape& sizes) {
   if (given.sizes.empty()) return Call::output_rows(argument, given, dtype, axes, sizes);
@@ -100,54 +166,17 @@ void* TorchCall::take_bytes(std::size_t bytes) {
   constexpr std::size_t kArenaBytes = std::size_t{64} << 10U;
   bytes = round_up(bytes, kCacheLine);
   const auto allocate_bytes = [&](std::size_t count) {
-    return allocate(nullptr, DType::float32, {static_cast<std::int64_t>(count / sizeof(float))});
+    const Shape sizes{static_cast<std::int64_t>(count / sizeof(float))};
+    return static_cast<std::byte*>(scratch_.emplace_back(allocate(device(), DType::float32, sizes)).mutable_data_ptr());
   };
   if (bytes > kArenaBytes) return allocate_bytes(bytes);
-  if (bytes > arena_.size()) arena_ = {static_cast<std::byte*>(allocate_bytes(kArenaBytes)), kArenaBytes};
+  if (bytes > arena_.size()) arena_ = {allocate_bytes(kArenaBytes), kArenaBytes};
   return std::exchange(arena_, arena_.subspan(bytes)).data();
 }
 
-// Tools that search for a batch size know these words.
-void TorchCall::throw_out_of_memory(Device device, const std::string& what) {
-  throw std::runtime_error(std::string(device.kind == DeviceKind::cuda ? "CUDA" : "CPU") +
-                           " out of memory. hyperfuse could not allocate " + what);
-}
-
-StableIValue TorchCall::boxed_result(const Output& member, bool is_optional) const {
-  using torch::stable::detail::from;
-  for (const auto& [owner, tensor] : allocated_) {
-    if (owner == &member) return is_optional ? from(MaybeTensor(tensor)) : from(tensor);
-  }
-  if (!is_optional) throw std::logic_error("an operator's plan left out a result of its table");
-  return from(std::nullopt);
-}
-
-void* TorchCall::allocate(const Output* member, DType dtype, const Shape& sizes) {
-  AtenTensorHandle handle = nullptr;
-  Shape strides(sizes.size(), 1);
-  for (std::size_t axis = sizes.size(); axis-- > 1;) {
-    strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
-  }
-  const AOTITorchError error = aoti_torch_empty_strided(
-      std::ssize(sizes), sizes.data(), strides.data(), torch_code(dtype),
-      on_gpu() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu(), device().index,
-      &handle);
-  if (error != AOTI_TORCH_SUCCESS) {
-    // The stable interface only logs the cause, which need not be a lack of memory.
-    if constexpr (kCudaBuilt) {
-      const gpu::DeviceGuard guard(device());
-      if (on_gpu()) gpu::check_stream(current_stream());
-    }
-    throw_out_of_memory(device(), "a tensor of shape " + to_string(sizes));
-  }
-  void* data = allocated_.emplace_back(member, Tensor(handle)).second.mutable_data_ptr();
-  if (!on_gpu()) advise_huge_pages(data, element_count(sizes) * size_of(dtype));
-  return data;
-}
-
-void* TorchCall::current_stream() const {
+void* TorchCall::current_stream(Device device) {
   void* stream = nullptr;
-  if (on_gpu()) TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device().index, &stream));
+  if (device.kind == DeviceKind::cuda) TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
   return stream;
 }
 

@@ -23,8 +23,30 @@ using Library = torch::stable::detail::StableLibrary;
 
 Input input(std::string_view argument, const Tensor& tensor);
 
-// The kernel of the last operator that this thread ran.
-std::optional<KernelChoice>& last_kernel();
+// A tensor on the view's memory, which it does not own.
+Tensor tensor_of(const Input& view);
+
+// Uninitialised and contiguous.
+Tensor allocate(Device device, DType dtype, const Shape& sizes);
+
+[[noreturn]] void throw_out_of_memory(Device device, const std::string& what);
+
+// The kernels of the last operator that this thread ran.
+std::vector<KernelChoice>& last_kernels();
+
+// The tensors that stand for the outputs of an argument struct.
+class Results {
+ public:
+  void add(const Output& member, MaybeTensor tensor);
+  // Empty if the operator did not make that output.
+  MaybeTensor find(const Output& member) const;
+  MaybeTensor find(const std::optional<Output>& member) const;
+  Tensor at(const Output& member) const;
+  StableIValue boxed(const Output& member, bool is_optional) const;
+
+ private:
+  std::vector<std::pair<const Output*, Tensor>> tensors_;
+};
 
 // Runs an operator on PyTorch's current stream, with outputs and scratch from its allocator.
 // Freeing scratch while kernels are still queued is safe: the allocator reuses memory only in
@@ -32,14 +54,14 @@ std::optional<KernelChoice>& last_kernel();
 class TorchCall final : public Call {
  public:
   template <class Args>
-  explicit TorchCall(const Args& args) {
+  TorchCall(const Args& args, Results& results) : results_(results) {
     try {
       plan(args, *this);
-      run_queue(current_stream());
+      run_queue(current_stream(device()));
     } catch (const std::bad_alloc&) {
       throw_out_of_memory(Device{}, "its working memory");
     }
-    last_kernel() = kernel();
+    last_kernels().push_back(kernel());
   }
 
   OutputPtr output(std::string_view argument, const Output& given, DType dtype,
@@ -47,22 +69,24 @@ class TorchCall final : public Call {
   OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
                          std::string_view axes, const Shape& sizes) override;
 
-  // The tensor that was allocated for this member of the argument struct, or None if it is optional
-  // and the plan did not ask for it.
-  StableIValue boxed_result(const Output& member, bool is_optional) const;
+  static void* current_stream(Device device);
 
  protected:
   void* take_bytes(std::size_t bytes) override;
   ThreadPool& threads() const override { return threads_; }
 
  private:
-  [[noreturn]] static void throw_out_of_memory(Device device, const std::string& what);
-  void* allocate(const Output* member, DType dtype, const Shape& sizes);
-  void* current_stream() const;
-
-  std::vector<std::pair<const Output*, Tensor>> allocated_;
+  Results& results_;
+  std::vector<Tensor> scratch_;
   std::span<std::byte> arena_;  // What is left of it.
   mutable TorchThreads threads_;
 };
+
+template <class Args>
+Results run(const Args& args) {
+  Results results;
+  const TorchCall call(args, results);
+  return results;
+}
 
 }  // namespace hyperfuse::binding

@@ -9,7 +9,7 @@ from hyperfuse._ops.library import ops
 
 
 class KernelChoice(NamedTuple):
-    """What ran for one operator.
+    """What ran for one operator, or for one part of a whole layer.
 
     Attributes:
         operator: Its name in `torch.ops.hyperfuse`.
@@ -36,8 +36,8 @@ class _Recorder(TorchDispatchMode):
             return func(*args, **kwargs or {})
         ops.take_last_kernel()  # Meta tensors run none, and must not report an earlier one.
         results = func(*args, **kwargs or {})
-        if lines := ops.take_last_kernel():
-            self.choices.append(KernelChoice(func.overloadpacket.__name__, *lines.split("\n")))
+        for line in ops.take_last_kernel().splitlines():
+            self.choices.append(KernelChoice(func.overloadpacket.__name__, *line.split("\t")))
         return results
 
 

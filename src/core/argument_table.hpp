@@ -12,7 +12,6 @@
 #include <string_view>
 #include <tuple>
 #include <type_traits>
-#include <utility>
 
 #include "hyperfuse/tensor.hpp"
 
@@ -39,7 +38,6 @@ struct Traits {
   bool symbolic = false;     // An integer that may vary without recompiling.
   bool has_default = false;  // The schema has the default of the struct's member.
   bool requested = false;    // A result that C++ makes optional and this operator always asks for.
-  bool is_written = false;  // An argument that is an output: the caller provides its memory.
 };
 
 // An input, or in a list of results an output.
@@ -104,19 +102,6 @@ constexpr std::tuple<Arguments> of_forward(Arguments arguments) {
   return {arguments};
 }
 
-// The same operator, with its first kCount results as its first arguments, like PyTorch's `out`.
-template <std::size_t kCount, class Op>
-constexpr auto with_out(std::string_view name, const Op& op) {
-  constexpr std::size_t kOthers = std::tuple_size_v<decltype(op.results)> - kCount;
-  return [&]<std::size_t... kOut, std::size_t... kOther>(std::index_sequence<kOut...>,
-                                                        std::index_sequence<kOther...>) {
-    const std::tuple outs{Tensor{std::get<kOut>(op.results).name, std::get<kOut>(op.results).member,
-                                 {.is_written = true}}...};
-    return make_operator<typename Op::Args>(name, std::tuple_cat(outs, op.arguments),
-                                            std::make_tuple(std::get<kCount + kOther>(op.results)...));
-  }(std::make_index_sequence<kCount>(), std::make_index_sequence<kOthers>());
-}
-
 // Calls visit(entry, the struct that it describes) for each entry, in order.
 template <class Entries, class Args>
 void for_each_entry(const Entries& entries, Args& args, const auto& visit);
@@ -167,7 +152,6 @@ SchemaValue schema_value(const std::optional<T>& value) {
 
 template <class Member>
 SchemaValue schema_value(const Tensor<Member>& entry, auto& /*args*/) {
-  if (entry.traits.is_written) return {"Tensor(" + std::string(entry.name) + "!)", "None"};
   return {entry.traits.optional ? "Tensor?" : "Tensor", "None"};
 }
 

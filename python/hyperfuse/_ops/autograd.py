@@ -19,7 +19,7 @@ from torch.autograd.function import _SingleLevelFunction
 from hyperfuse._ops.operator import Named, Operator, registry
 
 # From the results' gradients, the names of the arguments that need one, and the forward's arguments
-# and `saved`, to the backward's further arguments.
+# and results named saved..., to the backward's further arguments.
 BackwardArguments = Callable[[Named, set[str], Named], Named]
 
 
@@ -123,9 +123,8 @@ def _define_node(
     gradient_names = [f"grad_{name}" for name in names]
     if total is not None:
         gradient_names[names.index(total.second)] = f"grad_{total.first}"
-    saved_index = operator.result_names.index("saved") if "saved" in operator.result_names else None
-    if saved_index is not None:
-        tensor_names += ("saved",)
+    saved = {name: i for i, name in enumerate(operator.result_names) if name.startswith("saved")}
+    tensor_names += tuple(saved)
 
     def forward(ctx: Any, run: Callable[..., Any], *values: Any) -> Any:
         kept = dict(zip(names, values, strict=True))
@@ -135,9 +134,9 @@ def _define_node(
                     f"{public_name}: expected a constant, got a tensor that requires a gradient"
                 )
         results = run(*values)
-        if saved_index is not None:
-            kept["saved"] = results[saved_index]
-            ctx.mark_non_differentiable(kept["saved"])
+        if saved:
+            kept |= {name: results[i] for name, i in saved.items()}
+            ctx.mark_non_differentiable(*[kept[name] for name in saved if kept[name] is not None])
         if total is not None and kept[total.second] is not None:
             kept |= {total.first: operator.name_results(results)[total.result], total.second: None}
         ctx.save_for_backward(*map(kept.pop, tensor_names))

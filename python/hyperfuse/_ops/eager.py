@@ -28,7 +28,7 @@ def define_call(
     names = ", ".join(defaults)
     by_name = "{" + ", ".join(f"{name!r}: {name}" for name in defaults) + "}"
     needs_gradient = " or ".join(f"({x} is not None and {x}.requires_grad)" for x in tensors)
-    results = ", ".join(f"_{name}" for name in result_names) or "_"
+    results = ", ".join(f"_{name}" for name in result_names)
     call = define(
         overload.overloadpacket.__name__,
         f"*, {names}",

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.utils.flop_counter import register_flop_formula
 
-from hyperfuse._ops import hstu, mhc
+from hyperfuse._ops import hstu, hstu_layer, mhc
 from hyperfuse._ops.operator import Operator
 
 
@@ -44,6 +44,23 @@ def _attention(
     return count * q.shape[1] * (q.shape[2] + v.shape[2])
 
 
+def _layer_parts(x: Tensor, heads: int, qk_dim: int, v_dim: int, **arguments: Any) -> list[int]:
+    """The first product's, attention's and the second product's."""
+    q, v = (x.new_empty((x.shape[0], heads, size), device="meta") for size in (qk_dim, v_dim))
+    first, second = (2 * x.shape[0] * arguments[name].numel() for name in ("uvqk_weight", "output_weight"))
+    return [first, _attention(q, v, q_offsets=None, **arguments), second]
+
+
+def _layer(**arguments: Any) -> int:
+    return sum(_layer_parts(**arguments))
+
+
+def _layer_backward(**arguments: Any) -> int:
+    first, attention, second = _layer_parts(**arguments)
+    first *= 1 + arguments["wants_uvqk_weight"] + arguments["recompute"]
+    return int(first + attention * 5 // 2 + second * (1 + arguments["wants_output_weight"]))
+
+
 def _register(operator: Operator, formula: Callable[..., int], halves: int = 2) -> None:
     def count(*values: Any, **_: object) -> int:
         return formula(**operator.name_arguments(values)) * halves // 2
@@ -56,7 +73,8 @@ def register_flops() -> None:
     _register(mhc.pre_inference, _pre)
     _register(hstu.attention, _attention)
     _register(hstu.attention_backward, _attention, halves=5)
-    _register(hstu.attention_backward_out, _attention, halves=5)
+    _register(hstu_layer.layer, _layer)
+    _register(hstu_layer.layer_backward, _layer_backward)
     formulas: list[tuple[Operator, Operator, Callable[..., int]]] = [
         (mhc.pre, mhc.pre_backward, _pre),
         (mhc.head, mhc.head_backward, _pre),

@@ -60,8 +60,6 @@ def _cache_rows_shapes(lengths: Tensor, timestamps: Tensor | None, rows: int, **
 attention, attention_backward = Operator("hstu_attention"), Operator("hstu_attention_backward")
 attention.register_shapes(_attention_shapes)
 attention_backward.register_shapes(_attention_gradient_shapes)
-attention_backward_out = Operator("hstu_attention_backward_out")
-attention_backward_out.register_shapes(_attention_gradient_shapes)
 register_backward(
     attention,
     attention_backward,

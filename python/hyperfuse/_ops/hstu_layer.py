@@ -1,4 +1,4 @@
-"""The operators around attention, with their results' shapes and their backwards' arguments."""
+"""The whole layer and its parts, with their results' shapes and their backwards' arguments."""
 
 from functools import partial
 from typing import Any
@@ -35,6 +35,22 @@ def _gated_norm_shapes(u: Tensor, concat: bool, **_: object) -> Named:
     return {"y": _empty(u, (u.shape[0], u.shape[1] * (3 if concat else 1)))}
 
 
+def _layer_shapes(x: Tensor, uvqk_weight: Tensor, output_weight: Tensor, **arguments: Any) -> Named:
+    def rows(*sizes: int) -> Tensor:
+        return _empty(uvqk_weight, (x.shape[0], *sizes))
+
+    heads, v_dim, width = arguments["heads"], arguments["v_dim"], uvqk_weight.shape[0]
+    shapes = {"x_new": _empty(x, x.shape), "next_update": rows(x.shape[1]), "saved_attended": rows(heads, v_dim)}
+    if arguments["recompute"]:
+        return shapes
+    return shapes | {
+        "saved_normed": rows(x.shape[1]),
+        "saved_uvqk": rows(width),
+        "saved_activated": None if arguments["silu_on_u_only"] else rows(width - heads * v_dim),
+        "saved_gated": rows(output_weight.shape[1]),
+    }
+
+
 def _gradient_shapes(backward: Operator, **arguments: Any) -> Named:
     names = (result.removeprefix("grad_") for result in backward.result_names)
     wanted = (name for name in names if arguments.get(f"wants_{name}", True))
@@ -49,6 +65,14 @@ def _layer_norm_backward_arguments(grads: Named, wanted: set[str], kept: Named) 
     if grads["y"] is None:
         grads = grads | {"y": torch.zeros_like(kept["x"])}
     return _norm_backward_arguments(grads, wanted, kept) | {"grad_x_new": grads["x_new"]}
+
+
+def _layer_backward_arguments(grads: Named, wanted: set[str], kept: Named) -> Named:
+    grad = grads["next_update"]
+    if grad is None:
+        grad = kept["uvqk_weight"].new_zeros(kept["x"].shape)
+    flags = {flag: name in wanted for name, flag in _LAYER_WANTS.items()}
+    return {"grad_x_new": grads["x_new"], "grad_next_update": grad, **flags}
 
 
 def _backward(name: str) -> Operator:
@@ -73,5 +97,7 @@ bias_gradient = Operator("hstu_bias_gradient")
 bias_gradient.register_shapes(lambda grad_y, dtype: {"grad_bias": _empty(grad_y, grad_y.shape[1:], dtype)})
 refuse_backward(bias_gradient, "hstu.bias_gradient")
 
-silu_backward_out = _backward("hstu_silu_backward_out")
-gated_norm_backward_out = _backward("hstu_gated_norm_backward_out")
+layer, layer_backward = Operator("hstu_layer"), _backward("hstu_layer_backward")
+layer.register_shapes(_layer_shapes)
+_LAYER_WANTS = {name.removeprefix("wants_"): name for name in layer_backward.defaults if name.startswith("wants_")}
+register_backward(layer, layer_backward, _layer_backward_arguments, total=Sum("x_new", "x", "update"))

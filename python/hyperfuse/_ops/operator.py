@@ -31,7 +31,7 @@ class Operator:
         types = {each.name: str(each.type) for each in schema.arguments}
         self.float_names = tuple(key for key in types if "float" in types[key])
         self.dynamic: Operator | None = None
-        if self.float_names and not is_dynamic and not schema.is_mutable:
+        if self.float_names and not is_dynamic:
             dynamic_name = define_dynamic(self.overload, self._run_dynamic, registry)
             self.dynamic = Operator(dynamic_name, schema)
         registered = self.overload._schema.arguments
@@ -62,11 +62,11 @@ class Operator:
 
     def name_results(self, results: Any) -> Named:
         names = self.result_names
-        return dict(zip(names, results if len(names) > 1 else [results], strict=False))
+        return dict(zip(names, results if len(names) > 1 else [results], strict=True))
 
     def order_results(self, results: Mapping[str, Any]) -> Any:
         ordered = tuple(results.get(name) for name in self.result_names)
-        return ordered if len(ordered) > 1 else next(iter(ordered), None)
+        return ordered if len(ordered) > 1 else ordered[0]
 
     def register_shapes(self, shapes: Callable[..., Named]) -> None:
         """`shapes` takes the arguments by name, and returns empty results."""

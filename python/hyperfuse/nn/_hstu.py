@@ -14,12 +14,12 @@ from torch.utils.checkpoint import checkpoint
 from hyperfuse import hstu
 from hyperfuse._arguments import checked
 from hyperfuse._hooks import is_plain
-from hyperfuse.nn import _hstu_function as fused
+from hyperfuse._ops import hstu_layer as _ops
+from hyperfuse.nn import _hstu_fused as fused
 from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, stage
 from hyperfuse.nn._checks import Device, as_constants, check_count, without_further
 
 _WEIGHT_DEVIATION = 0.02
-_WIDEST_NORM = 4096  # That the operators take.
 
 # Where Meta's STULayer differs from the paper's.
 STU_OPTIONS: dict[str, Any] = {
@@ -293,55 +293,25 @@ class HSTULayer(nn.Module):
         options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
         if not self.target_aware:
             options.pop("num_targets", None)
-        if fused.is_eager_training() and (arguments := self._fused_arguments(x, update, options)):
-            results: tuple[Tensor, Tensor] = fused.HSTUFunction.apply(*arguments)
-        elif self.recompute and _can_checkpoint(x):
+        has_own_attention = type(self).attention is HSTULayer.attention and "attention" not in self.__dict__
+        if has_own_attention and (arguments := fused.whole_layer_arguments(self, x, update, options)):
+            results = _ops.layer.call(**arguments)
+            return results["x_new"], results["next_update"]
+        if self.recompute and _can_checkpoint(x):
             x = x if update is None else x + update
-            results = x, checkpoint(partial(self._update_of, options=options), x, use_reentrant=False)
-        else:
-            x, u, vqk = self._project(x, update)
-            results = x, self.output(self._gate(self._attend(vqk, options, None)[0], u))
-        return results
+            return x, checkpoint(partial(self._update_of, options=options), x, use_reentrant=False)
+        x, u, vqk = self._project(x, update)
+        return x, self.output(self._gate(self._attend(vqk, options, None)[0], u))
 
     def _update_of(self, x: Tensor, options: dict[str, Any]) -> Tensor:
         _, u, vqk = self._project(x, None)
         update: Tensor = self.output(self._gate(self._attend(vqk, options, None)[0], u))
         return update
 
-    def _fused_arguments(self, x: Tensor, update: Tensor | None, options: dict[str, Any]) -> tuple[Any, ...] | None:
-        """For `HSTUFunction`, unless the call or a submodule needs more than that does."""
-        first, uvqk, last, output = self.input_norm, self.uvqk, self.output_norm, self.output
-        if not (
-            type(self).attention is HSTULayer.attention
-            and "attention" not in vars(self)
-            and _is_fused_layer_norm(first, self.dim)
-            and is_plain(uvqk, nn.Linear)
-            and self._has_fused_output_norm()
-            and is_plain(self.dropout, nn.Dropout)
-            and is_plain(output, nn.Linear)
-        ):
-            return None
-        weights = fused.Weights(
-            *(first.weight, first.bias, uvqk.weight, uvqk.bias),
-            *(self.time_weights, self.position_weights),
-            *(last.weight, last.bias, output.weight, output.bias),
-        )
-        if not fused.takes_tensors(x, update, *weights) or not fused.takes_options(options):
-            return None
-        dtype = _autocast_dtype(x)
-        if dtype is None and x.dtype == weights.uvqk_weight.dtype == weights.output_weight.dtype:
-            dtype = x.dtype
-        if dtype is None or not _suits_residual(dtype, x) or (update is not None and update.dtype != dtype):
-            return None
-        gate = self._gate_settings(self.dropout.p if self.dropout.training else 0.0)
-        sizes = (self.heads, self.qk_dim, self.v_dim)
-        settings = fused.Settings(*sizes, dtype, first.eps, self.silu_on_u_only, self.recompute, gate)
-        return settings, options, x, update, *weights
-
     def _project(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """`x + update`; `u` before its SiLU; and `v, q, k` side by side."""
         norm = self.input_norm
-        if _is_fused_layer_norm(norm, self.dim):
+        if fused.is_fused_layer_norm(norm, self.dim):
             eps = as_constants({"eps": norm.eps})["eps"]
             normed, x = _input_norm(x, update, norm.weight, norm.bias, eps, is_plain(self.uvqk, nn.Linear))
         else:
@@ -385,30 +355,16 @@ class HSTULayer(nn.Module):
 
     def _gate(self, attended: Tensor, u: Tensor) -> Tensor:
         norm, dropout = self.output_norm, self.dropout
-        if self._has_fused_output_norm():
+        if fused.is_fused_output_norm(norm, self.heads, self.v_dim):
             # A graph from `torch.fx` must still follow `train` and `eval`.
             drops = is_plain(dropout, nn.Dropout) and not isinstance(u, Proxy)
-            settings = self._gate_settings(dropout.p if drops and dropout.training else 0.0)
-            gated = _gated_norm(attended, u, norm.weight, norm.bias, as_constants(settings))
+            settings = fused.gate_settings(norm, self.concat_output, dropout.p if drops and dropout.training else 0.0)
+            gated = _gated_norm(attended, u, norm.weight, norm.bias, settings)
             return gated if drops else dropout(gated)
         u = silu(u)
         gated = u * norm(attended if isinstance(norm, nn.GroupNorm) else attended.flatten(1)).flatten(1)
         gated = dropout(torch.cat([u, attended.flatten(1), gated], 1) if self.concat_output else gated)
         return gated
-
-    def _has_fused_output_norm(self) -> bool:
-        norm = self.output_norm
-        if isinstance(norm, nn.GroupNorm):
-            return is_plain(norm, nn.GroupNorm) and norm.num_groups == self.heads
-        return _is_fused_layer_norm(norm, self.heads * self.v_dim)
-
-    def _gate_settings(self, dropout: float) -> dict[str, Any]:
-        norm = self.output_norm
-        return {"eps": norm.eps, "group_norm": isinstance(norm, nn.GroupNorm), "concat": self.concat_output, "dropout": dropout}
-
-
-def _is_fused_layer_norm(norm: nn.Module, width: int) -> bool:
-    return width <= _WIDEST_NORM and is_plain(norm, nn.LayerNorm)
 
 
 def _can_checkpoint(x: Tensor) -> bool:
@@ -417,23 +373,12 @@ def _can_checkpoint(x: Tensor) -> bool:
     return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
 
 
-def _autocast_dtype(x: Tensor) -> torch.dtype | None:
-    kind = "cuda" if x.is_cuda else "cpu"
-    is_cast = not x.is_meta and x.dtype != torch.float64 and torch.is_autocast_enabled(kind)
-    return torch.get_autocast_dtype(kind) if is_cast else None
-
-
-def _suits_residual(dtype: torch.dtype, x: Tensor) -> bool:
-    return dtype == x.dtype or x.dtype == torch.float32
-
-
 @checked
 def _input_norm(
     x: Tensor, update: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, may_cast: bool
 ) -> tuple[Tensor, Tensor]:
     """The norm of `x + update`, and that sum. With `may_cast` the norm has autocast's type."""
-    dtype = _autocast_dtype(x) if may_cast else None
-    dtype = dtype if dtype is not None and _suits_residual(dtype, x) else x.dtype
+    dtype = (fused.autocast_dtype(x) if may_cast else None) or x.dtype
     if update is not None and update.dtype == dtype:
         return hstu.add_layer_norm(x, update, weight, bias, eps=eps)
     if update is not None:

@@ -148,6 +148,8 @@ void plan(const LayerNormArgs& args, Call& call) {
   check_beside_residual(args.dtype ? "dtype" : "update", params.dtype, params.residual_dtype);
   if (args.update) {
     params.update = rows_like("update", *args.update, params.dtype, kRowAxes, sizes, call);
+  }
+  if (args.update || args.prenorm) {
     params.x_new = contiguous_output("x_new", args.x_new, args.x.dtype, kRowAxes, sizes, call);
   }
   params.y = contiguous_output("y", args.y, params.dtype, kRowAxes, sizes, call);

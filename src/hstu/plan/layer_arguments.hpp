@@ -51,7 +51,7 @@ inline constexpr auto kGatedNormBackward = make_operator<GatedNormBackwardArgs>(
     "hstu_gated_norm_backward",
     std::tuple_cat(std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}}, kWeightRequests,
                    of_forward(kGatedNormArguments)),
-    std::tuple_cat(std::tuple{Tensor{"grad_u", HF_MEMBER(grad_u)}, Tensor{"grad_x", HF_MEMBER(grad_x)}},
+    std::tuple_cat(std::tuple{Tensor{"grad_x", HF_MEMBER(grad_x)}, Tensor{"grad_u", HF_MEMBER(grad_u)}},
                    kWeightGradients));
 
 inline constexpr auto kBiasGradient = make_operator<BiasGradientArgs>(
@@ -59,15 +59,8 @@ inline constexpr auto kBiasGradient = make_operator<BiasGradientArgs>(
     std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}, Setting{"dtype", HF_MEMBER(dtype)}},
     std::tuple{Tensor{"grad_bias", HF_MEMBER(grad_bias)}});
 
-// These let a layer's backward fill one gradient of u, v, q and k without a copy.
-inline constexpr auto kSiluBackwardOut = table::with_out<1>("hstu_silu_backward_out", kSiluBackward);
-inline constexpr auto kGatedNormBackwardOut =
-    table::with_out<1>("hstu_gated_norm_backward_out", kGatedNormBackward);
-inline constexpr auto kAttentionBackwardOut =
-    table::with_out<3>("hstu_attention_backward_out", kAttentionBackward);
-
 inline constexpr auto kLayerOperators =
     std::tie(kLayerNorm, kLayerNormBackward, kSilu, kSiluBackward, kGatedNorm, kGatedNormBackward,
-             kBiasGradient, kSiluBackwardOut, kGatedNormBackwardOut, kAttentionBackwardOut);
+             kBiasGradient);
 
 }  // namespace hyperfuse::hstu

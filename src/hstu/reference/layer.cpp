@@ -98,7 +98,7 @@ class Normaliser {
 void run_group(const LayerNormParams& params, Normaliser& normaliser, std::int64_t row, int group) {
   const Place place{row, 0, params.norm.size};
   Values x = read(params.x, params.residual_dtype, place);
-  if (params.update) {
+  if (params.x_new) {
     const Values update = read(params.update, params.dtype, place);
     for (int i = 0; i < params.norm.size; ++i) x[i] += update[i];
     write(params.x_new, params.residual_dtype, place, x);

@@ -120,6 +120,8 @@ void layer_norm_as(const hstu::LayerNormParams& params, NormColumns columns, Ran
       other.read(params.update.at<T>(row), size);
       write(params.x_new.at<Residual>(row), size, [&](auto at) { return x[at] + other[at]; });
       x.read(params.x_new.at<Residual>(row), size);
+    } else if (params.x_new) {
+      std::memcpy(params.x_new.at<Residual>(row), params.x.at<Residual>(row), size * sizeof(Residual));
     }
     normaliser.measure(x, 0);
     if (!params.is_backward) {

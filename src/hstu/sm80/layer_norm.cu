@@ -25,7 +25,7 @@ __global__ void __launch_bounds__(kMaxTeam<Residual>)
     typename Threads::Values x;
     HF_UNROLL
     for (int i = 0; i < Threads::kValues; ++i) x[i] = inputs.x[i];
-    if (params.update) {
+    if (params.x_new) {
       HF_UNROLL
       for (int i = 0; i < Threads::kValues; i += 2) {
         const auto sums = gpu::Vector<Residual, 2>::rounded({x[i] + inputs.update[i], x[i + 1] + inputs.update[i + 1]});

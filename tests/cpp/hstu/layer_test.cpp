@@ -97,7 +97,8 @@ TEST(LayerOperators, RefuseOverlappingRowsAndDropoutWithoutASeed) {
   std::array<float, 8> values{};
   const Input x{values.data(), float32, {2, 4}};
   const Output overlapping{values.data(), float32, {2, 4}, {}, {3, 1}};
-  EXPECT_THROW(hstu::silu_backward({{x}, x, overlapping}, {}), std::invalid_argument);
+  const hstu::SiluArgs silu{x};
+  EXPECT_THROW(hstu::silu_backward({silu, x, overlapping}, {}), std::invalid_argument);
   const hstu::GatedNormArgs gate{.x = {values.data(), float32, {2, 1, 4}}, .u = x, .dropout = 0.5};
   EXPECT_THROW(hstu::workspace_bytes(gate), std::invalid_argument);
 }

@@ -102,11 +102,11 @@ def test_accuracy(device, kind, recompute, precision):
 @each_kind
 @either_memory
 @pytest.mark.parametrize("sizes", [(8, 16), (5, 3), (16, 7)], ids=str)
-def test_one_node_gives_what_the_operators_give_one_by_one(device, kind, recompute, sizes):
+def test_the_whole_layer_gives_what_the_operators_give_one_by_one(device, kind, recompute, sizes):
     stack = new_stack(device, kind, sizes=sizes, dropout=0.3, recompute=recompute)
     batch = new_batch(device)
     options = {"seq_lengths": torch.tensor([60, 0, 290], device=device)}
-    assert "attention_backward_out" in operators_of(lambda: step(stack, stack, *batch, **options))
+    assert "layer_backward" in operators_of(lambda: step(stack, stack, *batch, **options))
     fused = step(stack, stack, *batch, **options)
     for layer in stack.layers:
         layer.output.register_forward_hook(lambda *_: None)

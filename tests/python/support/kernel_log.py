@@ -11,7 +11,7 @@ from hyperfuse._ops.operator import Operator
 
 def has_sm90_kernel(operator, arguments):
     """What docs/kernels.md promises."""
-    if operator in ("hstu_attention", "hstu_attention_backward", "hstu_attention_backward_out"):
+    if operator in ("hstu_attention", "hstu_attention_backward"):
         q, k = arguments["q"], arguments["k"]
         is_empty = not q.numel() or not k.numel() or len(arguments["seq_offsets"]) == 1
         return q.is_cuda and q.itemsize == 2 and not is_empty
@@ -40,8 +40,8 @@ class KernelLog:
                 return call(**arguments)
             ops.take_last_kernel()
             results = call(**arguments)
-            if lines := ops.take_last_kernel():
-                backend, kernel, reason = lines.split("\n")
+            for line in ops.take_last_kernel().splitlines():
+                backend, kernel, reason = line.split("\t")
                 self.counts[f"{backend} {kernel}"] += 1
                 if self.expects_sm90() and has_sm90_kernel(operator.name, arguments):
                     assert backend == "sm90" or "no room" in reason, f"{kernel}: {reason}"

@@ -1,0 +1,101 @@
+"""Decides what of an HSTU layer the fused operators may do in place of its submodules."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperfuse._hooks import is_plain
+from hyperfuse._hstu_layer import draw_seed
+from hyperfuse.nn._checks import as_constants
+
+_WIDEST_NORM = 4096  # That the operators take.
+_TENSORS = (Tensor, nn.Parameter)
+# The options of attention that the whole layer's operator takes, in the types that need no
+# converting. `hstu.attention` deals with any other.
+_OPTION_TYPES: dict[str, tuple[type, ...]] = {
+    "seq_offsets": _TENSORS,
+    **dict.fromkeys(("timestamps", "query_timestamps", "num_targets", "seq_lengths", "bias", "mask"), (*_TENSORS, type(None))),
+    **dict.fromkeys(("max_seq_len", "max_attn_len", "min_full_attn_seq_len", "contextual_seq_len"), (int,)),
+    **dict.fromkeys(("alpha", "scale", "bucket_divisor"), (float, int)),
+    "causal": (bool,),
+}
+_MATRICES = ("uvqk_weight", "uvqk_bias", "output_weight", "output_bias")
+
+
+def is_fused_layer_norm(norm: nn.Module, width: int) -> bool:
+    return width <= _WIDEST_NORM and is_plain(norm, nn.LayerNorm)
+
+
+def is_fused_output_norm(norm: nn.Module, heads: int, v_dim: int) -> bool:
+    if isinstance(norm, nn.GroupNorm):
+        return is_plain(norm, nn.GroupNorm) and norm.num_groups == heads
+    return is_fused_layer_norm(norm, heads * v_dim)
+
+
+def gate_settings(norm: Any, concat: bool, dropout: float) -> dict[str, Any]:
+    group_norm = isinstance(norm, nn.GroupNorm)
+    return as_constants({"eps": norm.eps, "group_norm": group_norm, "concat": concat, "dropout": dropout})
+
+
+def autocast_dtype(x: Tensor) -> torch.dtype | None:
+    """If autocast is on, and the norm's operator can give that type from this residual."""
+    kind = "cuda" if x.is_cuda else "cpu"
+    if x.is_meta or not torch.is_autocast_enabled(kind):
+        return None
+    dtype = torch.get_autocast_dtype(kind)
+    return dtype if x.dtype in (dtype, torch.float32) else None
+
+
+def whole_layer_arguments(layer: Any, x: Tensor, update: Tensor | None, options: dict[str, Any]) -> dict[str, Any] | None:
+    """For the operator `hstu_layer`, unless the call or a submodule needs more than that does.
+
+    This runs in every eager call, so it avoids `nn.Module`'s slow attributes.
+    """
+    modules = layer._modules
+    first, last, dropout = modules["input_norm"], modules["output_norm"], modules["dropout"]
+    if not (
+        type(x) in _TENSORS
+        and is_fused_layer_norm(first, layer.dim)
+        and is_plain(modules["uvqk"], nn.Linear)
+        and is_fused_output_norm(last, layer.heads, layer.v_dim)
+        and is_plain(dropout, nn.Dropout)
+        and is_plain(modules["output"], nn.Linear)
+        and not torch.compiler.is_exporting()  # Stored programs get the public operators only.
+    ):
+        return None
+    for name, value in options.items():
+        if type(value) not in _OPTION_TYPES.get(name, ()) or (isinstance(value, Tensor) and (value.is_meta or (value.requires_grad and name != "bias"))):
+            return None
+
+    tensors = {"x": x, "update": update, "time_weights": layer.time_weights, "position_weights": layer.position_weights}
+    for name in ("input_norm", "uvqk", "output_norm", "output"):
+        module, own = modules[name], modules[name]._parameters
+        # FSDP's flat parameter leaves plain attributes.
+        tensors[f"{name}_weight"] = own["weight"] if "weight" in own else module.weight
+        tensors[f"{name}_bias"] = own["bias"] if "bias" in own else module.bias
+    for tensor in tensors.values():
+        if tensor is not None and (type(tensor) not in _TENSORS or tensor.is_meta):
+            return None
+
+    dtype = x.dtype
+    if torch._C._is_any_autocast_enabled():
+        if (cast := autocast_dtype(x)) is None:
+            return None
+        dtype = cast
+        tensors |= {name: tensors[name].to(dtype) for name in _MATRICES if tensors[name] is not None}
+    if tensors["uvqk_weight"].dtype != dtype or (update is not None and update.dtype != dtype):
+        return None
+    gate = gate_settings(last, layer.concat_output, dropout.p if dropout.training else 0.0)
+    return {
+        **tensors,
+        **options,
+        **gate,
+        **as_constants({"input_norm_eps": first.eps}),
+        "seed": draw_seed(gate["dropout"], x),
+        "heads": layer.heads,
+        "qk_dim": layer.qk_dim,
+        "v_dim": layer.v_dim,
+        "silu_on_u_only": layer.silu_on_u_only,
+        "recompute": layer.recompute or not torch.is_grad_enabled(),
+    }
