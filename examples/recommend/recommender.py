@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy, normalize, silu
 
-from hyperfuse.nn import HSTULayer
+from hyperfuse.hstu import RelativeBias
+from hyperfuse.nn import HSTULayer, HSTUStack
 from interactions import Histories
 
 TEMPERATURE = 0.05
@@ -50,10 +51,19 @@ def make_batch(
 class PlainHSTULayer(HSTULayer):
     """The same layer on PyTorch's own operators: padded, and with the bias in memory."""
 
+    def forward(self, x: Tensor, seq_offsets: Tensor, timestamps: Tensor | None = None, **options: Any) -> Tensor:
+        u, *vqk = silu(self.uvqk(self.input_norm(x))).chunk(4, 1)
+        v, q, k = (rows[:, None] for rows in vqk)  # There is one head.
+        bias = RelativeBias(self.time_weights, timestamps, options["query_timestamps"], self.position_weights)
+        attended = self.attention(q, k, v, seq_offsets, relative_bias=bias).flatten(1)
+        result: Tensor = x + self.output(self.dropout(u * self.output_norm(attended)))
+        return result
+
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
     ) -> Tensor:
         bias, lengths = options["relative_bias"], seq_offsets.diff()
+        longest = (len(bias.position_weights) + 1) // 2
         positions = torch.arange(max(lengths.tolist(), default=0), device=q.device)
         is_used = positions < lengths[:, None]
         place = is_used.nonzero(as_tuple=True)
@@ -70,13 +80,13 @@ class PlainHSTULayer(HSTULayer):
         buckets = (gaps.abs().clamp(min=1).log() / bias.bucket_divisor).long()
         q, k, v = (padded(rows).transpose(1, 2) for rows in (q, k, v))
         scores = (
-            q @ k.mT * options["alpha"]
+            q @ k.mT
             + entries(bias.time_weights, buckets.clamp(max=len(bias.time_weights) - 1))
             + entries(
-                bias.position_weights, positions - positions[:, None] + options["max_seq_len"] - 1
+                bias.position_weights, positions - positions[:, None] + longest - 1
             )
         )
-        out: Tensor = (silu(scores).tril() @ v * options["scale"]).transpose(1, 2)[place]
+        out: Tensor = (silu(scores).tril() @ v / longest).transpose(1, 2)[place]
         return out
 
 
@@ -89,15 +99,14 @@ class Recommender(nn.Module):
         nn.init.trunc_normal_(self.items.weight, std=0.02)
         self.dropout = nn.Dropout(0.2)
         kind = PlainHSTULayer if plain else HSTULayer
-        self.layers = nn.ModuleList(
+        self.stack = HSTUStack(
             kind(dim, 1, dim, dim, max_seq_len=longest, dropout=0.2) for _ in range(2)
         )
 
     def encode(self, batch: Batch) -> Tensor:
         x = self.dropout(self.items(batch.items) * self.items.embedding_dim**0.5)
-        for layer in self.layers:
-            # A query knows when the next item is asked for.
-            x = layer(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
+        # A query knows when the next item is asked for.
+        x = self.stack(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
         return normalize(x) / TEMPERATURE
 
     def forward(self, batch: Batch) -> Tensor:

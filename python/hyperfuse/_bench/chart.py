@@ -8,12 +8,13 @@ from hyperfuse._bench.report import Record, check_can_create
 
 _FORMATS = (".svg", ".png", ".pdf")
 # These do other or less work, so they stand in only where no peer does the same.
-_YARDSTICKS = frozenset({"add", "copy", "fill", "sum", "unbiased"})
+_YARDSTICKS = frozenset({"add", "copy", "fill", "mul", "parts", "sum", "unbiased"})
 _PEER_NAMES = {
     "compile": "torch.compile",
     "cudnn": "cuDNN softmax",
     "liger": "Liger",
     "meta": "Meta's Triton",
+    "parts": "its products and attention",
     "unbiased": "itself, no bias",
 }
 _WIN, _LOSS = "#2166ac", "#d6604d"

@@ -67,6 +67,13 @@ inline bool stores_grad_bias(const AttentionParams& problem) {
          grad.heads == problem.heads && grad.size % (kAlignment / 2) == 0;
 }
 
+// Whether Hopper's work tiles have 128 columns of several heads, which share the relative bias.
+inline bool shares_relative_bias(const AttentionParams& problem) {
+  const int size = larger(problem.qk_size, problem.v_size);
+  return bias_mode_of(problem) == BiasMode::relative && !problem.batch.q_offsets && size <= 64 &&
+         problem.heads % (size <= 32 ? 4 : 2) == 0;
+}
+
 // The sequences that the mainloop leaves to a kernel of their own. The scheduler writes `state`.
 struct ShortSequences {
   struct State {

@@ -41,6 +41,9 @@ KernelChoice choose_attention_kernel(const AttentionParams& problem, BackendLimi
             "TMA loads only a bias of q's type with aligned rows, up to head size 128, and without "
             "mask, relative bias, q_offsets or a backward's scale for each row"};
   }
+  if (limit.backend == Backend::sm90 && shares_relative_bias(problem)) {
+    return {Backend::sm90, problem.is_backward ? "attention_head_groups_backward" : "attention_head_groups"};
+  }
   return {limit.backend, kernel, limit.reason};
 }
 

@@ -2,6 +2,7 @@
 // tensor is read or written once.
 #include "hstu/simd/layer_kernels.hpp"
 
+#include <array>
 #include <cmath>
 
 #include "hstu/simd/dropout.hpp"
@@ -35,7 +36,7 @@ class Buffer {
   }
 
  private:
-  alignas(64) float values_[hstu::kMaxNormWidth];
+  alignas(64) float values_[pitch_for(hstu::kMaxNormWidth)];
 };
 
 // row[column] = values_at(column), a vector at a time
@@ -196,7 +197,9 @@ class GatedNorm {
   int size_;
   Normaliser normaliser_;
   DropoutFactors dropout_;
-  Buffer x_, u_, gate_, grads_[kParts];
+  std::array<Buffer, 3 + kParts>& buffers_ = thread_memory<std::array<Buffer, 3 + kParts>>();
+  Buffer &x_ = buffers_[0], &u_ = buffers_[1], &gate_ = buffers_[2];
+  Buffer* grads_ = &buffers_[3];  // By part.
 };
 
 void gated_norm(const hstu::GatedNormParams& params, NormColumns columns, Range64 rows) {

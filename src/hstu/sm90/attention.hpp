@@ -7,10 +7,10 @@ namespace hyperfuse::hstu::sm90 {
 // Each bias mode has its own kernels, so that no call pays for what it does not use. Each is
 // instantiated in its own file, to compile in parallel.
 template <BiasMode kBiasMode>
-struct AttentionKernels {
-  static void forward(const GpuAttentionParams& problem, Call& call);
-  static void backward(const GpuAttentionParams& problem, Call& call);
-};
+void run_mainloop(const GpuAttentionParams& problem, Call& call);
+
+// The same for a relative bias, if `shares_relative_bias`.
+void run_mainloop_in_head_groups(const GpuAttentionParams& problem, Call& call);
 
 // The longest sequence that `attend_short` serves in this call; 0 if it serves none.
 int longest_short_sequence(const AttentionParams& problem);

@@ -7,8 +7,8 @@
 
 #include "hstu/gpu/epilogue.cuh"
 #include "hstu/sm90/attention.hpp"
+#include "hstu/sm90/gemms.cuh"
 #include "hstu/sm90/pipeline.cuh"
-#include "hstu/sm90/tiles.cuh"
 #include "ptx/mma.cuh"
 
 namespace hyperfuse::hstu::sm90 {
@@ -109,28 +109,6 @@ HF_DEVICE void produce(const Params& params, SharedStorage<kPass, kHeadDim>& sha
   shared.pipeline_m.producer_acquire(m_count);
   shared.work_tiles[m_count % S::kMStages].head = WorkTile::kNoHead;
   for (int i = 0; i < S::kMOperands; ++i) shared.pipeline_m.full_barrier(m_count).arrive();
-}
-
-// products = m_rows n_rows^T
-template <class T, int kHeadDim>
-HF_DEVICE void issue_qk_gemm(float (&products)[kElements], const Tile<kBlockM, kHeadDim>& m_rows,
-                             int first_row, const Tile<kBlockN, kHeadDim>& n_rows) {
-  std::uint64_t desc_a = m_rows.descriptor(first_row);
-  ptx::fence_operand(desc_a);  // Hoisting each step's descriptor would cost registers.
-  HF_UNROLL
-  for (int column = 0; column < kHeadDim; column += kMmaK) {
-    ptx::wgmma<T, false>(products, m_rows.at_column(desc_a, column), n_rows.at_column(n_rows.descriptor(), column), column > 0);
-  }
-}
-
-// sums += factors rows
-template <class T, int kHeadDim>
-HF_DEVICE void issue_pv_gemm(float (&sums)[kHeadDim / 2], const std::uint32_t (&factors)[kPvSteps][4],
-                             const Tile<kBlockN, kHeadDim>& rows) {
-  HF_UNROLL
-  for (int step = 0; step < kPvSteps; ++step) {
-    ptx::wgmma<T, true>(sums, factors[step], rows.at_row(rows.descriptor(), step * kMmaK), true);
-  }
 }
 
 // Turns the products into SiLU's arguments. `warp_row` counts within the warpgroup.

@@ -13,7 +13,7 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-template <class C>
+template <class C, template <class> class ConsumerOf>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_kernel(const __grid_constant__ Params params) {
   constexpr int kProducerRegisters = C::kHasBiasTile ? 56 : 40;
@@ -37,15 +37,15 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::pdl_trigger();
   if (warp < kConsumerWarps) {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
-    Consumer<C>(params, shared, warp).run();
+    ConsumerOf<C>(params, shared, warp).run();
+    if constexpr (has_pv_gemm(C::kPass)) ptx::pdl_wait();
   } else {
     ptx::warpgroup_reg_dealloc<kProducerRegisters>();
     Producer<C>(params, shared, warp - kConsumerWarps).run();
-    ptx::pdl_wait();
   }
 }
 
-template <class C>
+template <class C, template <class> class ConsumerOf>
 void launch_pass(const MainloopParams& mainloop, bool follows_short, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
   const GpuAttentionParams& problem = mainloop.problem;
@@ -62,37 +62,31 @@ void launch_pass(const MainloopParams& mainloop, bool follows_short, void* strea
     if (i < C::kMOperands) params.tma_m[i] = C::QTile::map_of(jagged_rows(problem, mainloop.m, i));
     params.tma_n[i] = C::KvTile::map_of(jagged_rows(problem, mainloop.n, i));
   }
-  gpu::Launch{.blocks = std::min(mainloop.schedule.capacity * problem.heads,
+  gpu::Launch{.blocks = std::min(mainloop.schedule.capacity * (problem.heads / C::kHeads),
                                  gpu::current_device_info().multiprocessors),
               .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage<C>)}
-      .now(stream, attention_kernel<C>, params);
+      .now(stream, attention_kernel<C, ConsumerOf>, params);
 }
 
-template <Pass kPass, int kHeadDim, BiasMode kBiasMode>
+template <class C, template <class> class ConsumerOf = Consumer>
 void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
-  const MainloopParams mainloop = plan_pass(problem, kPass, kBlockM, call);
+  const MainloopParams mainloop = plan_pass(problem, C::kPass, kBlockM, call);
   // In the last pass, after `plan_pass` has zeroed whatever it zeroes.
-  const bool follows_short = problem.short_sequences.longest > 0 && has_pv_gemm(kPass);
+  const bool follows_short = problem.short_sequences.longest > 0 && has_pv_gemm(C::kPass);
   if (follows_short) attend_short(problem, call);
-  gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
-    call.enqueue(std::bind_front(launch_pass<Config<T, kPass, kHeadDim, kBiasMode>>, mainloop, follows_short));
-  });
+  call.enqueue(std::bind_front(launch_pass<C, ConsumerOf>, mainloop, follows_short));
   finish_pass(mainloop, call);
 }
 
 template <BiasMode kBiasMode>
-void AttentionKernels<kBiasMode>::forward(const GpuAttentionParams& problem, Call& call) {
-  with_padded_head_size(problem, [&]<int kHeadDim>() {
-    enqueue_pass<Pass::out, kHeadDim, kBiasMode>(problem, call);
-  });
-}
-
-template <BiasMode kBiasMode>
-void AttentionKernels<kBiasMode>::backward(const GpuAttentionParams& problem, Call& call) {
-  with_padded_head_size(problem, [&]<int kHeadDim>() {
-    for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(
-        [&]<Pass kPass>() { enqueue_pass<kPass, kHeadDim, kBiasMode>(problem, call); });
+void run_mainloop(const GpuAttentionParams& problem, Call& call) {
+  gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
+    with_padded_head_size(problem, [&]<int kHeadDim>() {
+      const auto enqueue = [&]<Pass kPass>() { enqueue_pass<Config<T, kPass, kHeadDim, kBiasMode>>(problem, call); };
+      if (!problem.is_backward) return enqueue.template operator()<Pass::out>();
+      for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(enqueue);
+    });
   });
 }
 

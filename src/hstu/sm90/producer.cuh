@@ -55,6 +55,8 @@ class Producer {
   }
 
  private:
+  HF_DEVICE int head_groups() const { return params_.mainloop.problem.heads / C::kHeads; }
+
   // Runs `body` in one thread. With a BiasProducer, such jobs are spread over its four warps.
   template <class Body>
   HF_DEVICE void in_one_thread(int warp, Body body) const {
@@ -68,7 +70,7 @@ class Producer {
 
   HF_DEVICE void for_tiles(auto on_item, auto on_tile) {
     const Schedule& schedule = params_.mainloop.schedule;
-    const int heads = params_.mainloop.problem.heads;
+    const int heads = head_groups();
     for (int number = if_scheduled(static_cast<int>(blockIdx.x)); number != kNoPosition;
          ++work_count_) {
       const MTile m_tile = schedule.tiles[number / heads];
@@ -117,7 +119,7 @@ class Producer {
 
   HF_DEVICE int if_scheduled(int work_tile) const {
     const MainloopParams& mainloop = params_.mainloop;
-    return work_tile < mainloop.schedule.state->tiles * mainloop.problem.heads ? work_tile
+    return work_tile < mainloop.schedule.state->tiles * head_groups() ? work_tile
                                                                                : kNoPosition;
   }
 

@@ -60,6 +60,7 @@ struct Config {
   using T = Element;
   static constexpr Pass kPass = kWhich;
   static constexpr int kHeadDim = kHeadDimension;
+  static constexpr int kHeads = 1;  // In a work tile.
   static constexpr BiasMode kBiasMode = kGiven;
   static constexpr TileShape kShape = tile_shape(kPass, kHeadDim, kBiasMode);
   static constexpr int kBlockN = kShape.block_n;
@@ -73,6 +74,7 @@ struct Config {
   using QTile = Tile<kBlockM, kHeadDim>;
   using KvTile = Tile<kBlockN, kHeadDim>;
   using OutTile = Tile<kWarpRows, smaller(kHeadDim, 128)>;  // Some columns of a warp's `out`.
+  using Scratch = std::byte;  // For the consumers' own use.
 };
 
 template <class C>
@@ -95,6 +97,7 @@ struct SharedStorage {
   typename C::KvTile v_stages[C::kShape.v_stages];
   std::conditional_t<C::kUsesTmaStore, typename C::OutTile, std::byte> out[kConsumerWarps];
   std::conditional_t<C::kHasBiasTile, SharedBiasTiles<C>, std::byte> relative;
+  typename C::Scratch scratch;
   WorkTile work_tiles[kWorkTiles];  // Published by pipeline_q.
   NTile n_tiles[kNTiles];           // Published by pipeline_k.
   Pipeline<C::kShape.q_stages> pipeline_q;

@@ -20,6 +20,7 @@ from public_calls import (
     function_arguments,
     layer_calls,
     new_layer,
+    seeded,
     new_stack,
     other_calls,
 )
@@ -91,7 +92,7 @@ def each_change(name, change):
         if (value := change(arguments[argument])) is SKIP:
             continue
         try:
-            yield argument, value, function(**arguments | {argument: value})
+            yield argument, value, seeded(function, **arguments | {argument: value})
         except ValueError as error:
             yield argument, value, error
 
@@ -104,8 +105,8 @@ def assert_names(error, argument):
 
 def expected_of(name, **changes):
     function, arguments = good_call(name)
-    return function(
-        **{key: value for key, value in (arguments | changes).items() if value is not SKIP}
+    return seeded(
+        function, **{key: value for key, value in (arguments | changes).items() if value is not SKIP}
     )
 
 
@@ -149,7 +150,7 @@ def assert_gets_gradient(name, argument, value, result):
     if "timestamps" in argument or argument == "kernel" or name.startswith("cached"):
         return
     total = sum(each.sum() for each in as_tuple(result))
-    if "backward" in name or "bwd" in name:
+    if any(word in name for word in ("backward", "bwd", "gradient")):
         with pytest.raises(NotImplementedError, match="has no backward"):
             total.backward()
     else:

@@ -1,3 +1,7 @@
 #include "hstu/sm90/attention_kernel.cuh"
 
-template struct hyperfuse::hstu::sm90::AttentionKernels<hyperfuse::hstu::BiasMode::dense>;
+namespace hyperfuse::hstu::sm90 {
+
+template void run_mainloop<BiasMode::dense>(const GpuAttentionParams& problem, Call& call);
+
+}  // namespace hyperfuse::hstu::sm90

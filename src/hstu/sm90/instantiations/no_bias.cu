@@ -1,3 +1,7 @@
 #include "hstu/sm90/attention_kernel.cuh"
 
-template struct hyperfuse::hstu::sm90::AttentionKernels<hyperfuse::hstu::BiasMode::none>;
+namespace hyperfuse::hstu::sm90 {
+
+template void run_mainloop<BiasMode::none>(const GpuAttentionParams& problem, Call& call);
+
+}  // namespace hyperfuse::hstu::sm90
