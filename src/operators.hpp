@@ -27,12 +27,12 @@
   X(hstu, time_bias, TimeBiasArgs)                    \
   X(hstu, time_bias_backward, TimeBiasBackwardArgs)   \
   X(hstu, time_buckets, TimeBucketsArgs)              \
-  X(hstu, sum_by_bucket, SumByBucketArgs) \
-  X(hstu, layer_norm, LayerNormArgs) \
+  X(hstu, sum_by_bucket, SumByBucketArgs)             \
+  X(hstu, layer_norm, LayerNormArgs)                  \
   X(hstu, layer_norm_backward, LayerNormBackwardArgs) \
-  X(hstu, silu, SiluArgs) \
-  X(hstu, silu_backward, SiluBackwardArgs) \
-  X(hstu, gated_norm, GatedNormArgs) \
+  X(hstu, silu, SiluArgs)                             \
+  X(hstu, silu_backward, SiluBackwardArgs)            \
+  X(hstu, gated_norm, GatedNormArgs)                  \
   X(hstu, gated_norm_backward, GatedNormBackwardArgs) \
   X(hstu, bias_gradient, BiasGradientArgs)
 

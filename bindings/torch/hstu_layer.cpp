@@ -40,8 +40,10 @@ Output writable(const Input& view) {
 Held linear(const Input& x, const Input& weight, const std::optional<Input>& bias = std::nullopt) {
   using torch::stable::detail::from;
   const Tensor out = allocate(x.device, x.dtype, {x.sizes[0], weight.sizes[0]});
-  std::array stack{from(tensor_of(x)), from(tensor_of(weight)), from(bias ? MaybeTensor(tensor_of(*bias)) : std::nullopt), from(out)};
-  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher("aten::linear", "out", stack.data(), TORCH_ABI_VERSION));
+  std::array stack{from(tensor_of(x)), from(tensor_of(weight)),
+                   from(bias ? MaybeTensor(tensor_of(*bias)) : std::nullopt), from(out)};
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("aten::linear", "out", stack.data(), TORCH_ABI_VERSION));
   return Held::of(torch::stable::detail::to<Tensor>(stack[0]));
 }
 
@@ -62,9 +64,13 @@ class Layer {
   }
 
   // A tensor of the matrix products' type.
-  void check(std::string_view argument, const std::optional<Input>& given, std::string_view axes, const Shape& sizes) const {
+  void check(std::string_view argument, const std::optional<Input>& given, std::string_view axes,
+             const Shape& sizes) const {
     if (!given) return;
-    Check(argument, *given, args_.input_norm.x.device).floating().dtype({args_.uvqk_weight.dtype}).shape(axes, sizes);
+    Check(argument, *given, args_.input_norm.x.device)
+        .floating()
+        .dtype({args_.uvqk_weight.dtype})
+        .shape(axes, sizes);
   }
 
   Range64 u_columns() const { return {0, args_.heads * args_.v_dim}; }
@@ -84,7 +90,8 @@ class Layer {
 
   Held project(const Input& normed, Range64 columns) const {
     const std::optional<Input>& bias = args_.uvqk_bias;
-    return linear(normed, part_of(args_.uvqk_weight, 0, columns), bias ? std::optional(part_of(*bias, 0, columns)) : bias);
+    return linear(normed, part_of(args_.uvqk_weight, 0, columns),
+                  bias ? std::optional(part_of(*bias, 0, columns)) : bias);
   }
 
   Held activate(const Input& vqk) const {
@@ -134,14 +141,18 @@ class Layer {
 // Makes whatever the forward did not save as late as it can, and frees it as soon as it can.
 class Backward {
  public:
-  explicit Backward(const LayerBackwardArgs& args) : args_(args), forward_(args.forward), layer_(args.forward) {
+  explicit Backward(const LayerBackwardArgs& args)
+      : args_(args), forward_(args.forward), layer_(args.forward) {
     const Shape& sizes = forward_.input_norm.x.sizes;
     const std::int64_t rows = sizes[0];
     layer_.check("grad_next_update", args.grad_next_update, "[total, dim]", sizes);
     layer_.check("saved_normed", args.normed, "[total, dim]", sizes);
-    layer_.check("saved_uvqk", args.uvqk, "[total, 2 H (Dv + Dqk)]", {rows, layer_.all_columns().end});
-    layer_.check("saved_activated", args.activated, "[total, H (Dv + 2 Dqk)]", {rows, layer_.vqk_columns().size()});
-    layer_.check("saved_gated", args.gated, "[total, the gate's width]", {rows, layer_.gated_width()});
+    layer_.check("saved_uvqk", args.uvqk, "[total, 2 H (Dv + Dqk)]",
+                 {rows, layer_.all_columns().end});
+    layer_.check("saved_activated", args.activated, "[total, H (Dv + 2 Dqk)]",
+                 {rows, layer_.vqk_columns().size()});
+    layer_.check("saved_gated", args.gated, "[total, the gate's width]",
+                 {rows, layer_.gated_width()});
   }
 
   Results run() && {
@@ -151,7 +162,8 @@ class Backward {
                                      .grad_x_new = args_.grad_x_new,
                                      .grad_weight = args_.grad_input_norm_weight,
                                      .grad_bias = args_.grad_input_norm_bias};
-    add_linear_gradients(normed_.view, grad_uvqk_.view, args_.grad_uvqk_weight, args_.grad_uvqk_bias);
+    add_linear_gradients(normed_.view, grad_uvqk_.view, args_.grad_uvqk_weight,
+                         args_.grad_uvqk_bias);
     const Held grad_normed = linear(grad_uvqk_.view, transposed(forward_.uvqk_weight));
     norm.grad_y = grad_normed.view;
     const Results of_norm = binding::run(norm);
@@ -163,7 +175,8 @@ class Backward {
 
  private:
   Held projected(Range64 columns) const {
-    return args_.uvqk ? Held{part_of(*args_.uvqk, 1, columns)} : layer_.project(normed_.view, columns);
+    return args_.uvqk ? Held{part_of(*args_.uvqk, 1, columns)}
+                      : layer_.project(normed_.view, columns);
   }
 
   // Returns the gradient of attention's result.
@@ -176,12 +189,14 @@ class Backward {
     gated = {};
 
     const Held grad_gated = linear(grad, transposed(forward_.output_weight));
-    grad_uvqk_ = Held::of(allocate(grad.device, grad.dtype, {grad.sizes[0], layer_.all_columns().end}));
-    const hstu::GatedNormBackwardArgs gate{.forward = layer_.gate_args(args_.attended, u.view),
-                                           .grad_y = grad_gated.view,
-                                           .grad_u = writable(part_of(grad_uvqk_.view, 1, layer_.u_columns())),
-                                           .grad_weight = args_.grad_output_norm_weight,
-                                           .grad_bias = args_.grad_output_norm_bias};
+    grad_uvqk_ =
+        Held::of(allocate(grad.device, grad.dtype, {grad.sizes[0], layer_.all_columns().end}));
+    const hstu::GatedNormBackwardArgs gate{
+        .forward = layer_.gate_args(args_.attended, u.view),
+        .grad_y = grad_gated.view,
+        .grad_u = writable(part_of(grad_uvqk_.view, 1, layer_.u_columns())),
+        .grad_weight = args_.grad_output_norm_weight,
+        .grad_bias = args_.grad_output_norm_bias};
     const Results of_gate = binding::run(gate);
     add(args_.grad_output_norm_weight, of_gate.find(gate.grad_weight));
     add(args_.grad_output_norm_bias, of_gate.find(gate.grad_bias));
@@ -193,9 +208,14 @@ class Backward {
     const Held activated = args_.activated ? Held{*args_.activated} : layer_.activate(vqk.view);
     const Input grad_vqk = part_of(grad_uvqk_.view, 1, layer_.vqk_columns());
     const auto [grad_v, grad_q, grad_k] = layer_.by_heads(grad_vqk);
-    const hstu::AttentionBackwardArgs attention{
-        layer_.attention_args(activated.view), grad_attended.view, writable(grad_q), writable(grad_k), writable(grad_v),
-        args_.grad_bias, args_.grad_time_weights, args_.grad_position_weights};
+    const hstu::AttentionBackwardArgs attention{layer_.attention_args(activated.view),
+                                                grad_attended.view,
+                                                writable(grad_q),
+                                                writable(grad_k),
+                                                writable(grad_v),
+                                                args_.grad_bias,
+                                                args_.grad_time_weights,
+                                                args_.grad_position_weights};
     const Results of_attention = binding::run(attention);
     add(args_.grad_bias, of_attention.find(attention.grad_bias));
     add(args_.grad_time_weights, of_attention.find(attention.grad_time_weights));
@@ -205,7 +225,9 @@ class Backward {
     binding::run(hstu::SiluBackwardArgs{silu, grad_vqk, writable(grad_vqk)});
   }
 
-  void add_linear_gradients(const Input& x, const Input& grad, const std::optional<Output>& of_weight, const std::optional<Output>& of_bias) {
+  void add_linear_gradients(const Input& x, const Input& grad,
+                            const std::optional<Output>& of_weight,
+                            const std::optional<Output>& of_bias) {
     if (of_weight) add(of_weight, linear(transposed(grad), transposed(x)).tensor);
     if (!of_bias) return;
     const hstu::BiasGradientArgs sum{grad};

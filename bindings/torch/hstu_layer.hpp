@@ -1,7 +1,8 @@
 // A whole HSTU layer as one operator: ours in turn, and PyTorch's matrix products between them.
 //
 // Knowing the whole layer, the backward can fill one gradient of u, v, q and k in place, add the
-// residual's gradient within the norm, and recompute what is cheap. The host makes one call each way.
+// residual's gradient within the norm, and recompute what is cheap. The host makes one call each
+// way.
 #pragma once
 
 #include <cstdint>
@@ -11,8 +12,8 @@
 
 namespace hyperfuse::binding {
 
-// The layer's input is x + update. It returns that sum and its own update, so that a stack adds each
-// residual within the next layer's norm.
+// The layer's input is x + update. It returns that sum and its own update, so that a stack adds
+// each residual within the next layer's norm.
 struct LayerArgs {
   // The weights and settings of the parts. Their other tensors are the layer's to fill in.
   hstu::LayerNormArgs input_norm = {};
@@ -35,13 +36,14 @@ struct LayerBackwardArgs {
   std::optional<Input> grad_x_new = std::nullopt;
   Input grad_next_update = {};
   Input attended = {};
-  std::optional<Input> normed = std::nullopt, uvqk = std::nullopt, activated = std::nullopt, gated = std::nullopt;
+  std::optional<Input> normed = std::nullopt, uvqk = std::nullopt, activated = std::nullopt,
+                       gated = std::nullopt;
 
   Output grad_x = {};
   // Each is present if it is wanted.
-  std::optional<Output> grad_input_norm_weight, grad_input_norm_bias, grad_uvqk_weight, grad_uvqk_bias,
-      grad_bias, grad_time_weights, grad_position_weights, grad_output_norm_weight, grad_output_norm_bias,
-      grad_output_weight, grad_output_bias;
+  std::optional<Output> grad_input_norm_weight, grad_input_norm_bias, grad_uvqk_weight,
+      grad_uvqk_bias, grad_bias, grad_time_weights, grad_position_weights, grad_output_norm_weight,
+      grad_output_norm_bias, grad_output_weight, grad_output_bias;
 };
 
 Results run(const LayerArgs& args);

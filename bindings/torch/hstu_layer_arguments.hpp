@@ -51,25 +51,32 @@ inline constexpr std::tuple kLayerArguments{
     Setting{"concat", HF_MEMBER(gate.concat)},
 };
 
-inline constexpr std::tuple kLayerSaved{
-    table::Tensor{"saved_attended", HF_MEMBER(attended)}, optional_tensor("saved_normed", HF_MEMBER(normed)),
-    optional_tensor("saved_uvqk", HF_MEMBER(uvqk)), optional_tensor("saved_activated", HF_MEMBER(activated)),
-    optional_tensor("saved_gated", HF_MEMBER(gated))};
+inline constexpr std::tuple kLayerSaved{table::Tensor{"saved_attended", HF_MEMBER(attended)},
+                                        optional_tensor("saved_normed", HF_MEMBER(normed)),
+                                        optional_tensor("saved_uvqk", HF_MEMBER(uvqk)),
+                                        optional_tensor("saved_activated", HF_MEMBER(activated)),
+                                        optional_tensor("saved_gated", HF_MEMBER(gated))};
 
 inline constexpr auto kLayer = table::make_operator<LayerArgs>(
     "hstu_layer", kLayerArguments,
-    std::tuple_cat(std::tuple{table::Tensor{"x_new", HF_MEMBER(x_new)}, table::Tensor{"next_update", HF_MEMBER(next_update)}}, kLayerSaved));
+    std::tuple_cat(std::tuple{table::Tensor{"x_new", HF_MEMBER(x_new)},
+                              table::Tensor{"next_update", HF_MEMBER(next_update)}},
+                   kLayerSaved));
 
-#define HF_FOR_EACH_LAYER_WEIGHT(X) \
-  X(input_norm_weight), X(input_norm_bias), X(uvqk_weight), X(uvqk_bias), X(bias), X(time_weights), X(position_weights), X(output_norm_weight), X(output_norm_bias), X(output_weight), X(output_bias)
+#define HF_FOR_EACH_LAYER_WEIGHT(X)                                                     \
+  X(input_norm_weight), X(input_norm_bias), X(uvqk_weight), X(uvqk_bias), X(bias),      \
+      X(time_weights), X(position_weights), X(output_norm_weight), X(output_norm_bias), \
+      X(output_weight), X(output_bias)
 #define HF_LAYER_REQUEST(name) request<bool>("wants_" #name, HF_MEMBER(grad_##name))
 #define HF_LAYER_GRADIENT(name) optional_tensor("grad_" #name, HF_MEMBER(grad_##name))
 
 inline constexpr auto kLayerBackward = table::make_operator<LayerBackwardArgs>(
     "hstu_layer_backward",
-    std::tuple_cat(std::tuple{optional_tensor("grad_x_new", HF_MEMBER(grad_x_new)), table::Tensor{"grad_next_update", HF_MEMBER(grad_next_update)},
+    std::tuple_cat(std::tuple{optional_tensor("grad_x_new", HF_MEMBER(grad_x_new)),
+                              table::Tensor{"grad_next_update", HF_MEMBER(grad_next_update)},
                               HF_FOR_EACH_LAYER_WEIGHT(HF_LAYER_REQUEST)},
                    kLayerSaved, table::of_forward(kLayerArguments)),
-    std::tuple{table::Tensor{"grad_x", HF_MEMBER(grad_x)}, HF_FOR_EACH_LAYER_WEIGHT(HF_LAYER_GRADIENT)});
+    std::tuple{table::Tensor{"grad_x", HF_MEMBER(grad_x)},
+               HF_FOR_EACH_LAYER_WEIGHT(HF_LAYER_GRADIENT)});
 
 }  // namespace hyperfuse::binding

@@ -31,12 +31,18 @@ std::string active_backend_name(std::optional<std::int64_t> gpu) {
 std::string take_last_kernel() {
   std::string lines;
   for (const KernelChoice& choice : std::exchange(last_kernels(), {})) {
-    lines.append(name(choice.backend)).append("\t").append(choice.kernel).append("\t").append(choice.reason).append("\n");
+    lines.append(name(choice.backend))
+        .append("\t")
+        .append(choice.kernel)
+        .append("\t")
+        .append(choice.reason)
+        .append("\n");
   }
   return lines;
 }
 
-constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators, hstu::kLayerOperators, std::tie(kLayer, kLayerBackward));
+constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators, hstu::kLayerOperators,
+                                           std::tie(kLayer, kLayerBackward));
 
 // Calls body<kOperator>() for each.
 template <std::size_t kIndex = 0>

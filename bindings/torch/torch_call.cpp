@@ -54,7 +54,8 @@ DType dtype_of(std::string_view argument, const Tensor& tensor) {
 }
 
 std::int32_t torch_code(Device device) {
-  return device.kind == DeviceKind::cuda ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
+  return device.kind == DeviceKind::cuda ? aoti_torch_device_type_cuda()
+                                         : aoti_torch_device_type_cpu();
 }
 
 // A large tensor is fresh from the system, and faulting it in 4 KB at a time takes longer than most
@@ -84,8 +85,8 @@ Input input(std::string_view argument, const Tensor& tensor) {
 Tensor tensor_of(const Input& view) {
   AtenTensorHandle handle = nullptr;
   TORCH_ERROR_CODE_CHECK(aoti_torch_create_tensor_from_blob(
-      const_cast<void*>(view.data), std::ssize(view.sizes), view.sizes.data(), view.strides.data(), 0,
-      torch_code(view.dtype), torch_code(view.device), view.device.index, &handle));
+      const_cast<void*>(view.data), std::ssize(view.sizes), view.sizes.data(), view.strides.data(),
+      0, torch_code(view.dtype), torch_code(view.device), view.device.index, &handle));
   return Tensor(handle);
 }
 
@@ -96,7 +97,9 @@ Tensor allocate(Device device, DType dtype, const Shape& sizes) {
     strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
   }
   const bool on_gpu = device.kind == DeviceKind::cuda;
-  const AOTITorchError error = aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), torch_code(dtype), torch_code(device), device.index, &handle);
+  const AOTITorchError error =
+      aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), torch_code(dtype),
+                               torch_code(device), device.index, &handle);
   if (error != AOTI_TORCH_SUCCESS) {
     // The stable interface only logs the cause, which need not be a lack of memory.
     if constexpr (kCudaBuilt) {
@@ -167,7 +170,8 @@ void* TorchCall::take_bytes(std::size_t bytes) {
   bytes = round_up(bytes, kCacheLine);
   const auto allocate_bytes = [&](std::size_t count) {
     const Shape sizes{static_cast<std::int64_t>(count / sizeof(float))};
-    return static_cast<std::byte*>(scratch_.emplace_back(allocate(device(), DType::float32, sizes)).mutable_data_ptr());
+    return static_cast<std::byte*>(
+        scratch_.emplace_back(allocate(device(), DType::float32, sizes)).mutable_data_ptr());
   };
   if (bytes > kArenaBytes) return allocate_bytes(bytes);
   if (bytes > arena_.size()) arena_ = {allocate_bytes(kArenaBytes), kArenaBytes};
@@ -176,7 +180,8 @@ void* TorchCall::take_bytes(std::size_t bytes) {
 
 void* TorchCall::current_stream(Device device) {
   void* stream = nullptr;
-  if (device.kind == DeviceKind::cuda) TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
+  if (device.kind == DeviceKind::cuda)
+    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
   return stream;
 }
 

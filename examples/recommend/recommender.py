@@ -51,10 +51,14 @@ def make_batch(
 class PlainHSTULayer(HSTULayer):
     """The same layer on PyTorch's own operators: padded, and with the bias in memory."""
 
-    def forward(self, x: Tensor, seq_offsets: Tensor, timestamps: Tensor | None = None, **options: Any) -> Tensor:
+    def forward(
+        self, x: Tensor, seq_offsets: Tensor, timestamps: Tensor | None = None, **options: Any
+    ) -> Tensor:
         u, *vqk = silu(self.uvqk(self.input_norm(x))).chunk(4, 1)
         v, q, k = (rows[:, None] for rows in vqk)  # There is one head.
-        bias = RelativeBias(self.time_weights, timestamps, options["query_timestamps"], self.position_weights)
+        bias = RelativeBias(
+            self.time_weights, timestamps, options["query_timestamps"], self.position_weights
+        )
         attended = self.attention(q, k, v, seq_offsets, relative_bias=bias).flatten(1)
         result: Tensor = x + self.output(self.dropout(u * self.output_norm(attended)))
         return result
@@ -82,9 +86,7 @@ class PlainHSTULayer(HSTULayer):
         scores = (
             q @ k.mT
             + entries(bias.time_weights, buckets.clamp(max=len(bias.time_weights) - 1))
-            + entries(
-                bias.position_weights, positions - positions[:, None] + longest - 1
-            )
+            + entries(bias.position_weights, positions - positions[:, None] + longest - 1)
         )
         out: Tensor = (silu(scores).tril() @ v / longest).transpose(1, 2)[place]
         return out

@@ -25,7 +25,7 @@ struct LayerNormArgs {
   std::optional<Input> weight = std::nullopt;  // [dim]
   std::optional<Input> bias = std::nullopt;    // [dim]
   Output y = {};                               // [total, dim]
-  Output x_new = {};                           // x + update, of x's type; only with `update` or `prenorm`
+  Output x_new = {};  // x + update, of x's type; only with `update` or `prenorm`
   double eps = 1e-6;
   // Of y; by default that of `update`, or else of x. Only a float32 x allows another, narrower one.
   std::optional<DType> dtype = std::nullopt;

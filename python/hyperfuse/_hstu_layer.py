@@ -17,7 +17,9 @@ def layer_norm(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """Normalises each row of `x [total, dim]`. A float32 `x` may give a 16-bit `dtype`."""
-    return _ops.layer_norm.call(x=x, weight=weight, bias=bias, eps=eps, dtype=_ops.dtype_number(dtype))["y"]
+    return _ops.layer_norm.call(
+        x=x, weight=weight, bias=bias, eps=eps, dtype=_ops.dtype_number(dtype)
+    )["y"]
 
 
 @checked

@@ -9,7 +9,17 @@ from hyperfuse._arguments import checked
 from hyperfuse._hstu_layer import add_layer_norm, bias_gradient, gated_norm, layer_norm, silu
 from hyperfuse._ops import hstu as _ops
 
-__all__ = ["RelativeBias", "add_layer_norm", "attention", "bias_gradient", "gated_norm", "layer_norm", "silu", "time_bias", "time_buckets"]
+__all__ = [
+    "RelativeBias",
+    "add_layer_norm",
+    "attention",
+    "bias_gradient",
+    "gated_norm",
+    "layer_norm",
+    "silu",
+    "time_bias",
+    "time_buckets",
+]
 
 
 class RelativeBias(NamedTuple):
@@ -79,7 +89,9 @@ def attention(
     relative = _NO_RELATIVE_BIAS if relative_bias is None else relative_bias
     if torch._C._is_any_autocast_enabled():
         q, k, v = _autocast(q), _autocast(k), _autocast(v)
-    scale, scale_tensor = (None, scale) if scale is not None and isinstance(scale, Tensor) else (scale, None)
+    scale, scale_tensor = (
+        (None, scale) if scale is not None and isinstance(scale, Tensor) else (scale, None)
+    )
     return _ops.attention.call(
         q=q,
         k=k,

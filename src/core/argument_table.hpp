@@ -136,7 +136,9 @@ struct SchemaValue {
 inline SchemaValue schema_value(bool value) { return {"bool", value ? "True" : "False"}; }
 inline SchemaValue schema_value(std::int64_t value) { return {"int", std::to_string(value)}; }
 // By its number, which no release changes.
-inline SchemaValue schema_value(DType value) { return schema_value(static_cast<std::int64_t>(value)); }
+inline SchemaValue schema_value(DType value) {
+  return schema_value(static_cast<std::int64_t>(value));
+}
 
 inline SchemaValue schema_value(double value) {
   std::array<char, 32> text{};

@@ -26,7 +26,9 @@ struct ExactSums {
 #ifdef __CUDACC__
   // Every thread of an earlier kernel calls this.
   HF_DEVICE void clear() const {
-    for (std::int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < size(); i += gridDim.x * blockDim.x) bins[i] = 0;
+    for (std::int64_t i = blockIdx.x * blockDim.x + threadIdx.x; i < size();
+         i += gridDim.x * blockDim.x)
+      bins[i] = 0;
   }
 
   HF_DEVICE void add(int entry, float value) const {

@@ -1,6 +1,6 @@
 // Every kernel is launched so that it may start while the one before it in the stream drains
-// (programmatic dependent launch, from Hopper on), and so must call `pdl_wait_and_trigger` before
-// it touches global memory.
+// (programmatic dependent launch, from Hopper on), and so must call `pdl_wait` before it touches
+// memory that earlier kernels use, and in any case before it ends.
 #pragma once
 
 #include <cuda_runtime.h>

@@ -20,7 +20,8 @@ struct Parts {
 };
 
 // Into two targets. Many parts are reduced by several threads, in a tree.
-void sum_parts(const Parts& parts, Segment one, Segment other, Call& call, DType dtype = DType::float32);
+void sum_parts(const Parts& parts, Segment one, Segment other, Call& call,
+               DType dtype = DType::float32);
 
 // Whole parts, first to last, into `target [sets, stride]` of `dtype`.
 void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call);

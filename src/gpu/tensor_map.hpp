@@ -29,16 +29,19 @@ struct JaggedRows {
 
 // A tile's rows are 64 or 128 bytes long, and are swizzled at that length in shared memory. Its
 // heads follow one another there.
-CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns, int tile_heads = 1);
+CUtensorMap make_jagged_map(const JaggedRows& tensor, int tile_rows, int tile_columns,
+                            int tile_heads = 1);
 
-// 16-bit elements, [sequences, heads, size, size], with such strides. An axis of stride 0 has size 1.
+// 16-bit elements, [sequences, heads, size, size], with such strides. An axis of stride 0 has
+// size 1.
 struct Matrices {
   const void* data;
   std::int64_t sequences, heads, size;
   std::int64_t sequence_stride, head_stride, row_stride;
 };
 
-// Its tiles have 64 columns. Their coordinates are the column, the row, the head, the sequence and 0.
+// Its tiles have 64 columns. Their coordinates are the column, the row, the head, the sequence and
+// 0.
 CUtensorMap make_matrices_map(const Matrices& tensor, int tile_rows);
 
 struct TileCoordinates {

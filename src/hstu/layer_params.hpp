@@ -1,5 +1,5 @@
-// Checked calls of the operators in hyperfuse/hstu_layer.hpp, as the back ends see them. Each has at
-// least one row and one column.
+// Checked calls of the operators in hyperfuse/hstu_layer.hpp, as the back ends see them. Each has
+// at least one row and one column.
 #pragma once
 
 #include <cstdint>

@@ -39,7 +39,8 @@ class Barrier {
   }
 
   __device__ __forceinline__ void expect_tx(int bytes) {
-    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes) : "memory");
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
   }
 
   __device__ __forceinline__ void arrive_and_expect_tx(int bytes) {

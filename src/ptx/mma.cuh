@@ -42,14 +42,16 @@ __device__ __forceinline__ void ldmatrix(std::uint32_t (&words)[4], std::uint32_
 }
 
 // The same, with each matrix transposed.
-__device__ __forceinline__ void ldmatrix_transposed(std::uint32_t (&words)[4], std::uint32_t row_address) {
+__device__ __forceinline__ void ldmatrix_transposed(std::uint32_t (&words)[4],
+                                                    std::uint32_t row_address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
                : "r"(row_address)
                : "memory");
 }
 
-__device__ __forceinline__ void ldmatrix_transposed(std::uint32_t (&words)[4], const void* shared_row) {
+__device__ __forceinline__ void ldmatrix_transposed(std::uint32_t (&words)[4],
+                                                    const void* shared_row) {
   ldmatrix_transposed(words, static_cast<std::uint32_t>(__cvta_generic_to_shared(shared_row)));
 }
 

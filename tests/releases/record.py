@@ -44,7 +44,17 @@ def modules():
         ),
         hstu_layer(),
         hstu_layer(**dict.fromkeys(stu, True), max_attn_len=3),
-        ("HSTUStack", ([hyperfuse.nn.HSTULayer(DIM, 2, 4, 4, max_seq_len=6, recompute=each) for each in (False, True)],), {}, history()),
+        (
+            "HSTUStack",
+            (
+                [
+                    hyperfuse.nn.HSTULayer(DIM, 2, 4, 4, max_seq_len=6, recompute=each)
+                    for each in (False, True)
+                ],
+            ),
+            {},
+            history(),
+        ),
     ]
 
 

@@ -4,7 +4,16 @@ from dataclasses import replace
 
 import torch
 
-from hyperfuse._bench.attention_cases import Attention, AttentionHostTime, Cached, DenseBias, FullBias, OneLong, Relative, Short
+from hyperfuse._bench.attention_cases import (
+    Attention,
+    AttentionHostTime,
+    Cached,
+    DenseBias,
+    FullBias,
+    OneLong,
+    Relative,
+    Short,
+)
 from hyperfuse._bench.case import Case
 from hyperfuse._bench.layer_cases import Layers
 from hyperfuse._bench.mhc_cases import ChainHostTime, HostTime, Mhc
@@ -48,7 +57,11 @@ def suite(device: torch.device) -> list[Case]:
         *(Mhc(name, tokens) for name in ("pre", "post") for tokens in (1, 16, 512, 8192)),
         *(Mhc("post_pre", tokens) for tokens in (*(2**power for power in range(16)), 81920)),
         Mhc("post_pre_shifted"),
-        *(HostTime("pre", 16), HostTime("post_pre", 16), ChainHostTime("post_pre", 16, trains=True)),
+        *(
+            HostTime("pre", 16),
+            HostTime("post_pre", 16),
+            ChainHostTime("post_pre", 16, trains=True),
+        ),
         AttentionHostTime(64, longest=64, sequences=4),
         *(
             Mhc(name, width=width)
@@ -71,7 +84,11 @@ def suite(device: torch.device) -> list[Case]:
             case
             for way in ("forward", "backward")
             for case in (
-                *(Short(size, longest, sequences=count, way=way) for longest, count in ((200, 2048), (50, 8192)) for size in (64, 128)),
+                *(
+                    Short(size, longest, sequences=count, way=way)
+                    for longest, count in ((200, 2048), (50, 8192))
+                    for size in (64, 128)
+                ),
                 OneLong(64, longest=16384, way=way),
                 *(Attention(size, equal=True, window=256, way=way) for size in (64, 128)),
                 *(DenseBias(size, 1024, equal=True, way=way) for size in (64, 128)),

@@ -18,9 +18,9 @@ from hyperfuse import _reference, hstu
 from hyperfuse._bench import peers
 from hyperfuse._bench.case import Case, with_gradients
 from hyperfuse._bench.peers import Contender, Results
-from hyperfuse._samples import Sampler, as_tuple
+from hyperfuse._samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack
-from hyperfuse.nn._hstu import STU_NAMES, STU_OPTIONS
+from hyperfuse.nn._stu import STU_NAMES, STU_OPTIONS
 
 _LAYERS = 3
 _DROPOUT = 0.2
@@ -28,7 +28,7 @@ _DROPOUT = 0.2
 _CHECKED_SEQUENCES = 3
 
 # From `x, offsets, timestamps, num_targets`.
-Forward = Callable[..., Tensor]
+Forward = Callable[..., Any]
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,11 @@ class Layers(Case):
 
     @property
     def name(self) -> str:
-        options = "+recompute" * self.recompute + "+autocast" * self.autocast + "+fp32" * (self.dtype == torch.float32)
+        options = (
+            "+recompute" * self.recompute
+            + "+autocast" * self.autocast
+            + "+fp32" * (self.dtype == torch.float32)
+        )
         return f"nn.HSTUStack+backward{options}/{self.shape}"
 
     @property
@@ -67,22 +71,27 @@ class Layers(Case):
 
     def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
         lengths = self.lengths
-        x, grad = (sampler.normal(sum(lengths), self.dim, dtype=self._stored_dtype) for _ in range(2))
+        x, grad = (
+            sampler.normal(sum(lengths), self.dim, dtype=self._stored_dtype) for _ in range(2)
+        )
         offsets = torch.tensor([0, *accumulate(lengths)], device=sampler.device)
         times = torch.cat([sampler.timestamps(length) for length in lengths])
         return x, offsets, times, offsets.new_full([len(lengths)], int(self.is_stu)), grad
 
     def exact(self, *inputs: Tensor) -> Results:
+        stack = self.stack(inputs[0].device).double().eval()
+        return _step(partial(_unfused, _reference, stack), stack, *self.checked_part(*inputs))[:2]
+
+    def checked_part(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, offsets, times, targets, grad = inputs
-        rows, stack = self._checked_rows, self._stack(x.device).double().eval()
-        firsts = x[rows], offsets[: _CHECKED_SEQUENCES + 1], times[rows], targets[:_CHECKED_SEQUENCES]
-        return _step(partial(_unfused, _reference, stack), stack, *firsts, grad[rows])[:2]
+        rows, count = self.checked_rows, _CHECKED_SEQUENCES
+        return x[rows], offsets[: count + 1], times[rows], targets[:count], grad[rows]
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
         def unfused(stack: HSTUStack) -> Forward:
             return partial(_unfused, hstu, stack)
 
-        found = {
+        found: dict[str, Callable[[], Contender]] = {
             "hyperfuse": partial(self._contender, _fused),
             "parts": self._parts,
             "eager": partial(self._contender, unfused),
@@ -97,31 +106,39 @@ class Layers(Case):
         return torch.float32 if self.autocast else self.dtype
 
     @property
-    def _checked_rows(self) -> slice:
+    def checked_rows(self) -> slice:
         return slice(sum(self.lengths[:_CHECKED_SEQUENCES]))
 
-    def _stack(self, device: torch.device) -> HSTUStack:
+    def stack(self, device: torch.device) -> HSTUStack:
         size = self.dim // self.heads
         options: dict[str, Any] = {"alpha": size**-0.5, **STU_OPTIONS} if self.is_stu else {}
         options |= {"max_seq_len": self.longest, "dropout": _DROPOUT, "recompute": self.recompute}
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
-            stack = HSTUStack(HSTULayer(self.dim, self.heads, size, size, **options) for _ in range(_LAYERS))
+            stack = HSTUStack(
+                HSTULayer(self.dim, self.heads, size, size, **options) for _ in range(_LAYERS)
+            )
         return stack.to(device, self._stored_dtype)
 
-    def _contender(self, forward_of: Callable[[Any], Forward], convert: Callable[[HSTUStack], nn.Module] = copy.copy) -> Contender:
+    def _contender(
+        self,
+        forward_of: Callable[[Any], Forward],
+        convert: Callable[[HSTUStack], nn.Module] = copy.copy,
+    ) -> Contender:
         """Its result is checked without dropout."""
         steps: dict[bool, Callable[..., Results]] = {}
 
         def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
             for trains in {True, False} - steps.keys():
-                model = convert(self._stack(inputs[0].device)).train(trains)
-                forward = torch.autocast(inputs[0].device.type, self.dtype, self.autocast, cache_enabled=False)(forward_of(model))
+                model = convert(self.stack(inputs[0].device)).train(trains)
+                forward = torch.autocast(
+                    inputs[0].device.type, self.dtype, self.autocast, cache_enabled=False
+                )(forward_of(model))
                 steps[trains] = partial(_step, forward, model)
             return inputs
 
         def check(*inputs: Tensor) -> Results:
-            return tuple(result[self._checked_rows] for result in steps[False](*inputs)[:2])
+            return tuple(result[self.checked_rows] for result in steps[False](*inputs)[:2])
 
         return Contender(lambda *inputs: steps[True](*inputs), prepare, check=check)
 
@@ -136,47 +153,62 @@ class Layers(Case):
             model.set_hammer_kernel(kernels.TRITON)
             for theirs, ours in zip(model._stu_layers, stack.layers, strict=True):
                 state = ours.state_dict()
-                theirs.load_state_dict({key: state[name].t().contiguous() for key, name in STU_NAMES.items()}, assign=True)
+                theirs.load_state_dict(
+                    {key: state[name].t().contiguous() for key, name in STU_NAMES.items()},
+                    assign=True,
+                )
             return model  # type: ignore[no-any-return]
 
         def forward_of(model: nn.Module) -> Forward:
-            return lambda x, offsets, _times, targets: model(x, offsets.diff(), offsets, self.longest, targets)
+            return lambda x, offsets, _times, targets: model(
+                x, offsets.diff(), offsets, self.longest, targets
+            )
 
         return self._contender(forward_of, convert)
 
     def _parts(self) -> Contender:
-        """Each layer's two matrix products and attention, both ways, with nothing between them."""
+        parts = _Parts(self)
+        return Contender(parts.run, parts.prepare, parts.exact, parts.check)
 
-        def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
-            x, *batch, grad = (each.to(self.dtype) if each.is_floating_point() else each for each in inputs)
-            layer: Any = self._stack(x.device).to(self.dtype).layers[0]
-            layers[:] = [layer]
-            uvqk = linear(x, layer.uvqk.weight).detach()
-            return x, *batch, grad, uvqk, uvqk[:, : layer.output.in_features].contiguous()
 
-        def attend(module: ModuleType, layer: Any, uvqk: Tensor, *batch: Tensor) -> tuple[Tensor, list[Tensor]]:
-            leaves = [rows.detach().requires_grad_() for rows in uvqk.unflatten(1, (4, self.heads, -1)).unbind(1)[1:]]
-            return _attention(module, layer, *leaves, *batch), leaves
+class _Parts:
+    """Each layer's two matrix products and attention, both ways, with nothing between them."""
 
-        def run(*inputs: Tensor) -> Results:
-            x, *batch, grad, uvqk, gated = inputs
-            (layer,) = layers
-            weights = [each for each in (layer.time_weights, layer.position_weights) if each is not None]
-            for _ in range(_LAYERS):
-                with_gradients(linear, 2)(x, layer.uvqk.weight, uvqk)
-                with_gradients(linear, 2)(gated, layer.output.weight, grad)
-                attended, leaves = attend(hstu, layer, uvqk, *batch)
-                torch.autograd.grad(attended, leaves + weights, grad.view_as(attended))
-            return attended.detach()
+    def __init__(self, case: Layers) -> None:
+        self._case = case
+        self._layer: Any = None
 
-        def exact(*inputs: Tensor) -> Results:
-            x, offsets, times, targets, _ = inputs
-            rows, layer = self._checked_rows, copy.deepcopy(layers[0]).double()
-            batch = offsets[: _CHECKED_SEQUENCES + 1], times[rows], targets[:_CHECKED_SEQUENCES]
-            return attend(_reference, layer, linear(x[rows], layer.uvqk.weight), *batch)[0].detach()
+    def prepare(self, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        *batch, grad = others
+        x, grad = x.to(self._case.dtype), grad.to(self._case.dtype)
+        self._layer = self._case.stack(x.device).to(x.dtype).layers[0]
+        uvqk = linear(x, self._layer.uvqk.weight).detach()
+        return x, *batch, grad, uvqk, uvqk[:, : self._layer.output.in_features].contiguous()
 
-        layers: list[Any] = []
-        return Contender(run, prepare, exact, check=lambda *inputs: as_tuple(run(*inputs))[0][self._checked_rows])
+    def run(self, *inputs: Tensor) -> Tensor:
+        x, *batch, grad, uvqk, gated = inputs
+        layer = self._layer
+        weights = list(layer.parameters(recurse=False))
+        for _ in range(_LAYERS):
+            with_gradients(linear, 2)(x, layer.uvqk.weight, uvqk)
+            with_gradients(linear, 2)(gated, layer.output.weight, grad)
+            vqk = [rows.requires_grad_() for rows in self._by_heads(uvqk)]
+            attended = _attention(hstu, layer, *vqk, *batch)
+            torch.autograd.grad(attended, vqk + weights, grad.view_as(attended))
+        return attended.detach()
+
+    def check(self, *inputs: Tensor) -> Tensor:
+        return self.run(*inputs)[self._case.checked_rows]
+
+    def exact(self, *inputs: Tensor) -> Tensor:
+        x, *batch, _ = self._case.checked_part(*inputs)
+        layer = copy.deepcopy(self._layer).double().requires_grad_(False)
+        return _attention(_reference, layer, *self._by_heads(linear(x, layer.uvqk.weight)), *batch)
+
+    def _by_heads(self, uvqk: Tensor) -> list[Tensor]:
+        return [
+            each.detach() for each in uvqk.unflatten(1, (4, self._case.heads, -1)).unbind(1)[1:]
+        ]
 
 
 def _step(forward: Forward, model: nn.Module, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -193,7 +225,9 @@ def _fused(stack: HSTUStack) -> Forward:
 def _attention(module: ModuleType, layer: Any, *inputs: Tensor) -> Tensor:
     v, q, k, offsets, times, targets = inputs
     bias = hstu.RelativeBias(layer.time_weights, times, position_weights=layer.position_weights)
-    out: Tensor = module.attention(q, k, v, offsets, num_targets=targets, relative_bias=bias, **layer._settings)
+    out: Tensor = module.attention(
+        q, k, v, offsets, num_targets=targets, relative_bias=bias, **layer._settings
+    )
     return out
 
 

@@ -147,5 +147,7 @@ class ChainHostTime(HostTime):
     def _step(self, module: ModuleType, *tensors: Tensor) -> Results:
         h, x, post, comb = tensors[4:8]
         for first in range(8, len(tensors), 3):
-            x, h, post, comb = module.post_pre(h, x, post, comb, *tensors[first : first + 3], post_mult=0.1)
+            x, h, post, comb = module.post_pre(
+                h, x, post, comb, *tensors[first : first + 3], post_mult=0.1
+            )
         return torch.autograd.grad((x, h, post, comb), tensors[4:], tensors[:4])[:2]

@@ -161,7 +161,9 @@ def _rate(record: Record, case: Record, microseconds: float) -> str:
 
 def _whole_model(row: Record) -> str:
     wall, peak = map(row.get, _WHOLE_MODEL)
-    return "" if wall is None or peak is None else f"  wall {wall:.0f} us, peak {peak / 2**20:.0f} MiB"
+    return (
+        "" if wall is None or peak is None else f"  wall {wall:.0f} us, peak {peak / 2**20:.0f} MiB"
+    )
 
 
 def table(record: Record) -> str:
@@ -179,5 +181,7 @@ def table(record: Record) -> str:
                 continue
             ratio = f"{time / ours:.2f}" if ours else ""
             rate = _rate(record, case, time)
-            lines.append(f"{line}{time:>10.1f}{rate:>16}{ratio:>9}{row['error']:>9.1e}{_whole_model(row)}")
+            lines.append(
+                f"{line}{time:>10.1f}{rate:>16}{ratio:>9}{row['error']:>9.1e}{_whole_model(row)}"
+            )
     return "\n".join(lines)

@@ -15,7 +15,20 @@ from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.timing import copy_rate, mm_rate
 from hyperfuse._ops.library import default_device, why_no_gpu
 
-PEERS = ("eager", "compile", "cudnn", "liger", "meta", "add", "fill", "sum", "unbiased", "copy", "parts", "mul")
+PEERS = (
+    "eager",
+    "compile",
+    "cudnn",
+    "liger",
+    "meta",
+    "add",
+    "fill",
+    "sum",
+    "unbiased",
+    "copy",
+    "parts",
+    "mul",
+)
 
 
 def _select(names: Sequence[str], patterns: Sequence[str]) -> set[str]:

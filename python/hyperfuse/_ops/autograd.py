@@ -51,7 +51,9 @@ def register_backward(
     """
     if forward.dynamic is not None and backward.dynamic is not None:
         dynamic_inference = inference and inference.dynamic
-        register_backward(forward.dynamic, backward.dynamic, further, dynamic_inference, constants, total)
+        register_backward(
+            forward.dynamic, backward.dynamic, further, dynamic_inference, constants, total
+        )
 
     def gradients(grads: Named, wanted: set[str], kept: Named) -> Named:
         arguments = kept | further(grads, wanted, kept)
@@ -85,7 +87,9 @@ def refuse_backward(operator: Operator, public_name: str) -> None:
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"{public_name} has no backward")
 
-    _register_kernel(operator, partial(_record_dispatched, _define_node(operator, refuse), operator))
+    _register_kernel(
+        operator, partial(_record_dispatched, _define_node(operator, refuse), operator)
+    )
 
 
 def _public_name(operator: Operator) -> str:
@@ -97,7 +101,9 @@ def _below_autograd(operator: Operator, keys: DispatchKeySet, *values: Any) -> A
         return operator.overload.redispatch(keys & torch._C._after_autograd_keyset, *values)
 
 
-def _register_kernel(operator: Operator, record: Callable[[DispatchKeySet, Sequence[Any]], Any]) -> None:
+def _register_kernel(
+    operator: Operator, record: Callable[[DispatchKeySet, Sequence[Any]], Any]
+) -> None:
     def kernel(keys: DispatchKeySet, *values: Any) -> Any:
         if forward_ad._current_level >= 0 and any(map(_has_tangent, values)):
             raise NotImplementedError(f"{_public_name(operator)} has no forward-mode derivative")
@@ -162,7 +168,9 @@ def _define_node(
     return type(f"hyperfuse_{operator.name}", (_SingleLevelFunction,), methods)
 
 
-def _record_dispatched(node: Any, operator: Operator, keys: DispatchKeySet, values: Sequence[Any]) -> Any:
+def _record_dispatched(
+    node: Any, operator: Operator, keys: DispatchKeySet, values: Sequence[Any]
+) -> Any:
     run = partial(_below_autograd, operator, keys)
 
     def run_outer_levels(*values: Any) -> Any:

@@ -47,7 +47,9 @@ def _attention(
 def _layer_parts(x: Tensor, heads: int, qk_dim: int, v_dim: int, **arguments: Any) -> list[int]:
     """The first product's, attention's and the second product's."""
     q, v = (x.new_empty((x.shape[0], heads, size), device="meta") for size in (qk_dim, v_dim))
-    first, second = (2 * x.shape[0] * arguments[name].numel() for name in ("uvqk_weight", "output_weight"))
+    first, second = (
+        2 * x.shape[0] * arguments[name].numel() for name in ("uvqk_weight", "output_weight")
+    )
     return [first, _attention(q, v, q_offsets=None, **arguments), second]
 
 

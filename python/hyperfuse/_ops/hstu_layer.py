@@ -40,7 +40,11 @@ def _layer_shapes(x: Tensor, uvqk_weight: Tensor, output_weight: Tensor, **argum
         return _empty(uvqk_weight, (x.shape[0], *sizes))
 
     heads, v_dim, width = arguments["heads"], arguments["v_dim"], uvqk_weight.shape[0]
-    shapes = {"x_new": _empty(x, x.shape), "next_update": rows(x.shape[1]), "saved_attended": rows(heads, v_dim)}
+    shapes = {
+        "x_new": _empty(x, x.shape),
+        "next_update": rows(x.shape[1]),
+        "saved_attended": rows(heads, v_dim),
+    }
     if arguments["recompute"]:
         return shapes
     return shapes | {
@@ -58,7 +62,11 @@ def _gradient_shapes(backward: Operator, **arguments: Any) -> Named:
 
 
 def _norm_backward_arguments(grads: Named, wanted: set[str], _kept: Named) -> Named:
-    return {"grad_y": grads["y"], "wants_weight": "weight" in wanted, "wants_bias": "bias" in wanted}
+    return {
+        "grad_y": grads["y"],
+        "wants_weight": "weight" in wanted,
+        "wants_bias": "bias" in wanted,
+    }
 
 
 def _layer_norm_backward_arguments(grads: Named, wanted: set[str], kept: Named) -> Named:
@@ -83,7 +91,12 @@ def _backward(name: str) -> Operator:
 
 layer_norm, layer_norm_backward = Operator("hstu_layer_norm"), _backward("hstu_layer_norm_backward")
 layer_norm.register_shapes(_layer_norm_shapes)
-register_backward(layer_norm, layer_norm_backward, _layer_norm_backward_arguments, total=Sum("x_new", "x", "update"))
+register_backward(
+    layer_norm,
+    layer_norm_backward,
+    _layer_norm_backward_arguments,
+    total=Sum("x_new", "x", "update"),
+)
 
 silu, silu_backward = Operator("hstu_silu"), _backward("hstu_silu_backward")
 silu.register_shapes(lambda x: {"y": _empty(x, x.shape)})
@@ -94,10 +107,18 @@ gated_norm.register_shapes(_gated_norm_shapes)
 register_backward(gated_norm, gated_norm_backward, _norm_backward_arguments)
 
 bias_gradient = Operator("hstu_bias_gradient")
-bias_gradient.register_shapes(lambda grad_y, dtype: {"grad_bias": _empty(grad_y, grad_y.shape[1:], dtype)})
+bias_gradient.register_shapes(
+    lambda grad_y, dtype: {"grad_bias": _empty(grad_y, grad_y.shape[1:], dtype)}
+)
 refuse_backward(bias_gradient, "hstu.bias_gradient")
 
 layer, layer_backward = Operator("hstu_layer"), _backward("hstu_layer_backward")
 layer.register_shapes(_layer_shapes)
-_LAYER_WANTS = {name.removeprefix("wants_"): name for name in layer_backward.defaults if name.startswith("wants_")}
-register_backward(layer, layer_backward, _layer_backward_arguments, total=Sum("x_new", "x", "update"))
+_LAYER_WANTS = {
+    name.removeprefix("wants_"): name
+    for name in layer_backward.defaults
+    if name.startswith("wants_")
+}
+register_backward(
+    layer, layer_backward, _layer_backward_arguments, total=Sum("x_new", "x", "update")
+)

@@ -40,7 +40,12 @@ class Operator:
         self.record: Callable[..., Named] | None = None
         # Takes keywords. One that is left out has the default of the C++ struct.
         self.call = define_call(
-            self.overload, self.defaults, self.tensor_names, self.result_names, self.call_overload, self._record
+            self.overload,
+            self.defaults,
+            self.tensor_names,
+            self.result_names,
+            self.call_overload,
+            self._record,
         )
         register_batching(self.overload, registry)
 

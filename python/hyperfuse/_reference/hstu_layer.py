@@ -16,7 +16,9 @@ def layer_norm(
     eps: float = 1e-6,
     dtype: torch.dtype | None = None,
 ) -> Tensor:
-    return _affine(functional.layer_norm(x, x.shape[-1:], eps=eps), weight, bias).to(dtype or x.dtype)
+    return _affine(functional.layer_norm(x, x.shape[-1:], eps=eps), weight, bias).to(
+        dtype or x.dtype
+    )
 
 
 def add_layer_norm(
@@ -62,7 +64,9 @@ def gated_norm(
 
 
 def bias_gradient(grad_y: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
-    return grad_y.sum(0, dtype=torch.promote_types(grad_y.dtype, torch.float32)).to(dtype or grad_y.dtype)
+    return grad_y.sum(0, dtype=torch.promote_types(grad_y.dtype, torch.float32)).to(
+        dtype or grad_y.dtype
+    )
 
 
 def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:
@@ -70,7 +74,12 @@ def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:
     keys = [key & _WORD, key >> 32 & _WORD]
     for _ in range(7):
         first, second = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57
-        words = (second >> 32 ^ counter[1] ^ keys[0], second, first >> 32 ^ counter[3] ^ keys[1], first)
+        words = (
+            second >> 32 ^ counter[1] ^ keys[0],
+            second,
+            first >> 32 ^ counter[3] ^ keys[1],
+            first,
+        )
         counter = [word & _WORD for word in words]
         keys = [keys[0] + 0x9E3779B9, keys[1] + 0xBB67AE85]
     return counter

@@ -18,25 +18,9 @@ from hyperfuse._ops import hstu_layer as _ops
 from hyperfuse.nn import _hstu_fused as fused
 from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, stage
 from hyperfuse.nn._checks import Device, as_constants, check_count, without_further
+from hyperfuse.nn._stu import STU_NAMES, stu_arguments
 
 _WEIGHT_DEVIATION = 0.02
-
-# Where Meta's STULayer differs from the paper's.
-STU_OPTIONS: dict[str, Any] = {
-    **dict.fromkeys(("time_bias", "position_bias", "output_bias"), False),
-    **dict.fromkeys(("silu_on_u_only", "uvqk_bias", "affine_norms", "concat_output"), True),
-}
-
-# From the names in Meta's STULayer to ours. Its matrices are ours transposed.
-STU_NAMES = {
-    "_input_norm_weight": "input_norm.weight",
-    "_input_norm_bias": "input_norm.bias",
-    "_uvqk_weight": "uvqk.weight",
-    "_uvqk_beta": "uvqk.bias",
-    "_output_norm_weight": "output_norm.weight",
-    "_output_norm_bias": "output_norm.bias",
-    "_output_weight": "output.weight",
-}
 
 
 class HSTULayer(nn.Module):
@@ -202,27 +186,9 @@ class HSTULayer(nn.Module):
     @classmethod
     def from_stu(cls, layer: Any, max_seq_len: int, *, recompute: bool = False) -> "HSTULayer":
         """A copy of a `STULayer` of Meta's that is called with this `max_seq_len`."""
-        if not hasattr(layer, "_uvqk_weight"):
-            raise ValueError(f"layer: expected a STULayer, got {type(layer).__name__}")
-        weight = layer._uvqk_weight
-        copy = cls(
-            layer._embedding_dim,
-            layer._num_heads,
-            layer._attention_dim,
-            layer._hidden_dim,
-            max_seq_len=max_seq_len,
-            alpha=layer._attn_alpha,
-            dropout=layer._output_dropout_ratio,
-            causal=layer._causal,
-            max_attn_len=layer._max_attn_len,
-            contextual_seq_len=layer._contextual_seq_len,
-            group_norm=layer._use_group_norm,
-            target_aware=layer._target_aware,
-            recompute=recompute,
-            device=weight.device,
-            dtype=weight.dtype,
-            **STU_OPTIONS,
-        )
+        options = stu_arguments(layer)
+        sizes = [options.pop(name) for name in ("dim", "heads", "qk_dim", "v_dim")]
+        copy = cls(*sizes, max_seq_len=max_seq_len, recompute=recompute, **options)
         copy.load_stu_state_dict(layer.state_dict())
         return copy.train(layer.training)
 
@@ -293,11 +259,12 @@ class HSTULayer(nn.Module):
         options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
         if not self.target_aware:
             options.pop("num_targets", None)
-        has_own_attention = type(self).attention is HSTULayer.attention and "attention" not in self.__dict__
-        if has_own_attention and (arguments := fused.whole_layer_arguments(self, x, update, options)):
+        keeps_attention = type(self).attention is HSTULayer.attention
+        may_fuse = keeps_attention and "attention" not in self.__dict__
+        if may_fuse and (arguments := fused.whole_layer_arguments(self, x, update, options)):
             results = _ops.layer.call(**arguments)
             return results["x_new"], results["next_update"]
-        if self.recompute and _can_checkpoint(x):
+        if self.recompute and fused.can_checkpoint(x):
             x = x if update is None else x + update
             return x, checkpoint(partial(self._update_of, options=options), x, use_reentrant=False)
         x, u, vqk = self._project(x, update)
@@ -313,7 +280,9 @@ class HSTULayer(nn.Module):
         norm = self.input_norm
         if fused.is_fused_layer_norm(norm, self.dim):
             eps = as_constants({"eps": norm.eps})["eps"]
-            normed, x = _input_norm(x, update, norm.weight, norm.bias, eps, is_plain(self.uvqk, nn.Linear))
+            normed, x = fused.input_norm(
+                x, update, norm.weight, norm.bias, eps, is_plain(self.uvqk, nn.Linear)
+            )
         else:
             x = x if update is None else x + update
             normed = norm(x)
@@ -321,13 +290,17 @@ class HSTULayer(nn.Module):
         u, vqk = self.uvqk(normed).split(widths, 1)
         return x, u, vqk if self.silu_on_u_only else hstu.silu(vqk)
 
-    def _attend(self, vqk: Tensor, options: dict[str, Any], cache: HSTUCache | None) -> tuple[Tensor, Tensor | None]:
+    def _attend(
+        self, vqk: Tensor, options: dict[str, Any], cache: HSTUCache | None
+    ) -> tuple[Tensor, Tensor | None]:
         """Attention's result, and the cache's lengths to commit."""
         widths = [self.heads * size for size in (self.v_dim, self.qk_dim, self.qk_dim)]
         v, q, k = vqk.split(widths, 1)
         v, q, k = (rows.unflatten(1, (self.heads, -1)) for rows in (v, q, k))
         options, kept_lengths = dict(options), None
-        seq_offsets, timestamps, query_timestamps = map(options.pop, ("seq_offsets", "timestamps", "query_timestamps"))
+        seq_offsets, timestamps, query_timestamps = map(
+            options.pop, ("seq_offsets", "timestamps", "query_timestamps")
+        )
         if cache is not None:
             k, v, seq_offsets, timestamps, q_offsets, seq_lengths, kept_lengths = stage(
                 k,
@@ -358,41 +331,16 @@ class HSTULayer(nn.Module):
         if fused.is_fused_output_norm(norm, self.heads, self.v_dim):
             # A graph from `torch.fx` must still follow `train` and `eval`.
             drops = is_plain(dropout, nn.Dropout) and not isinstance(u, Proxy)
-            settings = fused.gate_settings(norm, self.concat_output, dropout.p if drops and dropout.training else 0.0)
-            gated = _gated_norm(attended, u, norm.weight, norm.bias, settings)
+            settings = fused.gate_settings(
+                norm, self.concat_output, dropout.p if drops and dropout.training else 0.0
+            )
+            gated = fused.gated_norm(attended, u, norm.weight, norm.bias, settings)
             return gated if drops else dropout(gated)
-        u = silu(u)
-        gated = u * norm(attended if isinstance(norm, nn.GroupNorm) else attended.flatten(1)).flatten(1)
-        gated = dropout(torch.cat([u, attended.flatten(1), gated], 1) if self.concat_output else gated)
-        return gated
-
-
-def _can_checkpoint(x: Tensor) -> bool:
-    if isinstance(x, Proxy) or not torch.is_grad_enabled() or torch.compiler.is_exporting():
-        return False
-    return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
-
-
-@checked
-def _input_norm(
-    x: Tensor, update: Tensor | None, weight: Tensor | None, bias: Tensor | None, eps: float, may_cast: bool
-) -> tuple[Tensor, Tensor]:
-    """The norm of `x + update`, and that sum. With `may_cast` the norm has autocast's type."""
-    dtype = (fused.autocast_dtype(x) if may_cast else None) or x.dtype
-    if update is not None and update.dtype == dtype:
-        return hstu.add_layer_norm(x, update, weight, bias, eps=eps)
-    if update is not None:
-        return _input_norm(x + update, None, weight, bias, eps, may_cast)
-    return hstu.layer_norm(x, weight, bias, eps=eps, dtype=dtype), x
-
-
-@checked
-def _gated_norm(
-    attended: Tensor, u: Tensor, weight: Tensor | None, bias: Tensor | None, settings: dict[str, Any]
-) -> Tensor:
-    """Under autocast, a replaced projection or attention may return a wider type than the other."""
-    dtype = torch.promote_types(attended.dtype, u.dtype)
-    return hstu.gated_norm(attended.to(dtype), u.to(dtype), weight, bias, **settings)
+        u, flat = silu(u), attended.flatten(1)
+        gated = u * norm(attended if isinstance(norm, nn.GroupNorm) else flat).flatten(1)
+        parts = torch.cat([u, flat, gated], 1) if self.concat_output else gated
+        dropped: Tensor = dropout(parts)
+        return dropped
 
 
 @checked

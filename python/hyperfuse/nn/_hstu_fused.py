@@ -1,10 +1,13 @@
-"""Decides what of an HSTU layer the fused operators may do in place of its submodules."""
+"""How the fused operators stand in for an HSTU layer's submodules, and when they may."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
+from hyperfuse import hstu
+from hyperfuse._arguments import checked
 from hyperfuse._hooks import is_plain
 from hyperfuse._hstu_layer import draw_seed
 from hyperfuse.nn._checks import as_constants
@@ -15,10 +18,20 @@ _TENSORS = (Tensor, nn.Parameter)
 # converting. `hstu.attention` deals with any other.
 _OPTION_TYPES: dict[str, tuple[type, ...]] = {
     "seq_offsets": _TENSORS,
-    **dict.fromkeys(("timestamps", "query_timestamps", "num_targets", "seq_lengths", "bias", "mask"), (*_TENSORS, type(None))),
-    **dict.fromkeys(("max_seq_len", "max_attn_len", "min_full_attn_seq_len", "contextual_seq_len"), (int,)),
+    **dict.fromkeys(
+        ("timestamps", "query_timestamps", "num_targets", "seq_lengths", "bias", "mask"),
+        (*_TENSORS, type(None)),
+    ),
+    **dict.fromkeys(
+        ("max_seq_len", "max_attn_len", "min_full_attn_seq_len", "contextual_seq_len"), (int,)
+    ),
     **dict.fromkeys(("alpha", "scale", "bucket_divisor"), (float, int)),
     "causal": (bool,),
+}
+_WEIGHTS = {
+    f"{owner}_{kind}": (owner, kind)
+    for owner in ("input_norm", "uvqk", "output_norm", "output")
+    for kind in ("weight", "bias")
 }
 _MATRICES = ("uvqk_weight", "uvqk_bias", "output_weight", "output_bias")
 
@@ -35,7 +48,9 @@ def is_fused_output_norm(norm: nn.Module, heads: int, v_dim: int) -> bool:
 
 def gate_settings(norm: Any, concat: bool, dropout: float) -> dict[str, Any]:
     group_norm = isinstance(norm, nn.GroupNorm)
-    return as_constants({"eps": norm.eps, "group_norm": group_norm, "concat": concat, "dropout": dropout})
+    return as_constants(
+        {"eps": norm.eps, "group_norm": group_norm, "concat": concat, "dropout": dropout}
+    )
 
 
 def autocast_dtype(x: Tensor) -> torch.dtype | None:
@@ -47,7 +62,9 @@ def autocast_dtype(x: Tensor) -> torch.dtype | None:
     return dtype if x.dtype in (dtype, torch.float32) else None
 
 
-def whole_layer_arguments(layer: Any, x: Tensor, update: Tensor | None, options: dict[str, Any]) -> dict[str, Any] | None:
+def whole_layer_arguments(
+    layer: Any, x: Tensor, update: Tensor | None, options: dict[str, Any]
+) -> dict[str, Any] | None:
     """For the operator `hstu_layer`, unless the call or a submodule needs more than that does.
 
     This runs in every eager call, so it avoids `nn.Module`'s slow attributes.
@@ -65,15 +82,22 @@ def whole_layer_arguments(layer: Any, x: Tensor, update: Tensor | None, options:
     ):
         return None
     for name, value in options.items():
-        if type(value) not in _OPTION_TYPES.get(name, ()) or (isinstance(value, Tensor) and (value.is_meta or (value.requires_grad and name != "bias"))):
+        if type(value) not in _OPTION_TYPES.get(name, ()) or (
+            isinstance(value, Tensor)
+            and (value.is_meta or (value.requires_grad and name != "bias"))
+        ):
             return None
 
-    tensors = {"x": x, "update": update, "time_weights": layer.time_weights, "position_weights": layer.position_weights}
-    for name in ("input_norm", "uvqk", "output_norm", "output"):
-        module, own = modules[name], modules[name]._parameters
+    tensors = {
+        "x": x,
+        "update": update,
+        "time_weights": layer.time_weights,
+        "position_weights": layer.position_weights,
+    }
+    for name, (owner, kind) in _WEIGHTS.items():
+        own = modules[owner]._parameters
         # FSDP's flat parameter leaves plain attributes.
-        tensors[f"{name}_weight"] = own["weight"] if "weight" in own else module.weight
-        tensors[f"{name}_bias"] = own["bias"] if "bias" in own else module.bias
+        tensors[name] = own[kind] if kind in own else getattr(modules[owner], kind)
     for tensor in tensors.values():
         if tensor is not None and (type(tensor) not in _TENSORS or tensor.is_meta):
             return None
@@ -83,7 +107,9 @@ def whole_layer_arguments(layer: Any, x: Tensor, update: Tensor | None, options:
         if (cast := autocast_dtype(x)) is None:
             return None
         dtype = cast
-        tensors |= {name: tensors[name].to(dtype) for name in _MATRICES if tensors[name] is not None}
+        tensors |= {
+            name: tensors[name].to(dtype) for name in _MATRICES if tensors[name] is not None
+        }
     if tensors["uvqk_weight"].dtype != dtype or (update is not None and update.dtype != dtype):
         return None
     gate = gate_settings(last, layer.concat_output, dropout.p if dropout.training else 0.0)
@@ -99,3 +125,40 @@ def whole_layer_arguments(layer: Any, x: Tensor, update: Tensor | None, options:
         "silu_on_u_only": layer.silu_on_u_only,
         "recompute": layer.recompute or not torch.is_grad_enabled(),
     }
+
+
+def can_checkpoint(x: Tensor) -> bool:
+    if isinstance(x, Proxy) or not torch.is_grad_enabled() or torch.compiler.is_exporting():
+        return False
+    return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
+
+
+@checked
+def input_norm(
+    x: Tensor,
+    update: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    may_cast: bool,
+) -> tuple[Tensor, Tensor]:
+    """The norm of `x + update`, and that sum. With `may_cast` the norm has autocast's type."""
+    dtype = (autocast_dtype(x) if may_cast else None) or x.dtype
+    if update is not None and update.dtype == dtype:
+        return hstu.add_layer_norm(x, update, weight, bias, eps=eps)
+    if update is not None:
+        return input_norm(x + update, None, weight, bias, eps, may_cast)
+    return hstu.layer_norm(x, weight, bias, eps=eps, dtype=dtype), x
+
+
+@checked
+def gated_norm(
+    attended: Tensor,
+    u: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    settings: dict[str, Any],
+) -> Tensor:
+    """Under autocast, a replaced projection or attention may return a wider type than the other."""
+    dtype = torch.promote_types(attended.dtype, u.dtype)
+    return hstu.gated_norm(attended.to(dtype), u.to(dtype), weight, bias, **settings)

@@ -50,14 +50,16 @@ class HSTUStack(nn.Module):
         """As a layer's, without a cache: an `HSTUCache` serves one layer."""
         if isinstance(options, Proxy):
             x, options = without_further(x, "options", options), {}
-        if (cache := options.pop("cache", None)) is not None:
-            raise ValueError(f"cache: expected none, since an HSTUCache serves one layer, got {type(cache).__name__}")
+        if options.pop("cache", None) is not None:
+            raise ValueError("cache: expected none, since an HSTUCache serves one layer, got one")
         update = None
         for layer in self.layers:
             if isinstance(layer, HSTULayer) and _is_only_its_step(layer):
                 if update is None:
                     x, options = layer._checked_inputs(x, options)
-                x, update = layer._step(x, update, seq_offsets, timestamps, query_timestamps, options)
+                x, update = layer._step(
+                    x, update, seq_offsets, timestamps, query_timestamps, options
+                )
             else:
                 x, update = x if update is None else x + update, None
                 x = layer(x, seq_offsets, timestamps, query_timestamps=query_timestamps, **options)
@@ -65,5 +67,8 @@ class HSTUStack(nn.Module):
 
 
 def _is_only_its_step(layer: HSTULayer) -> bool:
-    has_own_call = type(layer).forward is not HSTULayer.forward or type(layer).__call__ is not nn.Module.__call__
+    has_own_call = (
+        type(layer).forward is not HSTULayer.forward
+        or type(layer).__call__ is not nn.Module.__call__
+    )
     return not (has_own_call or layer._compiled_call_impl is not None or is_intercepted(layer))

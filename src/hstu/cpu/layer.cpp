@@ -55,9 +55,10 @@ void run_norm(const Params& params, ThreadPool& threads,
     return parallel_for(threads, norm.rows, 4 * count,
                         [&](Range64 rows) { kernel(params, {weight.data(), bias.data()}, rows); });
   }
-  const std::vector<double> totals = sum_over_rows(threads, norm.rows, 2 * count, [&](float* sums, Range64 rows) {
-    kernel(params, {weight.data(), bias.data(), sums, sums + count}, rows);
-  });
+  const std::vector<double> totals =
+      sum_over_rows(threads, norm.rows, 2 * count, [&](float* sums, Range64 rows) {
+        kernel(params, {weight.data(), bias.data(), sums, sums + count}, rows);
+      });
   const auto write = [&](OutputPtr target, const double* by_column) {
     std::vector<double> sums(norm.weight_count());
     for_columns(norm, [&](std::int64_t column, int index) { sums[index] += by_column[column]; });
@@ -90,9 +91,11 @@ void run(const SiluParams& params, Call& call) {
 
 void run(const BiasGradientParams& params, Call& call) {
   simd::enqueue(call, [params](const simd::Machine& machine) {
-    const std::vector<double> totals = sum_over_rows(
-        machine.threads, params.rows, round_up(params.width, simd::kPadding),
-        [&](float* sums, Range64 rows) { simd::layer_kernels(machine.backend).add_rows(params, sums, rows); });
+    const std::vector<double> totals =
+        sum_over_rows(machine.threads, params.rows, round_up(params.width, simd::kPadding),
+                      [&](float* sums, Range64 rows) {
+                        simd::layer_kernels(machine.backend).add_rows(params, sums, rows);
+                      });
     round_into(params.grad_bias.address, params.bias_dtype, totals.data(), params.width);
   });
 }

@@ -64,7 +64,8 @@ struct Buckets {
   Buckets() = default;
   // Throws for a divisor that is not positive.
   Buckets(int last, double divisor);
-  // The same, from this thread's last call if that had these settings. Finding the edges takes longer than a launch.
+  // The same, from this thread's last call if that had these settings. Finding the edges takes
+  // longer than a launch.
   static Buckets memoised(int last, double divisor);
 
   int of(float time_between) const {

@@ -97,8 +97,10 @@ struct Accumulators {
     const int row = (is_kv_pass(kPass) ? sequence.k_row_offset : sequence.q_row_offset) + position;
     const auto store = [&](const auto& sums, const float (&factors)[2], OutputRows result,
                            int width) {
-      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head), result.stride, rows_left, width};
-      if (width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T))) [[unlikely]]
+      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head), result.stride,
+                             rows_left, width};
+      if (width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T)))
+          [[unlikely]]
         return store_elements(sums, factors, rows);
       store_runs(sums, factors, rows);
     };

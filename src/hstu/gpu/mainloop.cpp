@@ -43,10 +43,13 @@ MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block
     const int bytes = size_of(problem.dtype);
     return PaddedResult{{result.first, result.stride * bytes}, row * bytes};
   };
-  const Tiling tiling{
-      .is_kv_pass = is_kv_pass(pass), .rows = block_m, .split_queries = mainloop.split_kv.queries, .longest_short = problem.short_sequences.longest};
-  mainloop.schedule = plan_schedule(problem, tiling, padded(pv_result(problem, pass), problem.v_size),
-                                    padded(dqk_result(problem, pass), problem.qk_size), call);
+  const Tiling tiling{.is_kv_pass = is_kv_pass(pass),
+                      .rows = block_m,
+                      .split_queries = mainloop.split_kv.queries,
+                      .longest_short = problem.short_sequences.longest};
+  mainloop.schedule =
+      plan_schedule(problem, tiling, padded(pv_result(problem, pass), problem.v_size),
+                    padded(dqk_result(problem, pass), problem.qk_size), call);
   return mainloop;
 }
 

@@ -51,16 +51,20 @@ inline void expect_entry_type(DType dtype) {
 inline bool loads_bias_by_tma(const AttentionParams& problem) {
   constexpr int kUnit = kAlignment / 2;
   const DenseMatrices& bias = problem.bias;
-  const auto suits = [](std::int64_t stride) { return stride >= 0 && stride % kUnit == 0 && stride < std::int64_t{1} << 39U; };
-  const bool has_other_terms = problem.mask || problem.relative || (problem.is_backward && problem.scale.is_per_row());
+  const auto suits = [](std::int64_t stride) {
+    return stride >= 0 && stride % kUnit == 0 && stride < std::int64_t{1} << 39U;
+  };
+  const bool has_other_terms =
+      problem.mask || problem.relative || (problem.is_backward && problem.scale.is_per_row());
   return bias && bias.dtype == problem.dtype && size_of(bias.dtype) == 2 && !has_other_terms &&
          !problem.batch.q_offsets && larger(problem.qk_size, problem.v_size) <= 128 &&
-         problem.batch.longest <= kMaxCount &&
-         is_aligned(bias.data) && bias.key_stride == 1 && bias.query_stride > 0 &&
-         suits(bias.query_stride) && suits(bias.head_stride) && suits(bias.sequence_stride);
+         problem.batch.longest <= kMaxCount && is_aligned(bias.data) && bias.key_stride == 1 &&
+         bias.query_stride > 0 && suits(bias.query_stride) && suits(bias.head_stride) &&
+         suits(bias.sequence_stride);
 }
 
-// Whether that kernel also stores the bias's gradient: no entry is shared, and its rows are aligned.
+// Whether that kernel also stores the bias's gradient: no entry is shared, and its rows are
+// aligned.
 inline bool stores_grad_bias(const AttentionParams& problem) {
   const BiasGradient& grad = problem.grad_bias;
   return grad.values && loads_bias_by_tma(problem) && grad.sequences == problem.batch.sequences &&
@@ -78,7 +82,7 @@ inline bool shares_relative_bias(const AttentionParams& problem) {
 struct ShortSequences {
   struct State {
     int short_rows, long_rows;  // In all the sequences of each kind.
-    int work_tiles_taken;  // Starts at 0.
+    int work_tiles_taken;       // Starts at 0.
   };
 
   int longest = 0;

@@ -133,7 +133,8 @@ class TimeGradients {
 
   // A row at a time, since its neighbours share buckets.
   template <int kElements>
-  HF_DEVICE void add_to_buckets(const RelativeTables& tables, const int (&buckets)[kElements], const float (&terms)[kElements]) {
+  HF_DEVICE void add_to_buckets(const RelativeTables& tables, const int (&buckets)[kElements],
+                                const float (&terms)[kElements]) {
     HF_UNROLL
     for (int half = 0; half < 2; ++half) {
       HF_UNROLL

@@ -54,7 +54,8 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
     valid = error != SequenceError::offsets;
     const int tiles = error == SequenceError::none ? tiling.count(sequence) : 0;
     rows[0] += tiles > 0 ? sequence.length : 0;
-    rows[1] += error == SequenceError::none && short_sequences.holds(sequence) ? sequence.length : 0;
+    rows[1] +=
+        error == SequenceError::none && short_sequences.holds(sequence) ? sequence.length : 0;
     if (tiles > 0) atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
   }
   HF_UNROLL
@@ -63,8 +64,10 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
     if (gpu::lane_index() == 0 && of_warp > 0) atomicAdd(&total_rows[kind], of_warp);
   }
   valid = __syncthreads_and(valid ? 1 : 0) != 0;
-  if (thread == 0 && short_sequences.state != nullptr) {
-    *short_sequences.state = {.short_rows = valid ? static_cast<int>(total_rows[1]) : 0, .long_rows = valid ? static_cast<int>(total_rows[0]) : 0, .work_tiles_taken = 0};
+  if (thread == 0 && !tiling.is_kv_pass && short_sequences.state != nullptr) {
+    *short_sequences.state = {.short_rows = valid ? static_cast<int>(total_rows[1]) : 0,
+                              .long_rows = valid ? static_cast<int>(total_rows[0]) : 0,
+                              .work_tiles_taken = 0};
   }
   const int bin_end = inclusive_block_sum(valid ? bin_tiles[thread] : 0);
   if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .work_tiles_taken = 0};
@@ -153,11 +156,18 @@ HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, cons
 
 __global__ void __launch_bounds__(kThreads)
     schedule_kernel(const __grid_constant__ Batch batch, const Tiling tiling,
-                    const Schedule schedule, const ShortSequences short_sequences, int interleaved_tiles, const PaddedResult one,
-                    const PaddedResult other) {
-  ptx::pdl_wait_and_trigger();
-  if (blockIdx.x == 0) return list_tiles(batch, tiling, schedule, short_sequences, interleaved_tiles);
-  fill_rows_without_tiles(batch, tiling.is_kv_pass, one, other);
+                    const Schedule schedule, const ShortSequences short_sequences,
+                    int interleaved_tiles, const PaddedResult one, const PaddedResult other) {
+  // A KV pass's scheduler follows a kernel of the dQ pass, which has waited for the inputs and
+  // writes other memory.
+  if (!tiling.is_kv_pass) ptx::pdl_wait();
+  ptx::pdl_trigger();
+  if (blockIdx.x == 0) {
+    list_tiles(batch, tiling, schedule, short_sequences, interleaved_tiles);
+  } else {
+    fill_rows_without_tiles(batch, tiling.is_kv_pass, one, other);
+  }
+  ptx::pdl_wait();
 }
 
 }  // namespace
@@ -174,7 +184,8 @@ Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedR
   // Two work tiles an SM: a long one and a short one.
   const int interleaved_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
   gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
-      call, schedule_kernel, batch, tiling, schedule, problem.short_sequences, interleaved_tiles, one, other);
+      call, schedule_kernel, batch, tiling, schedule, problem.short_sequences, interleaved_tiles,
+      one, other);
   return schedule;
 }
 

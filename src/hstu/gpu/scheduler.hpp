@@ -21,7 +21,7 @@ struct alignas(kAlignment) MTile {
 struct Tiling {
   bool is_kv_pass;
   int rows;
-  int split_queries;  // Split-KV applies to sequences with at most this many queries.
+  int split_queries;      // Split-KV applies to sequences with at most this many queries.
   int longest_short = 0;  // Sequences up to this length get no tiles.
 
   HF_HOST_DEVICE int count(const Sequence& sequence) const {
@@ -67,7 +67,7 @@ HF_HOST_DEVICE int tile_order(int sequence, int tile, int count, int tiles, int 
 }
 
 struct PaddedResult {
-  OutputRows rows;  // Of bytes.
+  OutputRows rows;         // Of bytes.
   std::int64_t row_bytes;  // 0 if there is no such result.
 };
 

@@ -20,7 +20,9 @@ struct Scores {
   template <class Bias>
   HF_DEVICE void activate(const GpuAttentionParams& problem, const Fragment& fragment,
                           const Bias& bias) {
-    const MaskBits mask = for_arguments(problem, fragment, bias, problem.alpha.as<float>() * Silu<T>::kUnit, [&](int i, float argument) {
+    float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
+    const MaskBits mask = mask_and_add_generic_terms(problem, fragment, bias, alpha);
+    bias.for_arguments(s, alpha, [&](int i, float argument) {
       const Silu<T> silu(argument, has_ds_gemm(kPass) ? dp[i] : 0);
       if constexpr (has_pv_gemm(kPass)) s[i] = silu.value;
       if constexpr (has_ds_gemm(kPass)) dp[i] = silu.ds;
@@ -28,9 +30,11 @@ struct Scores {
     if (fragment.is_generic) multiply_by_factors(problem, fragment, mask);
   }
 
-  // Calls body(i, alpha s[i] + its biases), or with a value that masks it. Overwrites `s`.
-  template <class Bias, class Body>
-  HF_DEVICE MaskBits for_arguments(const GpuAttentionParams& problem, const Fragment& fragment, const Bias& bias, float alpha, Body body) {
+  // What only some tiles need. Where it multiplies `s` by `alpha`, it sets `alpha` to 1.
+  template <class Bias>
+  HF_DEVICE MaskBits mask_and_add_generic_terms(const GpuAttentionParams& problem,
+                                                const Fragment& fragment, const Bias& bias,
+                                                float& alpha) {
     generic_chunks = bias.generic_chunks();
     MaskBits mask = MaskBits::all();
     if (bias.has_generic_positions() || fragment.mask_mode != MaskMode::none || generic_chunks != 0)
@@ -48,7 +52,6 @@ struct Scores {
       if (generic_chunks != 0) add_time_terms(bias.times(), mask);
       apply_mask(mask, scales_now ? kMaskedScore : 0);
     }
-    bias.for_arguments(s, alpha, body);
     return mask;
   }
 

@@ -11,7 +11,8 @@
 
 namespace hyperfuse::hstu {
 
-using table::make_operator, table::of_forward, table::optional_tensor, table::request, table::Setting, table::Tensor;
+using table::make_operator, table::of_forward, table::optional_tensor, table::request,
+    table::Setting, table::Tensor;
 
 // Clamped, since no sequence is longer than kMaxCount.
 inline int check_length(std::string_view argument, std::int64_t value) {

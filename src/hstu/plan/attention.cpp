@@ -25,7 +25,8 @@ void run_on_gpu([[maybe_unused]] const AttentionParams& checked, [[maybe_unused]
   if constexpr (kCudaBuilt) {
     const GpuAttentionParams problem = plan_relative_tables(checked, call);
     const bool on_sm90 = call.backend() == Backend::sm90;
-    if (problem.grad_bias.values && !(on_sm90 && stores_grad_bias(problem))) sm80::bias_backward(problem, call);
+    if (problem.grad_bias.values && !(on_sm90 && stores_grad_bias(problem)))
+      sm80::bias_backward(problem, call);
     if (on_sm90) {
       sm90::attend(problem, call);
     } else {
@@ -73,7 +74,8 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
 
   const auto gradient = [&](std::string_view argument, const Output& member, const Input& of) {
     const OutputRows result = call.output_rows(argument, member, of.dtype, kLikeInput, of.sizes);
-    if (has_no_pairs(problem)) call.enqueue_zeros(result, of.sizes[0], row_size(of.sizes), of.dtype);
+    if (has_no_pairs(problem))
+      call.enqueue_zeros(result, of.sizes[0], row_size(of.sizes), of.dtype);
     return result;
   };
   problem.grad_q = gradient("grad_q", args.grad_q, forward.q);

@@ -35,14 +35,16 @@ KernelChoice choose_attention_kernel(const AttentionParams& problem, BackendLimi
   }
   if (limit.backend == Backend::sm90 && bias_mode == BiasMode::dense) {
     if (loads_bias_by_tma(problem)) {
-      return {Backend::sm90, problem.is_backward ? "attention_dense_tma_backward" : "attention_dense_tma"};
+      return {Backend::sm90,
+              problem.is_backward ? "attention_dense_tma_backward" : "attention_dense_tma"};
     }
     return {Backend::sm90, kernel,
             "TMA loads only a bias of q's type with aligned rows, up to head size 128, and without "
             "mask, relative bias, q_offsets or a backward's scale for each row"};
   }
   if (limit.backend == Backend::sm90 && shares_relative_bias(problem)) {
-    return {Backend::sm90, problem.is_backward ? "attention_head_groups_backward" : "attention_head_groups"};
+    return {Backend::sm90,
+            problem.is_backward ? "attention_head_groups_backward" : "attention_head_groups"};
   }
   return {limit.backend, kernel, limit.reason};
 }

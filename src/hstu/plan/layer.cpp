@@ -88,7 +88,8 @@ LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
   const Input& x = args.x;
   begin_with_matrix("x", x, call);
   Check("x", x, x.device)
-      .shape_if(x.sizes[1] >= 1 && x.sizes[1] <= kMaxNormWidth, "[total, dim] with dim from 1 to 4096");
+      .shape_if(x.sizes[1] >= 1 && x.sizes[1] <= kMaxNormWidth,
+                "[total, dim] with dim from 1 to 4096");
   Norm norm{.rows = x.sizes[0], .groups = 1, .size = static_cast<int>(x.sizes[1])};
   add_weights(norm, args, "[dim]", call);
   return {.norm = norm, .dtype = x.dtype, .residual_dtype = x.dtype, .x = call.rows(x)};
@@ -101,7 +102,8 @@ Dropout dropout_of(const GatedNormArgs& args, Device device) {
   if (!args.seed) reject("seed", "a tensor, since there is dropout", "none");
   const auto threshold = static_cast<std::uint32_t>(std::lround(args.dropout * Dropout::kLevels));
   const double kept = 1 - static_cast<double>(threshold) / Dropout::kLevels;
-  return {static_cast<const std::int64_t*>(args.seed->data), threshold, Scalar(kept > 0 ? 1 / kept : 0)};
+  return {static_cast<const std::int64_t*>(args.seed->data), threshold,
+          Scalar(kept > 0 ? 1 / kept : 0)};
 }
 
 GatedNormParams gated_norm_inputs(const GatedNormArgs& args, Call& call) {
@@ -116,7 +118,10 @@ GatedNormParams gated_norm_inputs(const GatedNormArgs& args, Call& call) {
                  "[total, H, Dv] with H Dv at most 4096, or else group_norm");
   call.run_on(args.x.device);
   const int groups = args.group_norm ? heads : 1;
-  Norm norm{.rows = sizes[0], .groups = groups, .size = width / groups, .has_group_weights = args.group_norm};
+  Norm norm{.rows = sizes[0],
+            .groups = groups,
+            .size = width / groups,
+            .has_group_weights = args.group_norm};
   add_weights(norm, args, args.group_norm ? "[H]" : "[H Dv]", call);
   return {.norm = norm,
           .dtype = args.x.dtype,
@@ -134,9 +139,11 @@ Shape gated_shape(const GatedNormParams& params) {
   return {params.norm.rows, std::int64_t{params.concat ? kParts : 1} * params.norm.width()};
 }
 
-void run_silu(std::string_view kernel, const Input& x, InputRows grad_y, OutputRows result, Call& call) {
+void run_silu(std::string_view kernel, const Input& x, InputRows grad_y, OutputRows result,
+              Call& call) {
   if (element_count(x.sizes) == 0) return;
-  choose_and_dispatch(kernel, SiluParams{x.sizes[0], x.sizes[1], x.dtype, call.rows(x), grad_y, result}, call);
+  choose_and_dispatch(
+      kernel, SiluParams{x.sizes[0], x.sizes[1], x.dtype, call.rows(x), grad_y, result}, call);
 }
 
 }  // namespace
@@ -182,12 +189,14 @@ void plan(const SiluBackwardArgs& args, Call& call) {
   const Input& x = args.forward.x;
   begin_with_matrix("x", x, call);
   const InputRows grad_y = rows_like("grad_y", args.grad_y, x.dtype, kRowAxes, x.sizes, call);
-  run_silu("silu_backward", x, grad_y, call.output_rows("grad_x", args.grad_x, x.dtype, kRowAxes, x.sizes), call);
+  run_silu("silu_backward", x, grad_y,
+           call.output_rows("grad_x", args.grad_x, x.dtype, kRowAxes, x.sizes), call);
 }
 
 void plan(const GatedNormArgs& args, Call& call) {
   GatedNormParams params = gated_norm_inputs(args, call);
-  params.y = contiguous_output("y", args.y, params.dtype, gated_axes(params), gated_shape(params), call);
+  params.y =
+      contiguous_output("y", args.y, params.dtype, gated_axes(params), gated_shape(params), call);
   if (params.norm.rows > 0) choose_and_dispatch("gated_norm", params, call);
 }
 
@@ -196,8 +205,10 @@ void plan(const GatedNormBackwardArgs& args, Call& call) {
   GatedNormParams params = gated_norm_inputs(forward, call);
   const DType dtype = params.dtype;
   params.is_backward = true;
-  params.grad_y = rows_like("grad_y", args.grad_y, dtype, gated_axes(params), gated_shape(params), call);
-  params.grad_x = contiguous_output("grad_x", args.grad_x, dtype, kLikeInput, forward.x.sizes, call);
+  params.grad_y =
+      rows_like("grad_y", args.grad_y, dtype, gated_axes(params), gated_shape(params), call);
+  params.grad_x =
+      contiguous_output("grad_x", args.grad_x, dtype, kLikeInput, forward.x.sizes, call);
   params.grad_u = call.output_rows("grad_u", args.grad_u, dtype, kLikeInput, forward.u.sizes);
   add_weight_gradients(params.norm, args, call);
   if (params.norm.rows > 0) choose_and_dispatch("gated_norm_backward", params, call);
@@ -207,7 +218,8 @@ void plan(const BiasGradientArgs& args, Call& call) {
   const Input& grad = args.grad_y;
   begin_with_matrix("grad_y", grad, call);
   const DType dtype = args.dtype.value_or(grad.dtype);
-  if (dtype != grad.dtype) check_dtype("dtype", dtype, {DType::bfloat16, DType::float16, DType::float32});
+  if (dtype != grad.dtype)
+    check_dtype("dtype", dtype, {DType::bfloat16, DType::float16, DType::float32});
   const BiasGradientParams params{
       .rows = grad.sizes[0],
       .width = grad.sizes[1],
@@ -215,7 +227,8 @@ void plan(const BiasGradientArgs& args, Call& call) {
       .bias_dtype = dtype,
       .grad_y = call.rows(grad),
       .grad_bias = call.output("grad_bias", args.grad_bias, dtype, "[dim]", {grad.sizes[1]})};
-  if (element_count(grad.sizes) == 0) return call.enqueue_zeros(params.grad_bias, params.width, dtype);
+  if (element_count(grad.sizes) == 0)
+    return call.enqueue_zeros(params.grad_bias, params.width, dtype);
   choose_and_dispatch("bias_gradient", params, call);
 }
 

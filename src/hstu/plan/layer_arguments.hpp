@@ -1,5 +1,5 @@
-// The argument tables of the operators in hyperfuse/hstu_layer.hpp. core/argument_table.hpp explains
-// them.
+// The argument tables of the operators in hyperfuse/hstu_layer.hpp. core/argument_table.hpp
+// explains them.
 #pragma once
 
 #include "hstu/plan/arguments.hpp"
@@ -15,9 +15,9 @@ inline constexpr std::tuple kWeightRequests{request<bool>("wants_weight", HF_MEM
 inline constexpr std::tuple kWeightGradients{optional_tensor("grad_weight", HF_MEMBER(grad_weight)),
                                              optional_tensor("grad_bias", HF_MEMBER(grad_bias))};
 
-inline constexpr auto kLayerNormArguments =
-    std::tuple_cat(std::tuple{Tensor{"x", HF_MEMBER(x)}, optional_tensor("update", HF_MEMBER(update))},
-                   kWeightArguments, std::tuple{Setting{"dtype", HF_MEMBER(dtype)}});
+inline constexpr auto kLayerNormArguments = std::tuple_cat(
+    std::tuple{Tensor{"x", HF_MEMBER(x)}, optional_tensor("update", HF_MEMBER(update))},
+    kWeightArguments, std::tuple{Setting{"dtype", HF_MEMBER(dtype)}});
 
 inline constexpr auto kLayerNorm = make_operator<LayerNormArgs>(
     "hstu_layer_norm", kLayerNormArguments,
@@ -51,8 +51,9 @@ inline constexpr auto kGatedNormBackward = make_operator<GatedNormBackwardArgs>(
     "hstu_gated_norm_backward",
     std::tuple_cat(std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}}, kWeightRequests,
                    of_forward(kGatedNormArguments)),
-    std::tuple_cat(std::tuple{Tensor{"grad_x", HF_MEMBER(grad_x)}, Tensor{"grad_u", HF_MEMBER(grad_u)}},
-                   kWeightGradients));
+    std::tuple_cat(
+        std::tuple{Tensor{"grad_x", HF_MEMBER(grad_x)}, Tensor{"grad_u", HF_MEMBER(grad_u)}},
+        kWeightGradients));
 
 inline constexpr auto kBiasGradient = make_operator<BiasGradientArgs>(
     "hstu_bias_gradient",

@@ -50,7 +50,8 @@ class Normaliser {
     standard_ = x;
     const double mean = mean_of([&](int i) { return x[i]; });
     for (double& value : standard_) value -= mean;
-    rstd_ = math::rsqrt(mean_of([&](int i) { return standard_[i] * standard_[i]; }) + norm_.eps.as<double>());
+    rstd_ = math::rsqrt(mean_of([&](int i) { return standard_[i] * standard_[i]; }) +
+                        norm_.eps.as<double>());
     Values y(norm_.size);
     for (int i = 0; i < norm_.size; ++i) {
       standard_[i] *= rstd_;
@@ -80,7 +81,9 @@ class Normaliser {
 
  private:
   int index(int column) const { return norm_.has_group_weights ? group_ : column; }
-  double weight(int column) const { return norm_.weight ? norm_.weight.as<double>()[index(column)] : 1; }
+  double weight(int column) const {
+    return norm_.weight ? norm_.weight.as<double>()[index(column)] : 1;
+  }
 
   double mean_of(const auto& term) const {
     double sum = 0;
@@ -153,7 +156,8 @@ void run_groups(const auto& params, Call& call) {
   call.enqueue([params](void* /*stream*/) {
     Normaliser normaliser(params.norm);
     for (std::int64_t row = 0; row < params.norm.rows; ++row) {
-      for (int group = 0; group < params.norm.groups; ++group) run_group(params, normaliser, row, group);
+      for (int group = 0; group < params.norm.groups; ++group)
+        run_group(params, normaliser, row, group);
     }
     normaliser.write_weight_gradients();
   });

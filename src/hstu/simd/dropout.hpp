@@ -33,7 +33,8 @@ class DropoutFactors {
     HF_EACH
     for (int i = 0; i < 4; ++i) words[i] = Words{} + first.words[i];
     words[0] += reinterpret_cast<Words>(lane_numbers());
-    const std::uint32_t keys[2] = {static_cast<std::uint32_t>(key), static_cast<std::uint32_t>(key >> 32U)};
+    const std::uint32_t keys[2] = {static_cast<std::uint32_t>(key),
+                                   static_cast<std::uint32_t>(key >> 32U)};
     HF_EACH
     for (unsigned round = 0; round < Philox::kRounds; ++round) {
       const Words factors[2] = {words[0], words[2]};
@@ -50,10 +51,12 @@ class DropoutFactors {
     Floats blocks[4];
     HF_EACH
     for (int i = 0; i < 2; ++i) {
-      interleave(reinterpret_cast<Floats>(words[i]), reinterpret_cast<Floats>(words[i + 2]), pairs[2 * i], pairs[2 * i + 1]);
+      interleave(reinterpret_cast<Floats>(words[i]), reinterpret_cast<Floats>(words[i + 2]),
+                 pairs[2 * i], pairs[2 * i + 1]);
     }
     HF_EACH
-    for (int i = 0; i < 2; ++i) interleave(pairs[i], pairs[i + 2], blocks[2 * i], blocks[2 * i + 1]);
+    for (int i = 0; i < 2; ++i)
+      interleave(pairs[i], pairs[i + 2], blocks[2 * i], blocks[2 * i + 1]);
     std::memcpy(bits, blocks, sizeof(blocks));
   }
 

@@ -85,12 +85,16 @@ class Normaliser {
   }
 
   HF_INLINE Floats grad_x(std::int64_t column) const {
-    return multiply_add(standard(column), splat(-grad_slope_), grad_standard_[column] - grad_mean_) * rstd_;
+    return multiply_add(standard(column), splat(-grad_slope_),
+                        grad_standard_[column] - grad_mean_) *
+           rstd_;
   }
 
  private:
   HF_INLINE Floats standard(std::int64_t column) const { return centred_[column] * rstd_; }
-  HF_INLINE Floats weight(std::int64_t column) const { return load(columns_.weight + first_ + column); }
+  HF_INLINE Floats weight(std::int64_t column) const {
+    return load(columns_.weight + first_ + column);
+  }
 
   HF_INLINE float mean_of(auto terms_at) const {
     Floats sums[2] = {};
@@ -122,7 +126,8 @@ void layer_norm_as(const hstu::LayerNormParams& params, NormColumns columns, Ran
       write(params.x_new.at<Residual>(row), size, [&](auto at) { return x[at] + other[at]; });
       x.read(params.x_new.at<Residual>(row), size);
     } else if (params.x_new) {
-      std::memcpy(params.x_new.at<Residual>(row), params.x.at<Residual>(row), size * sizeof(Residual));
+      std::memcpy(params.x_new.at<Residual>(row), params.x.at<Residual>(row),
+                  size * sizeof(Residual));
     }
     normaliser.measure(x, 0);
     if (!params.is_backward) {
@@ -187,7 +192,8 @@ class GatedNorm {
     const Buffer& grad_gated = grads_[kGatedPart];
     normaliser_.measure_gradient([&](int at) { return grad_gated[at] * (u_[at] * gate_[at]); });
     write(params_.grad_u.at<T>(row) + offset(group), size_, [&](auto at) {
-      return plus_part(kGatePart, at, grad_gated[at] * normaliser_.normed(at)) * silu_derivative(u_[at], gate_[at]);
+      return plus_part(kGatePart, at, grad_gated[at] * normaliser_.normed(at)) *
+             silu_derivative(u_[at], gate_[at]);
     });
     write(params_.grad_x.at<T>(row) + offset(group), size_,
           [&](auto at) { return plus_part(kInputPart, at, normaliser_.grad_x(at)); });

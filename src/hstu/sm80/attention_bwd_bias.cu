@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(kThreads, 2)
   if (partition.parts != nullptr)
     return sum.store(partition.parts + group * partition.entries + start);
   gpu::with_entry_type<false>(problem.bias.dtype,
-                         [&]<class E>() { sum.store(grad.values.as<E>() + start); });
+                              [&]<class E>() { sum.store(grad.values.as<E>() + start); });
 }
 
 }  // namespace

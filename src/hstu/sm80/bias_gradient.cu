@@ -28,7 +28,8 @@ __global__ void __launch_bounds__(kThreads)
     HF_UNROLL
     for (int i = 0; i < kBatch; ++i) {
       const std::int64_t row = first + i * parts;
-      batch[i] = load_run<kIsWhole>(params.grad_y.at<T>(row) + column, row < params.rows ? left : 0);
+      batch[i] =
+          load_run<kIsWhole>(params.grad_y.at<T>(row) + column, row < params.rows ? left : 0);
     }
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) {
@@ -46,12 +47,16 @@ __global__ void __launch_bounds__(kThreads)
 void run(const BiasGradientParams& params, Call& call) {
   const std::int64_t runs = ceil_div(params.width, kRun);
   const std::int64_t parts = std::clamp<std::int64_t>(
-      std::int64_t{gpu::multiprocessors(call.device())} * 2 * kThreads / runs, 1, ceil_div(params.rows, kBatch));
+      std::int64_t{gpu::multiprocessors(call.device())} * 2 * kThreads / runs, 1,
+      ceil_div(params.rows, kBatch));
   auto* sums = call.scratch<float>(parts * params.width);
   const gpu::Launch launch{.blocks = ceil_div(parts * runs, kThreads), .threads = kThreads};
   with_run_type(params.dtype, has_whole_runs(params.width, params.dtype, params.grad_y),
-                [&]<class T, bool kIsWhole>() { launch.enqueue(call, add_rows_kernel<T, kIsWhole>, params, sums, parts); });
-  gpu::sum_parts({sums, 1, parts, params.width}, {params.grad_bias, 0, params.width}, {}, call, params.bias_dtype);
+                [&]<class T, bool kIsWhole>() {
+                  launch.enqueue(call, add_rows_kernel<T, kIsWhole>, params, sums, parts);
+                });
+  gpu::sum_parts({sums, 1, parts, params.width}, {params.grad_bias, 0, params.width}, {}, call,
+                 params.bias_dtype);
 }
 
 }  // namespace hyperfuse::hstu::sm80

@@ -14,13 +14,16 @@ class DropoutFactors {
                            std::int64_t row, int segment)
       : dropout_(dropout) {
     HF_UNROLL
-    for (int run = 0; run < kRuns; ++run) bits_[run] = Dropout::counter(row, segment, team.column(run));
+    for (int run = 0; run < kRuns; ++run)
+      bits_[run] = Dropout::counter(row, segment, team.column(run));
     if (!dropout) return;  // No bits are below a threshold of 0.
     HF_UNROLL
     for (int run = 0; run < kRuns; ++run) bits_[run].encrypt(key);
   }
 
-  HF_DEVICE float operator[](int i) const { return dropout_.factor<float>(bits_[i / kRun].half_word(i % kRun)); }
+  HF_DEVICE float operator[](int i) const {
+    return dropout_.factor<float>(bits_[i / kRun].half_word(i % kRun));
+  }
 
  private:
   const Dropout& dropout_;
@@ -42,13 +45,15 @@ __global__ void __launch_bounds__(kMaxTeam<T>)
   team.load_weights(bias, params.norm.bias, 0);
   const std::uint64_t key = params.dropout.key();
   const auto read = [&](std::int64_t row) {
-    return Inputs{team.template load<T>(params.x, row, team.group()), team.template load<T>(params.u, row, team.group())};
+    return Inputs{team.template load<T>(params.x, row, team.group()),
+                  team.template load<T>(params.u, row, team.group())};
   };
   team.for_rows(read, [&](std::int64_t row, const Inputs& inputs) {
     const auto store = [&](int part, auto value_at) {
       const int segment = params.segment(part, team.group());
       const DropoutFactors<kThreadRuns<T>> factors(params.dropout, key, team, row, segment);
-      team.template store<T>(params.y, row, segment, [&](int i) { return value_at(i) * factors[i]; });
+      team.template store<T>(params.y, row, segment,
+                             [&](int i) { return value_at(i) * factors[i]; });
     };
     typename Threads::Values x;
     typename Threads::Values gate;
@@ -85,9 +90,11 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
   };
   const auto read = [&](std::int64_t row) {
     const auto grad_of = [&](int part) {
-      return team.template load<T>(params.has(part) ? params.grad_y : InputRows{}, row, params.segment(part, group));
+      return team.template load<T>(params.has(part) ? params.grad_y : InputRows{}, row,
+                                   params.segment(part, group));
     };
-    return Inputs{team.template load<T>(params.x, row, group), team.template load<T>(params.u, row, group),
+    return Inputs{team.template load<T>(params.x, row, group),
+                  team.template load<T>(params.u, row, group),
                   {grad_of(kGatePart), grad_of(kInputPart), grad_of(kGatedPart)}};
   };
   const auto body = [&](std::int64_t row, const Inputs& inputs) {
@@ -107,7 +114,8 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
     add_part(grad_u, kGatePart);
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      const Silu<float> gate(inputs.u[i], fmaf(grad[i], fmaf(standard[i], weight[i], bias[i]), grad_u[i]));
+      const Silu<float> gate(inputs.u[i],
+                             fmaf(grad[i], fmaf(standard[i], weight[i], bias[i]), grad_u[i]));
       grad_u[i] = gate.ds;
       grad[i] *= gate.value;
     }
@@ -127,9 +135,11 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
 }  // namespace
 
 void run(const GatedNormParams& params, Call& call) {
-  const bool is_whole = has_whole_runs(params.norm.size, params.dtype, params.x, params.u, params.grad_y, params.grad_u);
+  const bool is_whole = has_whole_runs(params.norm.size, params.dtype, params.x, params.u,
+                                       params.grad_y, params.grad_u);
   with_run_type(params.dtype, is_whole, [&]<class T, bool kIsWhole>() {
-    if (params.is_backward) return launch_teams<1, gated_norm_backward_kernel<T, kIsWhole>>(params, call);
+    if (params.is_backward)
+      return launch_teams<1, gated_norm_backward_kernel<T, kIsWhole>>(params, call);
     launch_teams<kThreadRuns<T>, gated_norm_kernel<T, kIsWhole>>(params, call);
   });
 }

@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kMaxTeam<Residual>)
   team.load_weights(weight, params.norm.weight, 1);
   team.load_weights(bias, params.norm.bias, 0);
   const auto read = [&](std::int64_t row) {
-    return Inputs{team.template load<Residual>(params.x, row, 0), team.template load<T>(params.update, row, 0)};
+    return Inputs{team.template load<Residual>(params.x, row, 0),
+                  team.template load<T>(params.update, row, 0)};
   };
   team.for_rows(read, [&](std::int64_t row, const Inputs& inputs) {
     typename Threads::Values x;
@@ -28,7 +29,8 @@ __global__ void __launch_bounds__(kMaxTeam<Residual>)
     if (params.x_new) {
       HF_UNROLL
       for (int i = 0; i < Threads::kValues; i += 2) {
-        const auto sums = gpu::Vector<Residual, 2>::rounded({x[i] + inputs.update[i], x[i + 1] + inputs.update[i + 1]});
+        const auto sums = gpu::Vector<Residual, 2>::rounded(
+            {x[i] + inputs.update[i], x[i + 1] + inputs.update[i + 1]});
         x[i] = sums[0];
         x[i + 1] = sums[1];
       }
@@ -61,7 +63,8 @@ __global__ void __launch_bounds__(kMaxTeam<Residual>)
     }
     const float rstd = team.standardise(standard, row);
     team.backward(grad, standard, rstd, weight, sums);
-    team.template store<Residual>(params.grad_x, row, 0, [&](int i) { return grad[i] + grad_x_new[i]; });
+    team.template store<Residual>(params.grad_x, row, 0,
+                                  [&](int i) { return grad[i] + grad_x_new[i]; });
   });
   team.store_partial(sums);
 }
@@ -69,7 +72,8 @@ __global__ void __launch_bounds__(kMaxTeam<Residual>)
 template <class T, class Residual, bool kIsWhole>
 void launch(const LayerNormParams& params, Call& call) {
   if (params.is_backward) {
-    return launch_teams<kThreadRuns<Residual>, layer_norm_backward_kernel<T, Residual, kIsWhole>>(params, call);
+    return launch_teams<kThreadRuns<Residual>, layer_norm_backward_kernel<T, Residual, kIsWhole>>(
+        params, call);
   }
   launch_teams<kThreadRuns<Residual>, layer_norm_kernel<T, Residual, kIsWhole>>(params, call);
 }

@@ -49,8 +49,8 @@ class Team {
   HF_DEVICE int group() const { return group_; }
   HF_DEVICE int column(int run) const { return (run * teams_.threads + lane_) * kRun; }
 
-  // Calls body(row, read(row)) for each row, reading one row ahead. Every thread of a block makes as
-  // many calls, since they synchronise: `load` and `store` skip rows past the end.
+  // Calls body(row, read(row)) for each row, reading one row ahead. Every thread of a block makes
+  // as many calls, since they synchronise: `load` and `store` skip rows past the end.
   template <class Read, class Body>
   HF_DEVICE void for_rows(Read read, Body body) const {
     auto next = read(std::int64_t{part_});
@@ -143,7 +143,8 @@ class Team {
     }
     const float2 means = mean_of<true>(terms);
     HF_UNROLL
-    for (int i = 0; i < kValues; ++i) grad[i] = fmaf(standard[i], -means.y, grad[i] - means.x) * rstd;
+    for (int i = 0; i < kValues; ++i)
+      grad[i] = fmaf(standard[i], -means.y, grad[i] - means.x) * rstd;
   }
 
   HF_DEVICE void store_partial(const WeightGradients& sums) {
@@ -152,7 +153,7 @@ class Team {
     float* of_bias = of_weight + norm_.weight_count();
     if (norm_.has_group_weights) {
       const float2 totals = total_of<true>({sum_of([&](int i) { return sums.weight[i]; }),
-                                      sum_of([&](int i) { return sums.bias[i]; })});
+                                            sum_of([&](int i) { return sums.bias[i]; })});
       if (lane_ > 0 || part_ >= teams_.parts) return;
       of_weight[group_] = totals.x;
       of_bias[group_] = totals.y;
@@ -171,8 +172,12 @@ class Team {
     return *reinterpret_cast<const float (*)[kRun]>(values + run * kRun);
   }
 
-  HF_DEVICE bool holds(int i) const { return column(i / kRun) + (kIsWhole ? 0 : i % kRun) < norm_.size; }
-  HF_DEVICE int weight_index(int i) const { return norm_.has_group_weights ? group_ : column(i / kRun) + i % kRun; }
+  HF_DEVICE bool holds(int i) const {
+    return column(i / kRun) + (kIsWhole ? 0 : i % kRun) < norm_.size;
+  }
+  HF_DEVICE int weight_index(int i) const {
+    return norm_.has_group_weights ? group_ : column(i / kRun) + i % kRun;
+  }
 
   template <class TermAt>
   static HF_DEVICE float sum_of(TermAt term_at) {
@@ -197,7 +202,8 @@ class Team {
     float2* buffer = of_warps[turn_ ^= 1U];
     if (gpu::lane_index() == 0) buffer[threadIdx.x / gpu::kWarpSize] = terms;
     __syncthreads();
-    return gpu::add_in_order<2>(buffer + (threadIdx.x - lane_) / gpu::kWarpSize, teams_.threads / gpu::kWarpSize, 1);
+    return gpu::add_in_order<2>(buffer + (threadIdx.x - lane_) / gpu::kWarpSize,
+                                teams_.threads / gpu::kWarpSize, 1);
   }
 
   // A division, so that a constant row has exactly its mean.
@@ -214,8 +220,8 @@ class Team {
   unsigned turn_ = 0;
 };
 
-// Queues kernel(params, teams) with as many blocks as the GPU holds at once, and then the sum of the
-// weights' gradients.
+// Queues kernel(params, teams) with as many blocks as the GPU holds at once, and then the sum of
+// the weights' gradients.
 template <int kRuns, auto kKernel, class Params>
 void launch_teams(const Params& params, Call& call) {
   constexpr int kLeastBlock = 128;
@@ -223,13 +229,16 @@ void launch_teams(const Params& params, Call& call) {
   const auto threads = static_cast<int>(std::bit_ceil<unsigned>(ceil_div(norm.size, kRun * kRuns)));
   const int block = std::max(threads, kLeastBlock);
   const std::int64_t teams_at_once =
-      std::int64_t{gpu::multiprocessors(call.device())} * (gpu::resident_threads<kKernel>(call.device()) / block * block / threads);
+      std::int64_t{gpu::multiprocessors(call.device())} *
+      (gpu::resident_threads<kKernel>(call.device()) / block * block / threads);
   // A part's sums cost as much as a few rows.
   const std::int64_t most_parts = ceil_div(norm.rows, norm.has_weight_gradients() ? 4 : 1);
-  const auto parts = static_cast<int>(std::clamp<std::int64_t>(teams_at_once / norm.groups, 1, most_parts));
+  const auto parts =
+      static_cast<int>(std::clamp<std::int64_t>(teams_at_once / norm.groups, 1, most_parts));
   const std::int64_t count = norm.weight_count();
   float* sums = call.scratch<float>(norm.has_weight_gradients() ? 2 * count * parts : 0);
-  gpu::Launch{.blocks = ceil_div(std::int64_t{parts} * norm.groups * threads, block), .threads = block}
+  gpu::Launch{.blocks = ceil_div(std::int64_t{parts} * norm.groups * threads, block),
+              .threads = block}
       .enqueue(call, kKernel, params, Teams{threads, parts, sums});
   if (sums == nullptr) return;
   gpu::sum_parts({sums, 1, parts, 2 * count}, {norm.grad_weight, 0, norm.grad_weight ? count : 0},

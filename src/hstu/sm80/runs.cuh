@@ -20,11 +20,14 @@ bool has_whole_runs(std::int64_t width, DType dtype, const Rows&... matrices) {
 // `left` counts the row's values from `address` on. Those past it read as zero.
 template <bool kIsWhole, class T>
 HF_DEVICE Run<T> load_run(const T* address, int left) {
-  if constexpr (kIsWhole) { return gpu::load_if<kRun>(left > 0, address); } else {
-  float values[kRun];
-  HF_UNROLL
-  for (int i = 0; i < kRun; ++i) values[i] = i < left ? static_cast<float>(address[i]) : 0;
-  return Run<T>::rounded(values); }
+  if constexpr (kIsWhole) {
+    return gpu::load_if<kRun>(left > 0, address);
+  } else {
+    float values[kRun];
+    HF_UNROLL
+    for (int i = 0; i < kRun; ++i) values[i] = i < left ? static_cast<float>(address[i]) : 0;
+    return Run<T>::rounded(values);
+  }
 }
 
 template <bool kIsWhole, class T>
@@ -33,7 +36,8 @@ HF_DEVICE void store_run(T* address, int left, const float (&values)[kRun]) {
   HF_UNROLL
   for (int first = 0; first < kRun; first += kCount) {
     const auto& part = *reinterpret_cast<const float (*)[kCount]>(values + first);
-    gpu::store_if(left > (kIsWhole ? 0 : first), address + first, gpu::Vector<T, kCount>::rounded(part));
+    gpu::store_if(left > (kIsWhole ? 0 : first), address + first,
+                  gpu::Vector<T, kCount>::rounded(part));
   }
 }
 

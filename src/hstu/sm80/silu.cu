@@ -18,7 +18,9 @@ __global__ void __launch_bounds__(kThreads) silu_kernel(const SiluParams params)
   const std::int64_t first_row = thread / runs * kThreadRows;
   const std::int64_t column = thread % runs * kRun;
   const auto left = [&](int row) {
-    return first_row + row < params.rows ? static_cast<int>(min(params.width - column, std::int64_t{kRun})) : 0;
+    return first_row + row < params.rows
+               ? static_cast<int>(min(params.width - column, std::int64_t{kRun}))
+               : 0;
   };
   ptx::pdl_wait_and_trigger();
   Run<T> x[kThreadRows];
@@ -26,7 +28,8 @@ __global__ void __launch_bounds__(kThreads) silu_kernel(const SiluParams params)
   HF_UNROLL
   for (int row = 0; row < kThreadRows; ++row) {
     x[row] = load_run<kIsWhole>(params.x.at<T>(first_row + row) + column, left(row));
-    grad_y[row] = load_run<kIsWhole>(params.grad_y.at<T>(first_row + row) + column, params.grad_y ? left(row) : 0);
+    grad_y[row] = load_run<kIsWhole>(params.grad_y.at<T>(first_row + row) + column,
+                                     params.grad_y ? left(row) : 0);
   }
   HF_UNROLL
   for (int row = 0; row < kThreadRows; ++row) {
@@ -45,8 +48,11 @@ __global__ void __launch_bounds__(kThreads) silu_kernel(const SiluParams params)
 void run(const SiluParams& params, Call& call) {
   const std::int64_t threads = ceil_div(params.rows, kThreadRows) * ceil_div(params.width, kRun);
   const gpu::Launch launch{.blocks = ceil_div(threads, kThreads), .threads = kThreads};
-  const bool is_whole = has_whole_runs(params.width, params.dtype, params.x, params.grad_y, params.result);
-  with_run_type(params.dtype, is_whole, [&]<class T, bool kIsWhole>() { launch.enqueue(call, silu_kernel<T, kIsWhole>, params); });
+  const bool is_whole =
+      has_whole_runs(params.width, params.dtype, params.x, params.grad_y, params.result);
+  with_run_type(params.dtype, is_whole, [&]<class T, bool kIsWhole>() {
+    launch.enqueue(call, silu_kernel<T, kIsWhole>, params);
+  });
 }
 
 }  // namespace hyperfuse::hstu::sm80

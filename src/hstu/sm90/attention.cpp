@@ -8,7 +8,7 @@ void attend(GpuAttentionParams problem, Call& call) {
   if (loads_bias_by_tma(problem)) return attend_with_dense_bias(problem, call);
   const int longest = longest_short_sequence(problem);
   if (longest > 0) problem.short_sequences = {longest, call.scratch<ShortSequences::State>(1)};
-  if (shares_relative_bias(problem) && !std::getenv("HF_NO_GROUPS")) return run_mainloop_in_head_groups(problem, call);
+  if (shares_relative_bias(problem)) return run_mainloop_in_head_groups(problem, call);
   switch (bias_mode_of(problem)) {
     case BiasMode::none:
       return run_mainloop<BiasMode::none>(problem, call);

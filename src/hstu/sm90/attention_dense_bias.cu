@@ -1,7 +1,8 @@
-// The mainloop of hstu/gpu/mainloop.hpp with a dense bias that TMA loads beside K and V. The dQ pass
-// also stores the bias's gradient.
+// The mainloop of hstu/gpu/mainloop.hpp with a dense bias that TMA loads beside K and V. The dQ
+// pass also stores the bias's gradient.
 //
-// The bias is most of the bytes, so memory sets the time, and a consumer needs no overlap of its own.
+// The bias is most of the bytes, so memory sets the time, and a consumer needs no overlap of its
+// own.
 #include <algorithm>
 #include <functional>
 
@@ -31,7 +32,8 @@ struct SharedStorage {
   };
 
   static constexpr int kMStages = kMOperands * kHeadDim > 128 ? 1 : 2;
-  static constexpr int kStages = (224 * 1024 - kMStages * kMOperands * sizeof(MRows)) / sizeof(Stage);
+  static constexpr int kStages =
+      (224 * 1024 - kMStages * kMOperands * sizeof(MRows)) / sizeof(Stage);
 
   MRows m_stages[kMStages][kMOperands];
   Stage stages[kStages];
@@ -50,10 +52,12 @@ struct Params {
 
 // Whether a consumer, whose rows start at `first_m`, sees any of an N tile.
 template <bool kIsKvPass>
-HF_DEVICE bool sees(const AttentionParams& problem, const Sequence& sequence, int first_m, int first_n) {
+HF_DEVICE bool sees(const AttentionParams& problem, const Sequence& sequence, int first_m,
+                    int first_n) {
   const Range rows{first_m, min(first_m + kWarpgroupRows, sequence.length)};
-  return rows.size() > 0 && visible_n_ranges<kIsKvPass>(problem.visibility(sequence), rows).next(first_n) <
-                                min(first_n + kBlockN, sequence.length);
+  return rows.size() > 0 &&
+         visible_n_ranges<kIsKvPass>(problem.visibility(sequence), rows).next(first_n) <
+             min(first_n + kBlockN, sequence.length);
 }
 
 template <Pass kPass, int kHeadDim>
@@ -75,7 +79,8 @@ HF_DEVICE void produce(const Params& params, SharedStorage<kPass, kHeadDim>& sha
     NTile tile{};
     for (bool is_first = true; !tile.is_last; is_first = false, ++n_count) {
       tile = block_range.next();
-      if (tile.is_last) number = static_cast<int>(gridDim.x) + atomicAdd(&schedule.state->work_tiles_taken, 1);
+      if (tile.is_last)
+        number = static_cast<int>(gridDim.x) + atomicAdd(&schedule.state->work_tiles_taken, 1);
       shared.pipeline_n.producer_acquire(n_count);
       const unsigned index = shared.pipeline_n.stage(n_count);
       ptx::Barrier& loaded = shared.pipeline_n.full_barrier(n_count);
@@ -95,14 +100,16 @@ HF_DEVICE void produce(const Params& params, SharedStorage<kPass, kHeadDim>& sha
       shared.n_tiles[index] = tile;
       shared.consumers[index] = consumers;
       HF_UNROLL
-      for (int i = 0; i < 2; ++i) load(shared.stages[index].rows[i], params.tma_n[i], tile.first, loaded);
+      for (int i = 0; i < 2; ++i)
+        load(shared.stages[index].rows[i], params.tma_n[i], tile.first, loaded);
       if (!is_first) continue;
       // After the first N tile, since an M stage is free only once its work tile is done.
       shared.pipeline_m.producer_acquire(m_count);
       shared.work_tiles[m_count % S::kMStages] = work;
       HF_UNROLL
       for (int i = 0; i < S::kMOperands; ++i) {
-        load(shared.m_stages[m_count % S::kMStages][i], params.tma_m[i], work.m_tile.first, shared.pipeline_m.full_barrier(m_count));
+        load(shared.m_stages[m_count % S::kMStages][i], params.tma_m[i], work.m_tile.first,
+             shared.pipeline_m.full_barrier(m_count));
       }
     }
   }
@@ -113,7 +120,8 @@ HF_DEVICE void produce(const Params& params, SharedStorage<kPass, kHeadDim>& sha
 
 // Turns the products into SiLU's arguments. `warp_row` counts within the warpgroup.
 template <class T, bool kIsKvPass>
-HF_DEVICE void add_bias(float (&s)[kElements], float alpha, const Tile<kWarpgroupRows, kBlockN>& bias, int warp_row) {
+HF_DEVICE void add_bias(float (&s)[kElements], float alpha,
+                        const Tile<kWarpgroupRows, kBlockN>& bias, int warp_row) {
   HF_UNROLL
   for (int step = 0; step < kPvSteps; ++step) {
     std::uint32_t words[4];
@@ -125,21 +133,25 @@ HF_DEVICE void add_bias(float (&s)[kElements], float alpha, const Tile<kWarpgrou
     HF_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int word = kIsKvPass ? i / 4 + i / 2 % 2 * 2 : i / 2;
-      s[8 * step + i] = fmaf(s[8 * step + i], alpha, Silu<T>::kUnit * gpu::unpack<T>(words[word], i % 2));
+      s[8 * step + i] =
+          fmaf(s[8 * step + i], alpha, Silu<T>::kUnit * gpu::unpack<T>(words[word], i % 2));
     }
   }
 }
 
 template <class T>
-HF_DEVICE T* grad_bias_at(const AttentionParams& problem, int sequence, int head, int query, int key) {
+HF_DEVICE T* grad_bias_at(const AttentionParams& problem, int sequence, int head, int query,
+                          int key) {
   const BiasGradient& grad = problem.grad_bias;
-  return grad.values.as<T>() + ((std::int64_t{sequence} * grad.heads + head) * grad.size + query) * grad.size + key;
+  return grad.values.as<T>() +
+         ((std::int64_t{sequence} * grad.heads + head) * grad.size + query) * grad.size + key;
 }
 
 // One consumer's part of one N tile.
 template <class T, Pass kPass, int kHeadDim>
-HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& params, const WorkTile& work,
-                        const auto& m_rows, const auto& stage, NTile tile, int warp) {
+HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& params,
+                        const WorkTile& work, const auto& m_rows, const auto& stage, NTile tile,
+                        int warp) {
   constexpr bool kIsKvPass = is_kv_pass(kPass);
   const GpuAttentionParams& problem = params.mainloop.problem;
   const Sequence& sequence = work.m_tile.sequence;
@@ -148,7 +160,8 @@ HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& pa
   float dp[kElements];
   ptx::wgmma_fence();
   issue_qk_gemm<T>(s, m_rows[0], consumer * kWarpgroupRows, stage.rows[0]);
-  if constexpr (has_ds_gemm(kPass)) issue_qk_gemm<T>(dp, m_rows[1], consumer * kWarpgroupRows, stage.rows[1]);
+  if constexpr (has_ds_gemm(kPass))
+    issue_qk_gemm<T>(dp, m_rows[1], consumer * kWarpgroupRows, stage.rows[1]);
   ptx::wgmma_commit();
   const int first_m = work.m_tile.first + warp * kWarpRows;
   const FragmentCoord coord(first_m, tile.first);
@@ -158,9 +171,11 @@ HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& pa
   ptx::fence_operand(s);
   if constexpr (has_ds_gemm(kPass)) ptx::fence_operand(dp);
 
-  add_bias<T, kIsKvPass>(s, problem.alpha.as<float>() * Silu<T>::kUnit, stage.bias[consumer], warp % 4 * kWarpRows);
+  add_bias<T, kIsKvPass>(s, problem.alpha.as<float>() * Silu<T>::kUnit, stage.bias[consumer],
+                         warp % 4 * kWarpRows);
   if (passes_end || tile.mask_mode != MaskMode::none) {
-    const MaskBits mask = MaskBits::of<kIsKvPass>(problem.masks, {sequence, work.head, coord, passes_end, tile.mask_mode});
+    const MaskBits mask = MaskBits::of<kIsKvPass>(
+        problem.masks, {sequence, work.head, coord, passes_end, tile.mask_mode});
     HF_UNROLL
     for (int i = 0; i < kElements; ++i) s[i] = mask[i] ? s[i] : kMaskedScore;
   }
@@ -187,7 +202,8 @@ HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& pa
     const auto size = static_cast<int>(problem.grad_bias.size);
     const float factor = GradientFactors<T>(problem).scale * Silu<T>::kUnit;
     store_runs(dp, {factor, factor},
-               LaneRows<T>{grad_bias_at<T>(problem, sequence.index, work.head, coord.m, tile.first), size, size - coord.m, size - tile.first});
+               LaneRows<T>{grad_bias_at<T>(problem, sequence.index, work.head, coord.m, tile.first),
+                           size, size - coord.m, size - tile.first});
   }
   ptx::wgmma_wait<0>();
   if constexpr (has_pv_gemm(kPass)) ptx::fence_operand(sums.pv);
@@ -209,18 +225,22 @@ HF_DEVICE void consume(const Params& params, SharedStorage<kPass, kHeadDim>& sha
       const NTile tile = shared.n_tiles[index];
       is_last = gpu::warp_any(tile.is_last);
       if (gpu::warp_any((shared.consumers[index] >> warp / 4 & 1U) != 0)) {
-        add_tile(sums, params, work, shared.m_stages[shared.pipeline_m.stage(m_count)], shared.stages[index], tile, warp);
+        add_tile(sums, params, work, shared.m_stages[shared.pipeline_m.stage(m_count)],
+                 shared.stages[index], tile, warp);
       }
       shared.pipeline_n.consumer_release(n_count);
     }
     const WorkTile done = work;
     shared.pipeline_m.consumer_release(m_count);
-    sums.store(params.mainloop.problem, {}, {done.m_tile.sequence, done.m_tile.first, MTile::kNoSplit}, done.head, warp * kWarpRows);
+    sums.store(params.mainloop.problem, {},
+               {done.m_tile.sequence, done.m_tile.first, MTile::kNoSplit}, done.head,
+               warp * kWarpRows);
   }
 }
 
 template <class T, Pass kPass, int kHeadDim>
-__global__ void __launch_bounds__(kThreads, 1) dense_bias_kernel(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kThreads, 1)
+    dense_bias_kernel(const __grid_constant__ Params params) {
   using S = SharedStorage<kPass, kHeadDim>;
   extern __shared__ __align__(1024) std::byte memory[];
   S& shared = *reinterpret_cast<S*>(memory);
@@ -249,7 +269,8 @@ constexpr int kZeroThreads = 256;
 // Zeroes the tiles of the gradient that no consumer stores. A block takes one consumer's rows.
 template <class T>
 __global__ void __launch_bounds__(kZeroThreads)
-    zero_unseen_kernel(const __grid_constant__ AttentionParams problem, const ScheduleState* schedule) {
+    zero_unseen_kernel(const __grid_constant__ AttentionParams problem,
+                       const ScheduleState* schedule) {
   const auto size = static_cast<int>(problem.grad_bias.size);
   const unsigned bands = ceil_div(size, kWarpgroupRows);
   const auto first_m = static_cast<int>(blockIdx.x % bands * kWarpgroupRows);
@@ -257,11 +278,17 @@ __global__ void __launch_bounds__(kZeroThreads)
   ptx::pdl_wait_and_trigger();
   Sequence sequence{};
   // Bad offsets leave the schedule empty.
-  const bool is_scheduled = schedule->tiles > 0 && problem.batch.read(matrix / problem.heads, sequence) == SequenceError::none;
-  for (auto key = static_cast<int>(gpu::lane_index() * kRun<T>); key < size; key += gpu::kWarpSize * kRun<T>) {
+  const bool is_scheduled =
+      schedule->tiles > 0 &&
+      problem.batch.read(matrix / problem.heads, sequence) == SequenceError::none;
+  for (auto key = static_cast<int>(gpu::lane_index() * kRun<T>); key < size;
+       key += gpu::kWarpSize * kRun<T>) {
     if (is_scheduled && sees<false>(problem, sequence, first_m, key / kBlockN * kBlockN)) continue;
-    for (int query = first_m + static_cast<int>(threadIdx.x / gpu::kWarpSize); query < min(first_m + kWarpgroupRows, size); query += kZeroThreads / gpu::kWarpSize) {
-      gpu::store(grad_bias_at<T>(problem, matrix / problem.heads, matrix % problem.heads, query, key), gpu::Vector<T, kRun<T>>{});
+    for (int query = first_m + static_cast<int>(threadIdx.x / gpu::kWarpSize);
+         query < min(first_m + kWarpgroupRows, size); query += kZeroThreads / gpu::kWarpSize) {
+      gpu::store(
+          grad_bias_at<T>(problem, matrix / problem.heads, matrix % problem.heads, query, key),
+          gpu::Vector<T, kRun<T>>{});
     }
   }
 }
@@ -274,15 +301,18 @@ void launch_pass(const MainloopParams& mainloop, void* stream) {
   const DenseMatrices& bias = problem.bias;
   Params params{.tma_m = {},
                 .tma_n = {},
-                .tma_bias = gpu::make_matrices_map({bias.data, problem.batch.sequences, problem.heads, problem.batch.longest,
-                                                    bias.sequence_stride, bias.head_stride, bias.query_stride}, kWarpgroupRows),
+                .tma_bias = gpu::make_matrices_map(
+                    {bias.data, problem.batch.sequences, problem.heads, problem.batch.longest,
+                     bias.sequence_stride, bias.head_stride, bias.query_stride},
+                    kWarpgroupRows),
                 .mainloop = mainloop,
                 .stores_grad_bias = stores_grad_bias(problem)};
   for (int i = 0; i < 2; ++i) {
     if (i < S::kMOperands) params.tma_m[i] = S::MRows::map_of(jagged_rows(problem, mainloop.m, i));
     params.tma_n[i] = S::NRows::map_of(jagged_rows(problem, mainloop.n, i));
   }
-  gpu::Launch{.blocks = std::min(mainloop.schedule.capacity * problem.heads, gpu::current_device_info().multiprocessors),
+  gpu::Launch{.blocks = std::min(mainloop.schedule.capacity * problem.heads,
+                                 gpu::current_device_info().multiprocessors),
               .threads = kThreads,
               .shared_bytes = sizeof(S)}
       .now(stream, dense_bias_kernel<T, kPass, kHeadDim>, params);
@@ -294,7 +324,8 @@ void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
   call.enqueue(std::bind_front(launch_pass<T, kPass, kHeadDim>, mainloop));
   if (kPass != Pass::grad_q || !stores_grad_bias(problem)) return;
   const std::int64_t matrices = std::int64_t{problem.batch.sequences} * problem.heads;
-  gpu::Launch{.blocks = matrices * ceil_div(problem.grad_bias.size, kWarpgroupRows), .threads = kZeroThreads}
+  gpu::Launch{.blocks = matrices * ceil_div(problem.grad_bias.size, kWarpgroupRows),
+              .threads = kZeroThreads}
       .enqueue(call, zero_unseen_kernel<T>, problem, mainloop.schedule.state);
 }
 

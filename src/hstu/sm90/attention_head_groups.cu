@@ -1,13 +1,10 @@
-// The relative bias with up to 128 columns of several heads in a work tile. A consumer makes each tile of
-// the bias once for all of them, and adds up their dS before it reduces the weights' gradients.
+// The relative bias with up to 128 columns of several heads in a work tile. A consumer makes each
+// tile of the bias once for all of them, and adds up their dS before it reduces the weights'
+// gradients.
 //
 // The producer and the shared memory are those of attention_kernel.cuh.
 #include "hstu/sm90/attention_kernel.cuh"
 #include "hstu/sm90/gemms.cuh"
-
-#ifndef HF_PINGPONG
-#define HF_PINGPONG 0
-#endif
 
 namespace hyperfuse::hstu::sm90 {
 namespace {
@@ -19,19 +16,24 @@ template <int kRows, int kHeadDim, int kHeads>
 struct HeadTiles {
   Tile<kRows, kHeadDim> heads[kHeads];
 
-  static CUtensorMap map_of(const gpu::JaggedRows& tensor) { return Tile<kRows, kHeadDim>::map_of(tensor, kHeads); }
+  static CUtensorMap map_of(const gpu::JaggedRows& tensor) {
+    return Tile<kRows, kHeadDim>::map_of(tensor, kHeads);
+  }
 
-  HF_DEVICE void load(const CUtensorMap& map, int row, int rows_left, int group, ptx::Barrier& loaded) {
+  HF_DEVICE void load(const CUtensorMap& map, int row, int rows_left, int group,
+                      ptx::Barrier& loaded) {
     loaded.arrive_and_expect_tx(sizeof(heads));
-    ptx::tma_load(heads, map, gpu::jagged_tile(kRows, row, rows_left, group * kHeads, 0).axes, loaded);
+    ptx::tma_load(heads, map, gpu::jagged_tile(kRows, row, rows_left, group * kHeads, 0).axes,
+                  loaded);
   }
 };
 
-template <class T, Pass kPass, int kHeadDim>
-struct GroupConfig : Config<T, kPass, kHeadDim, BiasMode::relative> {
+template <class T, Pass kPass, int kHeadDim, BiasMode kBiasMode>
+struct GroupConfig : Config<T, kPass, kHeadDim, kBiasMode> {
   // With four heads the dQ pass spills.
   static constexpr int kHeads = kPass == Pass::grad_q ? 2 : kColumns / kHeadDim;
-  static constexpr TileShape kShape = kPass == Pass::out ? TileShape{64, 4, 3, 2} : TileShape{64, 3, 2, 1};
+  static constexpr TileShape kShape =
+      kPass == Pass::out ? TileShape{64, 4, 3, 2} : TileShape{64, 3, 2, 1};
   static constexpr int kBlockN = kShape.block_n;
   static constexpr int kElements = kBlockN / 2;  // A lane's share of a tile.
 
@@ -59,7 +61,6 @@ class GroupConsumer {
       : problem_(params.mainloop.problem), shared_(shared), warp_(warp) {}
 
   HF_DEVICE void run() {
-    if (HF_PINGPONG && warp_ / 4 == 1) ptx::named_barrier_arrive(kPingpongBarrier, 256);
     for (;; ++work_index_) {
       shared_.pipeline_q.consumer_wait(work_index_);
       const WorkTile& work = shared_.work_tile(work_index_);
@@ -72,7 +73,9 @@ class GroupConsumer {
         shared_.pipeline_k.consumer_wait(n_index_);
         const NTile tile = shared_.n_tile(n_index_);
         is_last = gpu::warp_any(tile.is_last);
-        add_tile({work.m_tile.sequence, 0, FragmentCoord(work.m_tile.first + warp_ * kWarpRows, tile.first), false, tile.mask_mode},
+        add_tile({work.m_tile.sequence, 0,
+                  FragmentCoord(work.m_tile.first + warp_ * kWarpRows, tile.first), false,
+                  tile.mask_mode},
                  is_last, time_gradients);
         shared_.pipeline_k.consumer_release(n_index_);
         shared_.pipeline_v.consumer_release(n_index_);
@@ -80,17 +83,19 @@ class GroupConsumer {
       if constexpr (kPass == Pass::grad_q) time_gradients.finish(problem_.tables);
       HF_UNROLL
       for (int head = 0; head < C::kHeads; ++head) {
-        sums_[head].store(problem_, {}, {work.m_tile.sequence, work.m_tile.first, MTile::kNoSplit}, work.head * C::kHeads + head, warp_ * kWarpRows);
+        sums_[head].store(problem_, {}, {work.m_tile.sequence, work.m_tile.first, MTile::kNoSplit},
+                          work.head * C::kHeads + head, warp_ * kWarpRows);
       }
     }
   }
 
  private:
-  HF_DEVICE void add_tile(const Fragment& fragment, bool is_last, TimeGradients<kElements>& time_gradients) {
-    const TiledBias bias(problem_, shared_.bias_tile(n_index_), shared_.relative.tables, warp_ * kWarpRows);
+  HF_DEVICE void add_tile(const Fragment& fragment, bool is_last,
+                          TimeGradients<kElements>& time_gradients) {
+    const TiledBias bias(problem_, shared_.bias_tile(n_index_), shared_.relative.tables,
+                         warp_ * kWarpRows);
     if constexpr (kIsSerial) make_terms(fragment, bias);
     shared_.pipeline_v.consumer_wait(n_index_);
-    if (HF_PINGPONG) ptx::named_barrier_sync(kPingpongBarrier + warp_ / 4, 256);
     HF_UNROLL
     for (int head = 0; head < kBuffers; ++head) {
       issue_qk_gemms(head);
@@ -105,7 +110,6 @@ class GroupConsumer {
       if (is_last && head == C::kHeads - 1) shared_.pipeline_q.consumer_release(work_index_);
       activate(head, ds_of_heads);
       issue_pv_gemms(head);
-      if (HF_PINGPONG && head == 0) ptx::named_barrier_arrive(kPingpongBarrier + 1 - warp_ / 4, 256);
       if (head + kBuffers < C::kHeads) {
         if constexpr (kIsSerial) {
           ptx::wgmma_commit();
@@ -116,7 +120,8 @@ class GroupConsumer {
       ptx::wgmma_commit();
     }
     if constexpr (kPass == Pass::grad_q) {
-      add_relative_gradients(problem_, fragment, bias, terms_.generic_chunks, ds_of_heads, time_gradients);
+      add_relative_gradients(problem_, fragment, bias, terms_.generic_chunks, ds_of_heads,
+                             time_gradients);
     }
     ptx::wgmma_wait<0>();
     HF_UNROLL
@@ -129,9 +134,9 @@ class GroupConsumer {
   // The arguments that a score of 0 would have. They hold the mask too.
   HF_DEVICE void make_terms(const Fragment& fragment, const auto& bias) {
     float (&terms)[kElements] = terms_.s;
-    HF_UNROLL
-    for (int i = 0; i < kElements; ++i) terms[i] = 0;
-    terms_.for_arguments(problem_, fragment, bias, 1, [&](int i, float argument) { terms[i] = argument; });
+    bias.write_terms(terms);
+    float alpha = 1;
+    terms_.mask_and_add_generic_terms(problem_, fragment, bias, alpha);
     HF_UNROLL
     for (int i = 0; kIsBackward && i < kElements; i += 4) {
       shared_.scratch[i / 4][threadIdx.x] = {terms[i], terms[i + 1], terms[i + 2], terms[i + 3]};
@@ -141,9 +146,11 @@ class GroupConsumer {
   HF_DEVICE void issue_qk_gemms(int head) {
     const int first_row = warp_ / 4 * kWarpgroupRows;
     ptx::wgmma_fence();
-    issue_qk_gemm<T>(s_[head % kBuffers], shared_.q(work_index_)[0].heads[head], first_row, shared_.k(n_index_).heads[head]);
+    issue_qk_gemm<T>(s_[head % kBuffers], shared_.q(work_index_)[0].heads[head], first_row,
+                     shared_.k(n_index_).heads[head]);
     if constexpr (kIsBackward) {
-      issue_qk_gemm<T>(dp_, shared_.q(work_index_)[1].heads[head], first_row, shared_.v(n_index_).heads[head]);
+      issue_qk_gemm<T>(dp_, shared_.q(work_index_)[1].heads[head], first_row,
+                       shared_.v(n_index_).heads[head]);
     }
   }
 
@@ -158,7 +165,8 @@ class GroupConsumer {
       const float4 stored = kIsBackward ? shared_.scratch[first / 4][threadIdx.x] : float4{};
       const float terms[] = {stored.x, stored.y, stored.z, stored.w};
       const auto silu_at = [&](int i) {
-        return Silu<T>(fmaf(s[i], alpha, kIsBackward ? terms[i - first] : terms_.s[i]), kIsBackward ? dp_[i] : 0);
+        return Silu<T>(fmaf(s[i], alpha, kIsBackward ? terms[i - first] : terms_.s[i]),
+                       kIsBackward ? dp_[i] : 0);
       };
       HF_UNROLL
       for (int i = first; i < first + 4; i += 2) {
@@ -175,8 +183,10 @@ class GroupConsumer {
 
   HF_DEVICE void issue_pv_gemms(int head) {
     ptx::wgmma_fence();
-    if constexpr (has_pv_gemm(kPass)) issue_pv_gemm<T>(sums_[head].pv, p_[head % kBuffers], shared_.v(n_index_).heads[head]);
-    if constexpr (kIsBackward) issue_pv_gemm<T>(sums_[head].dqk, ds_, shared_.k(n_index_).heads[head]);
+    if constexpr (has_pv_gemm(kPass))
+      issue_pv_gemm<T>(sums_[head].pv, p_[head % kBuffers], shared_.v(n_index_).heads[head]);
+    if constexpr (kIsBackward)
+      issue_pv_gemm<T>(sums_[head].dqk, ds_, shared_.k(n_index_).heads[head]);
   }
 
   const GpuAttentionParams& problem_;
@@ -195,9 +205,7 @@ void run_mainloop_in_head_groups(const GpuAttentionParams& problem, Call& call) 
   gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
     with_padded_head_size(problem, [&]<int kHeadDim>() {
       if constexpr (kHeadDim < kColumns) {
-        const auto enqueue = [&]<Pass kPass>() { enqueue_pass<GroupConfig<T, kPass, kHeadDim>, GroupConsumer>(problem, call); };
-        if (!problem.is_backward) return enqueue.template operator()<Pass::out>();
-        for_backward_passes<Backend::sm90, kHeadDim, BiasMode::relative>(enqueue);
+        enqueue_passes<GroupConfig, GroupConsumer, T, kHeadDim, BiasMode::relative>(problem, call);
       }
     });
   });

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <functional>
+#include <vector>
 
 #include "hstu/sm90/attention.hpp"
 #include "hstu/sm90/consumer.cuh"
@@ -31,9 +32,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
   ptx::fence_barrier_init();
   __syncthreads();
-  // The short sequences' kernel has waited for the scheduler before it let this one start, and
-  // writes other rows. So its last blocks run beside our first, and only our end waits for it.
-  if (!params.follows_short) ptx::pdl_wait();
+  if (params.waits_first) ptx::pdl_wait();
   ptx::pdl_trigger();
   if (warp < kConsumerWarps) {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -46,14 +45,15 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class C, template <class> class ConsumerOf>
-void launch_pass(const MainloopParams& mainloop, bool follows_short, void* stream) {
+void launch_pass(const MainloopParams& mainloop, bool waits_first, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
   const GpuAttentionParams& problem = mainloop.problem;
   Params params{.tma_m = {},
                 .tma_n = {},
                 .tma_out = {},
                 .mainloop = mainloop,
-                .has_out_map = C::kUsesTmaStore && problem.v_size % 8 == 0, .follows_short = follows_short};
+                .has_out_map = C::kUsesTmaStore && problem.v_size % 8 == 0,
+                .waits_first = waits_first};
   if (params.has_out_map) {
     const HeadRows out{problem.out.first.address, problem.out.stride, problem.v_size};
     params.tma_out = C::OutTile::map_of(jagged_rows(problem, {{{}, out}, mainloop.m.rows}, 1));
@@ -69,23 +69,35 @@ void launch_pass(const MainloopParams& mainloop, bool follows_short, void* strea
       .now(stream, attention_kernel<C, ConsumerOf>, params);
 }
 
-template <class C, template <class> class ConsumerOf = Consumer>
-void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
-  const MainloopParams mainloop = plan_pass(problem, C::kPass, kBlockM, call);
-  // In the last pass, after `plan_pass` has zeroed whatever it zeroes.
-  const bool follows_short = problem.short_sequences.longest > 0 && has_pv_gemm(C::kPass);
-  if (follows_short) attend_short(problem, call);
-  call.enqueue(std::bind_front(launch_pass<C, ConsumerOf>, mainloop, follows_short));
-  finish_pass(mainloop, call);
+// The schedulers go first. The kernels after them write different rows, so once one has waited for
+// the schedulers, the next may start on the multiprocessors that it leaves. That one waits only at
+// its end, so that its own end stands for them all.
+template <template <class, Pass, int, BiasMode> class ConfigOf, template <class> class ConsumerOf,
+          class T, int kHeadDim, BiasMode kBiasMode>
+void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
+  const auto for_passes = [&](auto body) {
+    if (!problem.is_backward) return body.template operator()<Pass::out>();
+    for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(body);
+  };
+  std::vector<MainloopParams> mainloops;
+  for_passes([&]<Pass kPass>() { mainloops.push_back(plan_pass(problem, kPass, kBlockM, call)); });
+  auto mainloop = mainloops.cbegin();
+  for_passes([&]<Pass kPass>() {
+    constexpr bool kIsLast = has_pv_gemm(kPass);
+    const bool has_short = problem.short_sequences.longest > 0;
+    if (kIsLast && has_short) attend_short(problem, call);
+    const bool waits_first = !kIsLast || (!problem.is_backward && !has_short);
+    call.enqueue(std::bind_front(launch_pass<ConfigOf<T, kPass, kHeadDim, kBiasMode>, ConsumerOf>,
+                                 *mainloop, waits_first));
+    finish_pass(*mainloop++, call);
+  });
 }
 
 template <BiasMode kBiasMode>
 void run_mainloop(const GpuAttentionParams& problem, Call& call) {
   gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
     with_padded_head_size(problem, [&]<int kHeadDim>() {
-      const auto enqueue = [&]<Pass kPass>() { enqueue_pass<Config<T, kPass, kHeadDim, kBiasMode>>(problem, call); };
-      if (!problem.is_backward) return enqueue.template operator()<Pass::out>();
-      for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(enqueue);
+      enqueue_passes<Config, Consumer, T, kHeadDim, kBiasMode>(problem, call);
     });
   });
 }

@@ -2,10 +2,9 @@
 // once. docs/kernels.md explains the schedule.
 //
 // A work tile is one sequence in one group of heads. A producer warp loads it with TMA into a ring
-// of slots, 16 rows to a slot. The other warps each take a task, 16 rows of one result, and multiply
-// with mma.sync, since wgmma's 64 rows would be mostly padding.
+// of slots, 16 rows to a slot. The other warps each take a task, 16 rows of one result, and
+// multiply with mma.sync, since wgmma's 64 rows would be mostly padding.
 #include <algorithm>
-#include <cstdlib>
 #include <functional>
 
 #include "hstu/gpu/epilogue.cuh"
@@ -17,7 +16,7 @@
 namespace hyperfuse::hstu::sm90 {
 namespace {
 
-constexpr int kWorkTiles = 32;  // The most in the ring at once.
+constexpr int kWorkTiles = 32;            // The most in the ring at once.
 constexpr int kElements = kWarpRows / 2;  // A lane's share of a 16 x 16 tile.
 
 enum Operand : std::uint8_t { kK, kV, kQ, kGradOut };
@@ -59,7 +58,8 @@ struct SharedStorage {
   typename C::Slot ring[C::kSlots];
   WorkTile work_tiles[kWorkTiles];
   ptx::Barrier full[kWorkTiles], empty[kWorkTiles];
-  float edges[C::kHasBias ? kMaxLastBucket + 1 : 1], time_weights[C::kHasBias ? kMaxLastBucket + 1 : 1];
+  float edges[C::kHasBias ? kMaxLastBucket + 1 : 1],
+      time_weights[C::kHasBias ? kMaxLastBucket + 1 : 1];
 
   HF_DEVICE const typename C::Slot& slot(int first_slot, int position) const {
     const int index = first_slot + position / kWarpRows;
@@ -78,8 +78,8 @@ class Producer {
   HF_DEVICE Producer(const Params& params, SharedStorage<C>& shared)
       : params_(params), shared_(shared) {}
 
-  // Takes runs of work tiles, of which each lane reads one. They shrink towards the end, so that the
-  // blocks finish together.
+  // Takes runs of work tiles, of which each lane reads one. They shrink towards the end, so that
+  // the blocks finish together.
   HF_DEVICE void run(int blocks) {
     const GpuAttentionParams& problem = params_.problem;
     const int groups = ceil_div(problem.heads, C::kHeads);
@@ -95,8 +95,7 @@ class Producer {
           lane < count && first + lane < total &&
           problem.batch.read((first + lane) / groups, mine) == SequenceError::none &&
           problem.short_sequences.holds(mine);
-      for (unsigned left = gpu::ballot(is_short); left != 0;
-           left &= left - 1) {
+      for (unsigned left = gpu::ballot(is_short); left != 0; left &= left - 1) {
         const int owner = __ffs(static_cast<int>(left)) - 1;
         const auto of_owner = [&](int value) { return __shfl_sync(gpu::kAllLanes, value, owner); };
         const int row = of_owner(mine.k_row_offset);
@@ -130,9 +129,9 @@ class Producer {
         for (int i = 0; i < C::kOperands * C::Rows::kPanels; ++i) {
           const int operand = i / C::Rows::kPanels;
           const int panel = i % C::Rows::kPanels;
-          const gpu::TileCoordinates at =
-              gpu::jagged_tile(kWarpRows, sequence.k_row_offset + position,
-                               sequence.length - position, first_head, panel * C::Rows::kPanelColumns);
+          const gpu::TileCoordinates at = gpu::jagged_tile(
+              kWarpRows, sequence.k_row_offset + position, sequence.length - position, first_head,
+              panel * C::Rows::kPanelColumns);
           ptx::tma_load(shared_.ring[next_slot_][operand][0].panels[panel], params_.maps[operand],
                         at.axes, full);
         }
@@ -167,7 +166,8 @@ HF_DEVICE void gemm_pv(float (&sums)[kHeadDim / 2], const float (&factors)[kElem
                        const Tile<kWarpRows, kHeadDim>& rows) {
   std::uint32_t a[4];
   HF_UNROLL
-  for (int i = 0; i < 4; ++i) a[i] = gpu::pack<T>(scale * factors[2 * i], scale * factors[2 * i + 1]);
+  for (int i = 0; i < 4; ++i)
+    a[i] = gpu::pack<T>(scale * factors[2 * i], scale * factors[2 * i + 1]);
   HF_UNROLL
   for (int column = 0; column < kHeadDim; column += kMmaK) {
     std::uint32_t b[4];
@@ -190,7 +190,8 @@ class VisibleTiles {
     const Range columns = tile_at(gpu::lane_index() * kWarpRows);
     const Range unmasked =
         kIsKvPass ? visibility.queries_that_see_all(rows) : visibility.keys_seen_by_all(rows);
-    left_ = gpu::ballot(visible_n_ranges<kIsKvPass>(visibility, rows).next(columns.begin) < columns.end);
+    left_ = gpu::ballot(visible_n_ranges<kIsKvPass>(visibility, rows).next(columns.begin) <
+                        columns.end);
     masked_ = gpu::ballot(!unmasked.holds(columns));
     mask_mode_ = visibility.is_only_causal(rows) ? MaskMode::causal : MaskMode::general;
   }
@@ -224,10 +225,12 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
 
   // Fragment i is for one step of one GEMM of one head, the step changing slowest.
   constexpr int kFragments = kSteps * C::kHeads * kGemms;
-  const auto load_fragment = [&](std::uint32_t (&words)[4], const typename C::Slot& slot, int operand, int i) {
+  const auto load_fragment = [&](std::uint32_t (&words)[4], const typename C::Slot& slot,
+                                 int operand, int i) {
     const typename C::Rows& rows = slot[operand + i % kGemms][i / kGemms % C::kHeads];
     const int column = i / (C::kHeads * kGemms) * kMmaK;
-    ptx::ldmatrix(words, operand == kM ? rows.block_address(0, column) : rows.b_operand_address(column));
+    ptx::ldmatrix(words,
+                  operand == kM ? rows.block_address(0, column) : rows.b_operand_address(column));
   };
   const typename C::Slot& m_rows = shared.slot(first_slot, first);
   std::uint32_t a[kFragments][4];
@@ -289,16 +292,19 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
       float ds[kElements];
       HF_UNROLL
       for (int i = 0; i < kElements; ++i) {
-        const Silu<T> silu(fmaf(products[head][0][i], alpha, terms[i]), products[head][kGemms - 1][i]);
+        const Silu<T> silu(fmaf(products[head][0][i], alpha, terms[i]),
+                           products[head][kGemms - 1][i]);
         p[i] = silu.value;
         ds[i] = silu.ds;
         ds_of_heads[i] = head == 0 ? silu.ds : ds_of_heads[i] + silu.ds;
       }
       if constexpr (has_pv_gemm(kPass)) gemm_pv<T>(sums[head].pv, p, 1, n_rows[kN + 1][head]);
-      if constexpr (has_ds_gemm(kPass)) gemm_pv<T>(sums[head].dqk, ds, early_factor, n_rows[kN][head]);
+      if constexpr (has_ds_gemm(kPass))
+        gemm_pv<T>(sums[head].dqk, ds, early_factor, n_rows[kN][head]);
     }
     if constexpr (C::kHasBias && kPass == Pass::grad_q) {
-      if (problem.tables.time_sums) time_gradients.add_to_buckets(problem.tables, buckets, ds_of_heads);
+      if (problem.tables.time_sums)
+        time_gradients.add_to_buckets(problem.tables, buckets, ds_of_heads);
       add_relative_gradients(problem, fragment, bias, 0, ds_of_heads, time_gradients);
     }
   }
@@ -306,7 +312,8 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
   HF_UNROLL
   for (int head = 0; head < C::kHeads; ++head) {
     if (head > 0 && work.first_head + head >= problem.heads) break;
-    sums[head].store(problem, {}, {work.sequence, first, MTile::kNoSplit}, work.first_head + head, 0);
+    sums[head].store(problem, {}, {work.sequence, first, MTile::kNoSplit}, work.first_head + head,
+                     0);
   }
 }
 
@@ -358,12 +365,18 @@ __global__ void __launch_bounds__(C::kWarps* gpu::kWarpSize, 1)
   if (threadIdx.x < C::kOperands) ptx::prefetch_tensor_map(params.maps[threadIdx.x]);
   ptx::fence_barrier_init();
   __syncthreads();
-  ptx::pdl_wait_and_trigger();
+  // The backward follows the dQ pass, which has waited for the scheduler. See `enqueue_passes`.
+  if constexpr (!C::kIsBackward) ptx::pdl_wait();
+  ptx::pdl_trigger();
   const GpuAttentionParams& problem = params.problem;
   const int blocks = working_blocks(problem);
-  if (static_cast<int>(blockIdx.x) >= blocks) return;
+  if (static_cast<int>(blockIdx.x) >= blocks) {
+    if (blockIdx.x == 0) ptx::pdl_wait();
+    return;
+  }
   if constexpr (C::kHasBias) {
-    for (auto i = static_cast<int>(threadIdx.x); i < problem.relative.time.count; i += C::kWarps * gpu::kWarpSize) {
+    for (auto i = static_cast<int>(threadIdx.x); i < problem.relative.time.count;
+         i += C::kWarps * gpu::kWarpSize) {
       shared.edges[i] = problem.tables.edges[i];
       shared.time_weights[i] = problem.tables.time_weights[i];
     }
@@ -371,14 +384,17 @@ __global__ void __launch_bounds__(C::kWarps* gpu::kWarpSize, 1)
   }
   if (gpu::warp_index() == C::kConsumerWarps) return Producer<C>(params, shared).run(blocks);
   consume(problem, shared);
+  if (blockIdx.x == 0) ptx::pdl_wait();
 }
 
 template <class C>
 void launch(const GpuAttentionParams& problem, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
   Params params{.maps = {}, .problem = problem};
-  const Operands sides[] = {{{problem.k, problem.v}, problem.batch.key_rows}, {{problem.q, problem.grad_out}, problem.batch.key_rows}};
-  for (int i = 0; i < C::kOperands; ++i) params.maps[i] = C::Rows::map_of(jagged_rows(problem, sides[i / 2], i % 2), C::kHeads);
+  const Operands sides[] = {{{problem.k, problem.v}, problem.batch.key_rows},
+                            {{problem.q, problem.grad_out}, problem.batch.key_rows}};
+  for (int i = 0; i < C::kOperands; ++i)
+    params.maps[i] = C::Rows::map_of(jagged_rows(problem, sides[i / 2], i % 2), C::kHeads);
   gpu::Launch{.blocks = std::min(problem.batch.sequences * ceil_div(problem.heads, C::kHeads),
                                  gpu::current_device_info().multiprocessors),
               .threads = C::kWarps * gpu::kWarpSize,
@@ -393,7 +409,8 @@ void with_config(const AttentionParams& problem, Body body) {
     with_padded_head_size(problem, [&]<int kHeadDim>() {
       const auto with_bias = [&]<bool kIsBackward>() {
         if (problem.relative) {
-          if constexpr (kHeadDim <= 64) body.template operator()<Config<T, kHeadDim, kIsBackward, true>>();
+          if constexpr (kHeadDim <= 64)
+            body.template operator()<Config<T, kHeadDim, kIsBackward, true>>();
         } else if constexpr (kHeadDim <= 128) {
           body.template operator()<Config<T, kHeadDim, kIsBackward, false>>();
         }
@@ -411,7 +428,6 @@ int longest_short_sequence(const AttentionParams& problem) {
   if (!problem.batch.q_offsets && bias_mode_of(problem) != BiasMode::dense) {
     with_config(problem, [&]<class C>() { longest = C::kLongest; });
   }
-  if (const char* tune = std::getenv("HF_SHORT")) longest = std::min(longest, std::atoi(tune));  // TUNE
   return longest;
 }
 

@@ -126,9 +126,7 @@ class TiledBias {
     for_boundary_chunks([&](int i, const BucketSegment& row, bool is_first) {
       products[i] = fmaf(products[i], alpha, is_first ? row.step : 0);
     });
-    const WeightPair* at_corner = has_generic_positions()
-                                      ? tables_.no_positions + 8
-                                      : bias_tile_.positions + kRows + first_lane_column() - row_;
+    const WeightPair* at_corner = positions_at_corner();
     HF_UNROLL
     for (int i = 0; i < kColumns / 2; ++i) {
       const int chunk = i / kChunkElements;
@@ -137,7 +135,23 @@ class TiledBias {
     }
   }
 
+  // What `for_arguments` would add.
+  HF_DEVICE void write_terms(float (&terms)[kColumns / 2]) const {
+    const WeightPair* at_corner = positions_at_corner();
+    HF_UNROLL
+    for (int i = 0; i < kColumns / 2; ++i)
+      terms[i] = position_term(at_corner, i) + segment(i / kChunkElements, half_of(i)).weight;
+    for_boundary_chunks([&](int i, const BucketSegment& row, bool is_first) {
+      if (is_first) terms[i] += row.step;
+    });
+  }
+
  private:
+  HF_DEVICE const WeightPair* positions_at_corner() const {
+    return has_generic_positions() ? tables_.no_positions + 8
+                                   : bias_tile_.positions + kRows + first_lane_column() - row_;
+  }
+
   HF_DEVICE bool has_boundary(int chunk) const { return (kinds_ >> (kChunks + chunk) & 1U) != 0; }
 
   const GpuAttentionParams& problem_;

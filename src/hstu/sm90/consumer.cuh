@@ -299,7 +299,8 @@ class Consumer {
                                                 work_tile, warp_row(number));
       }
     }
-    accumulators_.store(mainloop_.problem, mainloop_.split_kv, work_tile.m_tile, work_tile.head, warp_row(number));
+    accumulators_.store(mainloop_.problem, mainloop_.split_kv, work_tile.m_tile, work_tile.head,
+                        warp_row(number));
   }
 
   const Params& params_;

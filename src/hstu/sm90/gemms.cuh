@@ -13,17 +13,21 @@ HF_DEVICE void issue_qk_gemm(float (&products)[kBlockN / 2], const Tile<kBlockM,
   ptx::fence_operand(desc_a);  // Hoisting each step's descriptor would cost registers.
   HF_UNROLL
   for (int column = 0; column < kHeadDim; column += kMmaK) {
-    ptx::wgmma<T, false>(products, Tile<kBlockM, kHeadDim>::at_column(desc_a, column), Tile<kBlockN, kHeadDim>::at_column(n_rows.descriptor(), column), column > 0);
+    ptx::wgmma<T, false>(products, Tile<kBlockM, kHeadDim>::at_column(desc_a, column),
+                         Tile<kBlockN, kHeadDim>::at_column(n_rows.descriptor(), column),
+                         column > 0);
   }
 }
 
 // sums += factors rows
 template <class T, int kBlockN, int kHeadDim>
-HF_DEVICE void issue_pv_gemm(float (&sums)[kHeadDim / 2], const std::uint32_t (&factors)[kBlockN / kMmaK][4],
+HF_DEVICE void issue_pv_gemm(float (&sums)[kHeadDim / 2],
+                             const std::uint32_t (&factors)[kBlockN / kMmaK][4],
                              const Tile<kBlockN, kHeadDim>& rows) {
   HF_UNROLL
   for (int step = 0; step < kBlockN / kMmaK; ++step) {
-    ptx::wgmma<T, true>(sums, factors[step], Tile<kBlockN, kHeadDim>::at_row(rows.descriptor(), step * kMmaK), true);
+    ptx::wgmma<T, true>(sums, factors[step],
+                        Tile<kBlockN, kHeadDim>::at_row(rows.descriptor(), step * kMmaK), true);
   }
 }
 

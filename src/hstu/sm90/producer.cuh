@@ -119,8 +119,7 @@ class Producer {
 
   HF_DEVICE int if_scheduled(int work_tile) const {
     const MainloopParams& mainloop = params_.mainloop;
-    return work_tile < mainloop.schedule.state->tiles * head_groups() ? work_tile
-                                                                               : kNoPosition;
+    return work_tile < mainloop.schedule.state->tiles * head_groups() ? work_tile : kNoPosition;
   }
 
   // Reads the work tile from shared memory: the BiasProducer has no registers to keep it in.

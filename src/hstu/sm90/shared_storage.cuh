@@ -74,7 +74,7 @@ struct Config {
   using QTile = Tile<kBlockM, kHeadDim>;
   using KvTile = Tile<kBlockN, kHeadDim>;
   using OutTile = Tile<kWarpRows, smaller(kHeadDim, 128)>;  // Some columns of a warp's `out`.
-  using Scratch = std::byte;  // For the consumers' own use.
+  using Scratch = std::byte;                                // For the consumers' own use.
 };
 
 template <class C>
@@ -118,7 +118,7 @@ struct Params {
   CUtensorMap tma_m[2], tma_n[2], tma_out;
   MainloopParams mainloop;
   bool has_out_map;  // TMA needs rows that are a multiple of 16 bytes.
-  bool follows_short;  // The kernel before it is that for short sequences.
+  bool waits_first;  // For the kernel before it. See `enqueue_passes`.
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -14,7 +14,8 @@ namespace hyperfuse::hstu::sm90 {
 
 inline constexpr int kMmaK = 16;  // The K extent of one mma or wgmma.
 
-inline gpu::JaggedRows jagged_rows(const AttentionParams& problem, const Operands& side, int operand) {
+inline gpu::JaggedRows jagged_rows(const AttentionParams& problem, const Operands& side,
+                                   int operand) {
   const HeadRows& rows = side.operands[operand];
   const int width = operand == 0 ? problem.qk_size : problem.v_size;
   return {rows.data, side.rows, problem.heads, width, rows.row_stride, rows.head_stride};

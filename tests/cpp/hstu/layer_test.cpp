@@ -15,7 +15,8 @@ INSTANTIATE_TEST_SUITE_P(, LayerBackends, each_backend_and_dtype());
 Output columns_of(const Output& matrix, std::int64_t first, const Shape& sizes) {
   Shape strides{matrix.sizes[1], 1};
   if (sizes.size() == 3) strides.insert(strides.begin() + 1, sizes[2]);
-  return {static_cast<std::byte*>(matrix.data) + first * size_of(matrix.dtype), matrix.dtype, sizes, matrix.device, strides};
+  return {static_cast<std::byte*>(matrix.data) + first * size_of(matrix.dtype), matrix.dtype, sizes,
+          matrix.device, strides};
 }
 
 TEST_P(LayerBackends, LayerNorm) {
@@ -32,7 +33,9 @@ TEST_P(LayerBackends, LayerNorm) {
         t.run(hstu::layer_norm, forward);
         forward.x = read(forward.x_new);
         forward.update.reset();
-        t.run(hstu::layer_norm_backward, {forward, t.normal(dtype, sizes), t.normal(residual, sizes), t.like(forward.x), t.like(weight), t.like(weight)});
+        t.run(hstu::layer_norm_backward,
+              {forward, t.normal(dtype, sizes), t.normal(residual, sizes), t.like(forward.x),
+               t.like(weight), t.like(weight)});
       }
     }
   });
@@ -54,7 +57,8 @@ TEST_P(LayerBackends, GatedNorm) {
                                           .group_norm = group_norm,
                                           .concat = true};
         t.run(hstu::gated_norm, forward);
-        t.run(hstu::gated_norm_backward, {forward, t.normal_like(forward.y), t.like(forward.x), t.like(forward.u), t.like(weight), t.like(weight)});
+        t.run(hstu::gated_norm_backward, {forward, t.normal_like(forward.y), t.like(forward.x),
+                                          t.like(forward.u), t.like(weight), t.like(weight)});
       }
     }
   });
@@ -78,17 +82,21 @@ TEST_P(LayerBackends, TheGradientsFillOneMatrix) {
       const Shape of_qk{324, 2, qk_size};
       const Shape of_v{324, 2, v_size};
       const Output all = t.result(dtype, {324, 4 * (qk_size + v_size)});
-      const hstu::GatedNormArgs gate{.x = t.normal(dtype, of_v), .u = t.normal(dtype, {324, 2 * v_size})};
-      t.run(hstu::gated_norm_backward, {gate, t.normal(dtype, gate.u.sizes), t.like(gate.x), columns_of(all, 0, gate.u.sizes)});
-      const hstu::AttentionArgs forward{.q = t.normal(dtype, of_qk),
-                                        .k = t.normal(dtype, of_qk),
-                                        .v = t.normal(dtype, of_v),
-                                        .seq_offsets = t.integers({1, 281, 321}),
-                                        .max_seq_len = 30,
-                                        .alpha = 0.25,
-                                        .seq_lengths = v_size == 3 ? std::optional(t.integers({270, 33})) : std::nullopt};
-      t.run(hstu::attention_backward, {forward, t.normal(dtype, of_v), columns_of(all, 4 * v_size, of_qk),
-                                       columns_of(all, 4 * v_size + 2 * qk_size, of_qk), columns_of(all, 2 * v_size, of_v)});
+      const hstu::GatedNormArgs gate{.x = t.normal(dtype, of_v),
+                                     .u = t.normal(dtype, {324, 2 * v_size})};
+      t.run(hstu::gated_norm_backward, {gate, t.normal(dtype, gate.u.sizes), t.like(gate.x),
+                                        columns_of(all, 0, gate.u.sizes)});
+      const hstu::AttentionArgs forward{
+          .q = t.normal(dtype, of_qk),
+          .k = t.normal(dtype, of_qk),
+          .v = t.normal(dtype, of_v),
+          .seq_offsets = t.integers({1, 281, 321}),
+          .max_seq_len = 30,
+          .alpha = 0.25,
+          .seq_lengths = v_size == 3 ? std::optional(t.integers({270, 33})) : std::nullopt};
+      t.run(hstu::attention_backward,
+            {forward, t.normal(dtype, of_v), columns_of(all, 4 * v_size, of_qk),
+             columns_of(all, 4 * v_size + 2 * qk_size, of_qk), columns_of(all, 2 * v_size, of_v)});
     }
   });
 }

@@ -13,7 +13,11 @@ OPTIONS = {
     "causal": {},
     "full": {"causal": False, "scale": "one"},
     "window": {"max_attn_len": 70, "contextual_seq_len": 3, "spare": 5},
-    "targets": {"targets": [length // 2 for length in LENGTHS], "min_full_attn_seq_len": 9, "max_attn_len": 20},
+    "targets": {
+        "targets": [length // 2 for length in LENGTHS],
+        "min_full_attn_seq_len": 9,
+        "max_attn_len": 20,
+    },
 }
 KERNELS = {"attention_dense_tma", "attention_dense_tma_backward"}
 
@@ -48,7 +52,12 @@ def test_other_layouts(hopper):
 def test_unseen_entries_are_ignored_and_get_a_gradient_of_zero(hopper, options):
     call = new_call(hopper, **OPTIONS[options])
     expected = call.run()
-    unseen = call.map(lambda each: each.double() if each.is_floating_point() else each).run(_reference.attention)[-1] == 0
+    unseen = (
+        call.map(lambda each: each.double() if each.is_floating_point() else each).run(
+            _reference.attention
+        )[-1]
+        == 0
+    )
     bias = call.arguments["bias"].masked_fill(unseen, torch.nan)
     torch.full_like(bias, torch.nan)  # The gradient gets this memory.
     results = call.replaced(bias=bias).run()

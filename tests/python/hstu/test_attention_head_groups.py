@@ -18,7 +18,9 @@ KERNELS = {"attention_head_groups", "attention_head_groups_backward"}
 
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("options", OPTIONS)
-@pytest.mark.parametrize(("heads", "sizes"), [(8, (32, 32)), (4, (9, 24)), (2, (64, 64)), (6, (16, 50))], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "sizes"), [(8, (32, 32)), (4, (9, 24)), (2, (64, 64)), (6, (16, 50))], ids=str
+)
 def test_accuracy(hopper, kernels, heads, sizes, options, dtype):
     sample_call(Sampler(hopper), LENGTHS, heads, sizes, dtype, **OPTIONS[options]).assert_accurate()
     assert kernels.names("sm90") == KERNELS
@@ -26,6 +28,8 @@ def test_accuracy(hopper, kernels, heads, sizes, options, dtype):
 
 @pytest.mark.parametrize("clock", CLOCKS)
 def test_any_timestamps_and_layout(hopper, clock):
-    call = sample_call(Sampler(hopper), LENGTHS, 4, (64, 64), BF16, clock=clock, **OPTIONS["causal"])
+    call = sample_call(
+        Sampler(hopper), LENGTHS, 4, (64, 64), BF16, clock=clock, **OPTIONS["causal"]
+    )
     call.assert_accurate()
     assert_same_bits(call.map(padded).run(), call.run())

@@ -12,9 +12,17 @@ LENGTHS = [1, 15, 16, 17, 0, 33, 64, 129, 223, 224, 225, 255, 256, 257, 300]
 OPTIONS = {
     "causal": {},
     "masks": {"causal": False, "max_attn_len": 40, "contextual_seq_len": 3, "spare": 2},
-    "targets": {"targets": [length // 3 for length in LENGTHS], "min_full_attn_seq_len": 9, "max_attn_len": 20},
+    "targets": {
+        "targets": [length // 3 for length in LENGTHS],
+        "min_full_attn_seq_len": 9,
+        "max_attn_len": 20,
+    },
     "relative": {"buckets": 128, "positions": 100, "query_clock": True},
-    "relative targets": {"buckets": 40, "positions": 300, "targets": [length // 3 for length in LENGTHS]},
+    "relative targets": {
+        "buckets": 40,
+        "positions": 300,
+        "targets": [length // 3 for length in LENGTHS],
+    },
 }
 
 

@@ -4,11 +4,27 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from helpers import BF16, FP16, FP32, assert_same_bits, assert_within, by_speed, each_dtype, each_layout, gradients
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    assert_same_bits,
+    assert_within,
+    by_speed,
+    each_dtype,
+    each_layout,
+    gradients,
+)
 from hyperfuse import _reference, hstu
 from hyperfuse._reference.hstu_layer import philox
 from hyperfuse._samples import Sampler, as_tuple
-from layer_helpers import NAMES, assert_layer_call_accurate, grads_for, run_both_ways, sample_layer_call
+from layer_helpers import (
+    NAMES,
+    assert_layer_call_accurate,
+    grads_for,
+    run_both_ways,
+    sample_layer_call,
+)
 
 each_operator = pytest.mark.parametrize("name", NAMES)
 FULL_GATE = {"concat": True, "dropout": 0.3}
@@ -37,7 +53,9 @@ def test_more_rows_than_threads(sampler, name):
 @pytest.mark.parametrize(("heads", "size"), [(1, 256), (3, 50), (8, 32), (70, 64)])
 def test_the_group_norm(sampler, heads, size, concat, dtype):
     settings = {"group_norm": True, "concat": concat, "dropout": 0.2, "eps": 0.1}
-    call = sample_layer_call(sampler, "gated_norm", 29, heads, size, dtype, weights=dtype, **settings)
+    call = sample_layer_call(
+        sampler, "gated_norm", 29, heads, size, dtype, weights=dtype, **settings
+    )
     assert_layer_call_accurate("gated_norm", *call)
 
 
@@ -51,7 +69,9 @@ def test_the_group_norm_is_pytorchs(sampler):
 @pytest.mark.parametrize("size", [50, 4096])
 @pytest.mark.parametrize("name", ["layer_norm", "add_layer_norm"])
 def test_a_float32_residual_and_weights(sampler, name, size, dtype):
-    call = sample_layer_call(sampler, name, 33, 1, size, dtype, weights=FP32, residual=FP32, eps=0.5)
+    call = sample_layer_call(
+        sampler, name, 33, 1, size, dtype, weights=FP32, residual=FP32, eps=0.5
+    )
     assert_layer_call_accurate(name, *call)
 
 
@@ -64,7 +84,9 @@ def test_either_weight_may_be_absent(sampler, name, given):
     def through(module):
         def call(*tensors):
             count = len(tensors) - len(given)
-            return getattr(module, name)(*tensors[:count], **dict(zip(given, tensors[count:], strict=True)))
+            return getattr(module, name)(
+                *tensors[:count], **dict(zip(given, tensors[count:], strict=True))
+            )
 
         results = as_tuple(call(*inputs))
         return results + gradients(call, inputs, grads_for(results))
@@ -92,7 +114,9 @@ def test_an_eps_of_zero_leaves_the_weights_gradients_finite(sampler):
 
 
 @each_dtype
-@pytest.mark.parametrize("shape", [(1, 1), (0, 5), (3, 0), (700, 50), (20_001, 64), (9, 9000)], ids=str)
+@pytest.mark.parametrize(
+    "shape", [(1, 1), (0, 5), (3, 0), (700, 50), (20_001, 64), (9, 9000)], ids=str
+)
 def test_bias_gradient(sampler, shape, dtype):
     grad = sampler.normal(*shape, dtype=dtype)
     for wanted in (None, FP32):
@@ -127,10 +151,14 @@ def test_a_rows_bits_depend_on_no_other_row(sampler, name, size):
 
     def first_rows(inputs, grads):
         function = getattr(hstu, name)
-        ways = as_tuple(function(*inputs, **settings)) + gradients(function, inputs, grads, **settings)
+        ways = as_tuple(function(*inputs, **settings)) + gradients(
+            function, inputs, grads, **settings
+        )
         return tuple(each[:7] for each in ways if each.dim() > 1)
 
-    alone = [[each[:7] if each.dim() > 1 else each for each in tensors] for tensors in (inputs, grads)]
+    alone = [
+        [each[:7] if each.dim() > 1 else each for each in tensors] for tensors in (inputs, grads)
+    ]
     for tensor in (*inputs, *grads):
         if tensor.dim() > 1:
             tensor[7:] = torch.nan
@@ -166,7 +194,9 @@ def test_dropout_keeps_the_mean_and_follows_the_seed(sampler, share):
 def test_gradcheck(name):
     inputs, settings = full_call(Sampler("cpu"), name, 3, 2, 3, torch.float64)
     leaves = [each.requires_grad_() for each in inputs]
-    assert torch.autograd.gradcheck(lambda *tensors: getattr(hstu, name)(*tensors, **settings), leaves)
+    assert torch.autograd.gradcheck(
+        lambda *tensors: getattr(hstu, name)(*tensors, **settings), leaves
+    )
 
 
 @pytest.mark.large
@@ -180,7 +210,9 @@ def test_past_32_bit_indices(hopper, name):
     assert_same_bits(tuple(each[-4:] for each in results), as_tuple(function(*inputs, **settings)))
     small_grads = [each[-4:].clone() for each in results]
     grads = gradients(function, vast, results, **settings)
-    assert_same_bits(tuple(each[-4:] for each in grads), gradients(function, inputs, small_grads, **settings))
+    assert_same_bits(
+        tuple(each[-4:] for each in grads), gradients(function, inputs, small_grads, **settings)
+    )
 
 
 X, HEADS = torch.zeros(3, 8), torch.zeros(3, 2, 4)
@@ -190,24 +222,48 @@ X, HEADS = torch.zeros(3, 8), torch.zeros(3, 2, 4)
     ("call", "message"),
     [
         (lambda: hstu.layer_norm(HEADS), r"x: expected shape \[total, dim\], got \[3, 2, 4\]"),
-        (lambda: hstu.layer_norm(torch.zeros(1, 4097)), r"x: .* dim from 1 to 4096, got \[1, 4097\]"),
+        (
+            lambda: hstu.layer_norm(torch.zeros(1, 4097)),
+            r"x: .* dim from 1 to 4096, got \[1, 4097\]",
+        ),
         (lambda: hstu.layer_norm(X.long()), "x: expected dtype .*, got int64"),
-        (lambda: hstu.layer_norm(X, X[0, :7]), r"weight: expected shape \[dim\] = \[8\], got \[7\]"),
-        (lambda: hstu.layer_norm(X, X[0], X[0].half()), "bias: expected dtype float32, got float16"),
+        (
+            lambda: hstu.layer_norm(X, X[0, :7]),
+            r"weight: expected shape \[dim\] = \[8\], got \[7\]",
+        ),
+        (
+            lambda: hstu.layer_norm(X, X[0], X[0].half()),
+            "bias: expected dtype float32, got float16",
+        ),
         (lambda: hstu.layer_norm(X, eps=-1.0), "eps: expected at least 0, got -1"),
-        (lambda: hstu.layer_norm(X.half(), dtype=FP32), "dtype: expected dtype float16, got float32"),
+        (
+            lambda: hstu.layer_norm(X.half(), dtype=FP32),
+            "dtype: expected dtype float16, got float32",
+        ),
         (lambda: hstu.layer_norm(X, dtype=torch.int32), "dtype: expected .*, got torch.int32"),
         (lambda: hstu.add_layer_norm(X.half(), X), "update: expected dtype float16, got float32"),
         (lambda: hstu.add_layer_norm(X, X[:2]), r"update: expected shape .*, got \[2, 8\]"),
         (lambda: hstu.silu(X[0]), r"x: expected shape \[total, dim\], got \[8\]"),
         (lambda: hstu.gated_norm(X, X), r"x: expected shape \[total, H, Dv\]"),
-        (lambda: hstu.gated_norm(torch.zeros(3, 17, 256), X), "x: .* at most 4096, or else group_norm"),
+        (
+            lambda: hstu.gated_norm(torch.zeros(3, 17, 256), X),
+            "x: .* at most 4096, or else group_norm",
+        ),
         (lambda: hstu.gated_norm(HEADS, X[:, :7]), r"u: expected shape \[total, H Dv\] = \[3, 8\]"),
         (lambda: hstu.gated_norm(HEADS, X.half()), "u: expected dtype float32, got float16"),
-        (lambda: hstu.gated_norm(HEADS, X, X[0], group_norm=True), r"weight: expected shape \[H\] = \[2\]"),
+        (
+            lambda: hstu.gated_norm(HEADS, X, X[0], group_norm=True),
+            r"weight: expected shape \[H\] = \[2\]",
+        ),
         (lambda: hstu.gated_norm(HEADS, X, dropout=1.5), "dropout: expected 0 to 1, got 1.5"),
-        (lambda: hstu.gated_norm(HEADS, X, dropout=float("nan")), "dropout: expected 0 to 1, got nan"),
-        (lambda: hstu.gated_norm(HEADS, X, seed=X[0, :1]), "seed: expected dtype int64, got float32"),
+        (
+            lambda: hstu.gated_norm(HEADS, X, dropout=float("nan")),
+            "dropout: expected 0 to 1, got nan",
+        ),
+        (
+            lambda: hstu.gated_norm(HEADS, X, seed=X[0, :1]),
+            "seed: expected dtype int64, got float32",
+        ),
         (lambda: hstu.bias_gradient(HEADS), r"grad_y: expected shape \[total, dim\]"),
         (lambda: hstu.bias_gradient(X, dtype=torch.float64), "dtype: expected .*, got float64"),
     ],

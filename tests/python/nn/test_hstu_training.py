@@ -6,9 +6,11 @@ from contextlib import nullcontext
 
 import pytest
 import torch
+import torch._inductor.config
 from torch import nn
 from torch.nn.functional import silu
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
@@ -17,14 +19,19 @@ from helpers import BF16, FP16, FP32, assert_same_bits, assert_within
 from hyperfuse import _reference, hstu
 from hyperfuse._samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack
-from hyperfuse.nn._hstu import STU_OPTIONS
+from hyperfuse.nn._stu import STU_OPTIONS
 
 D = 24
 KINDS = {
     "paper": {},
     "stu": STU_OPTIONS,
     "grouped stu": STU_OPTIONS | {"group_norm": True},
-    "everything": {"uvqk_bias": True, "affine_norms": True, "concat_output": True, "max_attn_len": 9},
+    "everything": {
+        "uvqk_bias": True,
+        "affine_norms": True,
+        "concat_output": True,
+        "max_attn_len": 9,
+    },
 }
 SUBMODULES = ["input_norm", "uvqk", "output_norm", "dropout", "output"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -65,17 +72,23 @@ def formula(stack):
             u = silu(u) if layer.silu_on_u_only else u
             v, q, k = (each.unflatten(1, (2, -1)) for each in rows)
             bias = hstu.RelativeBias(layer.time_weights, times, None, layer.position_weights)
-            out = _reference.attention(q, k, v, offsets, relative_bias=bias, **layer._settings | options)
+            out = _reference.attention(
+                q, k, v, offsets, relative_bias=bias, **layer._settings | options
+            )
             is_grouped = isinstance(layer.output_norm, nn.GroupNorm)
             gated = u * layer.output_norm(out if is_grouped else out.flatten(1)).flatten(1)
-            x = x + layer.output(torch.cat([u, out.flatten(1), gated], 1) if layer.concat_output else gated)
+            x = x + layer.output(
+                torch.cat([u, out.flatten(1), gated], 1) if layer.concat_output else gated
+            )
         return x
 
     return forward
 
 
 def operators_of(function, *arguments):
-    return [choice.operator.removeprefix("hstu_") for choice in hyperfuse.explain(function, *arguments)]
+    return [
+        choice.operator.removeprefix("hstu_") for choice in hyperfuse.explain(function, *arguments)
+    ]
 
 
 @each_kind
@@ -88,10 +101,12 @@ def test_accuracy(device, kind, recompute, precision):
     x, *batch = new_batch(device, dtype)
     options = {"num_targets": torch.tensor([3, 0, 1], device=device)}
     cast = torch.autocast(device.type, BF16, precision == "autocast")
-    ours, plain = (step(cast(each), stack, x, *batch, **options) for each in (stack, formula(stack)))
+    ours, plain = (
+        step(cast(each), stack, x, *batch, **options) for each in (stack, formula(stack))
+    )
     truths = step(formula(exact), exact, x.double(), *batch, **options)
     results = list(zip(ours, plain, truths, strict=True))
-    # Over a group norm's two weights plain PyTorch may be nearly exact by luck, so those are pooled.
+    # Over a group norm's two weights PyTorch may be nearly exact by luck, so those are pooled.
     if few := [ways for ways in results if len(ways[0]) == 2]:
         assert_within(3, "group weights", *map(torch.cat, zip(*few, strict=True)))
     for index, ways in enumerate(results):
@@ -118,7 +133,10 @@ def test_the_whole_layer_gives_what_the_operators_give_one_by_one(device, kind, 
 @each_kind
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
 def test_a_stack_is_its_layers_in_turn(device, kind, dtype):
-    stack, batch = new_stack(device, kind, layers=3, dropout=0.2).to(dtype), new_batch(device, dtype)
+    stack, batch = (
+        new_stack(device, kind, layers=3, dropout=0.2).to(dtype),
+        new_batch(device, dtype),
+    )
 
     def in_turn(x, *rest):
         for layer in stack.layers:
@@ -137,13 +155,23 @@ def test_a_training_step_launches_nothing_but_the_operators_and_the_products(bes
         torch.autograd.grad(stack(*batch), [x, *stack.parameters()], grad)
     names = {event.name for event in profile.events()}
     assert "aten::mm" in names
-    assert not names & {"aten::cat", "aten::clone", "aten::sum", "aten::mul", "aten::add_", "aten::zero_"}
+    assert not names & {
+        "aten::cat",
+        "aten::clone",
+        "aten::sum",
+        "aten::mul",
+        "aten::add_",
+        "aten::zero_",
+    }
 
 
 @pytest.mark.parametrize("is_hooked", [False, True])
 def test_recompute_keeps_the_input_and_attentions_result(is_hooked):
     def kept_columns(recompute):
-        stack, (x, *batch) = new_stack("cpu", "stu", 1, dropout=0.1, recompute=recompute), new_batch()
+        stack, (x, *batch) = (
+            new_stack("cpu", "stu", 1, dropout=0.1, recompute=recompute),
+            new_batch(),
+        )
         if is_hooked:
             stack.layers[0].uvqk.register_forward_hook(lambda *_: None)
         storages = {}
@@ -164,7 +192,10 @@ def test_recompute_keeps_the_input_and_attentions_result(is_hooked):
 @either_memory
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_dropout_follows_the_seed_and_checkpointing(best_device, recompute, reentrant):
-    stack, (x, *batch) = new_stack(best_device, dropout=0.4, recompute=recompute), new_batch(best_device)
+    stack, (x, *batch) = (
+        new_stack(best_device, dropout=0.4, recompute=recompute),
+        new_batch(best_device),
+    )
 
     def gradients(forward, seed):
         torch.manual_seed(seed)
@@ -173,7 +204,9 @@ def test_dropout_follows_the_seed_and_checkpointing(best_device, recompute, reen
         return tuple(weight.grad for weight in stack.parameters())
 
     first = gradients(stack, 1)
-    assert_same_bits(gradients(lambda *inputs: checkpoint(stack, *inputs, use_reentrant=reentrant), 1), first)
+    assert_same_bits(
+        gradients(lambda *inputs: checkpoint(stack, *inputs, use_reentrant=reentrant), 1), first
+    )
     assert not torch.equal(gradients(stack, 2)[0], first[0])
 
 
@@ -221,17 +254,26 @@ def double_by_forward(owner, name):
 
 def double_by_subclass(owner, name):
     module, kind = getattr(owner, name), type(getattr(owner, name))
-    module.__class__ = type("Sharded", (kind,), {"forward": lambda *inputs, **options: 2 * kind.forward(*inputs, **options)})
+    module.__class__ = type(
+        "Sharded",
+        (kind,),
+        {"forward": lambda *inputs, **options: 2 * kind.forward(*inputs, **options)},
+    )
 
 
-each_change = pytest.mark.parametrize("change", [double_by_hook, double_by_wrapping, double_by_forward, double_by_subclass])
+each_change = pytest.mark.parametrize(
+    "change", [double_by_hook, double_by_wrapping, double_by_forward, double_by_subclass]
+)
 
 
 @either_memory
 @each_change
 @pytest.mark.parametrize("name", SUBMODULES)
 def test_a_changed_submodule_is_still_called(name, change, recompute):
-    stack, batch = new_stack(kind="everything", recompute=recompute).double(), new_batch(dtype=torch.float64)
+    stack, batch = (
+        new_stack(kind="everything", recompute=recompute).double(),
+        new_batch(dtype=torch.float64),
+    )
     expected = copy.deepcopy(stack)
     change(stack.layers[1], name)
     if name == "dropout":
@@ -268,20 +310,27 @@ def test_a_replaced_attention_is_still_called(on_instance, recompute):
 
 @either_memory
 def test_frozen_weights_and_a_dense_bias_that_trains(recompute):
-    stack, batch = new_stack(kind="everything", recompute=recompute).double(), new_batch(dtype=torch.float64)
+    stack, batch = (
+        new_stack(kind="everything", recompute=recompute).double(),
+        new_batch(dtype=torch.float64),
+    )
     for weight in list(stack.parameters())[::3]:
         weight.requires_grad_(False)
     assert_close(step(stack, stack, *batch), step(formula(stack), stack, *batch))
     stack.bias = nn.Parameter(Sampler("cpu").normal(1, 2, 300, 300).double())
     options = {"bias": stack.bias, "max_seq_len": 300}
-    assert_close(step(stack, stack, *batch, **options), step(formula(stack), stack, *batch, **options))
+    assert_close(
+        step(stack, stack, *batch, **options), step(formula(stack), stack, *batch, **options)
+    )
 
 
 def test_norms_past_the_operators_limit():
     torch.manual_seed(0)
     stack = HSTUStack([HSTULayer(4100, 2, 4, 4, max_seq_len=9)])
     batch = torch.randn(5, 4100), torch.tensor([0, 5]), torch.arange(5)
-    assert_close(step(stack, stack, *batch), step(formula(stack), stack, *batch), rtol=1e-3, atol=1e-3)
+    assert_close(
+        step(stack, stack, *batch), step(formula(stack), stack, *batch), rtol=1e-3, atol=1e-3
+    )
 
 
 def test_a_second_derivative_is_refused():
@@ -298,7 +347,12 @@ def test_a_batch_of_gradients():
     leaves = [x, *stack.parameters()]
     each = [torch.autograd.grad(out, leaves, grad, retain_graph=True) for grad in grads]
     expected = tuple(map(torch.stack, zip(*each, strict=True)))
-    assert_close(torch.autograd.grad(out, leaves, grads, is_grads_batched=True, retain_graph=True), expected, rtol=1e-3, atol=1e-3)
+    assert_close(
+        torch.autograd.grad(out, leaves, grads, is_grads_batched=True, retain_graph=True),
+        expected,
+        rtol=1e-3,
+        atol=1e-3,
+    )
     vmapped = torch.vmap(lambda grad: torch.autograd.grad(out, leaves, grad, retain_graph=True))
     assert_close(vmapped(grads), expected, rtol=1e-3, atol=1e-3)
 
@@ -317,12 +371,64 @@ def test_the_flops_are_counted_whenever_the_counter_starts():
 
 @pytest.mark.large
 @either_memory
-def test_a_compiled_stack_trains(best_device, recompute):
-    stack, batch = new_stack(best_device, "everything", dropout=0.3, recompute=recompute), new_batch(best_device)
+def test_a_compiled_stack_trains(best_device, recompute, monkeypatch):
+    stack, batch = (
+        new_stack(best_device, "everything", dropout=0.3, recompute=recompute),
+        new_batch(best_device),
+    )
     torch.compiler.reset()
-    compiled = torch.compile(stack, fullgraph=True, dynamic=True, backend="aot_eager")
-    for ours, expected in zip(step(compiled, stack, *batch), step(stack, stack, *batch), strict=True):
+    monkeypatch.setattr(torch._inductor.config, "fallback_random", True)  # Eager mode's seeds.
+    compiled = torch.compile(stack, fullgraph=True, dynamic=True)
+    for ours, expected in zip(
+        step(compiled, stack, *batch), step(stack, stack, *batch), strict=True
+    ):
         assert_close(ours, expected, rtol=0, atol=1e-4 * float(expected.detach().abs().max()))
+
+
+@pytest.mark.large
+def test_a_compiled_layer_is_one_operator_and_an_exported_one_is_public_ones():
+    stack, batch, graphs = new_stack(layers=1), new_batch(), []
+    torch.compiler.reset()
+    torch.compile(stack, fullgraph=True, backend=lambda graph, _: graphs.append(graph) or graph)(
+        *batch
+    )
+    assert "hstu_layer.default" in graphs[0].code
+    for strict in (False, True):
+        code = torch.export.export(stack, batch, strict=strict).graph_module.code
+        assert "hstu_gated_norm" in code
+        assert "hstu_layer.default" not in code
+
+
+class CallRecorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, operator, _types, arguments=(), keywords=None):
+        if operator.namespace == "hyperfuse" and "attention" not in operator.name():
+            self.calls.append((operator, arguments))
+        return operator(*arguments, **keywords or {})
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("way", ["whole", "recompute", "by parts"])
+def test_opcheck(best_device, way):
+    stack = new_stack(best_device, "everything", dropout=0.2, recompute=way == "recompute")
+    if way == "by parts":
+        for layer in stack.layers:
+            layer.output.register_forward_hook(lambda *_: None)
+    with CallRecorder() as recorder, torch.autocast(best_device.type, BF16):
+        hstu.bias_gradient(step(stack, stack, *new_batch(best_device))[1], dtype=BF16)
+    assert len({operator for operator, _ in recorder.calls}) == (7 if way == "by parts" else 3)
+    for operator, arguments in recorder.calls:
+        trains = "backward" not in operator.name() and "gradient" not in operator.name()
+        leaves = tuple(
+            each.detach().requires_grad_(trains and each.is_floating_point())
+            if torch.is_tensor(each)
+            else each
+            for each in arguments
+        )
+        assert set(torch.library.opcheck(operator, leaves).values()) == {"SUCCESS"}
 
 
 def test_a_stack_stores_its_layers_and_nothing_else():
@@ -339,8 +445,14 @@ def test_a_stack_stores_its_layers_and_nothing_else():
     [
         (lambda: HSTUStack([]), "layers: expected at least one, got none"),
         (lambda: HSTUStack([len]), "layers: expected modules, got builtin"),
-        (lambda: HSTUStack(HSTULayer(dim, 1, 4, 4) for dim in (4, 8)), r"layers: expected one dim, got \[4, 8\]"),
-        (lambda: new_stack()(*new_batch(), cache=new_stack().layers[0].new_cache(3, 9)), "cache: expected none"),
+        (
+            lambda: HSTUStack(HSTULayer(dim, 1, 4, 4) for dim in (4, 8)),
+            r"layers: expected one dim, got \[4, 8\]",
+        ),
+        (
+            lambda: new_stack()(*new_batch(), cache=new_stack().layers[0].new_cache(3, 9)),
+            "cache: expected none",
+        ),
         (lambda: new_stack()(*new_batch(dtype=BF16)), "x: expected the layer's torch.float32"),
     ],
 )

@@ -7,6 +7,7 @@ import traceback
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
@@ -14,7 +15,7 @@ from torch.testing import assert_close
 from helpers import BF16, FP32, STEPS, gradients, sample_grads
 from hyperfuse import mhc
 from hyperfuse._samples import Sampler, as_tuple, tensor_names
-from hyperfuse.nn import HSTULayer, HyperConnection, HyperStack
+from hyperfuse.nn import HSTULayer, HSTUStack, HyperConnection, HyperStack
 from manual import examples, run_example
 
 D = 32
@@ -66,6 +67,24 @@ def check_gradients(mesh, wrapper, shares, **options):
         nn.parallel.DistributedDataParallel(model) if wrapper == "ddp" else shard(model, mesh, FP32)
     )
     (2 * shared(*batch_of(SHARES[shares], [mesh.get_rank()]))).backward()
+    for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
+        assert_close(
+            whole(ours.grad), expected.grad, rtol=1e-3, atol=1e-4 * float(expected.grad.abs().max())
+        )
+
+
+def check_fsdp_of_an_hstu_stack(mesh, sharded, shares):
+    """`sharded` are the names of the submodules that are sharded on their own."""
+    torch.manual_seed(0)
+    alone = HSTUStack(
+        HSTULayer(D, 2, 8, 8, max_seq_len=20, affine_norms=True, recompute=each)
+        for each in (False, True)
+    )
+    model = copy.deepcopy(alone)
+    alone(*batch_of(SHARES[shares], [0, 1])).sin().sum().backward()
+    for name in (*sharded, ""):
+        fully_shard(model.get_submodule(name), mesh=mesh)
+    (2 * model(*batch_of(SHARES[shares], [mesh.get_rank()])).sin().sum()).backward()
     for ours, expected in zip(model.parameters(), alone.parameters(), strict=True):
         assert_close(
             whole(ours.grad), expected.grad, rtol=1e-3, atol=1e-4 * float(expected.grad.abs().max())
@@ -138,6 +157,13 @@ def check_dtensor_with_frozen_fn_and_other_shardings(mesh):
 
 
 CHECKS = {
+    "fsdp of a whole HSTUStack": (check_fsdp_of_an_hstu_stack, ([], "even"), {}),
+    "fsdp of each HSTULayer": (check_fsdp_of_an_hstu_stack, (["layers.0", "layers.1"], "idle"), {}),
+    "fsdp of an HSTULayer's parts": (
+        check_fsdp_of_an_hstu_stack,
+        (["layers.0.uvqk", "layers.0.input_norm", "layers.1.output_norm"], "even"),
+        {},
+    ),
     **{
         f"{wrapper}-{shares}-{label}": (check_gradients, [wrapper, shares], options)
         for wrapper in ("ddp", "fsdp")

@@ -20,9 +20,9 @@ from public_calls import (
     function_arguments,
     layer_calls,
     new_layer,
-    seeded,
     new_stack,
     other_calls,
+    seeded,
 )
 
 NAMES = [*FUNCTIONS, "RelativeBias", *layer_calls(), *other_calls()]
@@ -106,7 +106,8 @@ def assert_names(error, argument):
 def expected_of(name, **changes):
     function, arguments = good_call(name)
     return seeded(
-        function, **{key: value for key, value in (arguments | changes).items() if value is not SKIP}
+        function,
+        **{key: value for key, value in (arguments | changes).items() if value is not SKIP},
     )
 
 

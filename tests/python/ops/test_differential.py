@@ -177,14 +177,21 @@ def test_the_operators_around_attention(device, draw, assert_reached):
             options["eps"] = draw.either(1e-6, 0.5)
         if name == "gated_norm":
             options |= {key: draw.either(True, False) for key in ("group_norm", "concat")}
-            options |= {"dropout": draw.either(0.0, draw.random()), "weights": draw.either(None, dtype)}
+            options |= {
+                "dropout": draw.either(0.0, draw.random()),
+                "weights": draw.either(None, dtype),
+            }
         elif name != "silu":
             options["residual"] = draw.either(None, FP32)
         size = draw.either(draw.randrange(8, 257, 8), draw.randint(8, 256))
         shape = draw.randint(1, by_speed(device, 3000, 300, 40)), draw.randint(1, 16), size
-        inputs, settings = sample_layer_call(Sampler(device, draw.getrandbits(31)), name, *shape, dtype, **options)
+        inputs, settings = sample_layer_call(
+            Sampler(device, draw.getrandbits(31)), name, *shape, dtype, **options
+        )
         assert_layer_call_accurate(name, [*map(draw.layout(), inputs)], settings)
-    kernels = [name + way for name in ("layer_norm", "silu", "gated_norm") for way in ("", "_backward")]
+    kernels = [
+        name + way for name in ("layer_norm", "silu", "gated_norm") for way in ("", "_backward")
+    ]
     assert_reached(kernels, kernels)
 
 

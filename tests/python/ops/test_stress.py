@@ -56,10 +56,14 @@ JOBS = {
     "attention-dense-tma": partial(attention_job, 64, BF16, longest=520, bias=(4, 2, BF16)),
     "attention-cached": partial(attention_job, 64, BF16, longest=2100, queries=[9, 0, 1, 30]),
     "attention-odd": partial(attention_job, 25, BF16, longest=300, bias=(1, 2, FP32)),
-    "attention-short-relative": partial(attention_job, 32, BF16, longest=200, buckets=128, positions=200),
+    "attention-short-relative": partial(
+        attention_job, 32, BF16, longest=200, buckets=128, positions=200
+    ),
     "time_bias": time_bias_job,
     **{name: partial(layer_job, name, 8, 128, BF16) for name in NAMES},
-    "gated_norm-odd": partial(layer_job, "gated_norm", 3, 50, FP32, group_norm=True, concat=True, dropout=0.2),
+    "gated_norm-odd": partial(
+        layer_job, "gated_norm", 3, 50, FP32, group_norm=True, concat=True, dropout=0.2
+    ),
 }
 
 

@@ -12,11 +12,15 @@ NAMES = ["layer_norm", "add_layer_norm", "silu", "gated_norm"]
 WEIGHT_DRAWS = 8
 
 
-def sample_layer_call(sampler, name, rows, heads, size, dtype, *, weights=None, residual=None, **settings):
+def sample_layer_call(
+    sampler, name, rows, heads, size, dtype, *, weights=None, residual=None, **settings
+):
     """The tensors by position, and the settings. `weights` and `residual` are those ones' types."""
     x = sampler.normal(rows, heads * size, dtype=residual or dtype)
     other = sampler.normal(rows, heads * size, dtype=dtype)
-    inputs = {"add_layer_norm": [x, other], "gated_norm": [x.view(rows, heads, size), other]}.get(name, [x])
+    inputs = {"add_layer_norm": [x, other], "gated_norm": [x.view(rows, heads, size), other]}.get(
+        name, [x]
+    )
     if weights is not None and name != "silu":
         count = heads if settings.get("group_norm") else heads * size
         inputs += [sampler.normal(count, dtype=weights) for _ in range(2)]
@@ -42,14 +46,22 @@ def run_both_ways(name, inputs, settings):
 def assert_layer_call_accurate(name, inputs, settings):
     ours = partial(getattr(hstu, name), **settings)
     plain = partial(getattr(_reference, name), **settings)
-    exact = partial(getattr(_reference, name), **{k: v for k, v in settings.items() if k != "dtype"})
+    exact = partial(
+        getattr(_reference, name), **{k: v for k, v in settings.items() if k != "dtype"}
+    )
     results = as_tuple(ours(*inputs))
-    for index, ways in enumerate(zip(results, as_tuple(plain(*inputs)), as_tuple(exact(*widened(inputs))), strict=True)):
+    for index, ways in enumerate(
+        zip(results, as_tuple(plain(*inputs)), as_tuple(exact(*widened(inputs))), strict=True)
+    ):
         assert_within(2, f"result {index}", *ways, each_token(name, ways[0]))
 
     def three_ways(seed):
         grads = grads_for(results, seed)
-        ways = gradients(ours, inputs, grads), gradients(plain, inputs, grads), gradients(exact, widened(inputs), widened(grads))
+        ways = (
+            gradients(ours, inputs, grads),
+            gradients(plain, inputs, grads),
+            gradients(exact, widened(inputs), widened(grads)),
+        )
         return list(zip(*ways, strict=True))
 
     for index, ways in enumerate(three_ways(1)):

@@ -108,7 +108,13 @@ def layer_calls():
 def other_calls():
     """By name: a constructor or a method, and its arguments."""
     sizes = {"dim": D, "heads": 2, "qk_dim": 4, "v_dim": 4, "sequences": 2, "capacity": 3}
-    given = sizes | {"sublayers": [nn.Tanh()], "layers": [new_layer()], "device": "cpu", "dtype": FP32, "scale": 0.5}
+    given = sizes | {
+        "sublayers": [nn.Tanh()],
+        "layers": [new_layer()],
+        "device": "cpu",
+        "dtype": FP32,
+        "scale": 0.5,
+    }
     calls = {
         f"{kind.__name__}()": (partial(seeded, kind), with_defaults(kind, given))
         for kind in (HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack)
