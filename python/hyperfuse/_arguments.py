@@ -139,8 +139,6 @@ def _field_types(kind: type) -> dict[str, _Types]:
 
 def _converted(name: str, value: Any, allowed: _Types) -> Any:
     for kind in allowed:
-        if kind is Iterable and isinstance(value, Tensor):
-            continue
         if kind not in _NUMBERS and isinstance(value, kind):
             if fields := _field_types(kind):
                 return kind(*map(_converted, fields, value, fields.values()))

@@ -97,8 +97,9 @@ def _check(
         measurement.status = "needs a GPU"
         return None
     contender = case.contenders()[measurement.contender]()
-    calls = [partial(contender.run, *contender.prepare(*inputs)) for inputs in input_sets]
-    results = (contender.check or contender.run)(*calls[0].args)
+    prepared = [contender.prepare(*inputs) for inputs in input_sets]
+    calls = [partial(contender.run, *arguments) for arguments in prepared]
+    results = (contender.check or contender.run)(*prepared[0])
     error = largest_error(results, case.truth(input_sets[0], contender))
     if error > TOLERANCE:
         measurement.status = f"wrong (error {error:.1e})"

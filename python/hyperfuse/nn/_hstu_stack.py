@@ -22,6 +22,8 @@ class HSTUStack(nn.Module):
     @checked
     def __init__(self, layers: Iterable[nn.Module]) -> None:
         super().__init__()
+        if isinstance(layers, Tensor):
+            raise ValueError("layers: expected modules, got a tensor")
         layers = list(layers)
         if not layers:
             raise ValueError("layers: expected at least one, got none")

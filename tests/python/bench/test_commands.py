@@ -2,15 +2,19 @@
 
 import json
 import os
+import re
+from dataclasses import replace
 
 import pytest
 import torch
 
 from hyperfuse import mhc
 from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, Relative
+from hyperfuse._bench.layer_cases import Layers
 from hyperfuse._bench.measure import measure_case
-from hyperfuse._bench.mhc_cases import Mhc
+from hyperfuse._bench.mhc_cases import ChainHostTime, Mhc
 from hyperfuse._bench.peers import Contender
+from hyperfuse._bench.report import case_record, new_record, table
 from hyperfuse._bench.run import run_bench
 from hyperfuse._bench.time_bias_cases import TimeBias
 from hyperfuse._info import print_info
@@ -126,3 +130,27 @@ def test_only_right_results_are_timed(monkeypatch):
 def test_hstu_cases_agree_with_their_truth(case):
     names = ["hyperfuse", "eager", "unbiased", "fill", "sum"]
     assert {each.status for each in measure_case(case, CPU, names)} == {"ok"}
+
+
+@pytest.mark.parametrize("is_stu", [False, True])
+@pytest.mark.parametrize("options", [{}, {"recompute": True}, {"autocast": True}], ids=str)
+def test_layer_cases_agree_with_their_truth(is_stu, options):
+    case = Layers("tiny", dim=32, heads=2, sequences=5, longest=40, is_stu=is_stu, **options)
+    found = measure_case(case, CPU, ["hyperfuse", "parts", "eager"])
+    assert [each.status for each in found] == ["ok"] * 3
+
+
+def test_a_chain_agrees_with_its_truth():
+    found = measure_case(ChainHostTime("post_pre", 2, 64, trains=True), CPU, ["hyperfuse", "mul"])
+    assert [each.status for each in found] == ["ok"] * 2
+
+
+def test_a_whole_model_gets_a_wall_time_and_a_peak(hopper):
+    case = Layers("tiny", dim=256, heads=4, sequences=64, longest=400, is_stu=True)
+    peaks = []
+    for each in (case, replace(case, recompute=True)):
+        measurements = measure_case(each, hopper, ["hyperfuse"])
+        record = new_record(hopper, 1e12, None) | {"cases": [case_record(each, measurements)]}
+        assert re.search(r"wall \d+ us, peak \d+ MiB$", table(record))
+        peaks.append(measurements[0].peak_bytes)
+    assert peaks[1] < 0.6 * peaks[0]

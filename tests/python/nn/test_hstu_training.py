@@ -6,7 +6,6 @@ from contextlib import nullcontext
 
 import pytest
 import torch
-import torch._inductor.config
 from torch import nn
 from torch.nn.functional import silu
 from torch.testing import assert_close
@@ -371,14 +370,14 @@ def test_the_flops_are_counted_whenever_the_counter_starts():
 
 @pytest.mark.large
 @either_memory
-def test_a_compiled_stack_trains(best_device, recompute, monkeypatch):
+def test_a_compiled_stack_trains(best_device, recompute):
     stack, batch = (
         new_stack(best_device, "everything", dropout=0.3, recompute=recompute),
         new_batch(best_device),
     )
     torch.compiler.reset()
-    monkeypatch.setattr(torch._inductor.config, "fallback_random", True)  # Eager mode's seeds.
-    compiled = torch.compile(stack, fullgraph=True, dynamic=True)
+    same_seeds = {"fallback_random": True}
+    compiled = torch.compile(stack, fullgraph=True, dynamic=True, options=same_seeds)
     for ours, expected in zip(
         step(compiled, stack, *batch), step(stack, stack, *batch), strict=True
     ):
