@@ -38,14 +38,16 @@ def make_batch(
     items, times = (
         [each[user][window] for user in users] for each in (histories.items, histories.times)
     )
-    nothing = torch.zeros(0, dtype=torch.int64)
     rows = (
-        torch.cat([nothing, *(history[part] for history in each)])
+        history[part]
         for part in (slice(None, -1), slice(1, None))
         for each in (items, times)
+        for history in each
     )
     offsets = torch.tensor([0, *(len(history) - 1 for history in items)]).cumsum(0)
-    return Batch(*(tensor.to(device) for tensor in (*rows, offsets)))
+    # Each copy to the GPU waits for it, so there is only one.
+    packed = torch.cat([*rows, offsets]).to(device)
+    return Batch(*packed.tensor_split([int(offsets[-1]) * part for part in range(1, 5)]))
 
 
 class PlainHSTULayer(HSTULayer):
@@ -115,8 +117,10 @@ class Recommender(nn.Module):
         """The sum of the rows' losses, against one sample of other items."""
         queries = self.encode(batch)
         others = torch.randint(self.items.num_embeddings, (NEGATIVES,), device=queries.device)
-        right = (queries * normalize(self.items(batch.next_items))).sum(1, keepdim=True)
-        wrong = queries @ normalize(self.items(others)).T
+        items = normalize(self.items(torch.cat([batch.next_items, others])))
+        next_items, other_items = items.tensor_split([len(queries)])
+        right = (queries * next_items).sum(1, keepdim=True)
+        wrong = queries @ other_items.T
         wrong = wrong.masked_fill(others == batch.next_items[:, None], -torch.inf)
         logits = torch.cat([right, wrong], 1)
         return cross_entropy(logits, torch.zeros_like(batch.items), reduction="sum")

@@ -40,6 +40,7 @@ struct Tile {
 
   float* operator[](std::int64_t row) const { return data + row * pitch; }
   Tile from_row(std::int64_t row) const { return {(*this)[row], pitch}; }
+  Tile from_column(std::int64_t column) const { return {data + column, pitch}; }
   Block block(int rows, int columns) const { return {data, DType::float32, rows, columns, pitch}; }
 };
 

@@ -145,6 +145,11 @@ class Layers(Case):
     def _meta(self) -> Contender:
         stu = import_module("generative_recommenders.modules.stu")
         kernels = import_module("generative_recommenders.common").HammerKernel
+        fused: Any = import_module(
+            "generative_recommenders.ops.triton.triton_hstu_preprocess_and_attention"
+        )
+        # Its TMA path takes q, k and v for contiguous, so it is wrong on a layer's slices.
+        fused._should_enable_tma = lambda: False
         size = self.dim // self.heads
         config = stu.STULayerConfig(self.dim, self.heads, size, size, output_dropout_ratio=_DROPOUT)
 

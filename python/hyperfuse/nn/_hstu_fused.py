@@ -36,6 +36,15 @@ _WEIGHTS = {
 _MATRICES = ("uvqk_weight", "uvqk_bias", "output_weight", "output_bias")
 
 
+def _is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+# torch 2.10 and 2.11 trace that call as True in `torch.compile` too, so have it run instead. This
+# is what `assume_constant_result` does, without its slow import of Dynamo.
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_fused_layer_norm(norm: nn.Module, width: int) -> bool:
     return width <= _WIDEST_NORM and is_plain(norm, nn.LayerNorm)
 
@@ -78,7 +87,7 @@ def whole_layer_arguments(
         and is_fused_output_norm(last, layer.heads, layer.v_dim)
         and is_plain(dropout, nn.Dropout)
         and is_plain(modules["output"], nn.Linear)
-        and not torch.compiler.is_exporting()  # Stored programs get the public operators only.
+        and not _is_exporting()  # Stored programs get the public operators only.
     ):
         return None
     for name, value in options.items():
@@ -128,7 +137,7 @@ def whole_layer_arguments(
 
 
 def can_checkpoint(x: Tensor) -> bool:
-    if isinstance(x, Proxy) or not torch.is_grad_enabled() or torch.compiler.is_exporting():
+    if isinstance(x, Proxy) or not torch.is_grad_enabled() or _is_exporting():
         return False
     return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
 

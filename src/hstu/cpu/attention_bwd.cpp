@@ -1,6 +1,6 @@
-// Normally one task computes dQ, dK and dV of a head, with five GEMMs a tile. A sequence that is
-// too large for one task is split twice, by keys for dK and dV and by queries for dQ. That takes
-// seven GEMMs, and gives the same bits.
+// Normally one task computes dQ, dK and dV of a group of heads, with five GEMMs a tile. A sequence
+// that is too large for one task is split twice, by keys for dK and dV and by queries for dQ. That
+// takes seven GEMMs, and gives the same bits.
 #include <algorithm>
 
 #include "hstu/backends.hpp"
@@ -36,7 +36,7 @@ class Backward {
     double cost_per_thread = 0;
     for (const Sequence& sequence : sequences) {
       cost_per_thread +=
-          cost_of(problem_, whole(sequence)) * problem_.heads / job.machine.threads.size();
+          cost_of(problem_, whole(sequence)) * job.groups() / job.machine.threads.size();
       longest_ = larger(longest_, sequence.length);
     }
     const int step = queries_per_work_tile(job, sequences);
@@ -48,17 +48,17 @@ class Backward {
   void run() const {
     const RelativeBiasParams& relative = problem_.relative;
     ThreadPool& threads = job_.machine.threads;
-    const std::int64_t tasks = std::ssize(work_tiles_) * problem_.heads;
+    const std::int64_t tasks = std::ssize(work_tiles_) * job_.groups();
     if (!relative.time.gradient && !relative.position.gradient) {
       return parallel_tasks(threads, tasks, [&](std::int64_t task) { run_task(task, nullptr); });
     }
-    // Tasks are assigned to groups statically, so the sums do not depend on timing.
-    const std::int64_t groups = std::min<std::int64_t>(tasks, 4 * threads.size());
-    std::vector<RelativeSums> sums(groups, RelativeSums(relative, longest_ + kKeyTile));
-    parallel_tasks(threads, groups, [&](std::int64_t group) {
-      for (std::int64_t task = group; task < tasks; task += groups) {
+    // Tasks are assigned to parts statically, so the sums do not depend on timing.
+    const std::int64_t parts = std::min<std::int64_t>(tasks, 4 * threads.size());
+    std::vector<RelativeSums> sums(parts, RelativeSums(relative, longest_ + kKeyTile));
+    parallel_tasks(threads, parts, [&](std::int64_t part) {
+      for (std::int64_t task = part; task < tasks; task += parts) {
         threads.check_interrupt();
-        run_task(task, &sums[group]);
+        run_task(task, &sums[part]);
       }
     });
     write_gradients(relative, sums);
@@ -66,7 +66,7 @@ class Backward {
 
  private:
   void add_work_tiles(const WorkTile& all, double most_cost, int step) {
-    if (padded_size(all.queries.size(), problem_.qk_size) <= kGradQCapacity &&
+    if (padded_size(all.queries.size(), job_.group_width(problem_.qk_size)) <= kGradQCapacity &&
         cost_of(problem_, all) <= most_cost) {
       return work_tiles_.push_back(all);
     }
@@ -83,35 +83,41 @@ class Backward {
   }
 
   void run_task(std::int64_t task, RelativeSums* relative) const {
-    const WorkTile& work = work_tiles_[task / problem_.heads];
-    const auto head = static_cast<int>(task % problem_.heads);
+    const WorkTile& work = work_tiles_[task / job_.groups()];
+    const Range heads = job_.heads_of(task % job_.groups());
     const Wanted wanted = work.wanted;
     const auto alpha = problem_.alpha.as<float>();
+    const int qk_width = job_.group_width(problem_.qk_size);
+    const int v_width = job_.group_width(problem_.v_size);
     auto& sums = thread_memory<Sums>();
-    const Tile grad_q =
-        zeros_in(sums.grad_q, wanted.grad_q ? work.queries.size() : 0, problem_.qk_size);
-    HeadTiles tiles(job_, work.sequence, head, wanted);
+    const Tile grad_q = zeros_in(sums.grad_q, wanted.grad_q ? work.queries.size() : 0, qk_width);
+    HeadTiles tiles(job_, work.sequence, heads, wanted);
     // Keys that no query sees must still get zero gradients.
     const auto tile_from = [&](int key) {
       return wanted.grad_kv ? key : tiles.tile_from(key, work.queries);
     };
     for (int key = tile_from(work.keys.begin); key < work.keys.end;
          key = tile_from(key + kKeyTile)) {
-      const Tile grad_k = zeros_in(sums.grad_k, wanted.grad_kv ? problem_.qk_size : 0, kKeyTile);
-      const Tile grad_v = zeros_in(sums.grad_v, wanted.grad_kv ? problem_.v_size : 0, kKeyTile);
-      tiles.for_each_block(key, work.queries, [&](Range block) {
-        if (wanted.grad_q && relative != nullptr) tiles.add_relative_gradients(*relative);
-        if (wanted.grad_q) tiles.add_grad_q(grad_q.from_row(block.begin - work.queries.begin));
-        if (wanted.grad_kv) tiles.add_grad_kv(grad_k, grad_v);
+      const Tile grad_k = zeros_in(sums.grad_k, wanted.grad_kv ? qk_width : 0, kKeyTile);
+      const Tile grad_v = zeros_in(sums.grad_v, wanted.grad_kv ? v_width : 0, kKeyTile);
+      tiles.for_each_block(key, work.queries, [&](Range block, int head) {
+        const int qk_offset = job_.offset_of(head, problem_.qk_size);
+        const int v_offset = job_.offset_of(head, problem_.v_size);
+        if (wanted.grad_q) {
+          if (relative != nullptr) tiles.add_relative_gradients(*relative);
+          tiles.add_grad_q(
+              grad_q.from_row(block.begin - work.queries.begin).from_column(qk_offset));
+        }
+        if (wanted.grad_kv)
+          tiles.add_grad_kv(grad_k.from_row(qk_offset), grad_v.from_row(v_offset));
       });
       if (!wanted.grad_kv) continue;
       const Range keys = work.keys.within({key, key + kKeyTile});
-      grad_k_.store(transposed(grad_k.block(problem_.qk_size, keys.size())), work.sequence, head,
-                    keys, alpha);
-      grad_v_.store(transposed(grad_v.block(problem_.v_size, keys.size())), work.sequence, head,
-                    keys);
+      grad_k_.store(transposed(grad_k.block(qk_width, keys.size())), work.sequence, heads, keys,
+                    alpha);
+      grad_v_.store(transposed(grad_v.block(v_width, keys.size())), work.sequence, heads, keys);
     }
-    if (wanted.grad_q) grad_q_.store(grad_q, work.sequence, head, work.queries, alpha);
+    if (wanted.grad_q) grad_q_.store(grad_q, work.sequence, heads, work.queries, alpha);
   }
 
   Tile transposed(const simd::Block& block) const {

@@ -27,8 +27,8 @@ void write_tile(const Job& job, std::int64_t matrix, int first_row, int first_ke
     if (queries.size() <= 0 || first_key >= sequence.length) continue;
     for (auto head = static_cast<int>(matrix % grad.heads); head < problem.heads;
          head += grad.heads) {
-      HeadTiles tiles(job, sequence, head, {});
-      tiles.for_each_block(first_key, queries, [&](Range block) {
+      HeadTiles tiles(job, sequence, {head, head + 1}, {});
+      tiles.for_each_block(first_key, queries, [&](Range block, int /*head*/) {
         tiles.add_grad_scores(sums.from_row(block.begin - first_row));
       });
     }

@@ -22,38 +22,41 @@ struct alignas(64) Sums {
 class Forward {
  public:
   explicit Forward(const Job& job)
-      : job_(job), problem_(job.problem), out_(job, problem_.out, problem_.v_size, false) {
+      : job_(job),
+        problem_(job.problem),
+        width_(job.group_width(problem_.v_size)),
+        out_(job, problem_.out, problem_.v_size, false) {
     const std::vector<Sequence> sequences = sequences_of(problem_.batch);
     out_.zero_rows_outside(sequences);
     const int step = queries_per_work_tile(job, sequences);
-    const bool splits_kv = std::ssize(sequences) * problem_.heads < 2 * job.machine.threads.size();
+    const bool splits_kv = std::ssize(sequences) * job.groups() < 2 * job.machine.threads.size();
     for (const Sequence& sequence : sequences) add_work_tiles(sequence, step, splits_kv);
     sort_longest_first(problem_, work_tiles_);
   }
 
   void run() const {
-    const int heads = problem_.heads;
-    const Parts<float> parts(part_count_, heads, padded_size(kFewQueries, problem_.v_size));
-    parallel_tasks(job_.machine.threads, std::ssize(work_tiles_) * heads, [&](std::int64_t task) {
-      const WorkTile& work = work_tiles_[task / heads];
-      const auto head = static_cast<int>(task % heads);
+    const int groups = job_.groups();
+    const Parts<float> parts(part_count_, groups, padded_size(kFewQueries, width_));
+    parallel_tasks(job_.machine.threads, std::ssize(work_tiles_) * groups, [&](std::int64_t task) {
+      const WorkTile& work = work_tiles_[task / groups];
+      const std::int64_t group = task % groups;
       if (work.first_part >= 0) {
-        sum_split(work, head, work.keys.begin, parts.at(work.first_part, head));
+        sum_split(work, group, work.keys.begin, parts.at(work.first_part, group));
         return;
       }
       auto& sums = thread_memory<Sums>();
-      finish(work, head, sum_split(work, head, 0, sums.total),
-             [&](int first_key) { return sum_split(work, head, first_key, sums.split); });
+      finish(work, group, sum_split(work, group, 0, sums.total),
+             [&](int first_key) { return sum_split(work, group, first_key, sums.split); });
     });
     parallel_tasks(
-        job_.machine.threads, std::ssize(split_sequences_) * heads, [&](std::int64_t task) {
-          const WorkTile& work = split_sequences_[task / heads];
-          const auto head = static_cast<int>(task % heads);
+        job_.machine.threads, std::ssize(split_sequences_) * groups, [&](std::int64_t task) {
+          const WorkTile& work = split_sequences_[task / groups];
+          const std::int64_t group = task % groups;
           const auto split_at = [&](int first_key) {
             const std::int64_t split = work.first_part + first_key / keys_per_split(work.sequence);
-            return Tile{parts.at(split, head), simd::pitch_for(problem_.v_size)};
+            return Tile{parts.at(split, group), simd::pitch_for(width_)};
           };
-          finish(work, head, split_at(0), split_at);
+          finish(work, group, split_at(0), split_at);
         });
   }
 
@@ -75,31 +78,33 @@ class Forward {
     }
   }
 
-  Tile sum_split(const WorkTile& work, int head, int first_key, float* buffer) const {
+  Tile sum_split(const WorkTile& work, std::int64_t group, int first_key, float* buffer) const {
     const Range queries = work.queries;
-    const Tile sums = zeros_in(buffer, queries.size(), problem_.v_size);
-    HeadTiles tiles(job_, work.sequence, head, work.wanted);
+    const Tile sums = zeros_in(buffer, queries.size(), width_);
+    HeadTiles tiles(job_, work.sequence, job_.heads_of(group), work.wanted);
     const int end = first_key + keys_per_split(work.sequence);
     for (int key = tiles.tile_from(first_key, queries); key < end;
          key = tiles.tile_from(key + kKeyTile, queries)) {
-      tiles.for_each_block(key, queries, [&](Range block) {
-        tiles.add_out(sums.from_row(block.begin - queries.begin));
+      tiles.for_each_block(key, queries, [&](Range block, int head) {
+        tiles.add_out(sums.from_row(block.begin - queries.begin)
+                          .from_column(job_.offset_of(head, problem_.v_size)));
       });
     }
     return sums;
   }
 
   // Adds the other splits to `total`, which holds the first, and stores the result.
-  void finish(const WorkTile& work, int head, Tile total, auto split_at) const {
+  void finish(const WorkTile& work, std::int64_t group, Tile total, auto split_at) const {
     const int split = keys_per_split(work.sequence);
     for (int first = split; first < work.sequence.length; first += split) {
-      job_.machine.add(split_at(first), total, work.queries.size(), problem_.v_size);
+      job_.machine.add(split_at(first), total, work.queries.size(), width_);
     }
-    out_.store(total, work.sequence, head, work.queries);
+    out_.store(total, work.sequence, job_.heads_of(group), work.queries);
   }
 
   const Job& job_;
   const AttentionParams& problem_;
+  int width_;  // Of the sums.
   Result out_;
   std::vector<WorkTile> work_tiles_;
   std::vector<WorkTile> split_sequences_;  // The sequences whose splits are separate tasks.

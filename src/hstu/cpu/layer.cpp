@@ -1,5 +1,6 @@
 // The threads of the operators in hstu/layer_params.hpp.
 #include <algorithm>
+#include <span>
 #include <vector>
 
 #include "core/dtype.hpp"
@@ -24,7 +25,7 @@ std::vector<double> sum_over_rows(ThreadPool& threads, std::int64_t rows, std::i
     for (Range64 left = nth_split(rows, parts, part); left.size() > 0; left.begin += kChain) {
       sums.assign(count, 0);
       add(sums.data(), left.within({0, left.begin + kChain}));
-      std::transform(sums.begin(), sums.end(), partial, partial, std::plus{});
+      std::ranges::transform(sums, std::span(partial, count), partial, std::plus{});
     }
   });
   std::vector<double> totals(count);

@@ -39,8 +39,7 @@ int queries_per_work_tile(const Job& job, const std::vector<Sequence>& sequences
   std::int64_t queries = 0;
   for (const Sequence& sequence : sequences) queries += queries_of(sequence).size();
   const int rows = job.gemm.block_rows;
-  const std::int64_t blocks_per_thread =
-      queries * job.problem.heads / rows / job.machine.threads.size();
+  const std::int64_t blocks_per_thread = queries * job.groups() / rows / job.machine.threads.size();
   return rows * static_cast<int>(std::clamp<std::int64_t>(blocks_per_thread / 4, 1,
                                                           kMaxWorkTileQueries / kMaxBlockRows));
 }
@@ -67,11 +66,14 @@ void Result::zero_rows_outside(const std::vector<Sequence>& sequences) const {
   zero_rows({row, by_keys_ ? batch.key_rows : batch.query_rows});
 }
 
-void Result::store(Tile sums, const Sequence& sequence, int head, Range positions,
+void Result::store(Tile sums, const Sequence& sequence, Range heads, Range positions,
                    float factor) const {
   const int shift = by_keys_ ? sequence.k_row_offset : sequence.q_row_offset;
-  job_.machine.narrow(sums, positions.size(), width_, factor, at(shift + positions.begin, head),
-                      job_.problem.dtype, values_.stride);
+  for (int head = heads.begin; head < heads.end; ++head) {
+    job_.machine.narrow(sums.from_column(job_.offset_of(head, width_)), positions.size(), width_,
+                        factor, at(shift + positions.begin, head), job_.problem.dtype,
+                        values_.stride);
+  }
 }
 
 Tile zeros_in(float* buffer, int rows, int width) {

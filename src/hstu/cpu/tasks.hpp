@@ -7,7 +7,7 @@
 
 namespace hyperfuse::hstu::cpu {
 
-// A range of one sequence's queries and keys. Each head of it is one task.
+// A range of one sequence's queries and keys. Each group of heads of it is one task.
 struct WorkTile {
   Sequence sequence;
   Range queries, keys;
@@ -40,7 +40,8 @@ class Result {
       : job_(job), values_(values), width_(width), by_keys_(by_keys) {}
 
   void zero_rows_outside(const std::vector<Sequence>& sequences) const;
-  void store(Tile sums, const Sequence& sequence, int head, Range positions,
+  // `sums` has the heads side by side.
+  void store(Tile sums, const Sequence& sequence, Range heads, Range positions,
              float factor = 1) const;
 
  private:

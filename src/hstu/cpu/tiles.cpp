@@ -20,7 +20,23 @@ std::uint64_t bits_of(Range range) {
   return below(range.end) & ~below(range.begin);
 }
 
+// As many as fit the buffers of one large head, while every thread still gets several tasks.
+int heads_per_group(const AttentionParams& problem, int threads) {
+  if (!problem.relative || problem.bias) return 1;
+  const int fitting =
+      kMaxHeadSize / round_up(larger(problem.qk_size, problem.v_size), simd::kPadding);
+  const int least_groups = ceil_div(4 * threads, larger(problem.batch.sequences, 1));
+  return ceil_div(problem.heads, larger(ceil_div(problem.heads, fitting), least_groups));
+}
+
 }  // namespace
+
+Job::Job(const Machine& on, const AttentionParams& what)
+    : machine(on),
+      problem(what),
+      gemm(on.gemm_for(what.dtype)),
+      times(what.relative),
+      group_heads(heads_per_group(what, on.threads.size())) {}
 
 struct alignas(64) HeadTiles::Buffers {
   // [width, keys]
@@ -35,18 +51,19 @@ struct alignas(64) HeadTiles::Buffers {
   float scores[kMaxBlockRows * kKeyPitch];
   float dp[kMaxBlockRows * kKeyPitch];
   float terms[kMaxBlockRows * kKeyPitch];
+  float grad_terms[kMaxBlockRows * kKeyPitch];
   float dense[kMaxBlockRows * kKeyPitch];
   simd::ColumnBits seen[kMaxBlockRows];
   float scales[kMaxBlockRows];
   RelativeTile relative;
 };
 
-HeadTiles::HeadTiles(const Job& job, const Sequence& sequence, int head, Wanted wanted)
+HeadTiles::HeadTiles(const Job& job, const Sequence& sequence, Range heads, Wanted wanted)
     : job_(job),
       machine_(job.machine),
       problem_(job.problem),
       sequence_(sequence),
-      head_(head),
+      heads_(heads),
       wanted_(wanted),
       visibility_(job.problem.visibility(sequence)),
       buffers_(thread_memory<Buffers>()) {
@@ -72,26 +89,37 @@ simd::Block HeadTiles::block_of(const DenseMatrices& values) const {
           .column_stride = values.key_stride};
 }
 
+Tile HeadTiles::columns_of(float* buffer, int size) const {
+  return by_keys(buffer).from_row(job_.offset_of(head_, size));
+}
+
+Tile HeadTiles::key_rows(int size) const {
+  return {buffers_.key_rows + job_.offset_of(head_, size), pitch_for(job_.group_width(size))};
+}
+
 void HeadTiles::load_keys() {
   const auto load = [&](const simd::Block& block, Tile tile) {
     machine_.widen(block, tile);
     job_.gemm.prepare(tile, block.rows, block.columns);
   };
-  const simd::Block k = block_of(problem_.k, sequence_.k_row_offset, keys_, problem_.qk_size);
-  const simd::Block v = block_of(problem_.v, sequence_.k_row_offset, keys_, problem_.v_size);
-  load(k.transposed(), by_keys(buffers_.k_columns));
-  if (wanted_.out) {
-    load(v, {buffers_.key_rows, pitch_for(v.columns)});
-  } else {
-    load(v.transposed(), by_keys(buffers_.v_columns));
+  for (head_ = heads_.begin; head_ < heads_.end; ++head_) {
+    const simd::Block k = block_of(problem_.k, sequence_.k_row_offset, keys_, problem_.qk_size);
+    const simd::Block v = block_of(problem_.v, sequence_.k_row_offset, keys_, problem_.v_size);
+    load(k.transposed(), columns_of(buffers_.k_columns, k.columns));
+    if (wanted_.out) {
+      load(v, key_rows(v.columns));
+    } else {
+      load(v.transposed(), columns_of(buffers_.v_columns, v.columns));
+    }
+    if (wanted_.grad_q) load(k, key_rows(k.columns));
   }
-  if (wanted_.grad_q) load(k, {buffers_.key_rows, pitch_for(k.columns)});
   buffers_.relative.set_keys(problem_.relative, sequence_, keys_);
   has_keys_ = true;
   fetched_keys_ = keys_.end;
 }
 
-bool HeadTiles::compute_scores(Range queries) {
+// Does what the heads share. Returns false if the block sees none of the keys.
+bool HeadTiles::begin_block(Range queries) {
   int end = 0;
   for (const Range part : visibility_.keys_seen_by(queries).within(keys_).parts) {
     if (part.size() > 0) end = larger(end, part.end);
@@ -101,28 +129,31 @@ bool HeadTiles::compute_scores(Range queries) {
   queries_ = queries;
   // The relative bias's gradients take whole padded rows.
   columns_ = round_up(end - keys_.begin, problem_.relative ? simd::kPadding : job_.gemm.granule);
+  for (int row = 0; row < queries.size(); ++row) {
+    buffers_.scales[row] = problem_.scale.at<float>(sequence_.q_row_offset + queries.begin + row);
+  }
+  seen_ = compute_mask();
+  return true;
+}
 
+void HeadTiles::compute_scores() {
   multiply(problem_.q, problem_.qk_size, buffers_.q, buffers_.k_columns, buffers_.scores);
   if (!wanted_.out) {
     multiply(problem_.grad_out, problem_.v_size, buffers_.grad_out, buffers_.v_columns,
              buffers_.dp);
   }
-  for (int row = 0; row < queries.size(); ++row) {
-    buffers_.scales[row] = problem_.scale.at<float>(sequence_.q_row_offset + queries.begin + row);
-  }
   const float* terms = load_terms();
   if (problem_.mask) machine_.load(block_of(problem_.mask), by_keys(buffers_.dense));
   simd::hstu_kernels(machine_.backend)
       .activate({.scores = by_keys(buffers_.scores),
-                 .rows = queries.size(),
+                 .rows = queries_.size(),
                  .columns = columns_,
                  .alpha = problem_.alpha.as<float>(),
                  .scales = buffers_.scales,
                  .dp = wanted_.out ? nullptr : buffers_.dp,
                  .terms = terms,
                  .mask = problem_.mask ? buffers_.dense : nullptr,
-                 .seen = compute_mask()});
-  return true;
+                 .seen = seen_});
 }
 
 // pairs = rows K^T for the current query block. `left` is the buffer for the widened rows.
@@ -133,7 +164,7 @@ void HeadTiles::multiply(const HeadRows& rows, int width, float* left, float* co
   const Range later{queries_.end, smaller(queries_.end + queries_.size(), sequence_.length)};
   const simd::Block next = block_of(rows, sequence_.q_row_offset, later, width);
   job_.gemm.multiply({tile.block(queries_.size(), width),
-                      by_keys(columns),
+                      columns_of(columns, width),
                       by_keys(pairs),
                       columns_,
                       false,
@@ -142,10 +173,11 @@ void HeadTiles::multiply(const HeadRows& rows, int width, float* left, float* co
 
 // The next few rows of the following key tile, to prefetch.
 std::array<simd::Block, 2> HeadTiles::upcoming_keys() {
-  const int first = fetched_keys_;
-  fetched_keys_ = smaller(first + kKeyTile / 4, smaller(keys_.end + kKeyTile, sequence_.length));
-  return {block_of(problem_.k, sequence_.k_row_offset, {first, fetched_keys_}, problem_.qk_size),
-          block_of(problem_.v, sequence_.k_row_offset, {first, fetched_keys_}, problem_.v_size)};
+  const Range keys{fetched_keys_, smaller(fetched_keys_ + kKeyTile / 4,
+                                          smaller(keys_.end + kKeyTile, sequence_.length))};
+  if (head_ == heads_.end - 1) fetched_keys_ = keys.end;
+  return {block_of(problem_.k, sequence_.k_row_offset, keys, problem_.qk_size),
+          block_of(problem_.v, sequence_.k_row_offset, keys, problem_.v_size)};
 }
 
 const float* HeadTiles::load_terms() const {
@@ -154,6 +186,7 @@ const float* HeadTiles::load_terms() const {
     if (problem_.bias) machine_.load(block_of(problem_.bias), terms);
     return problem_.bias ? terms.data : nullptr;
   }
+  if (head_ > heads_.begin) return terms.data;
   buffers_.relative.write_terms(machine_, problem_.relative, job_.times, sequence_, queries_,
                                 columns_, terms);
   if (problem_.bias) {
@@ -181,11 +214,7 @@ const simd::ColumnBits* HeadTiles::compute_mask() const {
 
 void HeadTiles::add_by_keys(float* pairs, int width, Tile sums) {
   job_.gemm.multiply({by_keys(pairs).block(queries_.size(), smaller(columns_, keys_.size())),
-                      {buffers_.key_rows, pitch_for(width)},
-                      sums,
-                      width,
-                      true,
-                      upcoming_keys()});
+                      key_rows(width), sums, width, true, upcoming_keys()});
 }
 
 void HeadTiles::add_out(Tile sums) { add_by_keys(buffers_.scores, problem_.v_size, sums); }
@@ -199,7 +228,15 @@ void HeadTiles::add_grad_scores(Tile sums) const {
 }
 
 void HeadTiles::add_relative_gradients(RelativeSums& sums) const {
-  buffers_.relative.add_gradients(machine_, problem_.relative, by_keys(buffers_.dp), sums);
+  Tile total = by_keys(buffers_.dp);
+  if (heads_.size() > 1) {
+    total = by_keys(buffers_.grad_terms);
+    if (head_ == heads_.begin) std::fill_n(total.data, queries_.size() * kKeyPitch, 0.0F);
+    machine_.add(by_keys(buffers_.dp), total, queries_.size(), columns_);
+  }
+  if (head_ == heads_.end - 1) {
+    buffers_.relative.add_gradients(machine_, problem_.relative, total, sums);
+  }
 }
 
 void HeadTiles::add_grad_kv(Tile grad_k, Tile grad_v) const {

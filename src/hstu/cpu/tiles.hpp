@@ -1,5 +1,5 @@
-// The CPU mainloop: one head of one sequence on one thread. It packs a tile of keys, and iterates
-// over the blocks of queries that see it. The full score matrix is never stored.
+// The CPU mainloop: a group of heads of one sequence on one thread. It packs a tile of keys, and
+// iterates over the blocks of queries that see it. The full score matrix is never stored.
 //
 // Key tiles start at multiples of their size, and query blocks at multiples of theirs after the
 // first query. So every sum has the same order, however the work is partitioned.
@@ -13,13 +13,25 @@ using simd::Machine;
 using simd::Tile;
 
 struct Job {
-  Job(const Machine& on, const AttentionParams& what)
-      : machine(on), problem(what), gemm(on.gemm_for(what.dtype)), times(what.relative) {}
+  Job(const Machine& on, const AttentionParams& what);
+
+  int groups() const { return ceil_div(problem.heads, group_heads); }
+  Range heads_of(std::int64_t group) const {
+    const auto first = static_cast<int>(group) * group_heads;
+    return {first, smaller(first + group_heads, problem.heads)};
+  }
+
+  // In a buffer, a group's heads lie side by side, each padded. `size` is a head's.
+  int offset_of(int head, int size) const {
+    return head % group_heads * round_up(size, simd::kPadding);
+  }
+  int group_width(int size) const { return offset_of(group_heads - 1, size) + size; }
 
   const Machine& machine;
   const AttentionParams& problem;
   const simd::Gemm& gemm;
   TimeTable times;
+  int group_heads;  // They share each tile of the relative bias, and its gradient.
 };
 
 // Which results to compute. With none, only dS is computed.
@@ -29,13 +41,13 @@ struct Wanted {
 
 class HeadTiles {
  public:
-  HeadTiles(const Job& job, const Sequence& sequence, int head, Wanted wanted);
+  HeadTiles(const Job& job, const Sequence& sequence, Range heads, Wanted wanted);
   HeadTiles(const HeadTiles&) = delete;
   HeadTiles& operator=(const HeadTiles&) = delete;
   ~HeadTiles() { job_.gemm.end(); }
 
-  // For the key tile at `first_key`: computes P and dS of each block of `queries` that sees it,
-  // then calls body(block). `queries` must start on a block boundary.
+  // For the key tile at `first_key`: computes P and dS of each head, for each block of `queries`
+  // that sees it, then calls body(block, head). `queries` must start on a block boundary.
   template <class Body>
   void for_each_block(int first_key, Range queries, Body body) {
     keys_ = {first_key, smaller(first_key + kKeyTile, sequence_.length)};
@@ -46,7 +58,11 @@ class HeadTiles {
          first = queries_seeing.next(first + rows)) {
       first -= (first - queries.begin) % rows;
       const Range block{first, smaller(first + rows, queries.end)};
-      if (compute_scores(block)) body(block);
+      if (!begin_block(block)) continue;
+      for (head_ = heads_.begin; head_ < heads_.end; ++head_) {
+        compute_scores();
+        body(block, head_);
+      }
     }
   }
 
@@ -56,7 +72,8 @@ class HeadTiles {
     return seen == kNoPosition ? kNoPosition : seen / kKeyTile * kKeyTile;
   }
 
-  // Call these from `body`, in this order. `sums` has a row for each query of the block.
+  // Call these from `body`, in this order. `sums` is the head's, with a row for each query of the
+  // block.
   void add_out(Tile sums);
   void add_grad_scores(Tile sums) const;
   void add_relative_gradients(RelativeSums& sums) const;
@@ -67,9 +84,12 @@ class HeadTiles {
  private:
   struct Buffers;
 
-  bool compute_scores(Range queries);
+  bool begin_block(Range queries);
+  void compute_scores();
   void load_keys();
   void multiply(const HeadRows& rows, int width, float* left, float* columns, float* pairs) const;
+  Tile columns_of(float* buffer, int size) const;
+  Tile key_rows(int size) const;
   std::array<simd::Block, 2> upcoming_keys();
   const float* load_terms() const;
   const simd::ColumnBits* compute_mask() const;
@@ -81,7 +101,8 @@ class HeadTiles {
   const Machine& machine_;
   const AttentionParams& problem_;
   const Sequence& sequence_;
-  int head_;
+  Range heads_;
+  int head_ = 0;
   Wanted wanted_;
   Visibility visibility_;
   Buffers& buffers_;
@@ -89,6 +110,7 @@ class HeadTiles {
   bool has_keys_ = false;
   int fetched_keys_ = 0;
   int columns_ = 0;  // The block sees no key of the tile from this column on.
+  const simd::ColumnBits* seen_ = nullptr;
 };
 
 }  // namespace hyperfuse::hstu::cpu

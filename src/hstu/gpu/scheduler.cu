@@ -35,6 +35,32 @@ HF_DEVICE int inclusive_block_sum(int value) {
   return value + __reduce_add_sync(gpu::kAllLanes, lane < warp ? warp_totals[lane] : 0);
 }
 
+// Adds each sequence's tiles to its bin, and its rows to `total_rows`: the long sequences', then
+// the short ones'. Returns whether the offsets are valid, once the whole block has finished.
+HF_DEVICE bool count_tiles(const Batch& batch, Tiling tiling, ShortSequences short_sequences,
+                           int* bin_tiles, unsigned* total_rows) {
+  Sequence sequence{};
+  bool valid = true;
+  unsigned rows[2] = {};
+  for (int index = static_cast<int>(threadIdx.x); index < batch.sequences && valid;
+       index += kThreads) {
+    const SequenceError error = batch.read(index, sequence);
+    valid = error != SequenceError::offsets;
+    if (error != SequenceError::none) continue;
+    if (short_sequences.holds(sequence)) rows[1] += sequence.length;
+    if (const int tiles = tiling.count(sequence); tiles > 0) {
+      rows[0] += sequence.length;
+      atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
+    }
+  }
+  HF_UNROLL
+  for (int kind = 0; kind < 2; ++kind) {
+    const unsigned of_warp = __reduce_add_sync(gpu::kAllLanes, rows[kind]);
+    if (gpu::lane_index() == 0 && of_warp > 0) atomicAdd(&total_rows[kind], of_warp);
+  }
+  return __syncthreads_and(valid ? 1 : 0) != 0;
+}
+
 HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& schedule,
                           ShortSequences short_sequences, int interleaved_tiles) {
   __shared__ int bin_tiles[kBins];
@@ -46,24 +72,7 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
   if (thread < 2) total_rows[thread] = 0;
   __syncthreads();
 
-  Sequence sequence{};
-  bool valid = true;
-  unsigned rows[2] = {};  // Of the long sequences, and of the short.
-  for (int index = thread; index < batch.sequences && valid; index += kThreads) {
-    const SequenceError error = batch.read(index, sequence);
-    valid = error != SequenceError::offsets;
-    const int tiles = error == SequenceError::none ? tiling.count(sequence) : 0;
-    rows[0] += tiles > 0 ? sequence.length : 0;
-    rows[1] +=
-        error == SequenceError::none && short_sequences.holds(sequence) ? sequence.length : 0;
-    if (tiles > 0) atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
-  }
-  HF_UNROLL
-  for (int kind = 0; kind < 2; ++kind) {
-    const unsigned of_warp = __reduce_add_sync(gpu::kAllLanes, rows[kind]);
-    if (gpu::lane_index() == 0 && of_warp > 0) atomicAdd(&total_rows[kind], of_warp);
-  }
-  valid = __syncthreads_and(valid ? 1 : 0) != 0;
+  const bool valid = count_tiles(batch, tiling, short_sequences, bin_tiles, total_rows);
   if (thread == 0 && !tiling.is_kv_pass && short_sequences.state != nullptr) {
     *short_sequences.state = {.short_rows = valid ? static_cast<int>(total_rows[1]) : 0,
                               .long_rows = valid ? static_cast<int>(total_rows[0]) : 0,
@@ -75,6 +84,7 @@ HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& sch
   if (__syncthreads_or(bin_end) == 0) return;
 
   for (int index = thread; index < batch.sequences; index += kThreads) {
+    Sequence sequence{};
     if (batch.read(index, sequence) != SequenceError::none) continue;
     const int tiles = tiling.count(sequence);
     if (tiles == 0) continue;

@@ -154,7 +154,7 @@ template <class T>
 class GatedNorm {
  public:
   HF_INLINE GatedNorm(const hstu::GatedNormParams& params, NormColumns columns)
-      : params_(params), size_(params.norm.size), normaliser_(params.norm, columns) {}
+      : normaliser_(params.norm, columns), params_(params), size_(params.norm.size) {}
 
   void run(std::int64_t row, int group) {
     x_.read(params_.x.at<T>(row) + offset(group), size_);
@@ -199,10 +199,10 @@ class GatedNorm {
           [&](auto at) { return plus_part(kInputPart, at, normaliser_.grad_x(at)); });
   }
 
-  const hstu::GatedNormParams& params_;
-  int size_;
   Normaliser normaliser_;
   DropoutFactors dropout_;
+  const hstu::GatedNormParams& params_;
+  int size_;
   std::array<Buffer, 3 + kParts>& buffers_ = thread_memory<std::array<Buffer, 3 + kParts>>();
   Buffer &x_ = buffers_[0], &u_ = buffers_[1], &gate_ = buffers_[2];
   Buffer* grads_ = &buffers_[3];  // By part.

@@ -236,7 +236,7 @@ void launch_teams(const Params& params, Call& call) {
   const auto parts =
       static_cast<int>(std::clamp<std::int64_t>(teams_at_once / norm.groups, 1, most_parts));
   const std::int64_t count = norm.weight_count();
-  float* sums = call.scratch<float>(norm.has_weight_gradients() ? 2 * count * parts : 0);
+  auto* sums = call.scratch<float>(norm.has_weight_gradients() ? 2 * count * parts : 0);
   gpu::Launch{.blocks = ceil_div(std::int64_t{parts} * norm.groups * threads, block),
               .threads = block}
       .enqueue(call, kKernel, params, Teams{threads, parts, sums});

@@ -33,15 +33,18 @@ struct Config {
   static constexpr bool kMInRegisters = !kHasBias || !kIsBackward;
   static constexpr int kOperands = kIsBackward ? 4 : 3;
   // As many as the registers allow.
-  static constexpr int kWarps = kHeadDim == 128 ? (kIsBackward ? 8 : 12) : (kIsBackward ? 12 : 16);
+  static constexpr int kWarps = (kHeadDim == 128 ? 12 : 16) - (kIsBackward ? 4 : 0);
   static constexpr int kConsumerWarps = kWarps - 1;
 
   using Rows = Tile<kWarpRows, kHeadDim>;
   using Slot = Rows[kOperands][kHeads];
   static constexpr int kSlots = (kHasBias ? 216 : 224) * 1024 / sizeof(Slot);
   // Past these lengths the mainloop's wgmma is faster.
-  static constexpr int kLongest =
-      kHasBias || kHeadDim == 32 ? 256 : (kIsBackward ? 224 : (kHeadDim == 64 ? 208 : 144));
+  static constexpr int kLongest = [] {
+    if (kHasBias || kHeadDim == 32) return 256;
+    if (kIsBackward) return 224;
+    return kHeadDim == 64 ? 208 : 144;
+  }();
   static_assert(kLongest <= kSlots * kWarpRows);
 };
 
@@ -252,7 +255,7 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
     const Fragment fragment{work.sequence, 0, coord, C::kHasBias, tile.mask_mode};
     const GenericBias<kIsKvPass> bias(problem, fragment);
     float terms[kElements] = {};
-    int buckets[kElements] = {};
+    int buckets[kElements] = {};  // NOLINT(misc-const-correctness): written with a bias.
     if constexpr (C::kHasBias) {
       bias.add_generic_positions(terms);
       if (bias.generic_chunks() != 0) {

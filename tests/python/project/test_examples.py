@@ -117,6 +117,7 @@ def test_the_plain_recommender_is_the_same_model(recommend, sampler):
     for plain in (False, True):
         torch.manual_seed(0)
         model = module.Recommender(50, 60, plain=plain).to(sampler.device)
+        model.eval()  # The two draw different dropout masks.
         loss = model(batch)
         results.append((loss, *torch.autograd.grad(loss, list(model.parameters()))))
     for ours, plain in zip(*results, strict=True):
