@@ -2,11 +2,14 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 from pandas.tseries.api import guess_datetime_format
 from torch import Tensor
 
@@ -32,6 +35,12 @@ class Histories:
     items: list[Tensor]
     times: list[Tensor]
     item_count: int
+
+    @cached_property
+    def transitions(self) -> list[NDArray[np.int64]]:
+        """Each user's rows of item, time, next item and its time. NumPy slices faster."""
+        events = (np.stack(pair, 1) for pair in zip(self.items, self.times, strict=True))
+        return [np.hstack([each[:-1], each[1:]]) for each in events]
 
 
 def _columns_named(fields: list[str]) -> list[int] | None:

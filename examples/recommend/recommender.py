@@ -1,11 +1,13 @@
 """A next-item model in the manner of the HSTU paper's, and its batches."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize, silu
+from torch.nn.functional import cross_entropy, normalize, rms_norm, silu
 
 from hyperfuse.hstu import RelativeBias
 from hyperfuse.nn import HSTULayer, HSTUStack
@@ -34,20 +36,13 @@ def make_batch(
     device: torch.device,
 ) -> Batch:
     """Only with `held_out` does it reach each user's last item, as the last row's next."""
-    window = slice(-longest - 1, None) if held_out else slice(-longest - 2, -1)
-    items, times = (
-        [each[user][window] for user in users] for each in (histories.items, histories.times)
-    )
-    rows = (
-        history[part]
-        for part in (slice(None, -1), slice(1, None))
-        for each in (items, times)
-        for history in each
-    )
-    offsets = torch.tensor([0, *(len(history) - 1 for history in items)]).cumsum(0)
-    # Each copy to the GPU waits for it, so there is only one.
-    packed = torch.cat([*rows, offsets]).to(device)
-    return Batch(*packed.tensor_split([int(offsets[-1]) * part for part in range(1, 5)]))
+    stop = None if held_out else -1
+    windows = [histories.transitions[user][:stop][-longest:] for user in users]
+    offsets = torch.tensor([0, *accumulate(map(len, windows))])
+    # A rank may get no user of the last batch.
+    rows = torch.from_numpy(np.concatenate([np.empty((0, 4), np.int64), *windows]))
+    items, times, next_items, next_times = rows.T.contiguous().to(device, non_blocking=True)
+    return Batch(items, times, next_items, next_times, offsets.to(device, non_blocking=True))
 
 
 class PlainHSTULayer(HSTULayer):
@@ -108,17 +103,20 @@ class Recommender(nn.Module):
         )
 
     def encode(self, batch: Batch) -> Tensor:
-        x = self.dropout(self.items(batch.items) * self.items.embedding_dim**0.5)
-        # A query knows when the next item is asked for.
-        x = self.stack(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
-        return normalize(x) / TEMPERATURE
+        return normalize(self._transform(self.items(batch.items), batch)) / TEMPERATURE
 
     def forward(self, batch: Batch) -> Tensor:
-        """The sum of the rows' losses, against one sample of other items."""
-        queries = self.encode(batch)
-        others = torch.randint(self.items.num_embeddings, (NEGATIVES,), device=queries.device)
-        items = normalize(self.items(torch.cat([batch.next_items, others])))
-        next_items, other_items = items.tensor_split([len(queries)])
+        """The sum of the rows' losses, against one sample of other items.
+
+        A step this small is bound by the host. So there is one lookup, and `rms_norm`, one kernel
+        each way, stands for `normalize` times `sqrt(dim)`.
+        """
+        rows, dim = len(batch.items), self.items.embedding_dim
+        others = torch.randint(self.items.num_embeddings, (NEGATIVES,), device=batch.items.device)
+        embedded = self.items(torch.cat([batch.items, batch.next_items, others]))
+        inputs, candidates = embedded.split([rows, rows + NEGATIVES])
+        next_items, other_items = rms_norm(candidates, [dim], eps=1e-12).split([rows, NEGATIVES])
+        queries = rms_norm(self._transform(inputs, batch), [dim], eps=1e-12) / (dim * TEMPERATURE)
         right = (queries * next_items).sum(1, keepdim=True)
         wrong = queries @ other_items.T
         wrong = wrong.masked_fill(others == batch.next_items[:, None], -torch.inf)
@@ -128,3 +126,9 @@ class Recommender(nn.Module):
     def scores(self, batch: Batch) -> Tensor:
         """Of every item, to follow each history."""
         return self.encode(batch)[batch.offsets[1:] - 1] @ normalize(self.items.weight).T
+
+    def _transform(self, embedded: Tensor, batch: Batch) -> Tensor:
+        x = self.dropout(embedded * self.items.embedding_dim**0.5)
+        # A query knows when the next item is asked for.
+        out: Tensor = self.stack(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
+        return out

@@ -222,6 +222,10 @@ class FullBias(DenseBias):
         shape = len(self.lengths), self.heads, self.longest, self.longest
         return (sampler.normal(*shape, dtype=self.dtype),)
 
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        nvidia = partial(peers.nvidia_attention, self.longest, self.alpha, self.exact)
+        return {"nvidia": partial(nvidia, backward=self.way != "forward")}
+
 
 class Relative(Attention):
     """With both terms of the relative bias, in fp32, and sorted timestamps."""

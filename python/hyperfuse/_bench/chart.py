@@ -14,6 +14,7 @@ _PEER_NAMES = {
     "cudnn": "cuDNN softmax",
     "liger": "Liger",
     "meta": "Meta's Triton",
+    "nvidia": "NVIDIA's kernel",
     "parts": "its products and attention",
     "unbiased": "itself, no bias",
 }

@@ -14,7 +14,7 @@ from hyperfuse._samples import as_tuple, tensor_names
 
 Results = Tensor | tuple[Tensor, ...]
 
-GPU_ONLY = frozenset({"cudnn", "liger", "meta"})
+GPU_ONLY = frozenset({"cudnn", "liger", "meta", "nvidia"})
 # A fault in a kernel ends its process's CUDA context, and this peer has such faults.
 ISOLATED = frozenset({"meta"})
 
@@ -178,3 +178,27 @@ def meta_attention(max_seq_len: int, alpha: float, *, backward: bool) -> Contend
         return inputs
 
     return Contender(run, prepare)
+
+
+def nvidia_attention(
+    length: int, alpha: float, exact: Callable[..., Results], *, backward: bool
+) -> Contender:
+    """NVIDIA's Hopper kernel with a dense bias. Its score is `alpha (q k + rab)`."""
+    attend = import_module("hstu_attn_interface").hstu_attn_varlen_func
+
+    def forward(q: Tensor, k: Tensor, v: Tensor, rab: Tensor, offsets: Tensor) -> Tensor:
+        options = {"window_size": (-1, 0), "alpha": alpha, "rab": rab, "has_drab": backward}
+        out: Tensor = attend(q, k, v, offsets, offsets, length, length, **options)
+        return out
+
+    theirs = backward_alone(forward) if backward else Contender(forward)
+
+    def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+        q, k, v, bias, offsets, *grad = inputs
+        return theirs.prepare(q, k, v, bias / alpha, offsets.int(), *grad)
+
+    def exact_gradients(*inputs: Tensor) -> Results:
+        *of_rows, of_bias = exact(*inputs)
+        return *of_rows, of_bias * alpha
+
+    return Contender(theirs.run, prepare, exact_gradients if backward else exact)

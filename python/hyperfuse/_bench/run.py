@@ -21,6 +21,7 @@ PEERS = (
     "cudnn",
     "liger",
     "meta",
+    "nvidia",
     "add",
     "fill",
     "sum",
