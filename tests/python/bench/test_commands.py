@@ -3,13 +3,15 @@
 import json
 import os
 import re
+import sys
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
-from hyperfuse import mhc
-from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, Relative
+from hyperfuse import hstu, mhc
+from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, FullBias, Relative
 from hyperfuse._bench.layer_cases import Layers
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.mhc_cases import ChainHostTime, Mhc
@@ -130,6 +132,20 @@ def test_only_right_results_are_timed(monkeypatch):
 def test_hstu_cases_agree_with_their_truth(case):
     names = ["hyperfuse", "eager", "unbiased", "fill", "sum"]
     assert {each.status for each in measure_case(case, CPU, names)} == {"ok"}
+
+
+@pytest.mark.parametrize("way", ["forward", "backward"])
+def test_nvidias_kernel_gets_its_bias_inside_alpha(way, monkeypatch):
+    def stand_in(q, k, v, q_offsets, offsets, q_length, length, *, alpha, rab, **options):
+        assert options == {"window_size": (-1, 0), "has_drab": way == "backward"}
+        assert (q_offsets.dtype, q_length) == (torch.int32, length)
+        return hstu.attention(q, k, v, offsets, length, alpha=alpha, bias=alpha * rab)
+
+    module = SimpleNamespace(hstu_attn_varlen_func=stand_in)
+    monkeypatch.setitem(sys.modules, "hstu_attn_interface", module)
+    monkeypatch.setattr("hyperfuse._bench.measure.GPU_ONLY", set())
+    found = measure_case(FullBias(8, 40, equal=True, tokens=80, way=way), CPU, ["nvidia"])
+    assert [each.status for each in found] == ["ok"]
 
 
 @pytest.mark.parametrize("is_stu", [False, True])
