@@ -42,7 +42,8 @@ def test_links(page):
         assert target.exists(), path
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            assert anchor in {heading.lower().replace(" ", "-") for heading in headings}
+            words = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
+            assert anchor in {each.replace(" ", "-") for each in words}
 
 
 @pytest.mark.parametrize("module", ["mhc", "hstu", "compat", "nn"])
