@@ -5,13 +5,13 @@
 #include "hstu/gpu/params.hpp"
 #include "hstu/plan/attention_inputs.hpp"
 #include "hstu/plan/choose_kernel.hpp"
+#include "hstu/plan/outputs.hpp"
 #include "operators.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
 
 constexpr std::string_view kOutAxes = "[rows of q, H, Dv]";
-constexpr std::string_view kLikeInput = "of its input";
 
 Shape out_shape(const AttentionArgs& args) { return with_tail(args.q.sizes, 1, {args.v.sizes[2]}); }
 
@@ -56,7 +56,7 @@ void choose_and_dispatch(const AttentionParams& problem, Call& call) {
 void plan(const AttentionArgs& args, Call& call) {
   AttentionParams problem = problem_of(args, call);
   const Shape sizes = out_shape(args);
-  problem.out = {call.output("out", args.out, problem.dtype, kOutAxes, sizes), row_size(sizes)};
+  problem.out = contiguous_output("out", args.out, problem.dtype, kOutAxes, sizes, call);
   if (has_no_pairs(problem)) {
     return call.enqueue_zeros(problem.out.first, element_count(sizes), problem.dtype);
   }
@@ -83,11 +83,7 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
   problem.grad_v = gradient("grad_v", args.grad_v, forward.v);
   const auto if_wanted = [&](std::string_view argument, const std::optional<Output>& member,
                              const std::optional<Input>& of) {
-    if (member && !of) reject(argument, "none, since the forward has no such input", "a tensor");
-    if (!member || !of) return OutputPtr{};
-    const OutputPtr result = call.output(argument, *member, of->dtype, kLikeInput, of->sizes);
-    if (has_no_pairs(problem)) call.enqueue_zeros(result, element_count(of->sizes), of->dtype);
-    return result;
+    return optional_gradient(argument, member, of, has_no_pairs(problem), call);
   };
   const RelativeBias& relative = forward.relative_bias;
   problem.relative.time.gradient =

@@ -6,13 +6,13 @@
 #include "core/layout.hpp"
 #include "hstu/layer_params.hpp"
 #include "hstu/params.hpp"
+#include "hstu/plan/outputs.hpp"
 #include "operators.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
 
 constexpr std::string_view kRowAxes = "[total, dim]";
-constexpr std::string_view kLikeInput = "of its input";
 constexpr int kMaxHeads = 1 << 16;
 
 template <class Params>
@@ -42,11 +42,6 @@ InputRows rows_like(std::string_view argument, const Input& given, DType dtype,
   return call.rows(given);
 }
 
-OutputRows contiguous_output(std::string_view argument, const Output& given, DType dtype,
-                             std::string_view axes, const Shape& sizes, Call& call) {
-  return {call.output(argument, given, dtype, axes, sizes), row_size(sizes)};
-}
-
 // A float32 residual may feed 16-bit matrix products, as under autocast.
 void check_beside_residual(std::string_view argument, DType dtype, DType residual) {
   using enum DType;
@@ -72,16 +67,10 @@ void add_weights(Norm& norm, const Args& args, std::string_view axes, Call& call
 
 template <class Args>
 void add_weight_gradients(Norm& norm, const Args& args, Call& call) {
-  const auto if_wanted = [&](std::string_view argument, const std::optional<Output>& member,
-                             const std::optional<Input>& of) {
-    if (member && !of) reject(argument, "none, since the forward has no such input", "a tensor");
-    if (!member || !of) return OutputPtr{};
-    const OutputPtr result = call.output(argument, *member, of->dtype, kLikeInput, of->sizes);
-    if (norm.rows == 0) call.enqueue_zeros(result, norm.weight_count(), of->dtype);
-    return result;
-  };
-  norm.grad_weight = if_wanted("grad_weight", args.grad_weight, args.forward.weight);
-  norm.grad_bias = if_wanted("grad_bias", args.grad_bias, args.forward.bias);
+  const bool is_zero = norm.rows == 0;
+  norm.grad_weight =
+      optional_gradient("grad_weight", args.grad_weight, args.forward.weight, is_zero, call);
+  norm.grad_bias = optional_gradient("grad_bias", args.grad_bias, args.forward.bias, is_zero, call);
 }
 
 LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
