@@ -24,6 +24,7 @@
   X(mhc, sinkhorn_backward, SinkhornBackwardArgs)     \
   X(hstu, attention, AttentionArgs)                   \
   X(hstu, attention_backward, AttentionBackwardArgs)  \
+  X(hstu, paged_attention, PagedAttentionArgs)        \
   X(hstu, time_bias, TimeBiasArgs)                    \
   X(hstu, time_bias_backward, TimeBiasBackwardArgs)   \
   X(hstu, time_buckets, TimeBucketsArgs)              \

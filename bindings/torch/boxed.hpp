@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 #include <vector>
 
 #include "core/argument_table.hpp"
@@ -43,6 +44,9 @@ void pop(const table::Request<Value, Member>& entry, StableIValue value, auto& a
   if (torch::stable::detail::to<Value>(value) != Value{}) entry.member(args).emplace();
 }
 
+inline void assign(Input& member, Input view) { member = std::move(view); }
+inline void assign(Output& member, Input view) { member = writable(std::move(view)); }
+
 template <class Entry>
 inline constexpr bool kIsTensor = false;
 template <class Member>
@@ -62,7 +66,7 @@ void run_boxed(StableIValue* stack, std::uint64_t argument_count, std::uint64_t 
                         [&]<class Entry>(const Entry& entry, auto& owner) {
                           if constexpr (kIsTensor<Entry>) {
                             if (const MaybeTensor& tensor = *next_tensor++)
-                              entry.member(owner) = input(entry.name, *tensor);
+                              assign(table::emplaced(entry.member(owner)), input(entry.name, *tensor));
                           }
                         });
   table::for_each_entry(kOperator.results, args, [](const auto& entry, auto& owner) {

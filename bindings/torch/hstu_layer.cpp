@@ -31,11 +31,6 @@ Input transposed(Input matrix) {
   return matrix;
 }
 
-// For a view of memory that the layer allocated.
-Output writable(const Input& view) {
-  return {const_cast<void*>(view.data), view.dtype, view.sizes, view.device, view.strides};
-}
-
 // x weight^T + bias. Autocast leaves the form with `out` alone.
 Held linear(const Input& x, const Input& weight, const std::optional<Input>& bias = std::nullopt) {
   using torch::stable::detail::from;
@@ -52,13 +47,14 @@ class Layer {
  public:
   explicit Layer(const LayerArgs& args) : args_(args) {
     check_range("heads", args.heads, 1, hstu::kMaxCount);
+    check_range("kv_heads", kv_heads(), 1, args.heads);
     check_range("qk_dim", args.qk_dim, 1, hstu::kMaxHeadSize);
     check_range("v_dim", args.v_dim, 1, hstu::kMaxHeadSize);
     const Input& x = args.input_norm.x;
     Check("x", x, x.device).shape_if(x.sizes.size() == 2, "[total, dim]");
     const std::int64_t dim = x.sizes[1];
-    check("uvqk_weight", args.uvqk_weight, "[2 H (Dv + Dqk), dim]", {all_columns().end, dim});
-    check("uvqk_bias", args.uvqk_bias, "[2 H (Dv + Dqk)]", {all_columns().end});
+    check("uvqk_weight", args.uvqk_weight, "[(H + Hk) (Dv + Dqk), dim]", {all_columns().end, dim});
+    check("uvqk_bias", args.uvqk_bias, "[(H + Hk) (Dv + Dqk)]", {all_columns().end});
     check("output_weight", args.output_weight, "[dim, the gate's width]", {dim, gated_width()});
     check("output_bias", args.output_bias, "[dim]", {dim});
   }
@@ -73,9 +69,10 @@ class Layer {
         .shape(axes, sizes);
   }
 
+  std::int64_t kv_heads() const { return args_.kv_heads.value_or(args_.heads); }
   Range64 u_columns() const { return {0, args_.heads * args_.v_dim}; }
   Range64 vqk_columns() const { return {u_columns().end, all_columns().end}; }
-  Range64 all_columns() const { return {0, 2 * args_.heads * (args_.v_dim + args_.qk_dim)}; }
+  Range64 all_columns() const { return {0, (args_.heads + kv_heads()) * (args_.v_dim + args_.qk_dim)}; }
   std::int64_t gated_width() const { return (args_.gate.concat ? 3 : 1) * u_columns().end; }
 
   // Sets `x_new` if it is not null.
@@ -103,14 +100,14 @@ class Layer {
   // v, q and k.
   std::array<Input, 3> by_heads(const Input& vqk) const {
     std::int64_t column = 0;
-    const auto next = [&](std::int64_t size) {
-      Input rows = part_of(vqk, 1, {column, column + args_.heads * size});
-      column += args_.heads * size;
-      rows.sizes = {rows.sizes[0], args_.heads, size};
+    const auto next = [&](std::int64_t heads, std::int64_t size) {
+      Input rows = part_of(vqk, 1, {column, column + heads * size});
+      column += heads * size;
+      rows.sizes = {rows.sizes[0], heads, size};
       rows.strides = {rows.strides[0], size * rows.strides[1], rows.strides[1]};
       return rows;
     };
-    return {next(args_.v_dim), next(args_.qk_dim), next(args_.qk_dim)};
+    return {next(kv_heads(), args_.v_dim), next(args_.heads, args_.qk_dim), next(kv_heads(), args_.qk_dim)};
   }
 
   hstu::AttentionArgs attention_args(const Input& activated) const {
@@ -147,9 +144,9 @@ class Backward {
     const std::int64_t rows = sizes[0];
     layer_.check("grad_next_update", args.grad_next_update, "[total, dim]", sizes);
     layer_.check("saved_normed", args.normed, "[total, dim]", sizes);
-    layer_.check("saved_uvqk", args.uvqk, "[total, 2 H (Dv + Dqk)]",
+    layer_.check("saved_uvqk", args.uvqk, "[total, (H + Hk) (Dv + Dqk)]",
                  {rows, layer_.all_columns().end});
-    layer_.check("saved_activated", args.activated, "[total, H (Dv + 2 Dqk)]",
+    layer_.check("saved_activated", args.activated, "[total, the columns of v, q and k]",
                  {rows, layer_.vqk_columns().size()});
     layer_.check("saved_gated", args.gated, "[total, the gate's width]",
                  {rows, layer_.gated_width()});
@@ -245,9 +242,8 @@ class Backward {
   Results results_;
 };
 
-}  // namespace
-
-Results run(const LayerArgs& args) {
+// `attend` runs attention, given its arguments, and returns its result.
+Results run_forward(const LayerArgs& args, const auto& attend) {
   const Layer layer(args);
   Results results;
   // The backward gets a tensor, or else its memory is freed here.
@@ -261,8 +257,7 @@ Results run(const LayerArgs& args) {
   Held uvqk = layer.project(normed.view, layer.all_columns());
   finish(args.normed, normed);
   Held activated = layer.activate(part_of(uvqk.view, 1, layer.vqk_columns()));
-  const hstu::AttentionArgs attention = layer.attention_args(activated.view);
-  const Held attended = Held::of(run(attention).at(attention.out));
+  const Held attended = Held::of(attend(layer.attention_args(activated.view)));
   results.add(args.attended, attended.tensor);
   finish(args.activated, activated);
   Held gated = layer.gate(attended.view, part_of(uvqk.view, 1, layer.u_columns()));
@@ -270,6 +265,21 @@ Results run(const LayerArgs& args) {
   results.add(args.next_update, linear(gated.view, args.output_weight, args.output_bias).tensor);
   finish(args.gated, gated);
   return results;
+}
+
+}  // namespace
+
+Results run(const LayerArgs& args) {
+  return run_forward(args, [](const hstu::AttentionArgs& attention) { return run(attention).at(attention.out); });
+}
+
+Results run(const PagedLayerArgs& args) {
+  return run_forward(args.forward, [&](hstu::AttentionArgs attention) {
+    hstu::PagedAttentionArgs paged = args.paged;
+    attention.q_offsets = std::exchange(attention.seq_offsets, {});
+    paged.attention = std::move(attention);
+    return run(paged).at(paged.attention.out);
+  });
 }
 
 Results run(const LayerBackwardArgs& args) { return Backward(args).run(); }

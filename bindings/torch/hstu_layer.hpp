@@ -22,12 +22,19 @@ struct LayerArgs {
   Input uvqk_weight = {}, output_weight = {};  // As torch.nn.Linear has them.
   std::optional<Input> uvqk_bias = std::nullopt, output_bias = std::nullopt;
   std::int64_t heads = 0, qk_dim = 0, v_dim = 0;
+  std::optional<std::int64_t> kv_heads = std::nullopt;
   bool silu_on_u_only = false;
   bool recompute = false;
 
   Output x_new = {}, next_update = {};
   // For the backward: with `recompute`, only the first.
   Output attended = {}, normed = {}, uvqk = {}, activated = {}, gated = {};
+};
+
+// The layer on new items, which it appends to pages. It has no backward.
+struct PagedLayerArgs {
+  LayerArgs forward = {};
+  hstu::PagedAttentionArgs paged = {};  // Its `attention` is the layer's to fill in.
 };
 
 // After a forward with an update, `forward.input_norm.x` is its `x_new`.
@@ -47,6 +54,7 @@ struct LayerBackwardArgs {
 };
 
 Results run(const LayerArgs& args);
+Results run(const PagedLayerArgs& args);
 Results run(const LayerBackwardArgs& args);
 
 }  // namespace hyperfuse::binding

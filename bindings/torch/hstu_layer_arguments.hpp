@@ -6,7 +6,7 @@
 
 namespace hyperfuse::binding {
 
-using table::optional_tensor, table::request, table::Setting;
+using table::added_tensor, table::optional_tensor, table::request, table::Setting;
 
 inline constexpr table::Traits kSymbolic{.symbolic = true};
 
@@ -49,6 +49,10 @@ inline constexpr std::tuple kLayerArguments{
     Setting{"dropout", HF_MEMBER(gate.dropout)},
     Setting{"group_norm", HF_MEMBER(gate.group_norm)},
     Setting{"concat", HF_MEMBER(gate.concat)},
+    Setting{"kv_heads", HF_MEMBER(kv_heads)}.with({.has_default = true}),
+    added_tensor("num_contexts", HF_MEMBER(attention.num_contexts)),
+    Setting{"target_group_size", HF_MEMBER(attention.target_group_size)}.with({.symbolic = true, .has_default = true}),
+    added_tensor("key_ranges", HF_MEMBER(attention.key_ranges)),
 };
 
 inline constexpr std::tuple kLayerSaved{table::Tensor{"saved_attended", HF_MEMBER(attended)},
@@ -62,6 +66,19 @@ inline constexpr auto kLayer = table::make_operator<LayerArgs>(
     std::tuple_cat(std::tuple{table::Tensor{"x_new", HF_MEMBER(x_new)},
                               table::Tensor{"next_update", HF_MEMBER(next_update)}},
                    kLayerSaved));
+
+inline constexpr auto kPagedLayer = table::make_operator<PagedLayerArgs>(
+    "hstu_paged_layer",
+    std::tuple{table::Tensor{"k_pages", HF_MEMBER(paged.k_pages), {.in_place = true}},
+               table::Tensor{"v_pages", HF_MEMBER(paged.v_pages), {.in_place = true}},
+               table::Tensor{"timestamp_pages", HF_MEMBER(paged.timestamp_pages), {.optional = true, .in_place = true}},
+               optional_tensor("k_scale", HF_MEMBER(paged.k_scale)),
+               optional_tensor("v_scale", HF_MEMBER(paged.v_scale)),
+               table::Tensor{"page_table", HF_MEMBER(paged.page_table)},
+               table::Tensor{"cached_lengths", HF_MEMBER(paged.cached_lengths)},
+               Setting{"target_aware", HF_MEMBER(paged.target_aware)}, kLayerArguments},
+    std::tuple{table::Tensor{"x_new", HF_MEMBER(forward.x_new)},
+               table::Tensor{"next_update", HF_MEMBER(forward.next_update)}});
 
 #define HF_FOR_EACH_LAYER_WEIGHT(X)                                                     \
   X(input_norm_weight), X(input_norm_bias), X(uvqk_weight), X(uvqk_bias), X(bias),      \

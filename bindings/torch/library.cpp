@@ -42,7 +42,7 @@ std::string take_last_kernel() {
 }
 
 constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators, hstu::kLayerOperators,
-                                           std::tie(kLayer, kLayerBackward));
+                                           std::tie(kLayer, kLayerBackward, kPagedLayer));
 
 // Calls body<kOperator>() for each.
 template <std::size_t kIndex = 0>

@@ -38,6 +38,8 @@ std::int32_t torch_code(DType dtype) {
       return aoti_torch_dtype_int64();
     case DType::boolean:
       return aoti_torch_dtype_bool();
+    case DType::float8_e4m3fn:
+      return aoti_torch_dtype_float8_e4m3fn();
   }
   unexpected_dtype(dtype);
 }
@@ -46,7 +48,7 @@ DType dtype_of(std::string_view argument, const Tensor& tensor) {
   std::int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   using enum DType;
-  for (const DType dtype : {bfloat16, float32, int64, float16, int32, float64, boolean}) {
+  for (const DType dtype : {bfloat16, float32, int64, float16, int32, float64, boolean, float8_e4m3fn}) {
     if (torch_code(dtype) == code) return dtype;
   }
   reject(argument, "dtype bfloat16, float16, float32 or float64 (for counts, int32 or int64)",

@@ -23,6 +23,12 @@ using Library = torch::stable::detail::StableLibrary;
 
 Input input(std::string_view argument, const Tensor& tensor);
 
+// For a view of memory that the operator may write to.
+inline Output writable(Input view) {
+  return {const_cast<void*>(view.data), view.dtype, std::move(view.sizes), view.device,
+          std::move(view.strides)};
+}
+
 // A tensor on the view's memory, which it does not own.
 Tensor tensor_of(const Input& view);
 

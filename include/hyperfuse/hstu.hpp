@@ -29,8 +29,8 @@ struct RelativeBias {
 // Offsets and counts are int32 or int64. Timestamps may also be float64, and are rounded down.
 struct AttentionArgs {
   Input q = {};            // [total, H, Dqk]; fewer rows with `q_offsets`
-  Input k = {};            // [total, H, Dqk]
-  Input v = {};            // [total, H, Dv]
+  Input k = {};            // [total, Hk, Dqk]; Hk divides H
+  Input v = {};            // [total, Hk, Dv]
   Input seq_offsets = {};  // [B + 1]
   Output out = {};         // [rows of q, H, Dv]
   std::int64_t max_seq_len = 0;
@@ -48,6 +48,11 @@ struct AttentionArgs {
   std::optional<Input> bias = std::nullopt;         // [B or 1, H or 1, max_seq_len, max_seq_len]
   std::optional<Input> mask = std::nullopt;         // The same; may be boolean.
   RelativeBias relative_bias = {};
+  std::optional<Input> num_contexts = std::nullopt;  // [B], in place of `contextual_seq_len`
+  std::int64_t target_group_size = 1;
+  std::optional<Input> key_ranges = std::nullopt;  // [rows of q, R, 2]
+  std::optional<Input> q_lengths = std::nullopt;   // [B], the rows in use of each slot of q
+  double bias_scale = 1.0;
 };
 
 // Each gradient has the shape and type of what it belongs to.
@@ -60,6 +65,28 @@ struct AttentionBackwardArgs {
   std::optional<Output> grad_bias = std::nullopt;  // Leaving it out saves a pass.
   std::optional<Output> grad_time_weights = std::nullopt;
   std::optional<Output> grad_position_weights = std::nullopt;
+};
+
+// A sequence is its cached items, which lie in pages, and then its new rows of q, k and v.
+struct PagedAttentionArgs {
+  // Its `q_offsets` delimit the new rows. It has no `seq_offsets`, `seq_lengths`, `q_lengths`,
+  // `bias` or `mask`.
+  AttentionArgs attention = {};
+  // Pages may have any strides, and are written only with `append`.
+  Output k_pages = {};                                   // [pages, page_size, Hk, Dqk]
+  Output v_pages = {};                                   // [pages, page_size, Hk, Dv]
+  Input page_table = {};                                 // [B, the most pages of a sequence]
+  std::optional<Input> cached_lengths = std::nullopt;    // [B]
+  bool append = true;                                    // Stores the new rows but the targets.
+  std::optional<Output> timestamp_pages = std::nullopt;  // [pages, page_size], int64
+  // [Hk], float32: what a value in pages of float8_e4m3fn is multiplied by.
+  std::optional<Input> k_scale = std::nullopt;
+  std::optional<Input> v_scale = std::nullopt;
+  bool target_aware = true;  // If false, `num_targets` decides only what is stored.
+  // Together in place of `cached_lengths`, for pages that already hold the new rows but the
+  // targets. `page_table` is then one vector, in which `page_offsets` delimit the sequences.
+  std::optional<Input> page_offsets = std::nullopt;       // [B + 1]
+  std::optional<Input> last_page_lengths = std::nullopt;  // [B]
 };
 
 // Here timestamps may also be float32, and keep their fractions.
@@ -100,6 +127,10 @@ std::size_t workspace_bytes(const AttentionArgs& args);
 void attention_backward(const AttentionBackwardArgs& args, const Context& context);
 std::size_t workspace_bytes(const AttentionBackwardArgs& args);
 
+// The new rows of `attention` on the whole sequences.
+void paged_attention(const PagedAttentionArgs& args, const Context& context);
+std::size_t workspace_bytes(const PagedAttentionArgs& args);
+
 // out[l, b, i, j] = weights[bucket(timestamps[b, i / repeat] - timestamps[b, j / repeat]), l]
 void time_bias(const TimeBiasArgs& args, const Context& context);
 std::size_t workspace_bytes(const TimeBiasArgs& args);
@@ -117,6 +148,7 @@ std::size_t workspace_bytes(const SumByBucketArgs& args);
 // outputs.
 KernelChoice choose_kernel(const AttentionArgs& args);
 KernelChoice choose_kernel(const AttentionBackwardArgs& args);
+KernelChoice choose_kernel(const PagedAttentionArgs& args);
 KernelChoice choose_kernel(const TimeBiasArgs& args);
 KernelChoice choose_kernel(const TimeBiasBackwardArgs& args);
 KernelChoice choose_kernel(const TimeBucketsArgs& args);

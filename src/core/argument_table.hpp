@@ -38,6 +38,7 @@ struct Traits {
   bool symbolic = false;     // An integer that may vary without recompiling.
   bool has_default = false;  // The schema has the default of the struct's member.
   bool requested = false;    // A result that C++ makes optional and this operator always asks for.
+  bool in_place = false;     // An argument that the operator writes to.
 };
 
 // An input, or in a list of results an output.
@@ -51,6 +52,12 @@ struct Tensor {
 template <class Member>
 constexpr Tensor<Member> optional_tensor(std::string_view name, Member member) {
   return {name, member, {.optional = true}};
+}
+
+// The same for an argument that earlier schemas lack.
+template <class Member>
+constexpr Tensor<Member> added_tensor(std::string_view name, Member member) {
+  return {name, member, {.optional = true, .has_default = true}};
 }
 
 // A number or a bool. `load_settings` stores check(name, its value) in `target`, a member of the
@@ -173,8 +180,11 @@ template <class Op>
 std::string schema_of(const Op& op, bool verbose = false) {
   typename Op::Args defaults{};
   std::string arguments;
+  char alias = 'a';
   for_each_entry(op.arguments, defaults, [&](const auto& entry, auto& owner) {
-    const SchemaValue value = schema_value(entry, owner);
+    SchemaValue value = schema_value(entry, owner);
+    if (entry.traits.in_place)
+      value.type.insert(std::string_view("Tensor").size(), {'(', alias++, '!', ')'});
     arguments.append(arguments.empty() ? "" : ", ")
         .append(value.type)
         .append(" ")

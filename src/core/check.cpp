@@ -60,6 +60,8 @@ std::string to_string(DType dtype) {
       return "int64";
     case DType::boolean:
       return "bool";
+    case DType::float8_e4m3fn:
+      return "float8_e4m3fn";
   }
   return "number " + std::to_string(static_cast<int>(dtype));
 }

@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <limits>
 
 #include "hyperfuse/tensor.hpp"
 
@@ -56,6 +57,34 @@ class Float16 {
   std::uint16_t bits_;
 };
 
+// float8_e4m3fn. It has no infinity, so rounding saturates at 448.
+class Float8 {
+ public:
+  Float8() = default;
+
+  explicit Float8(double value) {
+    const double size = std::fmin(std::fabs(value), 448.0);
+    const int exponent = size < 0x1p-6 ? -6 : std::ilogb(size);
+    const unsigned magnitude = (exponent + 6) * 8 + std::lrint(std::ldexp(size, 3 - exponent));
+    bits_ = std::isnan(value) ? kNan : magnitude | (std::signbit(value) ? kSign : 0U);
+  }
+
+  explicit operator double() const {
+    const std::uint32_t magnitude = bits_ & kNan;
+    if (magnitude == kNan) return std::numeric_limits<double>::quiet_NaN();
+    const double size = magnitude < 8U
+                            ? magnitude * 0x1p-9
+                            : std::bit_cast<float>((magnitude << 20U) + ((127U - 7U) << 23U));
+    return (bits_ & kSign) != 0 ? -size : size;
+  }
+
+ private:
+  static constexpr unsigned kSign = 0x80U;
+  static constexpr unsigned kNan = 0x7FU;
+
+  std::uint8_t bits_;
+};
+
 // Type switches name every DType and have no default, so that a new one fails to compile until each
 // of them handles it. This ends a switch whose other types the checks have already refused.
 [[noreturn]] void unexpected_dtype(DType dtype);
@@ -63,6 +92,7 @@ class Float16 {
 constexpr int size_of(DType dtype) {
   switch (dtype) {
     case DType::boolean:
+    case DType::float8_e4m3fn:
       return 1;
     case DType::bfloat16:
     case DType::float16:
@@ -92,6 +122,7 @@ void with_host_type(DType dtype, Body body) {
     case DType::int32:
     case DType::int64:
     case DType::boolean:
+    case DType::float8_e4m3fn:
       break;
   }
   unexpected_dtype(dtype);

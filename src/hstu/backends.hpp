@@ -10,6 +10,8 @@ namespace hyperfuse::hstu {
 namespace reference {
 void forward(const AttentionParams& problem, Call& call);
 void backward(const AttentionParams& problem, Call& call);
+// Stores the new rows in pages, for every CPU back end. Their `forward` reads pages too.
+void append(const AttentionParams& problem, Call& call);
 }  // namespace reference
 
 // avx2 and avx512.
@@ -28,12 +30,15 @@ void forward(const GpuAttentionParams& problem, Call& call);
 void backward(const GpuAttentionParams& problem, Call& call);
 // Serves sm90 too.
 void bias_backward(const GpuAttentionParams& problem, Call& call);
+// With the append.
+void attend_paged(const AttentionParams& problem, Call& call);
 }  // namespace sm80
 
 // For 16-bit types.
 namespace sm90 {
 // The forward, or the gradients of q, k and v.
 void attend(GpuAttentionParams problem, Call& call);
+void attend_paged(const AttentionParams& problem, Call& call);
 }  // namespace sm90
 
 }  // namespace hyperfuse::hstu

@@ -5,6 +5,7 @@
 
 #include "core/pointer.hpp"
 #include "core/portable.hpp"
+#include "hstu/formulas/key_ranges.hpp"
 #include "hstu/formulas/mask.hpp"
 #include "hstu/formulas/relative_bias.hpp"
 #include "hstu/formulas/seqlen.hpp"
@@ -13,8 +14,6 @@
 namespace hyperfuse::hstu {
 
 inline constexpr int kMaxHeadSize = 256;
-// The limit on rows times heads, and on sequences times heads: kernels index work in 32 bits.
-inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 30U;
 
 // [rows, heads, width], contiguous along the last axis. Strides are in elements. On the GPU each
 // head's row starts on a 16-byte boundary.
@@ -26,6 +25,37 @@ struct HeadRows {
   HF_HOST_DEVICE const T* at(std::int64_t row, int head) const {
     return static_cast<const T*>(data) + row * row_stride + head * head_stride;
   }
+};
+
+// [pages, page_size, heads, width]. Strides are in elements.
+struct Pages {
+  void* data = nullptr;
+  std::int64_t page_stride = 0, row_stride = 0, head_stride = 0, column_stride = 0;
+  const float* scales = nullptr;  // By head, for FP8; null stands for ones.
+  std::int64_t scale_stride = 0;
+
+  // Of the row of a sequence's item.
+  HF_HOST_DEVICE std::int64_t offset(const PageTable& table, int index, int position,
+                                     int head) const {
+    return table.page(index, position >> table.log2_page_size) * page_stride +
+           table.row_in_page(position) * row_stride + head * head_stride;
+  }
+
+  template <class E>
+  HF_HOST_DEVICE E* at(const PageTable& table, int index, int position, int head = 0) const {
+    return static_cast<E*>(data) + offset(table, index, position, head);
+  }
+
+  HF_HOST_DEVICE float scale(int head) const {
+    return scales == nullptr ? 1 : scales[head * scale_stride];
+  }
+};
+
+struct PagedKv {
+  DType dtype = DType::float32;  // Of `k` and `v`: the call's, or FP8.
+  Pages k = {}, v = {}, timestamps = {};
+
+  HF_HOST_DEVICE bool is_fp8() const { return dtype == DType::float8_e4m3fn; }
 };
 
 // A dense bias or mask, [sequences, heads, queries, keys]; null if absent. A broadcast axis has
@@ -65,7 +95,8 @@ struct BiasGradient {
 
 struct AttentionParams {
   DType dtype;
-  int heads, qk_size, v_size;
+  int heads, kv_heads, qk_size, v_size;
+  FastDivmod heads_per_kv_head;
   Batch batch;  // On the GPU its values are unchecked.
   MaskSettings masks;
   HeadRows q, k, v;
@@ -73,6 +104,9 @@ struct AttentionParams {
   Scale scale;
   DenseMatrices bias, mask;
   RelativeBiasParams relative;
+  Scalar bias_scale = Scalar(1);
+  KeyRanges key_ranges = {};
+  PagedKv pages = {};  // If `batch` has a page table.
   bool is_backward = false;
   // Forward only.
   OutputRows out = {};
@@ -82,7 +116,14 @@ struct AttentionParams {
   BiasGradient grad_bias = {};
 
   HF_HOST_DEVICE Visibility visibility(const Sequence& sequence) const {
-    return {masks, sequence.length, sequence.targets};
+    return {masks, sequence};
+  }
+
+  HF_HOST_DEVICE int kv_head_of(int head) const { return heads_per_kv_head.quotient(head); }
+
+  std::int64_t time_of_key(const Sequence& sequence, int key) const {
+    if (key >= batch.cached(sequence)) return relative.timestamps[sequence.k_row_offset + key];
+    return *pages.timestamps.at<std::int64_t>(batch.page_table, sequence.index, key);
   }
 
   template <class T>
@@ -92,13 +133,13 @@ struct AttentionParams {
 };
 
 // What is added to or multiplies the scores. `dense` is for values that are read element by
-// element; a relative bias then takes the generic path too.
+// element; a relative bias then takes the generic path too, which alone knows groups of targets.
 enum class BiasMode : std::uint8_t { none, relative, dense };
 
 inline BiasMode bias_mode_of(const AttentionParams& problem) {
   // The forward applies a scale for each row in its epilogue.
   const bool scales_scores = problem.is_backward && problem.scale.is_per_row();
-  if (problem.bias || problem.mask || scales_scores) return BiasMode::dense;
+  if (problem.bias || problem.mask || scales_scores || problem.relative.has_target_groups()) return BiasMode::dense;
   return problem.relative ? BiasMode::relative : BiasMode::none;
 }
 

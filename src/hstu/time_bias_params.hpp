@@ -57,6 +57,7 @@ void with_time_type(DType dtype, Body body) {
     case DType::bfloat16:
     case DType::float16:
     case DType::boolean:
+    case DType::float8_e4m3fn:
       break;
   }
   unexpected_dtype(dtype);

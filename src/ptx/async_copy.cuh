@@ -1,4 +1,4 @@
-// A thread's asynchronous 16-byte copies from global to shared memory (sm_80 and later).
+// A thread's asynchronous copies from global to shared memory (sm_80 and later).
 #pragma once
 
 #include <cstdint>
@@ -16,6 +16,13 @@ __device__ __forceinline__ void cp_async(int bytes, void* target, const void* so
 
 __device__ __forceinline__ void cp_async_or_zero(bool exists, void* target, const void* source) {
   cp_async(exists ? 16 : 0, target, source);
+}
+
+__device__ __forceinline__ void cp_async_8_bytes(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(
+                   static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
+               "l"(source)
+               : "memory");
 }
 
 __device__ __forceinline__ void cp_async_commit() {

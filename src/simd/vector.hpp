@@ -133,6 +133,7 @@ HF_INLINE void with_type(DType dtype, Body body) {
     case DType::int32:
     case DType::int64:
     case DType::boolean:
+    case DType::float8_e4m3fn:
       break;
   }
   unexpected_dtype(dtype);

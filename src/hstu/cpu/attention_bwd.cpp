@@ -1,6 +1,6 @@
 // Normally one task computes dQ, dK and dV of a group of heads, with five GEMMs a tile. A sequence
 // that is too large for one task is split twice, by keys for dK and dV and by queries for dQ. That
-// takes seven GEMMs, and gives the same bits.
+// takes seven GEMMs, and gives the same bits. So are all sequences if heads share a key head.
 #include <algorithm>
 
 #include "hstu/backends.hpp"
@@ -66,7 +66,7 @@ class Backward {
 
  private:
   void add_work_tiles(const WorkTile& all, double most_cost, int step) {
-    if (padded_size(all.queries.size(), job_.group_width(problem_.qk_size)) <= kGradQCapacity &&
+    if (problem_.kv_heads == problem_.heads && padded_size(all.queries.size(), job_.group_width(problem_.qk_size)) <= kGradQCapacity &&
         cost_of(problem_, all) <= most_cost) {
       return work_tiles_.push_back(all);
     }
@@ -86,6 +86,11 @@ class Backward {
     const WorkTile& work = work_tiles_[task / job_.groups()];
     const Range heads = job_.heads_of(task % job_.groups());
     const Wanted wanted = work.wanted;
+    // The first of the heads that share a key head works for them all. Their groups have one head.
+    const FastDivmod& sharing = problem_.heads_per_kv_head;
+    if (wanted.grad_kv && sharing.remainder(heads.begin) != 0) return;
+    const int sharers = wanted.grad_kv ? sharing.divisor() : 1;
+    const Range kv_heads{problem_.kv_head_of(heads.begin), problem_.kv_head_of(heads.end - 1) + 1};
     const auto alpha = problem_.alpha.as<float>();
     const int qk_width = job_.group_width(problem_.qk_size);
     const int v_width = job_.group_width(problem_.v_size);
@@ -100,22 +105,25 @@ class Backward {
          key = tile_from(key + kKeyTile)) {
       const Tile grad_k = zeros_in(sums.grad_k, wanted.grad_kv ? qk_width : 0, kKeyTile);
       const Tile grad_v = zeros_in(sums.grad_v, wanted.grad_kv ? v_width : 0, kKeyTile);
-      tiles.for_each_block(key, work.queries, [&](Range block, int head) {
-        const int qk_offset = job_.offset_of(head, problem_.qk_size);
-        const int v_offset = job_.offset_of(head, problem_.v_size);
-        if (wanted.grad_q) {
-          if (relative != nullptr) tiles.add_relative_gradients(*relative);
-          tiles.add_grad_q(
-              grad_q.from_row(block.begin - work.queries.begin).from_column(qk_offset));
-        }
-        if (wanted.grad_kv)
-          tiles.add_grad_kv(grad_k.from_row(qk_offset), grad_v.from_row(v_offset));
-      });
+      for (int sharer = 0; sharer < sharers; ++sharer) {
+        tiles.set_heads({heads.begin + sharer, heads.end + sharer});
+        tiles.for_each_block(key, work.queries, [&](Range block, int head) {
+          const int qk_offset = job_.offset_of(head, problem_.qk_size);
+          const int v_offset = job_.offset_of(head, problem_.v_size);
+          if (wanted.grad_q) {
+            if (relative != nullptr) tiles.add_relative_gradients(*relative);
+            tiles.add_grad_q(
+                grad_q.from_row(block.begin - work.queries.begin).from_column(qk_offset));
+          }
+          if (wanted.grad_kv)
+            tiles.add_grad_kv(grad_k.from_row(qk_offset), grad_v.from_row(v_offset));
+        });
+      }
       if (!wanted.grad_kv) continue;
       const Range keys = work.keys.within({key, key + kKeyTile});
-      grad_k_.store(transposed(grad_k.block(qk_width, keys.size())), work.sequence, heads, keys,
+      grad_k_.store(transposed(grad_k.block(qk_width, keys.size())), work.sequence, kv_heads, keys,
                     alpha);
-      grad_v_.store(transposed(grad_v.block(v_width, keys.size())), work.sequence, heads, keys);
+      grad_v_.store(transposed(grad_v.block(v_width, keys.size())), work.sequence, kv_heads, keys);
     }
     if (wanted.grad_q) grad_q_.store(grad_q, work.sequence, heads, work.queries, alpha);
   }

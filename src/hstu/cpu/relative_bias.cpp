@@ -35,12 +35,12 @@ void write_gradients(const RelativeBiasParams& relative, const std::vector<Relat
   });
 }
 
-void RelativeTile::set_keys(const RelativeBiasParams& relative, const Sequence& sequence,
+void RelativeTile::set_keys(const AttentionParams& problem, const Sequence& sequence,
                             Range keys) {
   first_key_ = keys.begin;
-  for (int i = 0; relative.time.values && i < kKeyTile; ++i) {
+  for (int i = 0; problem.relative.time.values && i < kKeyTile; ++i) {
     key_times_[i] =
-        relative.timestamps[sequence.k_row_offset + smaller(keys.begin + i, keys.end - 1)];
+        problem.time_of_key(sequence, smaller(keys.begin + i, keys.end - 1));
   }
 }
 
@@ -49,10 +49,11 @@ void RelativeTile::write_terms(const simd::Machine& machine, const RelativeBiasP
                                int columns, simd::Tile terms) {
   rows_ = queries.size();
   columns_ = round_up(columns, simd::kPadding);
-  const int last = relative.last_position(sequence);
-  first_distance_ = smaller(first_key_, last) - smaller(queries.begin, last) - (rows_ - 1);
-  last_row_ = larger(last - queries.begin, 0);
-  last_column_ = larger(last - first_key_, 0);
+  first_query_ = queries.begin;
+  last_ = relative.last_position(sequence);
+  first_distance_ = smaller(first_key_, last_) - smaller(first_query_, last_) - (rows_ - 1);
+  last_row_ = larger(last_ - first_query_, 0);
+  last_column_ = larger(last_ - first_key_, 0);
   for (int row = 0; row < rows_; ++row) {
     if (!relative.time.values) {
       std::fill_n(terms[row], columns_, 0.0F);
@@ -65,6 +66,11 @@ void RelativeTile::write_terms(const simd::Machine& machine, const RelativeBiasP
         .look_up(table.weights.data(), buckets_[row], terms[row], sizeof(float), columns_);
   }
   if (!relative.position.values) return;
+  if (is_grouped(relative)) {
+    return for_each_pair(relative, [&](int row, int column, int weight) {
+      terms[row][column] += static_cast<float>(relative.position.values.as<double>()[weight]);
+    });
+  }
   for (int i = 0; i < diagonal_count(); ++i) {
     diagonals_[i] =
         static_cast<float>(relative.position.values.as<double>()[weight_of(relative, i)]);
@@ -88,6 +94,11 @@ void RelativeTile::add_gradients(const simd::Machine& machine, const RelativeBia
         .add_by_bucket(grad_scores[row], buckets_[row], sums.by_bucket.data(), columns_);
   }
   if (!relative.position.gradient) return;
+  if (is_grouped(relative)) {
+    return for_each_pair(relative, [&](int row, int column, int weight) {
+      sums.by_position[weight - sums.first_position] += grad_scores[row][column];
+    });
+  }
   std::fill_n(diagonals_, diagonal_count(), 0.0F);
   if (repeats_positions()) {
     const int distinct = distinct_columns();

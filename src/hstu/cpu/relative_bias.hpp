@@ -34,7 +34,7 @@ void write_gradients(const RelativeBiasParams& relative, const std::vector<Relat
 
 class RelativeTile {
  public:
-  void set_keys(const RelativeBiasParams& relative, const Sequence& sequence, Range keys);
+  void set_keys(const AttentionParams& problem, const Sequence& sequence, Range keys);
 
   // Writes the bias of `queries` by the first `columns` keys into padded rows.
   void write_terms(const simd::Machine& machine, const RelativeBiasParams& relative,
@@ -58,10 +58,26 @@ class RelativeTile {
   float* diagonals_of(int row) { return diagonals_by_row()[smaller(row, last_row_)]; }
   int distinct_columns() const { return smaller(last_column_, columns_ - 1) + 1; }
 
+  // Among groups of targets, a diagonal has several distances.
+  bool is_grouped(const RelativeBiasParams& relative) const {
+    return relative.has_target_groups() && larger(first_query_ + rows_, first_key_ + columns_) - 1 > last_;
+  }
+
+  // Calls body(row, column, the index of its position weight).
+  void for_each_pair(const RelativeBiasParams& relative, auto body) const {
+    for (int row = 0; row < rows_; ++row) {
+      const int query = relative.position_of(first_query_ + row, last_);
+      for (int column = 0; column < columns_; ++column) {
+        const int key = relative.position_of(first_key_ + column, last_);
+        body(row, column, relative.position_index(key - query));
+      }
+    }
+  }
+
   alignas(64) std::int64_t key_times_[kKeyTile];
   alignas(64) std::int32_t buckets_[kMaxBlockRows][kKeyTile];
   float diagonals_[kMaxBlockRows + kKeyTile];
-  int first_key_, rows_, columns_, first_distance_, last_row_, last_column_;
+  int first_key_, first_query_, last_, rows_, columns_, first_distance_, last_row_, last_column_;
 };
 
 }  // namespace hyperfuse::hstu::cpu

@@ -1,8 +1,10 @@
 #include "hstu/cpu/tiles.hpp"
 
 #include <algorithm>
+#include <bit>
 
 #include "core/dtype.hpp"
+#include "hstu/cpu/pages.hpp"
 
 namespace hyperfuse::hstu::cpu {
 namespace {
@@ -20,9 +22,16 @@ std::uint64_t bits_of(Range range) {
   return below(range.end) & ~below(range.begin);
 }
 
+void multiply_by(float factor, Tile tile, int rows, int columns) {
+  for (int row = 0; factor != 1 && row < rows; ++row) {
+    std::for_each(tile[row], tile[row] + columns, [factor](float& value) { value *= factor; });
+  }
+}
+
 // As many as fit the buffers of one large head, while every thread still gets several tasks.
 int heads_per_group(const AttentionParams& problem, int threads) {
   if (!problem.relative || problem.bias) return 1;
+  if (problem.is_backward && problem.kv_heads < problem.heads) return 1;
   const int fitting =
       kMaxHeadSize / round_up(larger(problem.qk_size, problem.v_size), simd::kPadding);
   const int least_groups = ceil_div(4 * threads, larger(problem.batch.sequences, 1));
@@ -44,6 +53,7 @@ struct alignas(64) HeadTiles::Buffers {
   float v_columns[kMaxHeadSize * kKeyPitch];
   // [keys, width]: v for the forward, k for the backward.
   float key_rows[kKeyTile * kMaxPitch];
+  float from_pages[kKeyTile * kMaxPitch];
   // [queries, width]
   float q[kMaxBlockRows * kMaxPitch];
   float grad_out[kMaxBlockRows * kMaxPitch];
@@ -70,8 +80,8 @@ HeadTiles::HeadTiles(const Job& job, const Sequence& sequence, Range heads, Want
   job.gemm.begin();
 }
 
-simd::Block HeadTiles::block_of(const HeadRows& rows, int shift, Range positions, int width) const {
-  const std::int64_t first = (shift + positions.begin) * rows.row_stride + head_ * rows.head_stride;
+simd::Block HeadTiles::block_of(const HeadRows& rows, int shift, Range positions, int head, int width) const {
+  const std::int64_t first = (shift + positions.begin) * rows.row_stride + head * rows.head_stride;
   return {.data = static_cast<const std::byte*>(rows.data) + first * size_of(problem_.dtype),
           .dtype = problem_.dtype,
           .rows = positions.size(),
@@ -89,6 +99,18 @@ simd::Block HeadTiles::block_of(const DenseMatrices& values) const {
           .column_stride = values.key_stride};
 }
 
+// The current keys' rows. Those from pages last until the next call.
+simd::Block HeadTiles::keys_of(const HeadRows& rows, const Pages& pages, int width) const {
+  const int kv_head = problem_.kv_head_of(head_);
+  const int cached = std::clamp(problem_.batch.cached(sequence_), keys_.begin, keys_.end);
+  const auto rest = [&] { return block_of(rows, sequence_.k_row_offset, {cached, keys_.end}, kv_head, width); };
+  if (cached == keys_.begin) return rest();
+  const Tile tile{buffers_.from_pages, pitch_for(width)};
+  load_from_pages(machine_, problem_, pages, sequence_, kv_head, {keys_.begin, cached}, width, tile);
+  if (cached < keys_.end) machine_.widen(rest(), tile.from_row(cached - keys_.begin));
+  return tile.block(keys_.size(), width);
+}
+
 Tile HeadTiles::columns_of(float* buffer, int size) const {
   return by_keys(buffer).from_row(job_.offset_of(head_, size));
 }
@@ -103,17 +125,17 @@ void HeadTiles::load_keys() {
     job_.gemm.prepare(tile, block.rows, block.columns);
   };
   for (head_ = heads_.begin; head_ < heads_.end; ++head_) {
-    const simd::Block k = block_of(problem_.k, sequence_.k_row_offset, keys_, problem_.qk_size);
-    const simd::Block v = block_of(problem_.v, sequence_.k_row_offset, keys_, problem_.v_size);
+    const simd::Block k = keys_of(problem_.k, problem_.pages.k, problem_.qk_size);
     load(k.transposed(), columns_of(buffers_.k_columns, k.columns));
+    if (wanted_.grad_q) load(k, key_rows(k.columns));
+    const simd::Block v = keys_of(problem_.v, problem_.pages.v, problem_.v_size);
     if (wanted_.out) {
       load(v, key_rows(v.columns));
     } else {
       load(v.transposed(), columns_of(buffers_.v_columns, v.columns));
     }
-    if (wanted_.grad_q) load(k, key_rows(k.columns));
   }
-  buffers_.relative.set_keys(problem_.relative, sequence_, keys_);
+  buffers_.relative.set_keys(problem_, sequence_, keys_);
   has_keys_ = true;
   fetched_keys_ = keys_.end;
 }
@@ -124,7 +146,7 @@ bool HeadTiles::begin_block(Range queries) {
   for (const Range part : visibility_.keys_seen_by(queries).within(keys_).parts) {
     if (part.size() > 0) end = larger(end, part.end);
   }
-  if (end == 0) return false;
+  if (end == 0 || next_in_ranges(queries, keys_.begin) >= end) return false;
   if (!has_keys_) load_keys();
   queries_ = queries;
   // The relative bias's gradients take whole padded rows.
@@ -160,9 +182,9 @@ void HeadTiles::compute_scores() {
 void HeadTiles::multiply(const HeadRows& rows, int width, float* left, float* columns,
                          float* pairs) const {
   const Tile tile{left, pitch_for(width)};
-  machine_.widen(block_of(rows, sequence_.q_row_offset, queries_, width), tile);
+  machine_.widen(block_of(rows, sequence_.q_row_offset, queries_, head_, width), tile);
   const Range later{queries_.end, smaller(queries_.end + queries_.size(), sequence_.length)};
-  const simd::Block next = block_of(rows, sequence_.q_row_offset, later, width);
+  const simd::Block next = block_of(rows, sequence_.q_row_offset, later, head_, width);
   job_.gemm.multiply({tile.block(queries_.size(), width),
                       columns_of(columns, width),
                       by_keys(pairs),
@@ -176,40 +198,78 @@ std::array<simd::Block, 2> HeadTiles::upcoming_keys() {
   const Range keys{fetched_keys_, smaller(fetched_keys_ + kKeyTile / 4,
                                           smaller(keys_.end + kKeyTile, sequence_.length))};
   if (head_ == heads_.end - 1) fetched_keys_ = keys.end;
-  return {block_of(problem_.k, sequence_.k_row_offset, keys, problem_.qk_size),
-          block_of(problem_.v, sequence_.k_row_offset, keys, problem_.v_size)};
+  if (problem_.batch.page_table) return {};
+  const int kv_head = problem_.kv_head_of(head_);
+  return {block_of(problem_.k, sequence_.k_row_offset, keys, kv_head, problem_.qk_size),
+          block_of(problem_.v, sequence_.k_row_offset, keys, kv_head, problem_.v_size)};
+}
+
+void HeadTiles::load_bias(Tile target) const {
+  machine_.load(block_of(problem_.bias), target);
+  multiply_by(problem_.bias_scale.as<float>(), target, queries_.size(), columns_);
 }
 
 const float* HeadTiles::load_terms() const {
   const Tile terms = by_keys(buffers_.terms);
   if (!problem_.relative) {
-    if (problem_.bias) machine_.load(block_of(problem_.bias), terms);
+    if (problem_.bias) load_bias(terms);
     return problem_.bias ? terms.data : nullptr;
   }
   if (head_ > heads_.begin) return terms.data;
   buffers_.relative.write_terms(machine_, problem_.relative, job_.times, sequence_, queries_,
                                 columns_, terms);
   if (problem_.bias) {
-    machine_.load(block_of(problem_.bias), by_keys(buffers_.dense));
+    load_bias(by_keys(buffers_.dense));
     machine_.add(by_keys(buffers_.dense), terms, queries_.size(), columns_);
   }
   return terms.data;
 }
 
+// Of the 64 keys from `first_key` on.
+std::uint64_t HeadTiles::visible_keys(int query, int first_key) const {
+  const auto bits = [&](Range keys) { return bits_of({keys.begin - first_key, keys.end - first_key}); };
+  std::uint64_t word = 0;
+  for (const Range part : visibility_.keys_seen_by({query, query + 1}).parts) word |= bits(part);
+  if (const KeyRanges& ranges = problem_.key_ranges) {
+    std::uint64_t allowed = 0;
+    for (int i = 0; i < ranges.count; ++i) allowed |= bits(ranges.at(sequence_.q_row_offset + query, i));
+    word &= allowed;
+  }
+  for (std::uint64_t left = visibility_.has_exact_ranges() ? 0 : word; left != 0; left &= left - 1) {
+    const int bit = std::countr_zero(left);
+    if (!visibility_.sees(query, first_key + bit)) word ^= 1ULL << bit;
+  }
+  return word;
+}
+
 // Returns null if every pair is visible.
 const simd::ColumnBits* HeadTiles::compute_mask() const {
-  if (visibility_.keys_seen_by_all(queries_).holds({keys_.begin, keys_.begin + columns_}))
+  if (!problem_.key_ranges &&
+      visibility_.keys_seen_by_all(queries_).holds({keys_.begin, keys_.begin + columns_}))
     return nullptr;
   for (int query = queries_.begin; query < queries_.end; ++query) {
-    const RangeSet ranges = visibility_.keys_seen_by({query, query + 1});
     int first = keys_.begin;
     for (std::uint64_t& word : buffers_.seen[query - queries_.begin]) {
-      word = 0;
-      for (const Range part : ranges.parts) word |= bits_of({part.begin - first, part.end - first});
+      word = visible_keys(query, first);
       first += 64;
     }
   }
   return buffers_.seen;
+}
+
+int HeadTiles::next_in_ranges(Range queries, int key) const {
+  const int shift = sequence_.q_row_offset;
+  return problem_.key_ranges.next({shift + queries.begin, shift + queries.end}, key);
+}
+
+int HeadTiles::tile_from(int key, Range queries) const {
+  const RangeSet visible = visibility_.keys_seen_by(queries);
+  for (key = visible.next(key); key != kNoPosition; key = visible.next(key)) {
+    const int tile = key / kKeyTile * kKeyTile;
+    key = next_in_ranges(queries, key);
+    if (key < tile + kKeyTile) return tile;
+  }
+  return kNoPosition;
 }
 
 void HeadTiles::add_by_keys(float* pairs, int width, Tile sums) {

@@ -46,6 +46,8 @@ class HeadTiles {
   HeadTiles& operator=(const HeadTiles&) = delete;
   ~HeadTiles() { job_.gemm.end(); }
 
+  void set_heads(Range heads) { heads_ = heads; }
+
   // For the key tile at `first_key`: computes P and dS of each head, for each block of `queries`
   // that sees it, then calls body(block, head). `queries` must start on a block boundary.
   template <class Body>
@@ -67,10 +69,7 @@ class HeadTiles {
   }
 
   // The first tile from `key` on that the queries may see, or kNoPosition.
-  int tile_from(int key, Range queries) const {
-    const int seen = visibility_.keys_seen_by(queries).next(key);
-    return seen == kNoPosition ? kNoPosition : seen / kKeyTile * kKeyTile;
-  }
+  int tile_from(int key, Range queries) const;
 
   // Call these from `body`, in this order. `sums` is the head's, with a row for each query of the
   // block.
@@ -91,9 +90,13 @@ class HeadTiles {
   Tile columns_of(float* buffer, int size) const;
   Tile key_rows(int size) const;
   std::array<simd::Block, 2> upcoming_keys();
+  void load_bias(Tile target) const;
   const float* load_terms() const;
+  int next_in_ranges(Range queries, int key) const;
+  std::uint64_t visible_keys(int query, int first_key) const;
   const simd::ColumnBits* compute_mask() const;
-  simd::Block block_of(const HeadRows& rows, int shift, Range positions, int width) const;
+  simd::Block block_of(const HeadRows& rows, int shift, Range positions, int head, int width) const;
+  simd::Block keys_of(const HeadRows& rows, const Pages& pages, int width) const;
   simd::Block block_of(const DenseMatrices& values) const;
   void add_by_keys(float* pairs, int width, Tile sums);
 

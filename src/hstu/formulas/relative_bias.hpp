@@ -4,6 +4,7 @@
 #include <climits>
 #include <cstdint>
 
+#include "core/fast_divmod.hpp"
 #include "core/pointer.hpp"
 #include "hstu/formulas/buckets.hpp"
 #include "hstu/formulas/seqlen.hpp"
@@ -25,11 +26,12 @@ struct RelativeBiasParams {
   Weights time = {}, position = {};
   TimeVector timestamps = {}, query_timestamps = {};
   double bucket_divisor = 0;
+  FastDivmod target_group = {};  // Its size, if that changes any position term; otherwise 1.
 
   HF_HOST_DEVICE explicit operator bool() const { return time.values || position.values; }
 
   // Only those can be bad values.
-  bool has_floating_times() const {
+  HF_HOST_DEVICE bool has_floating_times() const {
     return time.values && (timestamps.is_floating() || query_timestamps.is_floating());
   }
 
@@ -49,15 +51,22 @@ struct RelativeBiasParams {
     return reach() + smaller(larger(key_minus_query, -reach()), reach());
   }
 
-  // Every target stands right after the history, so distances take later positions as this one.
-  // INT_MAX if that changes nothing.
+  HF_HOST_DEVICE bool has_target_groups() const { return target_group.divisor() > 1; }
+
+  // Every group of targets starts right after the history, at this position. Without groups,
+  // distances take all later positions as this one. INT_MAX if that changes nothing.
   HF_HOST_DEVICE int last_position(const Sequence& sequence) const {
     return position.values && sequence.targets > 1 ? sequence.length - sequence.targets : INT_MAX;
   }
 
+  // Where an item stands for distances. `last` is `last_position`.
+  HF_HOST_DEVICE int position_of(int item, int last) const {
+    return item <= last ? item : last + target_group.remainder(item - last);
+  }
+
   HF_HOST_DEVICE int position_index(const Sequence& sequence, int query, int key) const {
     const int last = last_position(sequence);
-    return position_index(smaller(key, last) - smaller(query, last));
+    return position_index(position_of(key, last) - position_of(query, last));
   }
 };
 

@@ -17,14 +17,19 @@ struct alignas(8) NTile {
   int first;  // Its first position in the sequence.
   MaskMode mask_mode;
   bool is_last;
+  bool has_key_ranges = false;  // They hide some of it too.
+  int sharer = 0;               // In a KV pass: which of the heads that share the key head.
 };
 
 template <bool kIsKvPass, int kBlockM, int kBlockN>
 class BlockRange {
  public:
-  HF_HOST_DEVICE BlockRange(const MaskSettings& masks, const MTile& tile) {
+  // A KV pass visits each N tile once for each of `sharers` heads.
+  HF_HOST_DEVICE BlockRange(const MaskSettings& masks, const MTile& tile,
+                            const BlockMask* block_mask = nullptr, int sharers = 1)
+      : sharers_(kIsKvPass ? sharers : 1) {
     const Sequence& sequence = tile.sequence;
-    const Visibility visibility(masks, sequence.length, sequence.targets);
+    const Visibility visibility(masks, sequence);
     const Range rows{tile.first, smaller(tile.first + kBlockM, sequence.length)};
     Range columns{kIsKvPass ? sequence.first_query : 0, sequence.length};
     if (!kIsKvPass && tile.split != MTile::kNoSplit) {
@@ -37,28 +42,42 @@ class BlockRange {
     // Rows past the end are loaded as zeros, so they need no mask.
     if (unmasked_.end >= sequence.length) unmasked_.end = kNoPosition;
     // If nothing is visible, one fully masked tile makes the result zero.
-    const int first = tile_from(columns.begin);
+    const int first = tile_from(columns.begin, block_mask);
     next_ = first == kNoPosition ? columns.begin : first;
   }
 
-  // Must not be called after a tile with `is_last`.
-  HF_HOST_DEVICE NTile next() {
+  // Must not be called after a tile with `is_last`. The caller has no registers to spare for
+  // keeping `block_mask` here.
+  HF_HOST_DEVICE NTile next(const BlockMask* block_mask = nullptr) {
     const int first = next_;
-    next_ = first + kBlockN;
-    if (next_ >= contiguous_end_) next_ = tile_from(next_);
+    const int sharer = sharer_;
+    sharer_ = sharer + 1 < sharers_ ? sharer + 1 : 0;
+    if (sharer_ == 0) {
+      next_ = first + kBlockN;
+      if (next_ >= contiguous_end_) next_ = tile_from(next_, block_mask);
+    }
     return {.first = first,
             .mask_mode = unmasked_.holds({first, first + kBlockN}) ? MaskMode::none : mask_mode_,
-            .is_last = next_ == kNoPosition};
+            .is_last = next_ == kNoPosition,
+            .has_key_ranges = block_mask != nullptr && !block_mask->is_full(first),
+            .sharer = sharer};
   }
 
  private:
   // The next tile with a visible position, on the grid of tiles that begins at `start`.
-  HF_HOST_DEVICE int tile_from(int start) {
-    const int position = ranges_.next(start);
-    contiguous_end_ = ranges_.end_of_part_at(position);
+  HF_HOST_DEVICE int tile_from(int start, const BlockMask* block_mask) {
+    int position = ranges_.next(start);
+    contiguous_end_ = block_mask == nullptr ? ranges_.end_of_part_at(position) : 0;
+    HF_NO_UNROLL
+    while (block_mask != nullptr && position != kNoPosition) {
+      const int allowed = block_mask->next(position);
+      if (allowed == position) break;
+      position = ranges_.next(allowed);
+    }
     return position == kNoPosition ? kNoPosition : position - (position - start) % kBlockN;
   }
 
+  int sharers_, sharer_ = 0;
   RangeSet ranges_;
   Range unmasked_;
   MaskMode mask_mode_;

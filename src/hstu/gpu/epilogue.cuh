@@ -27,7 +27,7 @@ HF_DEVICE void transpose_in_fours(std::uint32_t (&words)[4]) {
 template <class T>
 struct LaneRows {
   T* first;
-  std::int64_t stride;
+  std::int64_t to_second;
   int rows_left;  // Counted from the lane's first row.
   int width;
 };
@@ -39,7 +39,7 @@ HF_DEVICE void store_elements(const float (&sums)[kCount], const float (&factors
   for (int i = 0; i < kCount; ++i) {
     const int column = first_lane_column() + column_of(i);
     if (8 * half_of(i) < rows.rows_left && column < rows.width) {
-      rows.first[8 * half_of(i) * rows.stride + column] =
+      rows.first[half_of(i) * rows.to_second + column] =
           static_cast<T>(factors[half_of(i)] * sums[i]);
     }
   }
@@ -56,7 +56,7 @@ HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2]
   const int lane_column = gpu::lane_index() % 4 * kRun<T>;
   HF_UNROLL
   for (int half = 0; half < 2; ++half) {
-    T* row = rows.first + 8 * half * rows.stride + lane_column;
+    T* row = rows.first + half * rows.to_second + lane_column;
     const int columns_left = 8 * half < rows.rows_left ? rows.width - lane_column : 0;
     HF_UNROLL
     for (int column = 0; column < 2 * kCount; column += 4 * kRun<T>) {
@@ -71,6 +71,15 @@ HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2]
       gpu::store_if(column < columns_left, row + column, run);
     }
   }
+}
+
+// `result` is what the rows belong to.
+template <class T, int kCount>
+HF_DEVICE void store_rows(const float (&sums)[kCount], const float (&factors)[2],
+                          const LaneRows<T>& rows, OutputRows result) {
+  if (rows.width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T))) [[unlikely]]
+    return store_elements(sums, factors, rows);
+  store_runs(sums, factors, rows);
 }
 
 // `scale` for a lane's two rows of `out`.
@@ -97,12 +106,9 @@ struct Accumulators {
     const int row = (is_kv_pass(kPass) ? sequence.k_row_offset : sequence.q_row_offset) + position;
     const auto store = [&](const auto& sums, const float (&factors)[2], OutputRows result,
                            int width) {
-      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head), result.stride,
+      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head), 8 * result.stride,
                              rows_left, width};
-      if (width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T)))
-          [[unlikely]]
-        return store_elements(sums, factors, rows);
-      store_runs(sums, factors, rows);
+      store_rows(sums, factors, rows, result);
     };
 
     if constexpr (kPass == Pass::out) {
@@ -111,7 +117,7 @@ struct Accumulators {
         float* part = splits.at(sequence, tile.split, head, problem.heads) +
                       (position - tile.first) * splits.width;
         return store_runs(pv, scales.values,
-                          LaneRows<float>{part, splits.width, rows_left, splits.width});
+                          LaneRows<float>{part, 8 * splits.width, rows_left, splits.width});
       }
       store(pv, scales.values, problem.out, problem.v_size);
     } else {

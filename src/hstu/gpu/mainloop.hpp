@@ -59,8 +59,22 @@ HF_HOST_DEVICE OutputRows dqk_result(const AttentionParams& problem, Pass pass) 
 
 struct Operands {
   HeadRows operands[2];  // (Q, dO) or (K, V), of widths qk_size and v_size.
-  int rows;
+  int rows, heads;
 };
+
+inline Operands query_operands(const AttentionParams& problem) {
+  return {{problem.q, problem.grad_out}, problem.batch.query_rows, problem.heads};
+}
+
+inline Operands key_operands(const AttentionParams& problem) {
+  return {{problem.k, problem.v}, problem.batch.key_rows, problem.kv_heads};
+}
+
+// The head of N's operands. `sharer` is an NTile's.
+template <bool kIsKvPass>
+HF_HOST_DEVICE int n_head_of(const AttentionParams& problem, int m_head, int sharer) {
+  return kIsKvPass ? m_head * problem.heads_per_kv_head.divisor() + sharer : problem.kv_head_of(m_head);
+}
 
 struct MainloopParams {
   GpuAttentionParams problem;
@@ -70,7 +84,7 @@ struct MainloopParams {
 };
 
 // Queues the scheduler, and zeroes the result rows that no block will write.
-MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, Call& call);
+MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n, Call& call);
 
 // Call it after queueing the pass's kernel. It combines any split-KV partials.
 void finish_pass(const MainloopParams& mainloop, Call& call);

@@ -13,7 +13,7 @@ struct alignas(8) WeightPair {
   float first, second;
 };
 
-// The same bias, laid out for the GPU kernels by relative_tables.cu. Weights are scaled by
+// The same bias, laid out for the GPU kernels by tables.cuh. Weights are scaled by
 // Silu::kUnit.
 struct RelativeTables {
   static constexpr int kMargin = 136;  // How far GenericBias may read past a tile's first element.
@@ -31,6 +31,21 @@ struct RelativeTables {
   gpu::ExactSums time_sums = {}, position_sums = {};
 };
 
+// KeyRanges as [count, rows of q], likewise.
+struct PackedKeyRanges {
+  struct alignas(8) Bounds : Range {};
+
+  Bounds* values = nullptr;
+  std::int64_t rows = 0;
+
+  HF_HOST_DEVICE Bounds& at(int row, int number) const { return values[number * rows + row]; }
+};
+
+// Hopper's special kernels leave these to the general mainloop.
+inline bool has_ranges_or_shared_keys(const AttentionParams& problem) {
+  return problem.key_ranges || problem.kv_heads < problem.heads;
+}
+
 // The types of a dense bias or mask that the kernels read.
 inline void expect_entry_type(DType dtype) {
   switch (dtype) {
@@ -42,6 +57,7 @@ inline void expect_entry_type(DType dtype) {
     case DType::float64:
     case DType::int32:
     case DType::int64:
+    case DType::float8_e4m3fn:
       break;
   }
   unexpected_dtype(dtype);
@@ -55,7 +71,7 @@ inline bool loads_bias_by_tma(const AttentionParams& problem) {
     return stride >= 0 && stride % kUnit == 0 && stride < std::int64_t{1} << 39U;
   };
   const bool has_other_terms =
-      problem.mask || problem.relative || (problem.is_backward && problem.scale.is_per_row());
+      has_ranges_or_shared_keys(problem) || problem.mask || problem.relative || (problem.is_backward && problem.scale.is_per_row());
   return bias && bias.dtype == problem.dtype && size_of(bias.dtype) == 2 && !has_other_terms &&
          !problem.batch.q_offsets && larger(problem.qk_size, problem.v_size) <= 128 &&
          problem.batch.longest <= kMaxCount && is_aligned(bias.data) && bias.key_stride == 1 &&
@@ -74,7 +90,7 @@ inline bool stores_grad_bias(const AttentionParams& problem) {
 // Whether Hopper's work tiles have 128 columns of several heads, which share the relative bias.
 inline bool shares_relative_bias(const AttentionParams& problem) {
   const int size = larger(problem.qk_size, problem.v_size);
-  return bias_mode_of(problem) == BiasMode::relative && !problem.batch.q_offsets && size <= 64 &&
+  return bias_mode_of(problem) == BiasMode::relative && !problem.batch.q_offsets && size <= 64 && !has_ranges_or_shared_keys(problem) &&
          problem.heads % (size <= 32 ? 4 : 2) == 0;
 }
 
@@ -95,11 +111,12 @@ struct ShortSequences {
 
 struct GpuAttentionParams : AttentionParams {
   RelativeTables tables = {};
+  PackedKeyRanges packed_ranges = {};
   ShortSequences short_sequences = {};
 };
 
-// These come before and after either GPU back end. They queue nothing without a relative bias.
-GpuAttentionParams plan_relative_tables(const AttentionParams& checked, Call& call);
+// These come before and after either GPU back end. They queue nothing without a relative bias or key ranges.
+GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call);
 void write_relative_gradients(const GpuAttentionParams& problem, Call& call);
 
 }  // namespace hyperfuse::hstu

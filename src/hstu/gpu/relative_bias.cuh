@@ -44,6 +44,19 @@ class Timestamps {
   const std::int64_t* n_times_;
 };
 
+// Calls body(i, n) for element i of the fragment, which is element n of the chunk. Registers cannot
+// be indexed dynamically, so it tests every chunk.
+template <int kCount, class Body>
+HF_DEVICE void for_elements_of(unsigned chunk, Body body) {
+  constexpr int kElements = smaller(kChunkElements, kCount);
+  HF_UNROLL
+  for (int first = 0; first < kCount; first += kElements) {
+    if ((chunk >> first / kElements & 1U) == 0) continue;
+    HF_UNROLL
+    for (int n = 0; n < kElements; ++n) body(first + n, n);
+  }
+}
+
 // The timestamps and tables for a lane's time terms.
 struct FragmentTimes {
   std::int64_t m_time[2];
@@ -75,25 +88,36 @@ struct FragmentTimes {
       body(chunks & -chunks, buckets);
     }
   }
-};
 
-// Calls body(i, n) for element i of the fragment, which is element n of the chunk. Registers cannot
-// be indexed dynamically, so it tests every chunk.
-template <int kCount, class Body>
-HF_DEVICE void for_elements_of(unsigned chunk, Body body) {
-  constexpr int kElements = smaller(kChunkElements, kCount);
-  HF_UNROLL
-  for (int first = 0; first < kCount; first += kElements) {
-    if ((chunk >> first / kElements & 1U) == 0) continue;
-    HF_UNROLL
-    for (int n = 0; n < kElements; ++n) body(first + n, n);
+  template <int kCount>
+  HF_DEVICE void add_terms(float (&arguments)[kCount], unsigned chunks) const {
+    for_chunks<kCount>(chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
+      float terms[kElements];
+      HF_UNROLL
+      for (int n = 0; n < kElements; ++n) terms[n] = weights[buckets[n]];
+      for_elements_of<kCount>(chunk, [&](int i, int n) { arguments[i] += terms[n]; });
+    });
   }
-}
+};
 
 // Element i's position term. A lane's second row repeats the weights of its first, 8 columns later.
 HF_DEVICE float position_term(const WeightPair* at_corner, int i) {
   const WeightPair pair = at_corner[8 * (i / 4 - half_of(i))];
   return i % 2 == 0 ? pair.first : pair.second;
+}
+
+// Adds the position terms of a lane's two rows `m`, and its columns from `n`, wherever targets lie.
+template <bool kIsKvPass, int kCount>
+HF_DEVICE void add_position_terms(const GpuAttentionParams& problem, int last, const int (&m)[2],
+                                  int n, float (&arguments)[kCount]) {
+  const RelativeBiasParams& relative = problem.relative;
+  const WeightPair* weights = problem.tables.by_distance[kIsKvPass] - relative.reach();
+  const int rows[2] = {relative.position_of(m[0], last), relative.position_of(m[1], last)};
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const int distance = relative.position_of(n + column_of(i), last) - rows[half_of(i)];
+    arguments[i] += weights[relative.position_index(distance)].first;
+  }
 }
 
 // Computes a fragment's relative bias element by element, from global memory.
@@ -102,6 +126,7 @@ class GenericBias {
  public:
   // Whether `for_arguments` adds anything to the scaled products.
   static constexpr bool kAddsTerms = false;
+  static constexpr bool kHasTargetGroups = true;
 
   HF_DEVICE GenericBias(const GpuAttentionParams& problem, const Fragment& fragment)
       : problem_(problem), fragment_(fragment) {}
@@ -133,31 +158,16 @@ class GenericBias {
   template <int kCount>
   HF_DEVICE void add_generic_positions(float (&arguments)[kCount]) const {
     if (!fragment_.is_generic || !problem_.relative.position.values) return;
-    const int reach = problem_.relative.reach();
     const FragmentCoord coord = fragment_.coord;
+    if (repeats_positions<kCount>()) [[unlikely]] {
+      return add_position_terms<kIsKvPass>(problem_, last_position(), {coord.m, coord.m + 8}, coord.n, arguments);
+    }
     // Beyond these clamps a whole row of the fragment has the outermost weight.
-    const auto weights_from = [&](int distance) {
-      return problem_.tables.by_distance[kIsKvPass] +
-             min(max(distance, -reach - 2 * kCount), reach + 8);
-    };
-    if (!repeats_positions<kCount>()) [[likely]] {
-      const WeightPair* at_corner = weights_from(coord.n - coord.m);
-      HF_UNROLL
-      for (int i = 0; i < kCount; ++i) arguments[i] += position_term(at_corner, i);
-      return;
-    }
-    const int last = last_position();
-    const int last_column = max(last - coord.n, 0);
+    const int reach = problem_.relative.reach();
+    const WeightPair* at_corner = problem_.tables.by_distance[kIsKvPass] +
+                                  min(max(coord.n - coord.m, -reach - 2 * kCount), reach + 8);
     HF_UNROLL
-    for (int half = 0; half < 2; ++half) {
-      const WeightPair* row = weights_from(min(coord.n, last) - min(coord.m + 8 * half, last));
-      const float of_targets = row[min(last_column, 2 * kCount - 1)].first;
-      HF_UNROLL
-      for (int i = 0; i < kCount; ++i) {
-        if (half_of(i) != half) continue;
-        arguments[i] += column_of(i) < last_column ? row[column_of(i)].first : of_targets;
-      }
-    }
+    for (int i = 0; i < kCount; ++i) arguments[i] += position_term(at_corner, i);
   }
 
   // Calls body(i, alpha products[i] + the terms that are still to be added).

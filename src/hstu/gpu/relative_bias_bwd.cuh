@@ -112,6 +112,23 @@ HF_DEVICE void take_target_gradients(const GpuAttentionParams& problem, Fragment
   __syncwarp();
 }
 
+// The same for groups of targets, a pair at a time.
+template <int kCount>
+HF_DEVICE void take_grouped_gradients(const GpuAttentionParams& problem, FragmentCoord coord,
+                                      int last, float (&gradients)[kCount]) {
+  const RelativeBiasParams& relative = problem.relative;
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const int query = coord.m + 8 * half_of(i);
+    const int key = coord.n + column_of(i);
+    if (max(query, key) <= last || gradients[i] == 0) continue;
+    const int distance = relative.position_of(key, last) - relative.position_of(query, last);
+    problem.tables.position_sums.add(relative.position_index(distance), gradients[i]);
+    gradients[i] = 0;
+  }
+  __syncwarp();
+}
+
 // Consecutive terms of a lane mostly fall in one bucket, so it accumulates until the bucket
 // changes.
 template <int kCount>
@@ -190,8 +207,12 @@ HF_DEVICE void add_relative_gradients(const GpuAttentionParams& problem, const F
   HF_UNROLL
   for (int i = 0; i < kCount; ++i) on_diagonals[i] = gradients[i];
   if (bias.template repeats_positions<kCount>()) [[unlikely]] {
-    take_target_gradients(problem, fragment.coord,
-                          problem.relative.last_position(fragment.sequence), on_diagonals);
+    const int last = problem.relative.last_position(fragment.sequence);
+    if (Bias::kHasTargetGroups && problem.relative.has_target_groups()) {
+      take_grouped_gradients(problem, fragment.coord, last, on_diagonals);
+    } else {
+      take_target_gradients(problem, fragment.coord, last, on_diagonals);
+    }
   }
   reduce_diagonals(problem, bias, DiagonalSums<kCount>(fragment.coord, on_diagonals));
   __syncwarp();

@@ -1,168 +1,11 @@
-// Block 0 sorts the sequences by tile count, with a counting sort. The other blocks write the
-// result rows that get no tile: zeros for padding, and NaN for a bad sequence.
-#include "hstu/gpu/scheduler.hpp"
+#include "hstu/gpu/scheduler.cuh"
 
 #include <algorithm>
-
-#include "gpu/launch.cuh"
 
 namespace hyperfuse::hstu {
 namespace {
 
-constexpr int kThreads = 1024;
-constexpr int kBins = kThreads;  // Bin 0 holds all sequences of `kBins` tiles or more.
-constexpr int kPaddingBlocks = 64;
-
-HF_DEVICE int bin_of(int tiles) { return max(kBins - tiles, 0); }
-
-HF_DEVICE int inclusive_warp_sum(int value) {
-  HF_UNROLL
-  for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
-    const int before = __shfl_up_sync(gpu::kAllLanes, value, distance);
-    if (gpu::lane_index() >= distance) value += before;
-  }
-  return value;
-}
-
-HF_DEVICE int inclusive_block_sum(int value) {
-  static_assert(kThreads == gpu::kWarpSize * gpu::kWarpSize);
-  __shared__ int warp_totals[gpu::kWarpSize];
-  const int warp = gpu::warp_index();
-  const int lane = gpu::lane_index();
-  value = inclusive_warp_sum(value);
-  if (lane == gpu::kWarpSize - 1) warp_totals[warp] = value;
-  __syncthreads();
-  return value + __reduce_add_sync(gpu::kAllLanes, lane < warp ? warp_totals[lane] : 0);
-}
-
-// Adds each sequence's tiles to its bin, and its rows to `total_rows`: the long sequences', then
-// the short ones'. Returns whether the offsets are valid, once the whole block has finished.
-HF_DEVICE bool count_tiles(const Batch& batch, Tiling tiling, ShortSequences short_sequences,
-                           int* bin_tiles, unsigned* total_rows) {
-  Sequence sequence{};
-  bool valid = true;
-  unsigned rows[2] = {};
-  for (int index = static_cast<int>(threadIdx.x); index < batch.sequences && valid;
-       index += kThreads) {
-    const SequenceError error = batch.read(index, sequence);
-    valid = error != SequenceError::offsets;
-    if (error != SequenceError::none) continue;
-    if (short_sequences.holds(sequence)) rows[1] += sequence.length;
-    if (const int tiles = tiling.count(sequence); tiles > 0) {
-      rows[0] += sequence.length;
-      atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
-    }
-  }
-  HF_UNROLL
-  for (int kind = 0; kind < 2; ++kind) {
-    const unsigned of_warp = __reduce_add_sync(gpu::kAllLanes, rows[kind]);
-    if (gpu::lane_index() == 0 && of_warp > 0) atomicAdd(&total_rows[kind], of_warp);
-  }
-  return __syncthreads_and(valid ? 1 : 0) != 0;
-}
-
-HF_DEVICE void list_tiles(const Batch& batch, Tiling tiling, const Schedule& schedule,
-                          ShortSequences short_sequences, int interleaved_tiles) {
-  __shared__ int bin_tiles[kBins];
-  __shared__ int bin_start[kBins];
-  __shared__ int bin_filled[kBins];
-  __shared__ unsigned total_rows[2];
-  const int thread = static_cast<int>(threadIdx.x);
-  bin_tiles[thread] = bin_filled[thread] = 0;
-  if (thread < 2) total_rows[thread] = 0;
-  __syncthreads();
-
-  const bool valid = count_tiles(batch, tiling, short_sequences, bin_tiles, total_rows);
-  if (thread == 0 && !tiling.is_kv_pass && short_sequences.state != nullptr) {
-    *short_sequences.state = {.short_rows = valid ? static_cast<int>(total_rows[1]) : 0,
-                              .long_rows = valid ? static_cast<int>(total_rows[0]) : 0,
-                              .work_tiles_taken = 0};
-  }
-  const int bin_end = inclusive_block_sum(valid ? bin_tiles[thread] : 0);
-  if (thread == kThreads - 1) *schedule.state = {.tiles = bin_end, .work_tiles_taken = 0};
-  bin_start[thread] = bin_end - bin_tiles[thread];
-  if (__syncthreads_or(bin_end) == 0) return;
-
-  for (int index = thread; index < batch.sequences; index += kThreads) {
-    Sequence sequence{};
-    if (batch.read(index, sequence) != SequenceError::none) continue;
-    const int tiles = tiling.count(sequence);
-    if (tiles == 0) continue;
-    const int bin = bin_of(tiles);
-    const int filled = atomicAdd(&bin_filled[bin], tiles);
-    // Bin 0's sequences differ in length, so each is a run of its own.
-    MTile* run = schedule.tiles + bin_start[bin] + (bin == 0 ? filled : 0);
-    const int rank = bin == 0 ? 0 : filled / tiles;
-    const int count = bin == 0 ? 1 : bin_tiles[bin] / tiles;
-    const int interleaved = ceil_div(interleaved_tiles, tiles);
-    for (int tile = 0; tile < tiles; ++tile) {
-      run[tile_order(rank, tile, count, tiles, interleaved)] = tiling.tile(sequence, tile, tiles);
-    }
-  }
-}
-
-// Every floating-point type reads all ones as NaN.
-enum class Filling : std::uint32_t { zero = 0, nan = ~0U };
-
-// The padding blocks share the work, a row for each warp.
-template <class Unit>
-HF_DEVICE void fill_units(const PaddedResult& result, std::int64_t begin, std::int64_t end,
-                          Unit unit) {
-  const std::int64_t row_units = result.row_bytes / std::int64_t{sizeof(Unit)};
-  constexpr int kWarps = kThreads / gpu::kWarpSize;
-  for (std::int64_t row = begin + (blockIdx.x - 1) * kWarps + threadIdx.x / gpu::kWarpSize;
-       row < end; row += kPaddingBlocks * kWarps) {
-    auto* units = reinterpret_cast<Unit*>(result.rows.at<std::byte>(row));
-    for (std::int64_t i = gpu::lane_index(); i < row_units; i += gpu::kWarpSize) units[i] = unit;
-  }
-}
-
-HF_DEVICE void fill_rows(const PaddedResult& result, std::int64_t begin, std::int64_t end,
-                         Filling filling) {
-  const auto bits = static_cast<std::uint32_t>(filling);
-  if (result.row_bytes % sizeof(uint4) == 0 && result.rows.is_aligned_to(sizeof(uint4), 1)) {
-    return fill_units(result, begin, end, uint4{bits, bits, bits, bits});
-  }
-  fill_units(result, begin, end, static_cast<std::uint16_t>(bits));
-}
-
-// Each padding block reads every sequence for itself, so that none waits for another.
-HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, const PaddedResult& one,
-                                       const PaddedResult& other) {
-  const Integers offsets = is_kv_pass ? batch.seq_offsets : batch.query_offsets();
-  const int rows = is_kv_pass ? batch.key_rows : batch.query_rows;
-  const auto fill = [&](std::int64_t begin, std::int64_t end, Filling filling) {
-    fill_rows(one, begin, end, filling);
-    fill_rows(other, begin, end, filling);
-  };
-  const auto error_of = [&](int index) {
-    Sequence sequence{};
-    return index < batch.sequences ? batch.read(index, sequence) : SequenceError::none;
-  };
-  const int thread = static_cast<int>(threadIdx.x);
-  const std::int64_t used_from = offsets[0];
-  const std::int64_t used_until = offsets[batch.sequences];
-  bool has_error = false;
-  bool has_bad_offsets = false;
-  for (int index = thread; index < batch.sequences; index += kThreads) {
-    const SequenceError error = error_of(index);
-    has_error |= error != SequenceError::none;
-    has_bad_offsets |= error == SequenceError::offsets;
-  }
-  has_error = __syncthreads_or(has_error ? 1 : 0) != 0;
-  if (has_error && __syncthreads_or(has_bad_offsets ? 1 : 0) != 0) {
-    return fill(0, rows, Filling::nan);
-  }
-  fill(0, used_from, Filling::zero);
-  fill(used_until, rows, Filling::zero);
-  for (int first = 0; has_error && first < batch.sequences; first += gpu::kWarpSize) {
-    const bool is_bad = error_of(first + gpu::lane_index()) != SequenceError::none;
-    for (unsigned bad = gpu::ballot(is_bad); bad != 0; bad &= bad - 1) {
-      const int index = first + __ffs(static_cast<int>(bad)) - 1;
-      fill(offsets[index], offsets[index + 1], Filling::nan);
-    }
-  }
-}
+using namespace scheduler;
 
 __global__ void __launch_bounds__(kThreads)
     schedule_kernel(const __grid_constant__ Batch batch, const Tiling tiling,
@@ -190,12 +33,18 @@ Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedR
                        (tiling.split_queries > 0 ? batch.key_rows / kSplitKeys : 0);
   const Schedule schedule{.capacity = capacity,
                           .state = call.scratch<ScheduleState>(1),
-                          .tiles = call.scratch<MTile>(capacity)};
+                          .tiles = call.scratch<MTile>(capacity),
+                          .block_masks = call.scratch<BlockMask>(problem.key_ranges ? capacity : 0)};
+  // Only the first pass counts the short sequences.
+  ShortSequences short_sequences = problem.short_sequences;
+  if (tiling.is_kv_pass) short_sequences.state = nullptr;
   // Two work tiles an SM: a long one and a short one.
-  const int interleaved_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), problem.heads);
+  const int heads = tiling.is_kv_pass ? problem.kv_heads : problem.heads;
+  const int interleaved_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), heads);
   gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
-      call, schedule_kernel, batch, tiling, schedule, problem.short_sequences, interleaved_tiles,
+      call, schedule_kernel, batch, tiling, schedule, short_sequences, interleaved_tiles,
       one, other);
+  if (problem.key_ranges) enqueue_block_masks(problem, tiling, schedule, call);
   return schedule;
 }
 

@@ -3,6 +3,7 @@
 
 #include "core/call.hpp"
 #include "core/portable.hpp"
+#include "hstu/gpu/block_mask.hpp"
 #include "hstu/gpu/params.hpp"
 #include "hstu/gpu/split_kv.hpp"
 
@@ -20,12 +21,11 @@ struct alignas(kAlignment) MTile {
 // How a pass divides sequences into M tiles.
 struct Tiling {
   bool is_kv_pass;
-  int rows;
+  int rows, columns;  // Of an M tile, and of an N tile.
   int split_queries;      // Split-KV applies to sequences with at most this many queries.
-  int longest_short = 0;  // Sequences up to this length get no tiles.
 
   HF_HOST_DEVICE int count(const Sequence& sequence) const {
-    if (sequence.first_query == sequence.length || sequence.length <= longest_short) return 0;
+    if (sequence.first_query == sequence.length) return 0;
     if (is_split(sequence)) return num_splits(sequence, split_queries);
     return ceil_div(sequence.length - (is_kv_pass ? 0 : sequence.first_query), rows);
   }
@@ -33,6 +33,8 @@ struct Tiling {
   // Under a causal mask, a higher `number` has more work.
   HF_HOST_DEVICE MTile tile(const Sequence& sequence, int number, int count) const {
     if (is_split(sequence)) return {sequence, sequence.first_query, number};
+    // A context sees the whole history, so its tile has the most.
+    if (!is_kv_pass && sequence.context > sequence.first_query) number = number + 1 < count ? number + 1 : 0;
     const int first =
         is_kv_pass ? (count - 1 - number) * rows : sequence.first_query + number * rows;
     return {sequence, first, MTile::kNoSplit};
@@ -52,6 +54,11 @@ struct Schedule {
   int capacity;  // Any valid batch makes at most this many tiles.
   ScheduleState* state;
   MTile* tiles;
+  BlockMask* block_masks = nullptr;  // One for each tile, if the call has key ranges.
+
+  HF_HOST_DEVICE const BlockMask* block_mask(int tile) const {
+    return block_masks == nullptr ? nullptr : block_masks + tile;
+  }
 };
 
 // The index of a sequence's tile in the schedule of `count` sequences of `tiles` tiles each.
@@ -76,5 +83,9 @@ struct PaddedResult {
 // in its rows. Bad offsets do that to every sequence. So no kernel goes out of bounds.
 Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedResult one,
                        PaddedResult other, Call& call);
+
+// The part of that for key ranges.
+void enqueue_block_masks(const GpuAttentionParams& problem, Tiling tiling, const Schedule& schedule,
+                         Call& call);
 
 }  // namespace hyperfuse::hstu

@@ -37,9 +37,9 @@ struct Scores {
                                                 float& alpha) {
     generic_chunks = bias.generic_chunks();
     MaskBits mask = MaskBits::all();
-    if (bias.has_generic_positions() || fragment.mask_mode != MaskMode::none || generic_chunks != 0)
+    if (bias.has_generic_positions() || fragment.is_masked() || generic_chunks != 0)
         [[unlikely]] {
-      mask = MaskBits::of<kIsKvPass>(problem.masks, fragment);
+      mask = MaskBits::of<kIsKvPass, kColumns>(problem, fragment);
       // With no bias and no derivative, S = 0 is enough to mask an element, and alpha can wait.
       const bool scales_now = Bias::kAddsTerms || has_ds_gemm(kPass) || fragment.is_generic;
       if (scales_now) {
@@ -66,19 +66,13 @@ struct Scores {
   HF_DEVICE void add_bias(const GpuAttentionParams& problem, const Fragment& fragment,
                           MaskBits mask) {
     for_entries<false, kIsKvPass, kCount>(problem.bias, fragment, mask, [&](int i, float entry) {
-      s[i] = fmaf(entry, Silu<T>::kUnit, s[i]);
+      s[i] = fmaf(entry, bias_factor<T>(problem), s[i]);
     });
   }
 
   HF_DEVICE void add_time_terms(const FragmentTimes& times, MaskBits mask) {
     generic_chunks &= mask.chunks_of_warp();
-    times.for_chunks<kCount>(
-        generic_chunks, [&]<int kElements>(unsigned chunk, const int (&buckets)[kElements]) {
-          float weights[kElements];
-          HF_UNROLL
-          for (int n = 0; n < kElements; ++n) weights[n] = times.weights[buckets[n]];
-          for_elements_of<kCount>(chunk, [&](int i, int n) { s[i] += weights[n]; });
-        });
+    times.add_terms(s, generic_chunks);
   }
 
   HF_DEVICE void multiply_by_factors(const GpuAttentionParams& problem, const Fragment& fragment,

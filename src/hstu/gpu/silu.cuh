@@ -36,6 +36,12 @@ struct Silu {
   }
 };
 
+// From a dense bias to Silu's argument.
+template <class T>
+HF_DEVICE float bias_factor(const AttentionParams& problem) {
+  return problem.bias_scale.as<float>() * Silu<T>::kUnit;
+}
+
 // The backward's constant factors. A per-row `scale` multiplies P and dS instead, and is 1 here.
 template <class T>
 struct GradientFactors {

@@ -1,9 +1,12 @@
-// The results and the dispatch of `attention` and its backward.
+// The results and the dispatch of `attention`, its backward and `paged_attention`.
+#include <functional>
+
 #include "core/check.hpp"
 #include "core/layout.hpp"
 #include "hstu/backends.hpp"
 #include "hstu/gpu/params.hpp"
 #include "hstu/plan/attention_inputs.hpp"
+#include "hstu/plan/check_values.hpp"
 #include "hstu/plan/choose_kernel.hpp"
 #include "hstu/plan/outputs.hpp"
 #include "operators.hpp"
@@ -21,10 +24,20 @@ bool has_no_pairs(const AttentionParams& problem) {
          batch.sequences == 0 || batch.longest == 0;
 }
 
+// Also queues the check of the values.
+AttentionParams start(const auto& args, Call& call) {
+  const AttentionParams problem = problem_of(args, call);
+  call.enqueue(
+      std::bind_front(check_attention_values, problem.batch, problem.relative, call.device()));
+  return problem;
+}
+
 void run_on_gpu([[maybe_unused]] const AttentionParams& checked, [[maybe_unused]] Call& call) {
   if constexpr (kCudaBuilt) {
-    const GpuAttentionParams problem = plan_relative_tables(checked, call);
     const bool on_sm90 = call.backend() == Backend::sm90;
+    if (checked.batch.page_table)
+      return (on_sm90 ? sm90::attend_paged : sm80::attend_paged)(checked, call);
+    const GpuAttentionParams problem = enqueue_tables(checked, call);
     if (problem.grad_bias.values && !(on_sm90 && stores_grad_bias(problem)))
       sm80::bias_backward(problem, call);
     if (on_sm90) {
@@ -51,21 +64,27 @@ void choose_and_dispatch(const AttentionParams& problem, Call& call) {
   }
 }
 
-}  // namespace
-
-void plan(const AttentionArgs& args, Call& call) {
-  AttentionParams problem = problem_of(args, call);
+void plan_forward(const AttentionArgs& args, AttentionParams problem, Call& call) {
   const Shape sizes = out_shape(args);
   problem.out = contiguous_output("out", args.out, problem.dtype, kOutAxes, sizes, call);
   if (has_no_pairs(problem)) {
     return call.enqueue_zeros(problem.out.first, element_count(sizes), problem.dtype);
   }
   choose_and_dispatch(problem, call);
+  if (problem.batch.page_table.append && !call.on_gpu()) reference::append(problem, call);
+}
+
+}  // namespace
+
+void plan(const AttentionArgs& args, Call& call) { plan_forward(args, start(args, call), call); }
+
+void plan(const PagedAttentionArgs& args, Call& call) {
+  plan_forward(args.attention, start(args, call), call);
 }
 
 void plan(const AttentionBackwardArgs& args, Call& call) {
   const AttentionArgs& forward = args.forward;
-  AttentionParams problem = problem_of(forward, call);
+  AttentionParams problem = start(forward, call);
   Check("grad_out", args.grad_out, call.device())
       .dtype({problem.dtype})
       .shape(kOutAxes, out_shape(forward));

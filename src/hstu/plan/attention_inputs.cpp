@@ -1,14 +1,12 @@
 #include "hstu/plan/attention_inputs.hpp"
 
 #include <algorithm>
-#include <functional>
 #include <string>
 
 #include "core/check.hpp"
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "hstu/plan/arguments.hpp"
-#include "hstu/plan/check_values.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -29,31 +27,58 @@ void check_rows(const AttentionArgs& args) {
   constexpr std::string_view kLimit = "[total, H, Dqk] with total H at most 2^30";
   q_check.shape_if(q.sizes[0] <= most && most > 0, kLimit);
   const std::int64_t keys = args.q_offsets && !args.k.sizes.empty() ? args.k.sizes[0] : q.sizes[0];
+  const std::int64_t heads = q.sizes[1];
+  const std::int64_t given = args.k.sizes.size() == 3 ? args.k.sizes[1] : heads;
+  const bool divides = given >= 1 && given <= heads && heads % given == 0;
+  const std::int64_t kv_heads = divides ? given : heads;
   Check("k", args.k, q.device)
       .dtype({q.dtype})
-      .shape("[total, H, Dqk]", {keys, q.sizes[1], q.sizes[2]})
+      .shape("[total, H or a divisor of it, Dqk]", {keys, kv_heads, q.sizes[2]})
       .shape_if(keys <= most, kLimit);
   const Check v_check("v", args.v, q.device);
   v_check.dtype({q.dtype}).shape_if(has_head_size(args.v.sizes),
-                                    "[total, H, Dv] with Dv from 1 to 256");
-  v_check.shape("[total, H, Dv]", {keys, q.sizes[1], args.v.sizes[2]});
+                                    "[total, Hk, Dv] with Dv from 1 to 256");
+  v_check.shape("[total, Hk, Dv]", {keys, kv_heads, args.v.sizes[2]});
 }
 
-Batch batch_of(const AttentionArgs& args) {
+Batch batch_of(const AttentionArgs& args, std::string_view offsets_name) {
   const Device device = args.q.device;
   const Shape& offsets = args.seq_offsets.sizes;
-  Check("seq_offsets", args.seq_offsets, device)
+  Check(offsets_name, args.seq_offsets, device)
       .shape_if(offsets.size() == 1 && offsets[0] >= 1 && offsets[0] - 1 <= most_per_head(args.q),
                 "[B + 1] with B H from 0 to 2^30");
+  if (args.num_contexts && args.contextual_seq_len != 0) {
+    reject("num_contexts", "none, since there is a contextual_seq_len", "a tensor");
+  }
+  if (args.q_lengths && !args.q_offsets) {
+    reject("q_offsets", "a tensor, since there are q_lengths", "none");
+  }
   const std::int64_t count = offsets[0] - 1;
   return {.sequences = static_cast<int>(count),
           .key_rows = static_cast<int>(args.k.sizes[0]),
           .query_rows = static_cast<int>(args.q.sizes[0]),
           .longest = args.bias || args.mask ? args.max_seq_len : kMaxCount,
-          .seq_offsets = integers_of("seq_offsets", args.seq_offsets, device, "[B + 1]", count + 1),
+          .seq_offsets = integers_of(offsets_name, args.seq_offsets, device, "[B + 1]", count + 1),
           .q_offsets = integers_of("q_offsets", args.q_offsets, device, "[B + 1]", count + 1),
           .seq_lengths = integers_of("seq_lengths", args.seq_lengths, device, "[B]", count),
-          .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count)};
+          .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count),
+          .q_lengths = integers_of("q_lengths", args.q_lengths, device, "[B]", count),
+          .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count)};
+}
+
+KeyRanges key_ranges_of(const AttentionArgs& args) {
+  if (!args.key_ranges) return {};
+  const Input& given = *args.key_ranges;
+  const Shape& sizes = given.sizes;
+  const Check check("key_ranges", given, args.q.device);
+  check.dtype({DType::int32, DType::int64})
+      .shape_if(sizes.size() == 3 && sizes[1] >= 1 && sizes[1] <= kMaxKeyRanges,
+                "[rows of q, R, 2] with R from 1 to 8");
+  check.shape("[rows of q, R, 2]", {args.q.sizes[0], sizes[1], 2});
+  return {.count = static_cast<int>(sizes[1]),
+          .bounds = {given.data, stride_of(given, 2), given.dtype == DType::int64},
+          .row_stride = stride_of(given, 0),
+          .range_stride = stride_of(given, 1)};
 }
 
 Scale scale_of(const AttentionArgs& args) {
@@ -164,15 +189,19 @@ HeadRows head_rows(const Input& tensor, Call& call) {
   return {call.aligned_rows(tensor).address, tensor.sizes[1] * pitch, pitch};
 }
 
-AttentionParams problem_of(const AttentionArgs& args, Call& call) {
+AttentionParams problem_of(const AttentionArgs& args, Call& call, std::string_view offsets_name) {
   check_rows(args);
-  const Batch batch = batch_of(args);
+  const Batch batch = batch_of(args, offsets_name);
   call.run_on(args.q.device);
+  const auto heads = static_cast<int>(args.q.sizes[1]);
+  const auto kv_heads = static_cast<int>(args.k.sizes[1]);
   AttentionParams problem{.dtype = args.q.dtype,
-                          .heads = static_cast<int>(args.q.sizes[1]),
+                          .heads = heads,
+.kv_heads = kv_heads,
                           .qk_size = static_cast<int>(args.q.sizes[2]),
                           .v_size = static_cast<int>(args.v.sizes[2]),
-                          .batch = batch,
+                          .heads_per_kv_head = FastDivmod(heads > 0 ? heads / kv_heads : 1),
+.batch = batch,
                           .masks = {},
                           .q = head_rows(args.q, call),
                           .k = head_rows(args.k, call),
@@ -181,9 +210,12 @@ AttentionParams problem_of(const AttentionArgs& args, Call& call) {
                           .scale = scale_of(args),
                           .bias = dense_matrices_of("bias", args.bias, args, false),
                           .mask = dense_matrices_of("mask", args.mask, args, true),
-                          .relative = relative_of(args, call)};
+                          .relative = relative_of(args, call),
+.key_ranges = key_ranges_of(args)};
   table::load_settings(kAttentionArguments, args, problem);
-  call.enqueue(std::bind_front(check_attention_values, batch, problem.relative, call.device()));
+  if (args.num_targets && args.relative_bias.position_weights) {
+    problem.relative.target_group = problem.masks.target_group;
+  }
   return problem;
 }
 

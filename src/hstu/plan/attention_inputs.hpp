@@ -7,9 +7,13 @@
 
 namespace hyperfuse::hstu {
 
-// Checks the forward's inputs, starts the call and queues the check of their values. The problem
-// has no results yet.
-AttentionParams problem_of(const AttentionArgs& args, Call& call);
+// Checks the forward's inputs but not their values, and starts the call. The problem has no results
+// yet. `offsets_name` is what the caller knows `seq_offsets` as.
+AttentionParams problem_of(const AttentionArgs& args, Call& call,
+                           std::string_view offsets_name = "seq_offsets");
+
+// The same with pages.
+AttentionParams problem_of(const PagedAttentionArgs& args, Call& call);
 
 // These check a vector of `count` values, which may be absent. `axes` is for the message.
 Integers integers_of(std::string_view argument, const std::optional<Input>& vector, Device device,

@@ -25,6 +25,18 @@ class HostVectors {
     if (times.is_floating()) fetch(times, times.dtype, count);
   }
 
+  void fetch(PageTable& table, std::int64_t sequences) {
+    fetch(table.cached_lengths, sequences);
+    fetch(table.offsets, sequences + 1);
+    fetch(table.last_page_lengths, sequences);
+    fetch(table.num_targets, sequences);
+    if (device_.kind == DeviceKind::cpu) return;
+    Integers& entries = table.entries;
+    const Input matrix{entries.data, entries.is_int64 ? DType::int64 : DType::int32,
+                       {sequences, table.width}, device_, {table.sequence_stride, entries.stride}};
+    entries.data = copies_.emplace_back(matrix, stream_).data();
+  }
+
  private:
   void fetch(auto& values, DType dtype, std::int64_t count) {
     if (device_.kind == DeviceKind::cpu) return;
@@ -74,21 +86,60 @@ void check_times(std::string_view argument, const TimeVector& times, std::int64_
          to_string(longest));
 }
 
+[[noreturn]] void reject_length(const Batch& batch, int index) {
+  const PageTable& table = batch.page_table;
+  if (table.offsets) {
+    reject("last_page_lengths", "0 to the page size, and a sequence of at most 2^30 items",
+           entry(table.last_page_lengths, index));
+  }
+  if (table) {
+    reject("cached_lengths", "at least 0, and a sequence of at most 2^30 items",
+           entry(table.cached_lengths, index));
+  }
+  const std::int64_t slot = batch.seq_offsets[index + 1] - batch.seq_offsets[index];
+  reject("seq_lengths", "0 to the " + to_string(slot) + " rows of its slot",
+         entry(batch.seq_lengths, index));
+}
+
 Sequence checked_sequence(const Batch& batch, int index) {
+  const PageTable& table = batch.page_table;
   Sequence sequence{};
-  const SequenceError error = batch.read(index, sequence);
-  if (error == SequenceError::length) {
-    const std::int64_t slot = batch.seq_offsets[index + 1] - batch.seq_offsets[index];
-    reject("seq_lengths", "0 to the " + to_string(slot) + " rows of its slot",
-           entry(batch.seq_lengths, index));
+  switch (batch.read(index, sequence)) {
+    case SequenceError::length:
+      reject_length(batch, index);
+    case SequenceError::query_length:
+      reject("q_lengths",
+             "0 to the " + to_string(batch.q_offsets[index + 1] - batch.q_offsets[index]) +
+                 " rows of its slot",
+             entry(batch.q_lengths, index));
+    case SequenceError::queries:
+      reject("q_offsets", "at most as many queries as the " + to_string(sequence.length) + " items",
+             to_string(sequence.length - sequence.first_query) + in_sequence(index));
+    case SequenceError::targets:
+      reject_targets(table ? table.num_targets : batch.num_targets, index, sequence.length);
+    case SequenceError::context:
+      reject("num_contexts", "at least 0", entry(batch.num_contexts, index));
+    case SequenceError::too_long:
+      if (!table) reject_too_long(batch.longest, index, sequence.length);
+      reject("page_table",
+             to_string(table.pages_for(batch.stored(sequence))) + " pages for the " +
+                 to_string(batch.stored(sequence)) + " items" + in_sequence(index),
+             "rows of " + to_string(table.width));
+    case SequenceError::offsets:
+    case SequenceError::none:
+      break;
   }
-  if (error == SequenceError::queries) {
-    reject("q_offsets", "at most as many queries as the " + to_string(sequence.length) + " items",
-           to_string(sequence.length - sequence.first_query) + in_sequence(index));
-  }
-  if (error == SequenceError::targets) reject_targets(batch.num_targets, index, sequence.length);
-  if (error == SequenceError::too_long) reject_too_long(batch.longest, index, sequence.length);
   return sequence;
+}
+
+void check_pages(const Batch& batch, const Sequence& sequence) {
+  const PageTable& table = batch.page_table;
+  for (int number = 0; number < table.pages_for(batch.stored(sequence)); ++number) {
+    const std::int64_t page = table.page(sequence.index, number);
+    if (table.is_in_pool(page)) continue;
+    reject("page_table", "numbers of the " + to_string(table.pages) + " pages",
+           to_string(page) + " for page " + to_string(number) + in_sequence(sequence.index));
+  }
 }
 
 }  // namespace
@@ -100,15 +151,23 @@ void check_attention_values(Batch batch, RelativeBiasParams relative, Device dev
   host.fetch(batch.q_offsets, batch.sequences + 1);
   host.fetch(batch.seq_lengths, batch.sequences);
   host.fetch(batch.num_targets, batch.sequences);
+  host.fetch(batch.q_lengths, batch.sequences);
+  host.fetch(batch.num_contexts, batch.sequences);
+  host.fetch(batch.page_table, batch.sequences);
   host.fetch(relative.timestamps, batch.key_rows);
   host.fetch(relative.query_timestamps, batch.query_rows);
 
-  check_offsets("seq_offsets", batch.seq_offsets, batch.sequences, batch.key_rows, "k");
+  const PageTable& table = batch.page_table;
+  if (!table) check_offsets("seq_offsets", batch.seq_offsets, batch.sequences, batch.key_rows, "k");
+  if (table.offsets)
+    check_offsets("page_offsets", table.offsets, batch.sequences, table.width, "page_table");
   check_offsets("q_offsets", batch.query_offsets(), batch.sequences, batch.query_rows, "q");
   for (int i = 0; i < batch.sequences; ++i) {
     const Sequence sequence = checked_sequence(batch, i);
+    if (table) check_pages(batch, sequence);
     if (!relative.has_floating_times()) continue;
-    check_times("timestamps", relative.timestamps, sequence.k_row_offset,
+    check_times("timestamps", relative.timestamps,
+                sequence.k_row_offset + (table ? sequence.first_query : 0),
                 sequence.k_row_offset + sequence.length);
     check_times("query_timestamps", relative.query_timestamps,
                 sequence.q_row_offset + sequence.first_query,

@@ -23,27 +23,25 @@ double value_at(const DenseMatrices& values, int sequence, int head, int query, 
   return value;
 }
 
-template <class Body>
-void for_each(const RangeSet& ranges, Body body) {
-  for (int at = ranges.next(0); at != kNoPosition; at = ranges.next(at + 1)) body(at);
-}
-
 // One head of one sequence.
 template <class T>
 class Head {
  public:
   Head(const AttentionParams& problem, const Buckets& buckets, const Call& call, int index,
        int head)
-      : problem_(problem), buckets_(buckets), call_(call), head_(head) {
+      : problem_(problem), buckets_(buckets), call_(call), head_(head), kv_head_(problem.kv_head_of(head)) {
     problem.batch.read(index, sequence_);
   }
 
   void write_out() const {
     for (int query = sequence_.first_query; query < sequence_.length; ++query) {
       Row out{};
-      for_each(keys_of(query),
-               [&](int key) { add(out, pair(query, key).weight(), v(key), problem_.v_size); });
-      write(problem_.out, sequence_.q_row_offset + query, out, problem_.v_size);
+      for_keys_of(query, [&](int key) {
+        const double weight = pair(query, key).weight();
+        with_row(problem_.v, problem_.pages.v, key, problem_.v_size,
+                 [&](const auto* row) { add(out, weight, row, problem_.v_size); });
+      });
+      write(problem_.out, sequence_.q_row_offset + query, head_, out, problem_.v_size);
     }
   }
 
@@ -58,18 +56,21 @@ class Head {
         if (grad_position != nullptr)
           grad_position[problem_.relative.position_index(sequence_, query, key)] += gradient;
       });
-      write(problem_.grad_q, sequence_.q_row_offset + query, grad_q, problem_.qk_size);
+      write(problem_.grad_q, sequence_.q_row_offset + query, head_, grad_q, problem_.qk_size);
     }
+    if (problem_.heads_per_kv_head.remainder(head_) == 0) write_kv_gradients();
+  }
+
+  // Of this head's key head, which the following heads may share.
+  void write_kv_gradients() const {
     for (int key = 0; key < sequence_.length; ++key) {
       Row grad_k{};
       Row grad_v{};
-      for_each(queries_of(key), [&](int query) {
-        const Pair pair_terms = pair(query, key);
-        add(grad_k, alpha * grad_score(pair_terms, query, key), q(query), problem_.qk_size);
-        add(grad_v, pair_terms.weight(), grad_out(query), problem_.v_size);
-      });
-      write(problem_.grad_k, sequence_.k_row_offset + key, grad_k, problem_.qk_size);
-      write(problem_.grad_v, sequence_.k_row_offset + key, grad_v, problem_.v_size);
+      for (int head = head_; problem_.kv_head_of(head) == kv_head_; ++head) {
+        Head(problem_, buckets_, call_, sequence_.index, head).add_kv_gradients(key, grad_k, grad_v);
+      }
+      write(problem_.grad_k, sequence_.k_row_offset + key, kv_head_, grad_k, problem_.qk_size);
+      write(problem_.grad_v, sequence_.k_row_offset + key, kv_head_, grad_v, problem_.v_size);
     }
   }
 
@@ -77,7 +78,7 @@ class Head {
   template <class Body>
   void score_gradients(int query, Body body) const {
     if (query < sequence_.first_query || query >= sequence_.length) return;
-    for_each(keys_of(query), [&](int key) { body(key, grad_score(pair(query, key), query, key)); });
+    for_keys_of(query, [&](int key) { body(key, grad_score(pair(query, key), query, key)); });
   }
 
  private:
@@ -92,15 +93,18 @@ class Head {
     const auto entry = [&](const DenseMatrices& values, double absent) {
       return values ? value_at(values, sequence_.index, head_, query, key) : absent;
     };
-    return {problem_.alpha.as<double>() * dot(q(query), k(key), problem_.qk_size) +
-                entry(problem_.bias, 0) + relative(query, key),
+    double product = 0;
+    with_row(problem_.k, problem_.pages.k, key, problem_.qk_size,
+             [&](const auto* row) { product = dot(q(query), row, problem_.qk_size); });
+    return {problem_.alpha.as<double>() * product +
+                problem_.bias_scale.as<double>() * entry(problem_.bias, 0) + relative(query, key),
             problem_.scale.at<double>(sequence_.q_row_offset + query) * entry(problem_.mask, 1)};
   }
 
   int bucket(int query, int key) const {
     const RelativeBiasParams& relative = problem_.relative;
     const std::int64_t now = relative.time_of_query(sequence_, query);
-    return buckets_.of(time_between(now, relative.timestamps[sequence_.k_row_offset + key]));
+    return buckets_.of(time_between(now, problem_.time_of_key(sequence_, key)));
   }
 
   double relative(int query, int key) const {
@@ -117,37 +121,67 @@ class Head {
            dot(grad_out(query), v(key), problem_.v_size);
   }
 
-  RangeSet keys_of(int query) const {
+  void add_kv_gradients(int key, Row& grad_k, Row& grad_v) const {
     call_.check_interrupt();
-    return problem_.visibility(sequence_).keys_seen_by({query, query + 1});
+    const Visibility visibility = problem_.visibility(sequence_);
+    const RangeSet queries =
+        visibility.queries_that_see({key, key + 1}).within({sequence_.first_query, sequence_.length});
+    for (int query = queries.next(0); query != kNoPosition; query = queries.next(query + 1)) {
+      if (!sees(visibility, query, key)) continue;
+      const Pair pair_terms = pair(query, key);
+      add(grad_k, problem_.alpha.as<double>() * grad_score(pair_terms, query, key), q(query),
+          problem_.qk_size);
+      add(grad_v, pair_terms.weight(), grad_out(query), problem_.v_size);
+    }
   }
 
-  RangeSet queries_of(int key) const {
+  void for_keys_of(int query, auto body) const {
     call_.check_interrupt();
-    return problem_.visibility(sequence_)
-        .queries_that_see({key, key + 1})
-        .within({sequence_.first_query, sequence_.length});
+    const Visibility visibility = problem_.visibility(sequence_);
+    const RangeSet keys = visibility.keys_seen_by({query, query + 1});
+    for (int key = keys.next(0); key != kNoPosition; key = keys.next(key + 1)) {
+      if (sees(visibility, query, key)) body(key);
+    }
+  }
+
+  bool sees(const Visibility& visibility, int query, int key) const {
+    const int row = sequence_.q_row_offset + query;
+    return visibility.sees(query, key) && problem_.key_ranges.next({row, row + 1}, key) == key;
+  }
+
+  // Calls body(a pointer to the key's values), which are in `rows` or in `pages`.
+  void with_row(const HeadRows& rows, const Pages& pages, int key, int width, auto body) const {
+    if (key >= problem_.batch.cached(sequence_))
+      return body(rows.at<T>(sequence_.k_row_offset + key, kv_head_));
+    Row values;
+    const auto read = [&]<class E>() {
+      const E* stored = pages.at<E>(problem_.batch.page_table, sequence_.index, key, kv_head_);
+      for (int i = 0; i < width; ++i)
+        values[i] = static_cast<double>(stored[i * pages.column_stride]) * pages.scale(kv_head_);
+    };
+    problem_.pages.is_fp8() ? read.template operator()<Float8>() : read.template operator()<T>();
+    body(values.data());
   }
 
   const T* q(int query) const { return problem_.q.at<T>(sequence_.q_row_offset + query, head_); }
-  const T* k(int key) const { return problem_.k.at<T>(sequence_.k_row_offset + key, head_); }
-  const T* v(int key) const { return problem_.v.at<T>(sequence_.k_row_offset + key, head_); }
+  const T* k(int key) const { return problem_.k.at<T>(sequence_.k_row_offset + key, kv_head_); }
+  const T* v(int key) const { return problem_.v.at<T>(sequence_.k_row_offset + key, kv_head_); }
   const T* grad_out(int query) const {
     return problem_.grad_out.at<T>(sequence_.q_row_offset + query, head_);
   }
 
-  static double dot(const T* a, const T* b, int width) {
+  static double dot(const T* a, const auto* b, int width) {
     return sum_of(width, [&](std::int64_t i) {
       return static_cast<double>(a[i]) * static_cast<double>(b[i]);
     });
   }
 
-  static void add(Row& sum, double factor, const T* row, int width) {
+  static void add(Row& sum, double factor, const auto* row, int width) {
     for (int i = 0; i < width; ++i) sum[i] += factor * static_cast<double>(row[i]);
   }
 
-  void write(OutputRows result, int row, const Row& sum, int width) const {
-    T* target = AttentionParams::row_of<T>(result, width, row, head_);
+  static void write(OutputRows result, int row, int head, const Row& sum, int width) {
+    T* target = AttentionParams::row_of<T>(result, width, row, head);
     for (int i = 0; i < width; ++i) target[i] = static_cast<T>(sum[i]);
   }
 
@@ -155,7 +189,7 @@ class Head {
   const Buckets& buckets_;
   const Call& call_;
   Sequence sequence_{};
-  int head_;
+  int head_, kv_head_;
 };
 
 // `row` is scratch for one row of the bias.
@@ -172,7 +206,7 @@ void write_grad_bias(const AttentionParams& problem, double* row, const Call& ca
            index += grad.sequences) {
         for (int head = matrix % grad.heads; head < problem.heads; head += grad.heads) {
           Head<T>(problem, buckets, call, index, head)
-              .score_gradients(query, [&](int key, double gradient) { row[key] += gradient; });
+              .score_gradients(query, [&](int key, double gradient) { row[key] += problem.bias_scale.as<double>() * gradient; });
         }
       }
       target = std::transform(row, row + grad.size, target, [](double sum) { return Bias(sum); });
@@ -194,9 +228,9 @@ void enqueue_for_heads(const AttentionParams& problem, Call& call, Body body) {
 }
 
 // Rows outside every sequence stay zero.
-void enqueue_zeros(const AttentionParams& problem, OutputRows result, std::int64_t rows, int width,
+void enqueue_zeros(const AttentionParams& problem, OutputRows result, std::int64_t rows, std::int64_t heads, int width,
                    Call& call) {
-  call.enqueue_zeros(result, rows, std::int64_t{problem.heads} * width, problem.dtype);
+  call.enqueue_zeros(result, rows, heads * width, problem.dtype);
 }
 
 // Null if their gradient is not wanted.
@@ -217,14 +251,14 @@ void enqueue_rounding(const Weights& weights, const double* sums, Call& call) {
 }  // namespace
 
 void forward(const AttentionParams& problem, Call& call) {
-  enqueue_zeros(problem, problem.out, problem.batch.query_rows, problem.v_size, call);
+  enqueue_zeros(problem, problem.out, problem.batch.query_rows, problem.heads, problem.v_size, call);
   enqueue_for_heads(problem, call, [](const auto& head) { head.write_out(); });
 }
 
 void backward(const AttentionParams& problem, Call& call) {
-  enqueue_zeros(problem, problem.grad_q, problem.batch.query_rows, problem.qk_size, call);
-  enqueue_zeros(problem, problem.grad_k, problem.batch.key_rows, problem.qk_size, call);
-  enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.v_size, call);
+  enqueue_zeros(problem, problem.grad_q, problem.batch.query_rows, problem.heads, problem.qk_size, call);
+  enqueue_zeros(problem, problem.grad_k, problem.batch.key_rows, problem.kv_heads, problem.qk_size, call);
+  enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.kv_heads, problem.v_size, call);
   double* grad_time = sums_for(problem.relative.time, call);
   double* grad_position = sums_for(problem.relative.position, call);
   enqueue_for_heads(problem, call,

@@ -45,6 +45,7 @@ class TileSum {
     if (queries.begin >= queries.end) return;
     const RangeSet keys = problem_.visibility(sequence).keys_seen_by(queries);
     if (keys.next(coord_.first_key) >= coord_.first_key + kSide) return;
+    if (problem_.key_ranges && !has_keys_in_ranges(sequence, queries)) return;
 
     Scores<T, Pass::grad_q, kSide> scores{};
     HF_NO_UNROLL
@@ -58,7 +59,7 @@ class TileSum {
       multiply(scores.s, tiles_, problem_.qk_size - column);
       multiply(scores.dp, tiles_ + 2, problem_.v_size - column);
     }
-    const Fragment fragment{sequence, head, coord(), true, MaskMode::general};
+    const Fragment fragment{sequence, head, coord(), true, MaskMode::general, static_cast<bool>(problem_.key_ranges)};
     scores.activate(problem_, fragment, GenericBias<false>(problem_, fragment));
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) sums_[i] += scores.dp[i];
@@ -67,7 +68,7 @@ class TileSum {
   // `matrix` is [size, size].
   template <class E>
   HF_DEVICE void store(E* matrix) const {
-    const float factor = GradientFactors<T>(problem_).scale * Silu<T>::kUnit;
+    const float factor = GradientFactors<T>(problem_).scale * bias_factor<T>(problem_);
     const std::int64_t size = problem_.grad_bias.size;
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) {
@@ -87,6 +88,15 @@ class TileSum {
     return {coord_.first_query + warp_row(), coord_.first_key};
   }
 
+  HF_DEVICE bool has_keys_in_ranges(const Sequence& sequence, Range queries) const {
+    const int query = queries.begin + static_cast<int>(threadIdx.x);
+    int first = kNoPosition;
+    for (int number = 0; query < queries.end && number < problem_.key_ranges.count; ++number) {
+      first = min(first, next_in(problem_.packed_ranges.at(sequence.q_row_offset + query, number), coord_.first_key));
+    }
+    return __syncthreads_or(first < coord_.first_key + kSide ? 1 : 0) != 0;
+  }
+
   HF_DEVICE void load(Rows* pair, const HeadRows& of_queries, const HeadRows& of_keys,
                       Range columns, const Sequence& sequence, int head) const {
     if (columns.begin >= columns.end) return;
@@ -97,7 +107,7 @@ class TileSum {
         {max(sequence.first_query - first_query, 0), sequence.length - first_query},
         columns.end - columns.begin);
     pair[1].template load<kThreads>(
-        of_keys.at<T>(sequence.k_row_offset + first_key, head) + columns.begin, of_keys.row_stride,
+        of_keys.at<T>(sequence.k_row_offset + first_key, problem_.kv_head_of(head)) + columns.begin, of_keys.row_stride,
         {0, sequence.length - first_key}, columns.end - columns.begin);
   }
 

@@ -66,30 +66,31 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
   ptx::pdl_wait_and_trigger();
 
   const GpuAttentionParams& problem = mainloop.problem;
-  const auto number = static_cast<int>(blockIdx.x / problem.heads);
-  const auto head = static_cast<int>(blockIdx.x % problem.heads);
+  const auto number = static_cast<int>(blockIdx.x / mainloop.m.heads);
+  const auto head = static_cast<int>(blockIdx.x % mainloop.m.heads);
   if (number >= mainloop.schedule.state->tiles) return;
   const MTile m_tile = mainloop.schedule.tiles[number];
   const Sequence& sequence = m_tile.sequence;
 
-  const auto load = [&](auto& tiles, const Operands& side, bool of_keys, int first) {
+  const auto load = [&](auto& tiles, const Operands& side, bool of_keys, int first, int of_head) {
     const int row = (of_keys ? sequence.k_row_offset : sequence.q_row_offset) + first;
     HF_UNROLL
     for (int i = 0; i < static_cast<int>(sizeof(tiles) / sizeof(tiles[0])); ++i) {
       const HeadRows& rows = side.operands[i];
-      tiles[i].template load<S::kThreads>(rows.at<T>(row, head), rows.row_stride,
+      tiles[i].template load<S::kThreads>(rows.at<T>(row, of_head), rows.row_stride,
                                           {0, sequence.length - first},
                                           i == 0 ? problem.qk_size : problem.v_size);
     }
     ptx::cp_async_commit();
   };
-  BlockRange<is_kv_pass(kPass), S::kBlockM, S::kBlockN> block_range(problem.masks, m_tile);
+  BlockRange<is_kv_pass(kPass), S::kBlockM, S::kBlockN> block_range(problem.masks, m_tile, mainloop.schedule.block_mask(number), problem.heads_per_kv_head.divisor());
+  const auto n_head = [&](NTile tile) { return n_head_of<is_kv_pass(kPass)>(problem, head, tile.sharer); };
   NTile next{};
   const auto load_next = [&](int stage) {
-    next = block_range.next();
-    load(shared.kv[stage], mainloop.n, !is_kv_pass(kPass), next.first);
+    next = block_range.next(mainloop.schedule.block_mask(number));
+    load(shared.kv[stage], mainloop.n, !is_kv_pass(kPass), next.first, n_head(next));
   };
-  load(shared.q, mainloop.m, is_kv_pass(kPass), m_tile.first);
+  load(shared.q, mainloop.m, is_kv_pass(kPass), m_tile.first, head);
   if constexpr (S::kStages == 2) load_next(0);
 
   const int warp_split = gpu::warp_index() * kWarpRows / S::kBlockM;
@@ -124,8 +125,8 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
       gemm_qk(scores.dp, q_rows(1), kv_rows(1), problem.v_size);
     }
     // Masks and biases read the sequence again: keeping all of it would spill registers.
-    const Fragment fragment{mainloop.schedule.tiles[number].sequence, head, coord, has_bias,
-                            tile.mask_mode};
+    const Fragment fragment{mainloop.schedule.tiles[number].sequence, is_kv_pass(kPass) ? n_head(tile) : head, coord, has_bias,
+                            tile.mask_mode, tile.has_key_ranges};
     const GenericBias<is_kv_pass(kPass)> bias(problem, fragment);
     scores.activate(problem, fragment, bias);
     if constexpr (kPass == Pass::grad_q) {
@@ -147,8 +148,8 @@ template <class T, Pass kPass, int kHeadDim>
 void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
   using S = SharedStorage<T, kPass, kHeadDim>;
   static_assert(sizeof(S) <= gpu::kPortableSharedBytes);
-  const MainloopParams mainloop = plan_pass(problem, kPass, S::kBlockM, call);
-  gpu::Launch{.blocks = std::int64_t{mainloop.schedule.capacity} * problem.heads,
+  const MainloopParams mainloop = plan_pass(problem, kPass, S::kBlockM, S::kBlockN, call);
+  gpu::Launch{.blocks = std::int64_t{mainloop.schedule.capacity} * mainloop.m.heads,
               .threads = S::kThreads,
               .shared_bytes = sizeof(S)}
       .enqueue(call, attention_kernel<T, kPass, kHeadDim>, mainloop,

@@ -32,6 +32,9 @@ struct alignas(kAlignment) Tile {
     }
   }
 
+  // The row's 16 bytes of that number.
+  HF_DEVICE void* unit(int row, int number) { return &rows[row][number * kUnit]; }
+
   template <int kPartRows>
   HF_DEVICE const Tile<T, kPartRows, kColumns>& part(int first_row) const {
     return *reinterpret_cast<const Tile<T, kPartRows, kColumns>*>(rows[first_row]);

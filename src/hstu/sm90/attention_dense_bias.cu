@@ -120,8 +120,10 @@ HF_DEVICE void produce(const Params& params, SharedStorage<kPass, kHeadDim>& sha
 
 // Turns the products into SiLU's arguments. `warp_row` counts within the warpgroup.
 template <class T, bool kIsKvPass>
-HF_DEVICE void add_bias(float (&s)[kElements], float alpha,
+HF_DEVICE void add_bias(float (&s)[kElements], const AttentionParams& problem,
                         const Tile<kWarpgroupRows, kBlockN>& bias, int warp_row) {
+  const float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
+  const float factor = bias_factor<T>(problem);
   HF_UNROLL
   for (int step = 0; step < kPvSteps; ++step) {
     std::uint32_t words[4];
@@ -134,7 +136,7 @@ HF_DEVICE void add_bias(float (&s)[kElements], float alpha,
     for (int i = 0; i < 8; ++i) {
       const int word = kIsKvPass ? i / 4 + i / 2 % 2 * 2 : i / 2;
       s[8 * step + i] =
-          fmaf(s[8 * step + i], alpha, Silu<T>::kUnit * gpu::unpack<T>(words[word], i % 2));
+          fmaf(s[8 * step + i], alpha, factor * gpu::unpack<T>(words[word], i % 2));
     }
   }
 }
@@ -171,11 +173,10 @@ HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& pa
   ptx::fence_operand(s);
   if constexpr (has_ds_gemm(kPass)) ptx::fence_operand(dp);
 
-  add_bias<T, kIsKvPass>(s, problem.alpha.as<float>() * Silu<T>::kUnit, stage.bias[consumer],
+  add_bias<T, kIsKvPass>(s, problem, stage.bias[consumer],
                          warp % 4 * kWarpRows);
   if (passes_end || tile.mask_mode != MaskMode::none) {
-    const MaskBits mask = MaskBits::of<kIsKvPass>(
-        problem.masks, {sequence, work.head, coord, passes_end, tile.mask_mode});
+    const MaskBits mask = MaskBits::of<kIsKvPass, kBlockN>(problem, {sequence, work.head, coord, passes_end, tile.mask_mode});
     HF_UNROLL
     for (int i = 0; i < kElements; ++i) s[i] = mask[i] ? s[i] : kMaskedScore;
   }
@@ -200,10 +201,10 @@ HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& pa
   ptx::wgmma_commit();
   if (kPass == Pass::grad_q && params.stores_grad_bias) {
     const auto size = static_cast<int>(problem.grad_bias.size);
-    const float factor = GradientFactors<T>(problem).scale * Silu<T>::kUnit;
+    const float factor = GradientFactors<T>(problem).scale * bias_factor<T>(problem);
     store_runs(dp, {factor, factor},
                LaneRows<T>{grad_bias_at<T>(problem, sequence.index, work.head, coord.m, tile.first),
-                           size, size - coord.m, size - tile.first});
+                           8 * std::int64_t{size}, size - coord.m, size - tile.first});
   }
   ptx::wgmma_wait<0>();
   if constexpr (has_pv_gemm(kPass)) ptx::fence_operand(sums.pv);
@@ -242,6 +243,7 @@ template <class T, Pass kPass, int kHeadDim>
 __global__ void __launch_bounds__(kThreads, 1)
     dense_bias_kernel(const __grid_constant__ Params params) {
   using S = SharedStorage<kPass, kHeadDim>;
+  constexpr int kProducerRegisters = kPass == Pass::grad_kv && kHeadDim == 128 ? 56 : 88;
   extern __shared__ __align__(1024) std::byte memory[];
   S& shared = *reinterpret_cast<S*>(memory);
   const int warp = gpu::warp_index();
@@ -256,10 +258,10 @@ __global__ void __launch_bounds__(kThreads, 1)
   __syncthreads();
   ptx::pdl_wait_and_trigger();
   if (warp < kConsumerWarps) {
-    ptx::warpgroup_reg_alloc<224>();
+    ptx::warpgroup_reg_alloc<(504 - kProducerRegisters) / kConsumers>();
     consume<T>(params, shared, warp);
   } else {
-    ptx::warpgroup_reg_dealloc<56>();
+    ptx::warpgroup_reg_dealloc<kProducerRegisters>();
     if (warp == kConsumerWarps && ptx::elect_one()) produce(params, shared);
   }
 }
@@ -320,7 +322,7 @@ void launch_pass(const MainloopParams& mainloop, void* stream) {
 
 template <class T, Pass kPass, int kHeadDim>
 void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
-  const MainloopParams mainloop = plan_pass(problem, kPass, kBlockM, call);
+  const MainloopParams mainloop = plan_pass(problem, kPass, kBlockM, kBlockN, call);
   call.enqueue(std::bind_front(launch_pass<T, kPass, kHeadDim>, mainloop));
   if (kPass != Pass::grad_q || !stores_grad_bias(problem)) return;
   const std::int64_t matrices = std::int64_t{problem.batch.sequences} * problem.heads;

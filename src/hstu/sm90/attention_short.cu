@@ -102,7 +102,7 @@ class Producer {
         const int owner = __ffs(static_cast<int>(left)) - 1;
         const auto of_owner = [&](int value) { return __shfl_sync(gpu::kAllLanes, value, owner); };
         const int row = of_owner(mine.k_row_offset);
-        load({of_owner(mine.index), of_owner(mine.length), of_owner(mine.targets), 0, row, row},
+        load({of_owner(mine.index), of_owner(mine.length), of_owner(mine.targets), 0, row, row, of_owner(mine.context)},
              (first + owner) % groups * C::kHeads);
       }
       count = run_from(first);
@@ -279,7 +279,7 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
     }
     if (tile.mask_mode != MaskMode::none) {
       const MaskBits mask =
-          MaskBits::of<kIsKvPass>(problem.masks, {work.sequence, 0, coord, false, tile.mask_mode});
+          MaskBits::of<kIsKvPass, kWarpRows>(problem, {work.sequence, 0, coord, false, tile.mask_mode});
       HF_UNROLL
       for (int i = 0; i < C::kHeads * kElements; ++i) {
         if (mask[i % kElements]) continue;
@@ -394,8 +394,7 @@ template <class C>
 void launch(const GpuAttentionParams& problem, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
   Params params{.maps = {}, .problem = problem};
-  const Operands sides[] = {{{problem.k, problem.v}, problem.batch.key_rows},
-                            {{problem.q, problem.grad_out}, problem.batch.key_rows}};
+  const Operands sides[] = {key_operands(problem), query_operands(problem)};
   for (int i = 0; i < C::kOperands; ++i)
     params.maps[i] = C::Rows::map_of(jagged_rows(problem, sides[i / 2], i % 2), C::kHeads);
   gpu::Launch{.blocks = std::min(problem.batch.sequences * ceil_div(problem.heads, C::kHeads),
@@ -428,7 +427,7 @@ void with_config(const AttentionParams& problem, Body body) {
 
 int longest_short_sequence(const AttentionParams& problem) {
   int longest = 0;
-  if (!problem.batch.q_offsets && bias_mode_of(problem) != BiasMode::dense) {
+  if (!problem.batch.q_offsets && bias_mode_of(problem) != BiasMode::dense && !has_ranges_or_shared_keys(problem)) {
     with_config(problem, [&]<class C>() { longest = C::kLongest; });
   }
   return longest;

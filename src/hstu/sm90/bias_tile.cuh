@@ -52,6 +52,7 @@ class TiledBias {
 
  public:
   static constexpr bool kAddsTerms = true;
+  static constexpr bool kHasTargetGroups = false;
 
   HF_DEVICE TiledBias(const GpuAttentionParams& problem,
                       BiasTile<kRows, kColumns, kSumsDiagonals>& bias_tile,

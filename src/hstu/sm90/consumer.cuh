@@ -136,9 +136,9 @@ class Consumer {
 
   HF_DEVICE Fragment current_fragment() const {
     const WorkTile& work_tile = shared_.work_tile(work_index_);
-    return {work_tile.m_tile.sequence, work_tile.head,
+    return {work_tile.m_tile.sequence, is_kv_pass(kPass) ? n_head_of<true>(mainloop_.problem, work_tile.head, n_tile_.sharer) : work_tile.head,
             FragmentCoord(work_tile.m_tile.first + warp_row(), n_tile_.first),
-            C::kBiasMode == BiasMode::dense, n_tile_.mask_mode};
+            C::kBiasMode == BiasMode::dense, n_tile_.mask_mode, n_tile_.has_key_ranges};
   }
 
   HF_DEVICE auto bias_of(const Fragment& fragment) const {
@@ -220,7 +220,8 @@ class Consumer {
     // Q is released only after a wgmma has used its registers. An arrival right after ldmatrix can
     // overtake the loads, and let TMA overwrite data that they have yet to read.
     if (kShape.q_in_registers && n_tile_.is_last) shared_.pipeline_q.consumer_release(work_index_);
-    n_tile_ = {tile.first, tile.mask_mode, uniform(tile.is_last)};
+    n_tile_ = tile;
+    n_tile_.is_last = uniform(tile.is_last);
   }
 
   HF_DEVICE void fence_scores() {

@@ -55,7 +55,11 @@ class Producer {
   }
 
  private:
-  HF_DEVICE int head_groups() const { return params_.mainloop.problem.heads / C::kHeads; }
+  // Work tiles of several heads have no key ranges.
+  HF_DEVICE const BlockMask* block_mask(int work_tile) const {
+    if constexpr (C::kHeads > 1) return nullptr;
+    return params_.mainloop.schedule.block_mask(params_.head_groups.quotient(work_tile));
+  }
 
   // Runs `body` in one thread. With a BiasProducer, such jobs are spread over its four warps.
   template <class Body>
@@ -70,20 +74,18 @@ class Producer {
 
   HF_DEVICE void for_tiles(auto on_item, auto on_tile) {
     const Schedule& schedule = params_.mainloop.schedule;
-    const int heads = head_groups();
+    const AttentionParams& problem = params_.mainloop.problem;
+    const FastDivmod& heads = params_.head_groups;
     for (int number = if_scheduled(static_cast<int>(blockIdx.x)); number != kNoPosition;
          ++work_count_) {
-      const MTile m_tile = schedule.tiles[number / heads];
+      const MTile m_tile = schedule.tiles[heads.quotient(number)];
       on_item(m_tile);
-      BlockRange<kIsKvPass, kBlockM, C::kBlockN> block_range(params_.mainloop.problem.masks,
-                                                             m_tile);
-      in_one_thread(2, [&] {
-        shared_.work_tile(work_count_) = {m_tile, number % heads};
-        if constexpr (!kLoadsQLate) load_q();
-      });
+      in_one_thread(2, [&] { shared_.work_tile(work_count_) = {m_tile, heads.remainder(number)}; });
+      BlockRange<kIsKvPass, kBlockM, C::kBlockN> block_range(problem.masks, m_tile, block_mask(number), C::kHeads > 1 ? 1 : problem.heads_per_kv_head.divisor());
+      if constexpr (!kLoadsQLate) in_one_thread(2, [&] { load_q(); });
       NTile tile{};
       for (bool is_first = true; !tile.is_last; is_first = false, ++n_count_) {
-        tile = block_range.next();
+        tile = block_range.next(block_mask(number));
         on_tile(tile, number);
         if (kLoadsQLate && is_first) in_one_thread(2, [&] { load_q(); });
       }
@@ -118,17 +120,20 @@ class Producer {
   }
 
   HF_DEVICE int if_scheduled(int work_tile) const {
-    const MainloopParams& mainloop = params_.mainloop;
-    return work_tile < mainloop.schedule.state->tiles * head_groups() ? work_tile : kNoPosition;
+    const int tiles = params_.mainloop.schedule.state->tiles;
+    return work_tile < tiles * params_.head_groups.divisor() ? work_tile : kNoPosition;
   }
 
   // Reads the work tile from shared memory: the BiasProducer has no registers to keep it in.
   template <bool kOfKeys, class Rows>
-  HF_DEVICE void load(Rows& rows, const CUtensorMap& map, int first, ptx::Barrier& loaded) {
-    const WorkTile& work_tile = shared_.work_tile(work_count_);
-    const Sequence& sequence = work_tile.m_tile.sequence;
+  HF_DEVICE void load(Rows& rows, const CUtensorMap& map, int first, int head, ptx::Barrier& loaded) {
+    const Sequence& sequence = shared_.work_tile(work_count_).m_tile.sequence;
     const int row = (kOfKeys ? sequence.k_row_offset : sequence.q_row_offset) + first;
-    rows.load(map, row, sequence.length - first, work_tile.head, loaded);
+    rows.load(map, row, sequence.length - first, head, loaded);
+  }
+
+  HF_DEVICE int n_head(NTile tile) const {
+    return n_head_of<kIsKvPass>(params_.mainloop.problem, shared_.work_tile(work_count_).head, tile.sharer);
   }
 
   HF_DEVICE void load_q() {
@@ -136,20 +141,20 @@ class Producer {
     HF_UNROLL
     for (int i = 0; i < C::kMOperands; ++i) {
       load<kIsKvPass>(shared_.q(work_count_)[i], params_.tma_m[i],
-                      shared_.work_tile(work_count_).m_tile.first,
+                      shared_.work_tile(work_count_).m_tile.first, shared_.work_tile(work_count_).head,
                       shared_.pipeline_q.full_barrier(work_count_));
     }
   }
 
   HF_DEVICE void load_k(NTile tile) {
     shared_.n_tile(n_count_) = tile;
-    load<!kIsKvPass>(shared_.k(n_count_), params_.tma_n[0], tile.first,
+    load<!kIsKvPass>(shared_.k(n_count_), params_.tma_n[0], tile.first, n_head(tile),
                      shared_.pipeline_k.full_barrier(n_count_));
   }
 
   HF_DEVICE void load_v(NTile tile) {
     shared_.pipeline_v.producer_acquire(n_count_);
-    load<!kIsKvPass>(shared_.v(n_count_), params_.tma_n[1], tile.first,
+    load<!kIsKvPass>(shared_.v(n_count_), params_.tma_n[1], tile.first, n_head(tile),
                      shared_.pipeline_v.full_barrier(n_count_));
   }
 

@@ -18,7 +18,7 @@ inline gpu::JaggedRows jagged_rows(const AttentionParams& problem, const Operand
                                    int operand) {
   const HeadRows& rows = side.operands[operand];
   const int width = operand == 0 ? problem.qk_size : problem.v_size;
-  return {rows.data, side.rows, problem.heads, width, rows.row_stride, rows.head_stride};
+  return {rows.data, side.rows, side.heads, width, rows.row_stride, rows.head_stride};
 }
 
 // 16-bit values, stored as panels of at most 64 columns: one TMA box each.
@@ -54,6 +54,13 @@ struct alignas(1024) Tile {
           panels[panel]);
     }
     ptx::tma_store_commit();
+  }
+
+  // The row's 16 bytes of that number.
+  HF_DEVICE void* unit(int row, int number) {
+    constexpr unsigned kUnits = kRowBytes / 16;
+    const unsigned swizzle = static_cast<unsigned>(row) / (8 / kUnits) % kUnits;
+    return &panels[number / kUnits][row * kRowBytes + (number % kUnits ^ swizzle) * 16];
   }
 
   // This lane's address for ldmatrix or stmatrix on the 16 x 16 block there.

@@ -1,51 +1,21 @@
-// Lays the relative bias out before the mainloop, and rounds its gradients afterwards.
-#include <algorithm>
+// Writes the tables before the mainloop, and rounds the relative bias's gradients afterwards.
+#include "hstu/gpu/tables.cuh"
 
-#include "gpu/launch.cuh"
-#include "hstu/gpu/silu.cuh"
+#include <algorithm>
 
 namespace hyperfuse::hstu {
 namespace {
 
 constexpr int kThreads = 256;
 constexpr int kLeastClearingThreads = 1 << 15;
-constexpr int kMargin = RelativeTables::kMargin;
-
-HF_DEVICE void copy_time(std::int64_t* times, const TimeVector& timestamps, int rows, int row) {
-  if (times != nullptr && row < rows + kMargin) times[row] = timestamps[min(row, rows - 1)];
-}
-
-HF_DEVICE float weight_at(const Weights& weights, int index) {
-  float weight = 0;
-  gpu::with_entry_type<false>(weights.dtype, [&]<class W>() {
-    if (weights.values) weight = static_cast<float>(weights.values.as<W>()[index]);
-  });
-  return weight;
-}
 
 __global__ void __launch_bounds__(kThreads)
     tables_kernel(const __grid_constant__ GpuAttentionParams problem,
-                  const __grid_constant__ Buckets buckets, float unit) {
+                  const __grid_constant__ TableInputs inputs) {
   ptx::pdl_wait_and_trigger();
-  const RelativeBiasParams& relative = problem.relative;
-  const RelativeTables& tables = problem.tables;
-  const auto i = static_cast<int>(blockIdx.x * kThreads + threadIdx.x);
-  copy_time(tables.key_times, relative.timestamps, problem.batch.key_rows, i);
-  copy_time(tables.query_times, relative.query_timestamps, problem.batch.query_rows, i);
-  tables.time_sums.clear();
-  tables.position_sums.clear();
-
-  if (i < relative.time.count) {
-    tables.edges[i] = buckets.edges[i];
-    tables.time_weights[i] = unit * weight_at(relative.time, i);
-  }
-  if (const int distance = i - relative.reach() - kMargin; distance <= relative.reach() + kMargin) {
-    const auto weight = [&](int at) {
-      return unit * weight_at(relative.position, relative.position_index(at));
-    };
-    tables.by_distance[0][distance] = {weight(distance), weight(distance + 1)};
-    tables.by_distance[1][distance] = {weight(-distance), weight(-distance - 1)};
-  }
+  write_tables(problem, inputs, static_cast<int>(blockIdx.x * kThreads + threadIdx.x));
+  problem.tables.time_sums.clear();
+  problem.tables.position_sums.clear();
 }
 
 // A block for each sequence. A target count of -1 makes the scheduler treat it as a bad one.
@@ -72,40 +42,54 @@ float unit_of(DType dtype) {
 
 }  // namespace
 
-GpuAttentionParams plan_relative_tables(const AttentionParams& checked, Call& call) {
-  GpuAttentionParams problem{checked};
+TableInputs plan_tables(GpuAttentionParams& problem, Call& call) {
+  constexpr int kMargin = RelativeTables::kMargin;
   const RelativeBiasParams& relative = problem.relative;
-  if (!relative) return problem;
-  RelativeTables& tables = problem.tables;
-  const Buckets buckets = relative.buckets();
-  const int distances = 2 * (relative.reach() + kMargin) + 1;
-  int threads = distances;
-  const auto table = [&]<class T>(T*& values, int count) {
-    values = call.scratch<T>(count);
-    threads = std::max(threads, count);
+  const Batch& batch = problem.batch;
+  TableInputs inputs{.buckets = relative.buckets(), .unit = unit_of(problem.dtype), .entries = 0};
+  const auto table = [&]<class T>(T*& values, int entries, std::int64_t copies = 1) {
+    values = call.scratch<T>(copies * entries);
+    inputs.entries = std::max(inputs.entries, entries);
   };
+  if (problem.key_ranges) {
+    table(problem.packed_ranges.values, batch.query_rows, problem.key_ranges.count);
+    problem.packed_ranges.rows = batch.query_rows;
+  }
+  if (!relative) return inputs;
+  RelativeTables& tables = problem.tables;
   if (relative.time.values) {
-    table(tables.key_times, problem.batch.key_rows + kMargin);
-    if (relative.query_timestamps) table(tables.query_times, problem.batch.query_rows + kMargin);
+    table(tables.key_times, batch.key_rows + kMargin);
+    if (relative.query_timestamps) table(tables.query_times, batch.query_rows + kMargin);
     table(tables.edges, relative.time.count);
     table(tables.time_weights, relative.time.count);
-    tables.scale = buckets.scale;
+    tables.scale = inputs.buckets.scale;
   }
+  const int distances = 2 * (relative.reach() + kMargin) + 1;
+  table(tables.by_distance[0], distances, 2);
+  tables.by_distance[0] += distances / 2;
+  tables.by_distance[1] = tables.by_distance[0] + distances;
+  return inputs;
+}
+
+GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call) {
+  GpuAttentionParams problem{checked};
+  const RelativeBiasParams& relative = problem.relative;
+  if (!relative && !problem.key_ranges) return problem;
+  const TableInputs inputs = plan_tables(problem, call);
   if (relative.has_floating_times()) {
     int* num_targets = call.scratch<int>(problem.batch.sequences);
     gpu::Launch{.blocks = problem.batch.sequences, .threads = kThreads}.enqueue(
         call, check_times_kernel, checked, num_targets);
     problem.batch.num_targets = {.data = num_targets, .stride = 1, .is_int64 = false};
   }
-  tables.by_distance[0] = call.scratch<WeightPair>(2 * distances) + distances / 2;
-  tables.by_distance[1] = tables.by_distance[0] + distances;
+  RelativeTables& tables = problem.tables;
   if (relative.time.gradient) tables.time_sums = gpu::plan_exact_sums(relative.time.count, call);
   if (relative.position.gradient) {
     tables.position_sums = gpu::plan_exact_sums(relative.position.count, call);
   }
-  threads = std::max(threads, problem.is_backward ? kLeastClearingThreads : 0);
+  const int threads = std::max(inputs.entries, problem.is_backward ? kLeastClearingThreads : 0);
   gpu::Launch{.blocks = ceil_div(threads, kThreads), .threads = kThreads}.enqueue(
-      call, tables_kernel, problem, buckets, unit_of(problem.dtype));
+      call, tables_kernel, problem, inputs);
   return problem;
 }
 

@@ -1,0 +1,242 @@
+// A paged work tile's copies: into shared memory by cp.async, and its new rows into the pages.
+//
+// Each row has its own address, so rows that do not exist are never read, and come as zeros.
+#pragma once
+
+#include "gpu/fp8.cuh"
+#include "gpu/launch.cuh"
+#include "hstu/gpu/paged_params.hpp"
+#include "ptx/async_copy.cuh"
+
+namespace hyperfuse::hstu {
+
+// Which 16 bytes of a tile of kRows rows of type E a thread copies in each of its passes.
+template <class C, class E, int kRows>
+struct CopyLayout {
+  static constexpr int kUnit = gpu::kFullVector<E>;
+  static constexpr int kUnits = C::kHeadDim / kUnit;
+  static constexpr int kPassRows = C::kThreads / kUnits;
+  static constexpr int kPasses = ceil_div(kRows, kPassRows);
+  // FP8 is widened in place, so a unit of it has this many to itself.
+  static constexpr int kParts = sizeof(typename C::T) / sizeof(E);
+  // Rows this close lie in one page.
+  static constexpr int kPassesPerPage = larger(kMinPageSize / kPassRows, 1);
+  static constexpr int kLookups = kPasses / kPassesPerPage;
+
+  static HF_DEVICE int unit() { return static_cast<int>(threadIdx.x % kUnits); }
+  static HF_DEVICE int row(int pass) { return static_cast<int>(threadIdx.x / kUnits) + pass * kPassRows; }
+  static HF_DEVICE bool has_row() { return kPassRows <= kRows || row(0) < kRows; }
+
+  // Alternating the order of the parts avoids bank conflicts.
+  static HF_DEVICE bool swaps_parts() { return kParts > 1 && (unit() & 4) != 0; }
+  static HF_DEVICE int target_unit(int part) { return unit() * kParts + (swaps_parts() ? part ^ 1 : part); }
+
+  // `source(pass)` gives the row's first element, even if the row is not one of the first `rows`.
+  static HF_DEVICE void copy(auto& tile, int rows, int width, auto source) {
+    if (!has_row()) return;
+    const int elements = min(max(width - unit() * kUnit, 0), kUnit);
+    const int column = elements > 0 ? unit() * kUnit : 0;
+    HF_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) {
+      ptx::cp_async(row(pass) < rows ? elements * static_cast<int>(sizeof(E)) : 0,
+                    tile.unit(row(pass), target_unit(0)), source(pass) + column);
+    }
+  }
+};
+
+template <class C>
+struct PagedStage {
+  typename C::KvTile k, v;
+};
+
+// An N tile lies either in pages or in the new rows.
+template <class C>
+class PagedCopies {
+  using T = typename C::T;
+  using Wide = CopyLayout<C, T, C::kBlockN>;
+  using Narrow = CopyLayout<C, gpu::fp8, C::kBlockN>;
+
+ public:
+  HF_DEVICE PagedCopies(const PagedParams& params, const MTile& tile, int kv_head)
+      : params_(params),
+        problem_(params.problem),
+        tile_(tile),
+        kv_head_(kv_head),
+        cached_(params.problem.batch.cached(tile.sequence)) {
+    // A page number's low half is enough, since it has been checked.
+    const PageTable& table = problem_.batch.page_table;
+    entries_ = static_cast<const int*>(table.entries.data) + table.first_entry(tile.sequence.index) * entry_words();
+  }
+
+  HF_DEVICE int cached() const { return cached_; }
+
+  HF_DEVICE void load_q(typename C::QTile& target) const {
+    using Layout = CopyLayout<C, T, C::kBlockM>;
+    const Sequence& sequence = tile_.sequence;
+    const int first = tile_.first;
+    const int first_row = sequence.q_row_offset + sequence.first_query;
+    const int rows = params_.tiling.packed_rows(sequence) - first;
+    const FastDivmod& sharers = problem_.heads_per_kv_head;
+    Layout::copy(target, rows, problem_.qk_size, [&](int pass) {
+      const int row = first + min(Layout::row(pass), rows - 1);
+      return problem_.q.at<T>(first_row + sharers.quotient(row),
+                              kv_head_ * sharers.divisor() + sharers.remainder(row));
+    });
+  }
+
+  // Call it well before `load` of the same tile, to hide the table's latency.
+  HF_DEVICE void look_up_pages(int first) {
+    if (first >= cached_) return;
+    if (C::is_fp8(problem_.pages)) return look_up<Narrow>(first);
+    look_up<Wide>(first);
+  }
+
+  HF_DEVICE void load(PagedStage<C>& stage, std::int64_t* times, int first) const {
+    if (problem_.tables.edges != nullptr && threadIdx.x < C::kBlockN) load_time(times, first);
+    if (first >= cached_) [[unlikely]] {
+      load_new(stage.k, problem_.k, problem_.qk_size, first);
+      load_new(stage.v, problem_.v, problem_.v_size, first);
+    } else if (C::is_fp8(problem_.pages)) {
+      load_cached<gpu::fp8>(stage, first);
+    } else {
+      load_cached<T>(stage, first);
+    }
+  }
+
+  // Each thread widens what it has loaded itself, so no barrier is needed before.
+  HF_DEVICE void widen(PagedStage<C>& stage, int first) const {
+    if (!C::is_fp8(problem_.pages) || !params_.has_aligned_pages || first >= cached_ || !Narrow::has_row()) return;
+    constexpr int kPartWords = 4 / Narrow::kParts;
+    HF_UNROLL
+    for (int pass = 0; pass < Narrow::kPasses; ++pass) {
+      const auto unit = [&](int operand, int part) {
+        return static_cast<uint4*>((operand == 0 ? stage.k : stage.v).unit(Narrow::row(pass), Narrow::target_unit(part)));
+      };
+      const uint4 loaded[2] = {*unit(0, 0), *unit(1, 0)};
+      HF_UNROLL
+      for (int operand = 0; operand < 2; ++operand) {
+        const std::uint32_t words[4] = {loaded[operand].x, loaded[operand].y, loaded[operand].z, loaded[operand].w};
+        std::uint32_t ordered[4];
+        HF_UNROLL
+        for (int i = 0; i < 4; ++i) ordered[i] = Narrow::swaps_parts() ? words[i ^ kPartWords] : words[i];
+        HF_UNROLL
+        for (int part = 0; part < Narrow::kParts; ++part) {
+          const auto wide = gpu::widen_fp8<T>(ordered + part * kPartWords);
+          *unit(operand, part) = {wide.words[0], wide.words[1], wide.words[2], wide.words[3]};
+        }
+      }
+    }
+  }
+
+  // Stores the new items whose first packed row is in this M tile. No block reads them from pages.
+  HF_DEVICE void append() const {
+    const Sequence& sequence = tile_.sequence;
+    const FastDivmod& sharers = problem_.heads_per_kv_head;
+    const auto item_from = [&](int row) { return sequence.first_query + sharers.quotient(row + sharers.divisor() - 1); };
+    const int end = min(item_from(tile_.first + C::kBlockM), problem_.batch.stored(sequence));
+    HF_NO_UNROLL
+    for (int position = item_from(tile_.first) + Wide::row(0); position < end; position += Wide::kPassRows) {
+      const int row = sequence.k_row_offset + position;
+      store_unit(problem_.pages.k, position, problem_.k.at<T>(row, kv_head_), problem_.qk_size);
+      store_unit(problem_.pages.v, position, problem_.v.at<T>(row, kv_head_), problem_.v_size);
+      if (problem_.tables.edges != nullptr && kv_head_ == 0 && Wide::unit() == 0) {
+        *row_in<std::int64_t>(problem_.pages.timestamps, position, 0) = problem_.tables.key_times[row];
+      }
+    }
+  }
+
+ private:
+  HF_DEVICE int entry_words() const { return problem_.batch.page_table.entries.is_int64 ? 2 : 1; }
+
+  HF_DEVICE int page_of(int position) const {
+    const PageTable& table = problem_.batch.page_table;
+    return entries_[(position >> table.log2_page_size) * (table.entries.stride * entry_words())];
+  }
+
+  template <class E>
+  HF_DEVICE E* row_in(const Pages& pages, int position, int head) const {
+    return static_cast<E*>(pages.data) + page_of(position) * pages.page_stride +
+           problem_.batch.page_table.row_in_page(position) * pages.row_stride + head * pages.head_stride;
+  }
+
+  template <class Layout>
+  HF_DEVICE void look_up(int first) {
+    HF_UNROLL
+    for (int i = 0; i < Layout::kLookups; ++i)
+      pages_[i] = page_of(min(first + Layout::row(i * Layout::kPassesPerPage), cached_ - 1));
+  }
+
+  // Columns past the tile's last item repeat its time.
+  HF_DEVICE void load_time(std::int64_t* times, int first) const {
+    const Sequence& sequence = tile_.sequence;
+    const int position = first + static_cast<int>(threadIdx.x);
+    const std::int64_t* source =
+        first < cached_ ? row_in<std::int64_t>(problem_.pages.timestamps, min(position, cached_ - 1), 0)
+                        : problem_.tables.key_times + (sequence.k_row_offset + min(position, sequence.length - 1));
+    ptx::cp_async_8_bytes(times + threadIdx.x, source);
+  }
+
+  HF_DEVICE void load_new(typename C::KvTile& target, const HeadRows& source, int width, int first) const {
+    const int first_row = tile_.sequence.k_row_offset + first;
+    const int rows = tile_.sequence.length - first;
+    Wide::copy(target, rows, width, [&](int pass) {
+      return source.at<T>(first_row + min(Wide::row(pass), rows - 1), kv_head_);
+    });
+  }
+
+  template <class E>
+  HF_DEVICE void load_cached(PagedStage<C>& stage, int first) const {
+    using Layout = CopyLayout<C, E, C::kBlockN>;
+    const auto load = [&](typename C::KvTile& target, const Pages& pages, int width) {
+      if (!params_.has_aligned_pages) [[unlikely]] return load_elements<E>(target, pages, width, first);
+      const E* of_head = static_cast<const E*>(pages.data) + kv_head_ * pages.head_stride;
+      Layout::copy(target, cached_ - first, width, [&](int pass) {
+        const int row = problem_.batch.page_table.row_in_page(first + Layout::row(pass));
+        return of_head + pages_[pass / Layout::kPassesPerPage] * pages.page_stride +
+               static_cast<unsigned>(row * static_cast<int>(pages.row_stride));
+      });
+    };
+    load(stage.k, problem_.pages.k, problem_.qk_size);
+    load(stage.v, problem_.pages.v, problem_.v_size);
+  }
+
+  template <class E>
+  HF_DEVICE void load_elements(typename C::KvTile& target, const Pages& pages, int width, int first) const {
+    HF_NO_UNROLL
+    for (auto i = static_cast<int>(threadIdx.x); i < C::kBlockN * C::kHeadDim; i += C::kThreads) {
+      const int row = i / C::kHeadDim;
+      const int column = i % C::kHeadDim;
+      float value = 0;
+      if (first + row < cached_ && column < width)
+        value = static_cast<float>(row_in<E>(pages, first + row, kv_head_)[column * pages.column_stride]);
+      static_cast<T*>(target.unit(row, column / Wide::kUnit))[column % Wide::kUnit] = static_cast<T>(value);
+    }
+  }
+
+  HF_DEVICE void store_unit(const Pages& pages, int position, const T* values, int width) const {
+    const int first = Wide::unit() * Wide::kUnit;
+    const int end = min(first + Wide::kUnit, width);
+    if (C::is_fp8(problem_.pages)) {
+      auto* stored = row_in<gpu::fp8>(pages, position, kv_head_);
+      const float scale = pages.scale(kv_head_);
+      HF_NO_UNROLL
+      for (int i = first; i < end; ++i)
+        stored[i * pages.column_stride] = gpu::fp8(static_cast<float>(values[i]) / scale);
+      return;
+    }
+    T* stored = row_in<T>(pages, position, kv_head_);
+    if (params_.has_aligned_pages && end - first == Wide::kUnit)
+      return gpu::store(stored + first, gpu::load<Wide::kUnit>(values + first));
+    HF_NO_UNROLL
+    for (int i = first; i < end; ++i) stored[i * pages.column_stride] = values[i];
+  }
+
+  const PagedParams& params_;
+  const GpuAttentionParams& problem_;
+  const MTile& tile_;
+  int kv_head_, cached_;
+  const int* entries_;
+  int pages_[Wide::kLookups] = {};  // Of this thread's rows in the next tile.
+};
+
+}  // namespace hyperfuse::hstu

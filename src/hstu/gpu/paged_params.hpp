@@ -1,0 +1,87 @@
+// How the GPU divides a paged call.
+//
+// A work tile belongs to one key head. Its M rows are packed: each query has a row for every head
+// that shares the key head, so a key is read once for them all. A sequence with few rows is also
+// split by its keys. That depends on the sequence alone, and so do its bits.
+#pragma once
+
+#include "hstu/gpu/scheduler.hpp"
+
+namespace hyperfuse::hstu {
+
+// For the scheduler. An MTile's `first` counts packed rows.
+struct PagedTiling {
+  static constexpr int kMaxSplits = 16;
+  static constexpr int kMaxPartialRows = 512;  // Of all the splits of one sequence together.
+  static constexpr int kMaxSplitWarps = kMaxPartialRows / 2 / 16;
+  static constexpr int kSplitGranule = 128;  // No N tile is wider.
+
+  int rows;  // Of an M tile.
+  int sharers;
+  int split_keys = kSplitKeys;
+
+  HF_HOST_DEVICE int packed_rows(const Sequence& sequence) const {
+    return (sequence.length - sequence.first_query) * sharers;
+  }
+
+  HF_HOST_DEVICE int splits(const Sequence& sequence) const {
+    const int most = smaller(kMaxPartialRows / larger(packed_rows(sequence), 1), kMaxSplits);
+    return larger(smaller(ceil_div(sequence.first_query, split_keys), most), 1);
+  }
+
+  HF_HOST_DEVICE int count(const Sequence& sequence) const {
+    return ceil_div(packed_rows(sequence), rows) * splits(sequence);
+  }
+
+  HF_HOST_DEVICE MTile tile(const Sequence& sequence, int number, int /*count*/) const {
+    const int count = splits(sequence);
+    return {sequence, number / count * rows, number % count};
+  }
+
+  // The last split also has the new rows.
+  HF_HOST_DEVICE Range keys_of(const MTile& tile) const {
+    const int count = splits(tile.sequence);
+    const int granules = tile.sequence.first_query / kSplitGranule;
+    const auto start = [&](int split) { return granules * split / count * kSplitGranule; };
+    return {start(tile.split), tile.split + 1 < count ? start(tile.split + 1) : tile.sequence.length};
+  }
+};
+
+// The splits' partial results: [kv_heads, rows, width]. A sequence's rows are [splits, packed rows].
+struct PagedPartials {
+  float* values = nullptr;
+  std::int64_t rows = 0;
+  int width = 0;
+  // A sequence's rows start at this times its first row of q. If 0, each has kMaxPartialRows.
+  int rows_per_query = 0;
+  // [sequences, kv_heads, kMaxSplitWarps]: how many splits each warp's rows have finished.
+  int* arrivals = nullptr;
+
+  HF_HOST_DEVICE float* of(const Sequence& sequence, int kv_head) const {
+    const std::int64_t first =
+        rows_per_query > 0 ? std::int64_t{sequence.q_row_offset + sequence.first_query} * rows_per_query
+                           : std::int64_t{sequence.index} * PagedTiling::kMaxPartialRows;
+    return values + (kv_head * rows + first) * width;
+  }
+
+  static HF_HOST_DEVICE std::int64_t first_arrival(int index, int kv_heads, int kv_head = 0) {
+    return (std::int64_t{index} * kv_heads + kv_head) * PagedTiling::kMaxSplitWarps;
+  }
+};
+
+struct PagedParams {
+  GpuAttentionParams problem;
+  FastDivmod kv_heads;  // The work tiles of an M tile.
+  PagedTiling tiling;
+  Schedule schedule;
+  PagedPartials partials;
+  bool* is_bad;  // By sequence: a page number or a timestamp is, so its rows are NaN.
+  // Whether the rows of the pages can be copied in units of 16 bytes.
+  bool has_aligned_pages;
+};
+
+// Queues the one kernel that comes before the mainloop. It schedules, checks the values, and writes
+// the tables and the rows of `out` that get no work tile.
+PagedParams plan_paged(const AttentionParams& checked, int block_m, Call& call);
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,120 @@
+#include <algorithm>
+#include <cstdlib>
+
+#include "hstu/gpu/paged_params.hpp"
+#include "hstu/gpu/scheduler.cuh"
+#include "hstu/gpu/tables.cuh"
+
+namespace hyperfuse::hstu {
+namespace {
+
+using namespace scheduler;
+
+// A warp checks what `Batch::read` does not.
+HF_DEVICE bool has_bad_entries(const AttentionParams& problem, const Sequence& sequence) {
+  const PageTable& table = problem.batch.page_table;
+  const RelativeBiasParams& relative = problem.relative;
+  const int pages = table.pages_for(problem.batch.stored(sequence));
+  bool is_bad = false;
+  for (int number = gpu::lane_index(); number < pages; number += gpu::kWarpSize) {
+    is_bad |= !table.is_in_pool(table.page(sequence.index, number));
+  }
+  for (int position = sequence.first_query + gpu::lane_index();
+       relative.has_floating_times() && position < sequence.length; position += gpu::kWarpSize) {
+    const int row = sequence.q_row_offset + position;
+    is_bad |= !relative.timestamps.is_valid(row) || !relative.query_timestamps.is_valid(row);
+  }
+  return gpu::warp_any(is_bad);
+}
+
+HF_DEVICE void prepare_sequence(const PagedParams& params, const PaddedResult& out, int index) {
+  const AttentionParams& problem = params.problem;
+  Sequence sequence{};
+  if (problem.batch.read(index, sequence) != SequenceError::none) return;
+  const bool is_bad = has_bad_entries(problem, sequence);
+  params.is_bad[index] = is_bad;
+  for (int position = sequence.first_query; is_bad && position < sequence.length; ++position) {
+    fill_row(out, sequence.q_row_offset + position, static_cast<std::uint16_t>(Filling::nan));
+  }
+  if (params.partials.arrivals == nullptr) return;
+  const std::int64_t end = PagedPartials::first_arrival(index + 1, problem.kv_heads);
+  for (std::int64_t i = PagedPartials::first_arrival(index, problem.kv_heads) + gpu::lane_index();
+       i < end; i += gpu::kWarpSize) {
+    params.partials.arrivals[i] = 0;
+  }
+}
+
+// After the scheduler's own blocks come those that prepare the sequences and write the tables.
+__global__ void __launch_bounds__(kThreads)
+    paged_schedule_kernel(const __grid_constant__ PagedParams params,
+                          const __grid_constant__ TableInputs inputs, const PaddedResult out) {
+  ptx::pdl_wait_and_trigger();
+  const Batch& batch = params.problem.batch;
+  if (blockIdx.x == 0) return list_tiles(batch, params.tiling, params.schedule, {}, 0);
+  if (blockIdx.x <= kPaddingBlocks) return fill_rows_without_tiles(batch, false, out, {});
+  const auto threads = static_cast<int>((gridDim.x - 1 - kPaddingBlocks) * kThreads);
+  const auto thread = static_cast<int>((blockIdx.x - 1 - kPaddingBlocks) * kThreads + threadIdx.x);
+  // From the last thread down, since the first have the first sequences.
+  for (int i = threads - 1 - thread; i < inputs.entries; i += threads)
+    write_tables(params.problem, inputs, i);
+  for (int index = thread / gpu::kWarpSize; index < batch.sequences; index += threads / gpu::kWarpSize)
+    prepare_sequence(params, out, index);
+}
+
+bool has_aligned_rows(const Pages& pages, int width, DType dtype) {
+  const std::int64_t strides = pages.page_stride | pages.row_stride | pages.head_stride;
+  return is_aligned(pages.data) && strides * size_of(dtype) % kAlignment == 0 &&
+         (pages.column_stride == 1 || width == 1) && pages.row_stride >= 0 &&
+         pages.row_stride * size_of(dtype) * kMaxPageSize <= INT32_MAX;
+}
+
+PagedPartials plan_partials(const AttentionParams& problem, int most_splits, Call& call) {
+  if (most_splits <= 1) return {};
+  const Batch& batch = problem.batch;
+  const std::int64_t per_query = std::int64_t{most_splits} * problem.heads_per_kv_head.divisor();
+  const std::int64_t by_sequence = std::int64_t{batch.sequences} * PagedTiling::kMaxPartialRows;
+  const std::int64_t rows = std::min(batch.query_rows * per_query, by_sequence);
+  const int width = round_up(problem.v_size, 8);
+  return {.values = call.scratch<float>(problem.kv_heads * rows * width),
+          .rows = rows,
+          .width = width,
+          .rows_per_query = rows < by_sequence ? static_cast<int>(per_query) : 0,
+          .arrivals = call.scratch<int>(PagedPartials::first_arrival(batch.sequences, problem.kv_heads))};
+}
+
+}  // namespace
+
+PagedParams plan_paged(const AttentionParams& checked, int block_m, Call& call) {
+  GpuAttentionParams problem{checked};
+  const TableInputs inputs = plan_tables(problem, call);
+  const Batch& batch = problem.batch;
+  PagedTiling tiling{.rows = block_m, .sharers = problem.heads_per_kv_head.divisor()};
+  if (const char* keys = std::getenv("HF_SPLIT")) tiling.split_keys = std::atoi(keys);  // TUNING
+  const auto most_splits = static_cast<int>(std::min<std::int64_t>(
+      ceil_div(batch.page_table.width * batch.page_table.page_size(), tiling.split_keys),
+      PagedTiling::kMaxSplits));
+  // A split sequence has at most this many tiles too.
+  const int spare_tiles = most_splits > 1 ? PagedTiling::kMaxSplits + PagedTiling::kMaxPartialRows / block_m : 1;
+  const std::int64_t capacity = batch.query_rows * tiling.sharers / block_m +
+                                std::int64_t{spare_tiles} * std::min(batch.sequences, batch.query_rows);
+  const PagedKv& pages = problem.pages;
+  const PagedParams params{
+      .problem = problem,
+      .kv_heads = FastDivmod(problem.kv_heads),
+      .tiling = tiling,
+      .schedule = {.capacity = clamp_position(capacity),
+                   .state = call.scratch<ScheduleState>(1),
+                   .tiles = call.scratch<MTile>(capacity)},
+      .partials = plan_partials(problem, most_splits, call),
+      .is_bad = call.scratch<bool>(batch.sequences),
+      .has_aligned_pages = has_aligned_rows(pages.k, problem.qk_size, pages.dtype) &&
+                           has_aligned_rows(pages.v, problem.v_size, pages.dtype)};
+  const int bytes = size_of(problem.dtype);
+  const PaddedResult out{{problem.out.first, problem.out.stride * bytes}, problem.out.stride * bytes};
+  const int further = std::max(ceil_div(inputs.entries, kThreads), ceil_div(batch.sequences, kThreads / gpu::kWarpSize));
+  gpu::Launch{.blocks = 1 + kPaddingBlocks + std::min(further, kPaddingBlocks), .threads = kThreads}
+      .enqueue(call, paged_schedule_kernel, params, inputs, out);
+  return params;
+}
+
+}  // namespace hyperfuse::hstu
