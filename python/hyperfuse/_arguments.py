@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from functools import update_wrapper
+from os import PathLike
 from types import NoneType, UnionType
 from typing import Any, TypeVar, cast, get_args, get_origin
 
@@ -30,6 +31,7 @@ _DESCRIPTIONS = {
     str: "a string",
     NoneType: "None",
     Iterable: "an iterable",
+    PathLike: "a path",
 }
 
 

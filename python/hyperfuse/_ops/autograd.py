@@ -78,12 +78,16 @@ def register_backward(
     if inference is not None:
         inference.record = forward.record
         _register_kernel(inference, record_without_saved)
-    refuse_backward(backward, f"the gradient of {_public_name(forward)}")
+    _refuse_backward_of_one_form(backward, f"the gradient of {_public_name(forward)}")
 
 
 def refuse_backward(operator: Operator, public_name: str) -> None:
     """Without this, PyTorch would only warn and leave the inputs without gradients."""
+    for form in filter(None, (operator, operator.dynamic)):
+        _refuse_backward_of_one_form(form, public_name)
 
+
+def _refuse_backward_of_one_form(operator: Operator, public_name: str) -> None:
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"{public_name} has no backward")
 

@@ -13,6 +13,13 @@ from hyperfuse._ops.operator import Named, Operator, registry
 _WANTS = {"bias": "wants_bias", "time_weights": "wants_time", "position_weights": "wants_position"}
 
 
+def detached(arguments: Named) -> Named:
+    return {
+        name: value.detach() if isinstance(value, Tensor) and value.requires_grad else value
+        for name, value in arguments.items()
+    }
+
+
 def _attention_shapes(q: Tensor, v: Tensor, **_: object) -> Named:
     return {"out": v.new_empty((*q.shape[:-1], *v.shape[-1:]))}
 
@@ -66,6 +73,12 @@ register_backward(
     _attention_backward_arguments,
     constants={"scale_tensor": "scale", "mask": "mask"},
 )
+
+paged_attention = Operator("hstu_paged_attention")
+paged_attention_append = Operator("hstu_paged_attention_append")
+for _operator in (paged_attention, paged_attention_append):
+    _operator.register_shapes(_attention_shapes)
+    refuse_backward(_operator, "hstu.paged_attention")
 
 time_bias, time_bias_backward = Operator("hstu_time_bias"), Operator("hstu_time_bias_backward")
 time_bias.register_shapes(_time_bias_shapes)

@@ -122,3 +122,7 @@ _LAYER_WANTS = {
 register_backward(
     layer, layer_backward, _layer_backward_arguments, total=Sum("x_new", "x", "update")
 )
+
+paged_layer = Operator("hstu_paged_layer")
+paged_layer.register_shapes(_layer_shapes)
+refuse_backward(paged_layer, "a layer with a cache")

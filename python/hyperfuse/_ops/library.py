@@ -1,10 +1,12 @@
 """Loads the compiled library, and asks it about back ends."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
+from torch import Tensor
 
 _PATH = Path(__file__).parents[1] / "_kernels.so"
 if not _PATH.exists():
@@ -25,6 +27,15 @@ def reraise(error: RuntimeError, arguments: dict[str, Any] | None = None) -> NoR
             got = f"one of {value.bit_length()} bits"
             raise ValueError(f"{name}: expected an integer within 2^63 of 0, got {got}") from None
     raise error
+
+
+def may_check_values(tensor: Tensor) -> bool:
+    """Whether to raise for its bad values, by the operators' own rule."""
+    if torch.compiler.is_compiling() or type(tensor) is not Tensor:
+        return False
+    if not tensor.is_cuda:
+        return tensor.is_cpu
+    return os.environ.get("HYPERFUSE_CHECK") == "1" and not torch.cuda.is_current_stream_capturing()
 
 
 def built_backends() -> list[str]:

@@ -18,16 +18,22 @@ def visible(
     max_attn_len: int = 0,
     min_full_attn_seq_len: int = 0,
     contextual_seq_len: int = 0,
+    target_group_size: int = 1,
 ) -> Tensor:
     """Bool `[queries, keys]`, from one sequence's `arange`."""
     shift = max(contextual_seq_len - 1, 0)
     ids, top = (positions - shift).clamp(min=0), len(positions) - shift
+    past_history = positions - (len(positions) - (targets or 0))
     if targets is not None:
         top -= targets
-        ids = ids.clamp(max=top)
+        ids = ids.clamp(max=top) + past_history.clamp(min=0) % target_group_size
     query_ids = ids[first_query:, None]
     distance = query_ids - ids if causal else (query_ids - ids).abs()
     seen = (positions[first_query:, None] == positions) | (distance > 0)
+    if targets and target_group_size > 1:
+        groups = past_history // target_group_size
+        query_groups = groups[first_query:, None]
+        seen &= (query_groups < 0) | (groups < 0) | (query_groups == groups)
     if max_attn_len > 0:
         in_tail = (query_ids >= top - min_full_attn_seq_len) & (min_full_attn_seq_len > 0)
         seen &= (distance <= max_attn_len) | in_tail
@@ -85,9 +91,13 @@ def attention(
     bias: Tensor | None = None,
     mask: Tensor | None = None,
     relative_bias: RelativeBias | None = None,
+    num_contexts: Tensor | None = None,
+    key_ranges: Tensor | None = None,
     **masks: Any,
 ) -> Tensor:
     """A sequence at a time."""
+    if k.shape[1] != q.shape[1]:
+        k, v = (rows.repeat_interleave(q.shape[1] // k.shape[1], 1) for rows in (k, v))
     scale = 1 / max_seq_len if scale is None else scale
     starts = seq_offsets.tolist()
     lengths = (seq_offsets.diff() if seq_lengths is None else seq_lengths).tolist()
@@ -100,7 +110,11 @@ def attention(
         queries = slice(query_starts[b], query_starts[b] + counts[b])
         first = lengths[b] - counts[b]
         positions = torch.arange(lengths[b], device=q.device)
-        seen = visible(positions, first, targets=targets[b], **masks)
+        context = {} if num_contexts is None else {"contextual_seq_len": int(num_contexts[b])}
+        seen = visible(positions, first, targets=targets[b], **masks | context)
+        if key_ranges is not None:
+            start, end = key_ranges[queries, ..., None].unbind(2)
+            seen &= ((start <= positions) & (positions < end)).any(1)
 
         def entries(values: Tensor) -> Tensor:
             return values[b % len(values), :, first : lengths[b], : lengths[b]].where(seen, 0)
@@ -113,7 +127,9 @@ def attention(
             if times is not None:
                 now = times[keys][first:] if now is None else now[queries]
                 between = now[:, None].floor().long() - times[keys].floor().long()
-            places = positions.clamp(max=lengths[b] - (targets[b] or 0))
+            history = lengths[b] - (targets[b] or 0)
+            in_group = (positions - history).clamp(min=0) % masks.get("target_group_size", 1)
+            places = positions.clamp(max=history) + in_group
             scores = sum(_relative(relative_bias, between, places - places[first:, None]), scores)
         weights = silu(scores)
         if mask is not None:

@@ -2,6 +2,8 @@
 
 `kernel`, `sort_by_length` and `enable_tma` choose how a result is computed, not what it is. Any of
 their values gives hyperfuse's kernels, which sort by length and use TMA where they can.
+
+`attn_func` and `scaling_seqlen` are TorchEasyRec's additions.
 """
 
 import torch
@@ -9,6 +11,7 @@ from torch import Tensor
 
 from hyperfuse import hstu
 from hyperfuse._arguments import checked
+from hyperfuse.integrations._mask_function import key_ranges_of
 
 __all__ = ["delta_hstu_mha", "hstu_mha"]
 
@@ -32,14 +35,32 @@ def hstu_mha(
     sort_by_length: bool = False,
     kernel: object = None,
     enable_tma: bool = False,
+    attn_func: Tensor | None = None,
+    scaling_seqlen: int = -1,
 ) -> Tensor:
-    """`hstu.attention`. Dropout while training is refused, and so is training `attn_scale`."""
+    """`hstu.attention`. Dropout while training is refused, and so is training `attn_scale`.
+
+    `attn_func` is the whole mask within the causal one: it replaces the context's and the targets'.
+    """
     if dropout_pr != 0 and training:
         raise ValueError(
             f"dropout_pr: expected 0, since attention has no dropout, got {dropout_pr}"
         )
     if attn_scale is not None and attn_scale.requires_grad and torch.is_grad_enabled():
         raise ValueError("attn_scale: expected a constant, got a tensor that requires a gradient")
+    scale: float | Tensor | None = _scale_of(scaling_seqlen)
+    if attn_scale is not None:
+        if scale is not None:
+            raise ValueError(f"scaling_seqlen: expected -1 with attn_scale, got {scaling_seqlen}")
+        scale = attn_scale.to(q.device, torch.float32)
+    key_ranges = None
+    if attn_func is not None:
+        if not causal:
+            raise ValueError("causal: expected True with attn_func, got False")
+        if max_attn_len != 0:
+            raise ValueError(f"max_attn_len: expected 0 with attn_func, got {max_attn_len}")
+        key_ranges = key_ranges_of("attn_func", attn_func, q)
+        num_targets, contextual_seq_len = None, 0
     return hstu.attention(
         q,
         k,
@@ -47,12 +68,13 @@ def hstu_mha(
         seq_offsets,
         max_seq_len,
         alpha=alpha,
-        scale=None if attn_scale is None else attn_scale.to(q.device, torch.float32),
+        scale=scale,
         causal=causal,
         num_targets=num_targets,
         max_attn_len=max_attn_len,
         min_full_attn_seq_len=min_full_attn_seq_len,
         contextual_seq_len=contextual_seq_len,
+        key_ranges=key_ranges,
     )
 
 
@@ -69,6 +91,7 @@ def delta_hstu_mha(
     contextual_seq_len: int = 0,
     kernel: object = None,
     enable_tma: bool = False,
+    scaling_seqlen: int = -1,
 ) -> Tensor:
     """`delta_q` holds the same number of last positions of every sequence."""
     rows, sequences = delta_q.shape[0], seq_offsets.shape[0] - 1
@@ -84,8 +107,15 @@ def delta_hstu_mha(
         seq_offsets,
         max_seq_len,
         alpha=alpha,
+        scale=_scale_of(scaling_seqlen),
         num_targets=num_targets,
         max_attn_len=max_attn_len,
         contextual_seq_len=contextual_seq_len,
         q_offsets=torch.arange(sequences + 1, device=seq_offsets.device) * each,
     )
+
+
+def _scale_of(scaling_seqlen: int) -> float | None:
+    if scaling_seqlen < 1 and scaling_seqlen != -1:
+        raise ValueError(f"scaling_seqlen: expected -1 or at least 1, got {scaling_seqlen}")
+    return None if scaling_seqlen == -1 else 1 / scaling_seqlen

@@ -1,6 +1,7 @@
 """Checks that the layers share, worded as the operators' are."""
 
 from collections.abc import Sized
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -26,6 +27,11 @@ def as_constants(settings: dict[str, Any]) -> dict[str, Any]:
         name: guard_scalar(value) if isinstance(value, float) else value
         for name, value in settings.items()
     }
+
+
+def without_gradients() -> AbstractContextManager[None]:
+    """An exported graph cannot change buffers under `no_grad`, so there the caller detaches."""
+    return nullcontext() if torch.compiler.is_compiling() else torch.no_grad()
 
 
 @checked

@@ -1,7 +1,6 @@
 """The HSTU layer."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -14,10 +13,12 @@ from torch.utils.checkpoint import checkpoint
 from hyperfuse import hstu
 from hyperfuse._arguments import checked
 from hyperfuse._hooks import is_plain
+from hyperfuse._nested import forward_nested, is_nested
 from hyperfuse._ops import hstu_layer as _ops
 from hyperfuse.nn import _hstu_fused as fused
 from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, stage
-from hyperfuse.nn._checks import Device, as_constants, check_count, without_further
+from hyperfuse.nn._checks import Device, as_constants, check_count, without_further, without_gradients
+from hyperfuse.nn._layer_pages import PAGE_ARGUMENTS, LayerPages, page_arguments
 from hyperfuse.nn._stu import STU_NAMES, stu_arguments
 
 _WEIGHT_DEVIATION = 0.02
@@ -29,6 +30,7 @@ class HSTULayer(nn.Module):
     `qk_dim` and `v_dim` are each head's. The defaults give the paper's layer.
 
     Args:
+        kv_heads: The heads of `k` and `v`: a divisor of `heads`, and by default that.
         max_seq_len: The distances that have their own position weight, and the default `scale`'s
             divisor. Longer sequences work too.
         time_bias, position_bias: The terms of the layer's own relative bias.
@@ -49,6 +51,7 @@ class HSTULayer(nn.Module):
         qk_dim: int,
         v_dim: int,
         *,
+        kv_heads: int | None = None,
         max_seq_len: int = 1024,
         alpha: float = 1.0,
         scale: float | None = None,
@@ -76,6 +79,9 @@ class HSTULayer(nn.Module):
         super().__init__()
         check_count("dim", dim)
         check_count("heads", heads)
+        kv_heads = heads if kv_heads is None else kv_heads
+        if kv_heads < 1 or heads % kv_heads:
+            raise ValueError(f"kv_heads: expected a divisor of the {heads} heads, got {kv_heads}")
         check_count("qk_dim", qk_dim, most=256)
         check_count("v_dim", v_dim, most=256)
         check_count("max_seq_len", max_seq_len, most=2**24)
@@ -85,7 +91,7 @@ class HSTULayer(nn.Module):
         self.dim, self.heads, self.qk_dim, self.v_dim = dim, heads, qk_dim, v_dim
         self.silu_on_u_only, self.concat_output = silu_on_u_only, concat_output
         self.bucket_divisor, self.target_aware = bucket_divisor, target_aware
-        self.recompute = recompute
+        self.kv_heads, self.recompute = kv_heads, recompute
         self._identity = Identity()
         self._settings: dict[str, Any] = {
             "max_seq_len": max_seq_len,
@@ -100,7 +106,7 @@ class HSTULayer(nn.Module):
         where: dict[str, Any] = {"device": device, "dtype": dtype}
         width = heads * v_dim
         self.input_norm = nn.LayerNorm(dim, eps, affine_norms, **where)
-        self.uvqk = nn.Linear(dim, 2 * heads * (v_dim + qk_dim), uvqk_bias, **where)
+        self.uvqk = nn.Linear(dim, (heads + kv_heads) * (v_dim + qk_dim), uvqk_bias, **where)
         self.output_norm = (
             nn.GroupNorm(heads, heads, eps, affine_norms, **where)
             if group_norm
@@ -119,6 +125,7 @@ class HSTULayer(nn.Module):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Pickles of format 1 lack these."""
         state = {"target_aware": True, "recompute": False, "_identity": Identity()} | state
+        state.setdefault("kv_heads", state["heads"])
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def reset_parameters(self) -> None:
@@ -135,33 +142,40 @@ class HSTULayer(nn.Module):
     def forward(
         self,
         x: Tensor,
-        seq_offsets: Tensor,
+        seq_offsets: Tensor | None = None,
         timestamps: Tensor | None = None,
         *,
         query_timestamps: Tensor | None = None,
-        cache: HSTUCache | None = None,
+        cache: HSTUCache | LayerPages | None = None,
         **options: Any,
     ) -> Tensor:
-        """From `[total, dim]` to the same.
+        """From `[total, dim]` to the same, or from a nested `[B, j, dim]` to the same.
 
         Args:
             cache: `x` holds only new items, which follow the cached ones. All but the targets are
                 added to the cache. The result has no gradient.
             options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
         """
+        if is_nested(x):
+            options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
+            return forward_nested(
+                partial(HSTULayer.forward, self), x, seq_offsets, cache=cache, **options
+            )
         x, options = self._checked_inputs(x, options)
+        batch = seq_offsets, timestamps, query_timestamps
         if cache is None:
-            x, update = self._step(x, None, seq_offsets, timestamps, query_timestamps, options)
+            x, update = self._step(x, None, *batch, options)
             return x + update
+        if isinstance(cache, LayerPages):
+            with without_gradients():
+                x, update = self._paged_step(x, None, *batch, options, cache)
+                return (x + update).detach()
 
-        for name in ("q_offsets", "seq_lengths"):
-            if options.get(name) is not None:
-                raise ValueError(f"{name}: expected none, since the cache decides it, got a value")
+        _refuse_with_cache(options, "q_offsets", "seq_lengths")
         if isinstance(cache, HSTUCache):
             claim(cache, self._identity, isinstance(x, Proxy) or torch.compiler.is_compiling())
-        # An exported graph cannot change buffers under `no_grad`. There, `commit` detaches.
-        with nullcontext() if torch.compiler.is_compiling() else torch.no_grad():
-            options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
+        with without_gradients():
+            options = self._attention_options(*batch, options)
             x, u, vqk = self._project(x, None)
             attended, kept_lengths = self._attend(vqk, options, cache)
             return commit(x + self.output(self._gate(attended, u)), kept_lengths, cache)
@@ -178,7 +192,7 @@ class HSTULayer(nn.Module):
     ) -> HSTUCache:
         """An empty one. `capacity` counts a history's targets too. Under autocast, give `dtype`."""
         weight = self.uvqk.weight
-        sizes = (self.heads, self.qk_dim, self.v_dim)
+        sizes = (self.kv_heads, self.qk_dim, self.v_dim)
         return HSTUCache(
             sequences, capacity, *sizes, device=weight.device, dtype=dtype or weight.dtype
         )
@@ -234,7 +248,7 @@ class HSTULayer(nn.Module):
 
     def _attention_options(
         self,
-        seq_offsets: Tensor,
+        seq_offsets: Tensor | None,
         timestamps: Tensor | None,
         query_timestamps: Tensor | None,
         options: dict[str, Any],
@@ -247,7 +261,7 @@ class HSTULayer(nn.Module):
         self,
         x: Tensor,
         update: Tensor | None,
-        seq_offsets: Tensor,
+        seq_offsets: Tensor | None,
         timestamps: Tensor | None,
         query_timestamps: Tensor | None,
         options: dict[str, Any],
@@ -259,9 +273,9 @@ class HSTULayer(nn.Module):
         options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
         if not self.target_aware:
             options.pop("num_targets", None)
-        keeps_attention = type(self).attention is HSTULayer.attention
-        may_fuse = keeps_attention and "attention" not in self.__dict__
-        if may_fuse and (arguments := fused.whole_layer_arguments(self, x, update, options)):
+        if self._keeps_attention() and (
+            arguments := fused.whole_layer_arguments(self, x, update, options)
+        ):
             results = _ops.layer.call(**arguments)
             return results["x_new"], results["next_update"]
         if self.recompute and fused.can_checkpoint(x):
@@ -269,6 +283,45 @@ class HSTULayer(nn.Module):
             return x, checkpoint(partial(self._update_of, options=options), x, use_reentrant=False)
         x, u, vqk = self._project(x, update)
         return x, self.output(self._gate(self._attend(vqk, options, None)[0], u))
+
+    def _paged_step(
+        self,
+        x: Tensor,
+        update: Tensor | None,
+        seq_offsets: Tensor | None,
+        timestamps: Tensor | None,
+        query_timestamps: Tensor | None,
+        options: dict[str, Any],
+        cache: LayerPages,
+    ) -> tuple[Tensor, Tensor]:
+        """`_step` on new items. The options include `page_table` and `cached_lengths`."""
+        if not self._keeps_attention():
+            raise ValueError("cache: expected none, since a layer replaces `attention`, got pages")
+        _refuse_with_cache(options, "q_offsets", "seq_lengths", "bias", "mask")
+        options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
+        # A compiler gains nothing from the whole layer's operator, which only saves host time.
+        if not torch.compiler.is_compiling() and (
+            arguments := fused.whole_layer_arguments(self, x, update, options)
+        ):
+            arguments.update(
+                zip(PAGE_ARGUMENTS, page_arguments(arguments["uvqk_weight"], cache), strict=True)
+            )
+            results = _ops.paged_layer.call(**arguments, target_aware=self.target_aware)
+            return results["x_new"], results["next_update"]
+        x, u, vqk = self._project(x, update)
+        q, k, v = self._by_heads(vqk)
+        for name in ("q_offsets", "seq_lengths", "bias", "mask"):
+            options.pop(name, None)
+        options |= dict(zip(PAGE_ARGUMENTS, page_arguments(k, cache), strict=True))
+        options["q_offsets"] = _checked_offsets(options.pop("seq_offsets"))
+        relative = self._relative_bias(options.pop("timestamps"), options)
+        attended = hstu.paged_attention(
+            q, k, v, relative_bias=relative, target_aware=self.target_aware, **options
+        )
+        return x, self.output(self._gate(attended, u))
+
+    def _keeps_attention(self) -> bool:
+        return type(self).attention is HSTULayer.attention and "attention" not in self.__dict__
 
     def _update_of(self, x: Tensor, options: dict[str, Any]) -> Tensor:
         _, u, vqk = self._project(x, None)
@@ -286,21 +339,35 @@ class HSTULayer(nn.Module):
         else:
             x = x if update is None else x + update
             normed = norm(x)
-        widths = [self.heads * self.v_dim, self.heads * (self.v_dim + 2 * self.qk_dim)]
-        u, vqk = self.uvqk(normed).split(widths, 1)
+        u, vqk = self.uvqk(normed).split([self.heads * self.v_dim, sum(self._vqk_widths())], 1)
         return x, u, vqk if self.silu_on_u_only else hstu.silu(vqk)
+
+    def _vqk_widths(self) -> list[int]:
+        return [self.kv_heads * self.v_dim, self.heads * self.qk_dim, self.kv_heads * self.qk_dim]
+
+    def _by_heads(self, vqk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """`q, k, v`."""
+        v, q, k = vqk.split(self._vqk_widths(), 1)
+        k, v = k.unflatten(1, (self.kv_heads, -1)), v.unflatten(1, (self.kv_heads, -1))
+        return q.unflatten(1, (self.heads, -1)), k, v
+
+    def _relative_bias(self, timestamps: Tensor | None, options: dict[str, Any]) -> hstu.RelativeBias:
+        """Takes its other members out of `options`."""
+        return hstu.RelativeBias(
+            self.time_weights,
+            timestamps,
+            options.pop("query_timestamps"),
+            self.position_weights,
+            options.pop("bucket_divisor"),
+        )
 
     def _attend(
         self, vqk: Tensor, options: dict[str, Any], cache: HSTUCache | None
     ) -> tuple[Tensor, Tensor | None]:
         """Attention's result, and the cache's lengths to commit."""
-        widths = [self.heads * size for size in (self.v_dim, self.qk_dim, self.qk_dim)]
-        v, q, k = vqk.split(widths, 1)
-        v, q, k = (rows.unflatten(1, (self.heads, -1)) for rows in (v, q, k))
+        q, k, v = self._by_heads(vqk)
         options, kept_lengths = dict(options), None
-        seq_offsets, timestamps, query_timestamps = map(
-            options.pop, ("seq_offsets", "timestamps", "query_timestamps")
-        )
+        seq_offsets, timestamps = options.pop("seq_offsets"), options.pop("timestamps")
         if cache is not None:
             k, v, seq_offsets, timestamps, q_offsets, seq_lengths, kept_lengths = stage(
                 k,
@@ -308,7 +375,7 @@ class HSTULayer(nn.Module):
                 seq_offsets,
                 timestamps,
                 cache=cache,
-                query_timestamps=query_timestamps,
+                query_timestamps=options["query_timestamps"],
                 num_targets=options.get("num_targets"),
                 bias=options.get("bias"),
                 mask=options.get("mask"),
@@ -317,13 +384,7 @@ class HSTULayer(nn.Module):
             options |= {"q_offsets": q_offsets, "seq_lengths": seq_lengths}
         if not self.target_aware:
             options.pop("num_targets", None)
-        relative = hstu.RelativeBias(
-            self.time_weights,
-            timestamps,
-            query_timestamps,
-            self.position_weights,
-            options.pop("bucket_divisor"),
-        )
+        relative = self._relative_bias(timestamps, options)
         return self.attention(q, k, v, seq_offsets, relative_bias=relative, **options), kept_lengths
 
     def _gate(self, attended: Tensor, u: Tensor) -> Tensor:
@@ -348,3 +409,14 @@ def _checked_rows(x: Tensor, dim: int) -> Tensor:
     if x.dim() != 2 or x.shape[1] != dim:
         raise ValueError(f"x: expected shape [total, {dim}], got {list(x.shape)}")
     return x
+
+
+@checked
+def _checked_offsets(seq_offsets: Tensor) -> Tensor:
+    return seq_offsets
+
+
+def _refuse_with_cache(options: dict[str, Any], *names: str) -> None:
+    for name in names:
+        if options.get(name) is not None:
+            raise ValueError(f"{name}: expected none with this cache, got a value")

@@ -22,10 +22,13 @@ _OPTION_TYPES: dict[str, tuple[type, ...]] = {
         ("timestamps", "query_timestamps", "num_targets", "seq_lengths", "bias", "mask"),
         (*_TENSORS, type(None)),
     ),
+    **dict.fromkeys(("num_contexts", "key_ranges"), (*_TENSORS, type(None))),
+    **dict.fromkeys(("page_table", "cached_lengths"), _TENSORS),
     **dict.fromkeys(
         ("max_seq_len", "max_attn_len", "min_full_attn_seq_len", "contextual_seq_len"), (int,)
     ),
     **dict.fromkeys(("alpha", "scale", "bucket_divisor"), (float, int)),
+    "target_group_size": (int,),
     "causal": (bool,),
 }
 _WEIGHTS = {
@@ -129,6 +132,7 @@ def whole_layer_arguments(
         **as_constants({"input_norm_eps": first.eps}),
         "seed": draw_seed(gate["dropout"], x),
         "heads": layer.heads,
+        "kv_heads": layer.kv_heads,
         "qk_dim": layer.qk_dim,
         "v_dim": layer.v_dim,
         "silu_on_u_only": layer.silu_on_u_only,

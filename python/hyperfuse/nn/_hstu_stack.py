@@ -1,15 +1,19 @@
 """A stack of HSTU layers."""
 
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
 from hyperfuse._arguments import checked
 from hyperfuse._hooks import is_intercepted
-from hyperfuse.nn._checks import without_further
+from hyperfuse._nested import forward_nested, is_nested
+from hyperfuse.nn._checks import without_further, without_gradients
 from hyperfuse.nn._hstu import HSTULayer
+from hyperfuse.nn._paged_cache import PagedCache, check_new_counts, check_serves
 
 
 class HSTUStack(nn.Module):
@@ -40,31 +44,77 @@ class HSTUStack(nn.Module):
             if isinstance(layer, HSTULayer):
                 layer.reset_parameters()
 
+    @checked
+    def new_cache(
+        self,
+        pages: int,
+        page_size: int = 32,
+        *,
+        dtype: torch.dtype | None = None,
+        max_pages_per_user: int | None = None,
+    ) -> PagedCache:
+        """An empty one, in which every layer has `pages` pages of `page_size` items.
+
+        Args:
+            dtype: By default the weights'. Under autocast give its type. May be `float8_e4m3fn`.
+            max_pages_per_user: Also fixes the page table's width, as a CUDA graph needs.
+        """
+        return PagedCache(self, pages, page_size, dtype=dtype, max_pages_per_user=max_pages_per_user)
+
     def forward(
         self,
         x: Tensor,
-        seq_offsets: Tensor,
+        seq_offsets: Tensor | None = None,
         timestamps: Tensor | None = None,
         *,
         query_timestamps: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
-        """As a layer's, without a cache: an `HSTUCache` serves one layer."""
+        """As a layer's, but its `cache` is a `PagedCache`.
+
+        With one it also takes `page_table` and `cached_lengths`, from the cache's `extend`.
+        """
+        if is_nested(x):
+            options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
+            return forward_nested(partial(HSTUStack.forward, self), x, seq_offsets, **options)
         if isinstance(options, Proxy):
             x, options = without_further(x, "options", options), {}
-        if options.pop("cache", None) is not None:
-            raise ValueError("cache: expected none, since an HSTUCache serves one layer, got one")
+        batch = seq_offsets, timestamps, query_timestamps
+        cache = options.pop("cache", None)
+        paging = {name: options.pop(name, None) for name in ("page_table", "cached_lengths")}
+        for name, value in paging.items():
+            if (cache is not None or value is not None) and not isinstance(cache, PagedCache):
+                got = "None" if cache is None else type(cache).__name__
+                raise ValueError(f"cache: expected a PagedCache, from new_cache, got {got}")
+            if cache is not None and value is None:
+                raise ValueError(f"{name}: expected a tensor from the cache's extend, got None")
+        if cache is None:
+            return self._run(x, batch, options, [None] * len(self.layers))
+        check_serves(cache, self)
+        check_new_counts(cache, paging["cached_lengths"], seq_offsets, options.get("num_targets"))
+        with without_gradients():
+            return self._run(x, batch, options | paging, cache.layers).detach()
+
+    def _run(
+        self,
+        x: Tensor,
+        batch: tuple[Tensor | None, Tensor | None, Tensor | None],
+        options: dict[str, Any],
+        caches: Iterable[Any],
+    ) -> Tensor:
         update = None
-        for layer in self.layers:
-            if isinstance(layer, HSTULayer) and _is_only_its_step(layer):
-                if update is None:
-                    x, options = layer._checked_inputs(x, options)
-                x, update = layer._step(
-                    x, update, seq_offsets, timestamps, query_timestamps, options
-                )
-            else:
+        for layer, cache in zip(self.layers, caches, strict=True):
+            if not (isinstance(layer, HSTULayer) and _is_only_its_step(layer)):
                 x, update = x if update is None else x + update, None
-                x = layer(x, seq_offsets, timestamps, query_timestamps=query_timestamps, **options)
+                further = options if cache is None else options | {"cache": cache}
+                x = layer(x, *batch[:2], query_timestamps=batch[2], **further)
+                continue
+            if update is None:
+                x, options = layer._checked_inputs(x, options)
+            if cache is None:
+                x, update = layer._step(x, update, *batch, options)
+            else:
+                x, update = layer._paged_step(x, update, *batch, options, cache)
         return x if update is None else x + update
 
 

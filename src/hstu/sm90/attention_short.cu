@@ -29,8 +29,11 @@ struct Config {
   static constexpr bool kHasBias = kRelative;
   // A group's heads share each tile's mask and bias.
   static constexpr int kHeads = kHeadDim == 32 ? 2 : 1;
-  // The bias's gradients need those registers.
-  static constexpr bool kMInRegisters = !kHasBias || !kIsBackward;
+  // Whether this fragment of M stays in registers. The bias's gradients need them all, and two heads'
+  // backward one fragment's.
+  static HF_HOST_DEVICE constexpr bool keeps_m(int fragment) {
+    return !kIsBackward || (!kHasBias && (kHeads == 1 || fragment > 0));
+  }
   static constexpr int kOperands = kIsBackward ? 4 : 3;
   // As many as the registers allow.
   static constexpr int kWarps = (kHeadDim == 128 ? 12 : 16) - (kIsBackward ? 4 : 0);
@@ -239,7 +242,7 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
   std::uint32_t a[kFragments][4];
   HF_UNROLL
   for (int i = 0; i < kFragments; ++i) {
-    if constexpr (C::kMInRegisters) load_fragment(a[i], m_rows, kM, i);
+    if (C::keeps_m(i)) load_fragment(a[i], m_rows, kM, i);
   }
 
   const float alpha = problem.alpha.as<float>() * Silu<T>::kUnit;
@@ -270,7 +273,7 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
     float products[C::kHeads][kGemms][kElements] = {};
     HF_UNROLL
     for (int i = 0; i < kFragments; ++i) {
-      if constexpr (!C::kMInRegisters) load_fragment(a[i], m_rows, kM, i);
+      if (!C::keeps_m(i)) load_fragment(a[i], m_rows, kM, i);
       std::uint32_t b[4];
       load_fragment(b, n_rows, kN, i);
       auto& product = products[i / kGemms % C::kHeads][i % kGemms];

@@ -115,12 +115,10 @@ class BiasProducer {
   HF_DEVICE unsigned find_buckets(typename C::BiasTile& bias_tile, unsigned positions_kind) const {
     float between[kChunks + 1];
     int buckets[kChunks + 1];
-    float weights[kChunks + 1];
     HF_UNROLL
     for (int i = 0; i <= kChunks; ++i) {
       between[i] = time_between(m_time_, bias_tile.n_times[larger(i * kChunkColumns - 1, 0)]);
       buckets[i] = bucket_at(problem_.tables.scale, tables_.edges, between[i]);
-      weights[i] = tables_.weights[buckets[i]];
     }
     unsigned kinds = 0;
     HF_UNROLL
@@ -137,6 +135,9 @@ class BiasProducer {
     if (thread() % kWarpRows == 0)
       bias_tile.kinds[thread() / kWarpRows] =
           (of_warp & ~(generic << kChunks) & 0xFFU) | positions_kind;
+    float weights[kChunks + 1];
+    HF_UNROLL
+    for (int i = 0; i <= kChunks; ++i) weights[i] = tables_.weights[buckets[i]];
     HF_UNROLL
     for (int i = 0; i < kChunks; ++i) {
       bias_tile.segments[i][thread()] = {.weight = (generic >> i & 1U) != 0 ? 0 : weights[i + 1],

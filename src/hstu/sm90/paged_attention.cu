@@ -1,6 +1,4 @@
 // The paged mainloop (hstu/gpu/paged_kernel.cuh) with wgmma.
-#include <cstdlib>
-
 #include "hstu/backends.hpp"
 #include "hstu/gpu/paged_kernel.cuh"
 #include "hstu/sm90/gemms.cuh"
@@ -20,9 +18,9 @@ constexpr PagedShape few_rows_shape(int head_size) {
   return head_size == 128 ? PagedShape{1, 32, 3, 3} : PagedShape{1, 32, 2, 2};
 }
 
-// With many it is L2, from which two warpgroups read half as much.
+// With many and large heads it is L2, from which two warpgroups read half as much.
 constexpr PagedShape many_rows_shape(int head_size) {
-  if (head_size <= 64) return {2, 64, 4, 2};
+  if (head_size <= 64) return few_rows_shape(head_size);
   return {2, head_size == 128 ? 64 : 32, 4, 1};
 }
 

@@ -32,7 +32,7 @@ class Producer {
         bias_producer.store_inputs(shared_.bias_tile(n_count_));
         if (n_count_ >= kStages) bias_producer.add_position_gradients(shared_.bias_tile(n_count_));
         ptx::named_barrier_sync(kBiasProducerBarrier, kWarpgroupThreads);
-        if (tile.is_last) next_work = shared_.relative.next_works[work_count_ % 2];
+        if (tile.is_last) next_work = if_scheduled(shared_.relative.next_works[work_count_ % 2]);
         in_one_thread(0, [&] { load_k(tile); });
         bias_producer.write_segments(shared_.bias_tile(n_count_), tile.first);
         shared_.pipeline_k.full_barrier(n_count_).arrive_for_warp();
@@ -101,7 +101,7 @@ class Producer {
   // work.
   HF_DEVICE int take_work_tiles(int count) const {
     const int taken = atomicAdd(&params_.mainloop.schedule.state->work_tiles_taken, count);
-    return if_scheduled(static_cast<int>(gridDim.x) + taken);
+    return static_cast<int>(gridDim.x) + taken;
   }
 
   // A short work tile takes less time than the atomic, so while many remain they are taken kRun at
@@ -116,7 +116,7 @@ class Producer {
         shared_.work_tile(work_count_).m_tile.sequence.length <= 2 * kBlockM &&
         if_scheduled(work_tile + 2 * kRun * static_cast<int>(gridDim.x)) != kNoPosition;
     left_in_run_ = takes_run ? kRun - 1 : 0;
-    return take_work_tiles(1 + left_in_run_);
+    return if_scheduled(take_work_tiles(1 + left_in_run_));
   }
 
   HF_DEVICE int if_scheduled(int work_tile) const {

@@ -1,5 +1,7 @@
 #include "support/backends.hpp"
 
+#include <utility>
+
 #include "hyperfuse/hstu.hpp"
 
 namespace hyperfuse {
@@ -99,6 +101,38 @@ TEST_P(HstuBackends, AttentionWithTheRelativeBiasAlone) {
     t.run(hstu::attention_backward, backward);
   };
   check(program, 2);
+}
+
+TEST_P(HstuBackends, AttentionWithGroupsRangesAndOneKeyHead) {
+  check([](Tensors& t, DType dtype) {
+    hstu::AttentionArgs forward = attention_args(t, dtype, {0, 270, 301}, {0, 270, 301}, 16, 24);
+    forward.k = t.normal(dtype, {304, 1, 16});
+    forward.v = t.normal(dtype, {304, 1, 24});
+    forward.num_contexts = t.integers({7, 0});
+    forward.num_targets = t.integers({150, 4});
+    forward.target_group_size = 3;
+    const Input bounds = t.integers({0, 9, 200, 1000});
+    forward.key_ranges = Input{bounds.data, int64, {304, 2, 2}, bounds.device, {0, 2, 1}};
+    t.run(hstu::attention_backward, after_forward(t, forward));
+  });
+}
+
+// The second call reads the pages that the first has filled.
+TEST_P(HstuBackends, PagedAttention) {
+  check([](Tensors& t, DType dtype) {
+    const Output k_pages = t.result(dtype, {4, 16, 2, 9});
+    const Output v_pages = t.result(dtype, {4, 16, 2, 16});
+    Input table = t.integers({2, 0, 3, 1, -1, -1});
+    table.sizes = {2, 3};
+    const auto attend = [&](const Shape& offsets, const Shape& cached, const Shape& targets) {
+      hstu::AttentionArgs attention = attention_args(t, dtype, offsets, offsets, 9, 16);
+      attention.q_offsets = std::exchange(attention.seq_offsets, {});
+      attention.num_targets = t.integers(targets);
+      t.run(hstu::paged_attention, {attention, k_pages, v_pages, table, t.integers(cached)});
+    };
+    attend({0, 41, 57}, {0, 0}, {0, 0});
+    attend({0, 77, 80}, {41, 16}, {70, 3});
+  });
 }
 
 // Outputs start as NaN, so this cannot see that the bad rows are written. Python's tests do.
