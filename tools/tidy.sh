@@ -9,6 +9,8 @@ sed -n "s|^ *\"file\": \"$PWD/\(.*\.cpp\)\".*|\1|p" "$build/compile_commands.jso
   grep -E '^(bindings|src|tests)/' | xargs -P "$jobs" -n 1 clang-tidy --quiet -p "$build" || status=1
 
 clang-tidy --quiet examples/cpp/main.cpp -- -std=c++20 -Iinclude || status=1
+clang-tidy --quiet examples/recommend/replay.cpp -- -std=c++20 \
+  -isystem "$(python -c 'import torch; print(*torch.__path__)')/include" || status=1
 
 if grep -q '\.cu"' "$build/compile_commands.json"; then
   # nvcc's flags mean nothing to clang, so CUDA files get their own.

@@ -13,6 +13,7 @@ from hyperfuse.hstu import RelativeBias
 from hyperfuse.nn import HSTULayer, HSTUStack
 from interactions import Histories
 
+LONGEST = 200
 TEMPERATURE = 0.05
 NEGATIVES = 256
 

@@ -13,10 +13,9 @@ from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
 from interactions import Histories, read_histories
-from recommender import Batch, Recommender, make_batch
+from recommender import LONGEST, Batch, Recommender, make_batch
 
 TOP = 10
-LONGEST = 200
 BATCH_USERS = 32
 # These are set by torchrun.
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
@@ -54,8 +53,8 @@ def most_popular(histories: Histories, device: torch.device) -> Quality:
 
 def train(
     histories: Histories, epochs: int, seed: int, plain: bool, device: torch.device
-) -> tuple[list[float], list[Quality], float]:
-    """Each epoch's loss and quality, and the seconds spent training."""
+) -> tuple[Recommender, list[float], list[Quality], float]:
+    """The model, each epoch's loss and quality, and the seconds spent training."""
     torch.manual_seed(seed + RANK)
     shuffler = torch.Generator().manual_seed(seed)
     model = Recommender(histories.item_count, LONGEST, plain=plain).to(device)
@@ -84,7 +83,7 @@ def train(
             seconds += time.perf_counter() - start
             qualities.append(evaluate(model.eval().scores, histories, device))
             progress.set_postfix_str(f"loss {losses[-1]:.3f}, {qualities[-1]}")
-    return losses, qualities, seconds
+    return model, losses, qualities, seconds
 
 
 def draw_curve(path: Path, losses: list[float], qualities: list[Quality], popular: Quality) -> None:
@@ -119,11 +118,15 @@ def main() -> None:
         default=Path(time.strftime("curve-%Y%m%d-%H%M%S.png")),
         help="a new PNG file",
     )
+    parser.add_argument("--save", type=Path, help="a new file for the weights, for serve.py")
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error(f"--epochs: expected at least 1, got {args.epochs}")
-    if args.curve.exists() or not args.curve.parent.is_dir():
-        parser.error(f"--curve: expected a new file in an existing folder, got {args.curve}")
+    for flag, path in (("--curve", args.curve), ("--save", args.save)):
+        if path and (path.exists() or not path.parent.is_dir()):
+            parser.error(f"{flag}: expected a new file in an existing folder, got {path}")
+    if args.save and args.save.resolve() == args.curve.resolve():
+        parser.error(f"--save: expected another file than --curve's, got {args.save}")
     try:
         histories = read_histories(args.file, args.time_format)
     except (OSError, ValueError) as error:
@@ -135,12 +138,16 @@ def main() -> None:
     if distributed.is_torchelastic_launched():
         distributed.init_process_group(distributed.get_default_backend_for_device(device))
     popular = most_popular(histories, device)
-    losses, qualities, seconds = train(histories, args.epochs, args.seed, args.plain, device)
+    model, losses, qualities, seconds = train(histories, args.epochs, args.seed, args.plain, device)
     if RANK == 0:
         count = sum(map(len, histories.items))
         print(f"{len(histories.items)} users, {histories.item_count} items, {count} interactions")
         print(f"most popular: {popular}")
         print(f"HSTU:         {qualities[-1]}, after {seconds:.1f} s of training on {device}")
+        if args.save:
+            with args.save.open("xb") as file:
+                torch.save(model.cpu().state_dict(), file)
+            print(f"Saved {args.save}")
         draw_curve(args.curve, losses, qualities, popular)
         print(f"Saved {args.curve}")
     if distributed.is_initialized():

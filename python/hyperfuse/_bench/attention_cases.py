@@ -3,9 +3,10 @@
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import pairwise
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -129,6 +130,16 @@ class Attention(Case):
             return peers.backward_alone(forward)
         return Contender(with_gradients(forward, -1))
 
+    def _without_extras(self, kind: type["Attention"]) -> Contender:
+        """Our own kernel on a simpler case of the same sizes."""
+        plain = kind(**vars(self))
+        ours, last = plain.contenders()["hyperfuse"](), -1 if self.way == "forward" else -2
+        return Contender(
+            ours.run,
+            lambda *inputs: ours.prepare(*inputs[:3], *inputs[last:]),
+            lambda *inputs: plain.exact(*inputs[:3], *inputs[last:]),
+        )
+
     def _padded(self, *inputs: Tensor) -> Results:
         q, k, v, offsets = inputs
         return _reference.padded_attention(q, k, v, offsets, self.longest, alpha=self.alpha)
@@ -250,54 +261,69 @@ class Relative(Attention):
         return attention(*rows, offsets, self.longest, alpha=self.alpha, relative_bias=bias)
 
     def _peers(self) -> dict[str, Callable[[], Contender]]:
-        def no_bias() -> Contender:
-            plain = Attention(**vars(self))
-            ours = plain.contenders()["hyperfuse"]()
-            return Contender(
-                ours.run,
-                lambda *inputs: ours.prepare(*inputs[:3], *inputs[6:]),
-                lambda *inputs: plain.exact(*inputs[:3], *inputs[6:]),
-            )
-
-        return {"unbiased": no_bias, **self._padded_peers()}
+        return {"unbiased": partial(self._without_extras, Attention), **self._padded_peers()}
 
 
-@dataclass(frozen=True)
-class Cached(Case):
-    """A few new queries on each history, in bf16."""
-
-    head_size: int
-    histories: int = 256
-    length: int = 4096
-    queries: int = 16
+class KeyRanges(Attention):
+    """A window of 256 keys, and the first 128."""
 
     @property
-    def name(self) -> str:
-        return (
-            f"hstu.attention+cache/d{self.head_size}/{self.histories}x{self.length}/q{self.queries}"
-        )
+    def flops(self) -> int:
+        pairs = sum(min(i + 1, 256 + 128) for length in self.lengths for i in range(length))
+        return round(pairs * self.heads * 4 * self.head_size * _WAYS[self.way][1])
 
     @property
-    def least_bytes(self) -> int:
-        """Those of `k` and `v`."""
-        return 2 * self.histories * self.length * _HEADS * self.head_size * torch.bfloat16.itemsize
+    def _options(self) -> str:
+        return "+key_ranges"
 
-    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
-        q, k, v = (
-            sampler.normal(self.histories * rows, _HEADS, self.head_size, dtype=torch.bfloat16)
-            for rows in (self.queries, self.length, self.length)
-        )
-        numbers = torch.arange(self.histories + 1, device=sampler.device)
-        return q, k, v, numbers * self.length, numbers * self.queries
-
-    def exact(self, *inputs: Tensor) -> Results:
-        return self._forward(_reference, *inputs)
-
-    def contenders(self) -> dict[str, Callable[[], Contender]]:
-        return {"hyperfuse": partial(Contender, partial(self._forward, hstu))}
+    def _extras(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        ends = torch.cat([torch.arange(length) + 1 for length in self.lengths])
+        bounds = torch.stack([ends * 0, ends * 0 + 128, ends - 256, ends], 1)
+        return (bounds.view(-1, 2, 2).to(sampler.device, torch.int32),)
 
     def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
+        q, k, v, ranges, offsets = inputs
+        out: Tensor = module.attention(q, k, v, offsets, self.longest, alpha=self.alpha, key_ranges=ranges)
+        return out
+
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        return {"causal": partial(self._without_extras, Attention)}
+
+
+@cache
+def _counts(count: int, sequences: int, device: torch.device) -> Tensor:
+    return torch.full((sequences,), count, device=device)
+
+
+class Targets(Attention):
+    """Each sequence ends with 256 targets."""
+
+    def _masks(self, _counted: Callable[[int], Tensor]) -> dict[str, Any]:
+        return {}
+
+    def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
+        counted = partial(_counts, sequences=len(inputs[3]) - 1, device=inputs[3].device)
         out: Tensor = module.attention(
-            *inputs[:4], self.length, alpha=self.head_size**-0.5, q_offsets=inputs[4]
+            *inputs, self.longest, alpha=self.alpha, num_targets=counted(256), **self._masks(counted)
         )
         return out
+
+
+class ScalarContext(Targets):
+    def _masks(self, _counted: Callable[[int], Tensor]) -> dict[str, Any]:
+        return {"contextual_seq_len": 8}
+
+
+class ContextsAndGroups(Targets):
+    """Its peers have no groups, and the same context as one number or none."""
+
+    @property
+    def _options(self) -> str:
+        return "+contexts+groups"
+
+    def _masks(self, counted: Callable[[int], Tensor]) -> dict[str, Any]:
+        return {"num_contexts": counted(8), "target_group_size": 4}
+
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        kinds = {"scalar": ScalarContext, "causal": Targets}
+        return {name: partial(self._without_extras, kind) for name, kind in kinds.items()}

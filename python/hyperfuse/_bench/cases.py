@@ -7,9 +7,10 @@ import torch
 from hyperfuse._bench.attention_cases import (
     Attention,
     AttentionHostTime,
-    Cached,
+    ContextsAndGroups,
     DenseBias,
     FullBias,
+    KeyRanges,
     OneLong,
     Relative,
     Short,
@@ -17,6 +18,7 @@ from hyperfuse._bench.attention_cases import (
 from hyperfuse._bench.case import Case
 from hyperfuse._bench.layer_cases import Layers
 from hyperfuse._bench.mhc_cases import ChainHostTime, HostTime, Mhc
+from hyperfuse._bench.serving_cases import Cached, CachedLayer, Extend, Paged
 from hyperfuse._bench.time_bias_cases import TimeBias
 
 _RANKING = Layers("ranking", dim=512, heads=8, sequences=256, longest=1024, is_stu=True)
@@ -97,6 +99,16 @@ def suite(device: torch.device) -> list[Case]:
         ),
         *(Cached(head_size) for head_size in (32, 64, 128, 256)),
         Cached(128, histories=1, length=16384),
+        *(Paged(size, fp8=fp8) for fp8 in (False, True) for size in (64, 128, 256)),
+        *(Paged(size, heads=8, kv_heads=2) for size in (64, 128, 256)),
+        Paged(128, histories=8, length=4096 + 256, queries=256, are_targets=True),
+        *(CachedLayer(), Extend()),
+        *(
+            kind(size, equal=True, way=way)
+            for kind in (KeyRanges, ContextsAndGroups)
+            for size in (64, 128)
+            for way in ("forward", "backward")
+        ),
         *(Relative(size, way=way) for way in ("forward", "backward") for size in (64, 128)),
         *(Relative(64, way="both"), Relative(64, sequences=16, way="both")),
         *(

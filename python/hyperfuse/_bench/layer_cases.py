@@ -80,7 +80,7 @@ class Layers(Case):
 
     def exact(self, *inputs: Tensor) -> Results:
         stack = self.stack(inputs[0].device).double().eval()
-        return _step(partial(_unfused, _reference, stack), stack, *self.checked_part(*inputs))[:2]
+        return _step(partial(unfused, _reference, stack), stack, *self.checked_part(*inputs))[:2]
 
     def checked_part(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, offsets, times, targets, grad = inputs
@@ -88,14 +88,14 @@ class Layers(Case):
         return x[rows], offsets[: count + 1], times[rows], targets[:count], grad[rows]
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
-        def unfused(stack: HSTUStack) -> Forward:
-            return partial(_unfused, hstu, stack)
+        def plain(stack: HSTUStack) -> Forward:
+            return partial(unfused, hstu, stack)
 
         found: dict[str, Callable[[], Contender]] = {
             "hyperfuse": partial(self._contender, _fused),
             "parts": self._parts,
-            "eager": partial(self._contender, unfused),
-            "compile": partial(self._contender, lambda stack: peers.compiled(unfused(stack))),
+            "eager": partial(self._contender, plain),
+            "compile": partial(self._contender, lambda stack: peers.compiled(plain(stack))),
         }
         if self.is_stu and not self.autocast:
             found["meta"] = self._meta
@@ -236,7 +236,7 @@ def _attention(module: ModuleType, layer: Any, *inputs: Tensor) -> Tensor:
     return out
 
 
-def _unfused(module: ModuleType, stack: Any, x: Tensor, *batch: Tensor) -> Tensor:
+def unfused(module: ModuleType, stack: Any, x: Tensor, *batch: Tensor) -> Tensor:
     """PyTorch's operators around `module`'s attention."""
     for layer in stack.layers:
         uvqk = layer.uvqk(layer.input_norm(x))

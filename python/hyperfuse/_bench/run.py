@@ -29,6 +29,13 @@ PEERS = (
     "copy",
     "parts",
     "mul",
+    "causal",
+    "scalar",
+    "contiguous",
+    "bf16",
+    "expanded",
+    "slots",
+    "thousand",
 )
 
 

@@ -113,7 +113,7 @@ def expected_of(name, **changes):
 
 def test_everything_public_is_covered():
     assert {f"{name}()" for name in hyperfuse.nn.__all__} <= {*NAMES}
-    assert {*hyperfuse.nn.__all__} - {*NAMES} == {"HSTUCache"}  # It has no `forward`.
+    assert {*hyperfuse.nn.__all__} - {*NAMES} == {"HSTUCache", "PagedCache"}  # They have no `forward`.
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -148,7 +148,7 @@ def as_tensors(arguments):
 
 def assert_gets_gradient(name, argument, value, result):
     """Buckets are steps, a cached call has no gradient, and `kernel` may be anything."""
-    if "timestamps" in argument or argument == "kernel" or name.startswith("cached"):
+    if "timestamps" in argument or argument == "kernel" or name.startswith(("cached", "paged")):
         return
     total = sum(each.sum() for each in as_tuple(result))
     if any(word in name for word in ("backward", "bwd", "gradient")):

@@ -27,6 +27,7 @@ from hyperfuse import mhc
 from hyperfuse._ops.library import active_backend
 from hyperfuse._samples import Sampler
 from layer_helpers import NAMES, assert_layer_call_accurate, sample_layer_call
+from paged_helpers import PagedCall
 
 CASES = int(os.environ.get("DIFFERENTIAL_CASES", 12))
 DTYPES = [BF16, FP16, FP32]
@@ -106,7 +107,7 @@ def test_mhc_of_a_model_s_shape(gpu, draw, kernels, record_property):
 
 
 def attention_arguments(draw, bias_mode, lengths, most_queries, largest_size):
-    heads, longest = draw.randint(1, 3), max(lengths)
+    heads, longest = draw.randint(1, 4), max(lengths)
 
     def maybe(value):
         return draw.either(None, value)
@@ -142,6 +143,14 @@ def attention_arguments(draw, bias_mode, lengths, most_queries, largest_size):
         "clock": draw.choice(list(CLOCKS)),
         "query_clock": draw.either(True, False),
     }
+    if draw.either(True, False):
+        arguments |= with_some_of(
+            kv_heads=draw.choice([count for count in (1, 2) if heads % count == 0]),
+            ranges=draw.randint(1, 8),
+            contexts=[distance() for _ in lengths],
+        )
+        arguments["contextual_seq_len"] *= arguments["contexts"] is None
+        arguments["target_group_size"] = draw.either(1, draw.randint(2, 40))
     relative = with_some_of(buckets=draw.randint(0, 1024), positions=draw.randint(1, 2 * longest))
     if bias_mode == "dense":
         arguments |= with_some_of(bias=dense(*DTYPES), mask=dense(*DTYPES, torch.bool))
@@ -168,6 +177,20 @@ def test_attention(device, draw, assert_reached, bias_mode, split_kv):
     forward = "attention" if bias_mode == "none" else f"attention_{bias_mode}"
     on_gpu = [forward + "_split_kv" * split_kv, f"{forward}_backward"]
     assert_reached([forward, f"{forward}_backward"], on_gpu, on_gpu)
+
+
+@pytest.mark.parametrize("bias_mode", ["none", "relative"])
+def test_paged_attention(device, draw, assert_reached, bias_mode):
+    for largest_size, dtype in in_turn([32, 64, 128, 256], DTYPES):
+        longest = by_speed(device, 3200, 600, 150)
+        lengths = [draw.randint(1, longest) for _ in range(draw.randint(1, 4))]
+        most_queries = draw.either(4, 40, longest // 2)
+        arguments = attention_arguments(draw, bias_mode, lengths, most_queries, largest_size)
+        sampler = Sampler(device, draw.getrandbits(31))
+        call = sample_call(sampler, dtype=dtype, **arguments | {"spare": None})
+        paged = PagedCall(call, draw.either(16, 32, 64, 128, 256), fp8=draw.either(True, False))
+        paged.assert_accurate(append=draw.either(True, False))
+    assert_reached(*[["paged_attention"]] * 3)
 
 
 def test_the_operators_around_attention(device, draw, assert_reached):

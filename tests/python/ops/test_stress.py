@@ -12,6 +12,7 @@ from helpers import BF16, FP16, FP32, assert_same_bits, gradients, sample_grads
 from hyperfuse import hstu, mhc
 from hyperfuse._samples import Sampler, as_tuple
 from layer_helpers import NAMES, run_both_ways, sample_layer_call
+from paged_helpers import PagedCall
 
 pytestmark = pytest.mark.large
 
@@ -27,6 +28,12 @@ def mhc_job(name, tokens, d, dtype, sampler, n=4):
 
 def attention_job(size, dtype, sampler, longest=1300, **options):
     return sample_call(sampler, [longest, 0, 77, 260], 2, (size, size), dtype, **options).run
+
+
+def paged_job(size, dtype, sampler, queries=(9, 0, 77, 30), fp8=False, **options):
+    call = sample_call(sampler, [2100, 0, 77, 1260], 4, (size, size), dtype, queries=queries, **options)
+    paged = PagedCall(call, fp8=fp8)
+    return lambda: (paged.run(), *paged.pages())
 
 
 def layer_job(name, heads, size, dtype, sampler, **settings):
@@ -59,6 +66,14 @@ JOBS = {
     "attention-short-relative": partial(
         attention_job, 32, BF16, longest=200, buckets=128, positions=200
     ),
+    "attention-ranges": partial(attention_job, 64, BF16, ranges=3, kv_heads=1),
+    "attention-groups": partial(
+        attention_job, 128, BF16, contexts=[9, 0, 1, 3], targets=[200, 0, 9, 9], target_group_size=4
+    ),
+    **{f"paged-{size}": partial(paged_job, size, BF16) for size in (32, 64, 128, 256)},
+    "paged-fp8": partial(paged_job, 128, FP16, fp8=True, kv_heads=1, buckets=128, positions=99),
+    "paged-many": partial(paged_job, 128, BF16, queries=[900, 0, 77, 100], ranges=2),
+    "paged-odd": partial(paged_job, 25, FP32, buckets=9),
     "time_bias": time_bias_job,
     **{name: partial(layer_job, name, 8, 128, BF16) for name in NAMES},
     "gated_norm-odd": partial(

@@ -3,6 +3,8 @@
 import os
 import random
 import re
+import subprocess
+import sys
 from datetime import datetime, timezone
 from importlib import import_module
 from pathlib import Path
@@ -156,6 +158,35 @@ def test_the_recommender_learns_a_rule_under_torchrun(tmp_path):
 def test_the_recommender_beats_the_most_popular_twice_on_movielens(tmp_path):
     popular, model = hit_rates(os.environ["MOVIELENS_100K"], tmp_path)
     assert model >= 2 * popular > 0
+
+
+@pytest.fixture
+def trained(recommend, tmp_path):
+    """A log in which 6 users come and go, and weights for it."""
+    draw = random.Random(0)
+    rows = (f"{i // 9 % 6 if i % 2 else 0},{draw.randrange(20)},{60 * i}\n" for i in range(600))
+    (log := tmp_path / "log.csv").write_text(CSV + "".join(rows))
+    [*hit_rates(log, tmp_path, "--epochs=2", "--device=cpu", "--save", tmp_path / "weights.pt")]
+    return log, tmp_path / "weights.pt"
+
+
+def test_serving_evicts_and_agrees_with_recomputing(best_device, trained):
+    done = run_program(EXAMPLES / "recommend/serve.py", *trained, "--pages=8", "--device", best_device)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "594 requests of 200 candidates" in done.stdout
+    assert 50 < float(re.search(r"hit rate: ([\d.]+)%", done.stdout)[1]) < 95
+    done = run_program(EXAMPLES / "recommend/serve.py", trained[0], trained[0])
+    assert "weights: expected train.py's for the 20 items of this log" in done.stderr
+
+
+def test_the_packaged_recommender_runs_without_python(best_device, trained, tmp_path):
+    folder, program = tmp_path / "package", tmp_path / "replay"
+    done = run_program(EXAMPLES / "recommend/package.py", *trained, folder, "--pages=8", "--device", best_device)
+    assert done.returncode == 0, done.stderr
+    build = ["sh", EXAMPLES / "recommend/build_replay.sh", program]
+    subprocess.run(build, env=os.environ | {"PYTHON": sys.executable}, check=True)
+    assert "libpython" not in subprocess.check_output(["ldd", program], text=True)
+    assert "594 of 594 requests" in subprocess.check_output([program, folder], text=True)
 
 
 def test_the_recommender_never_overwrites(tmp_path):

@@ -86,16 +86,27 @@ def row_groups(offsets, count):
     return (places % 16 == 0).cumsum(0)
 
 
+def sample_ranges(sampler, rows, count, longest):
+    """Runs of 100 rows have like ranges, so that some tiles are empty and some full."""
+    runs = torch.arange(rows, device=sampler.device) // 100
+    starts = (sampler.uniform(rows // 100 + 1, count, low=-0.2) * longest)[runs]
+    widths = (sampler.uniform(rows // 100 + 1, count, low=-0.1) * longest / count**0.5)[runs]
+    bounds = torch.stack([starts, starts + widths], -1)
+    return (bounds + 5 * sampler.normal(rows, count, 2)).long()
+
+
 def sample_call(
     sampler, lengths, heads, sizes, dtype, *,
     queries=None, spare=None, targets=None, bias=None, mask=None,
-    buckets=None, positions=None, clock="sorted", query_clock=False, **settings,
+    buckets=None, positions=None, clock="sorted", query_clock=False,
+    kv_heads=None, contexts=None, ranges=None, **settings,
 ):  # fmt: skip
     """Seeded inputs.
 
     `queries` and `targets` are counts, `spare` each slot's unused rows, `bias` and `mask` their
     (sequences, heads, type), and `scale` may be "one" or "rows" for a tensor. `buckets` and
-    `positions` are the relative bias's K and P, and `clock` is one of CLOCKS.
+    `positions` are the relative bias's K and P, and `clock` is one of CLOCKS. `contexts` are
+    counts, and `ranges` is R for random key ranges.
     """
 
     def integers(values):
@@ -105,12 +116,18 @@ def sample_call(
     slots = [sum(parts) for parts in zip(lengths, spares, strict=True)]
     q, k, v, offsets = sampler.attention_inputs(slots, heads, *sizes, dtype)
     longest = max([*lengths, 1])
+    if kv_heads is not None:
+        k, v = k[:, :kv_heads].contiguous(), v[:, :kv_heads].contiguous()
     if queries is not None:
         q, settings["q_offsets"] = q[: sum(queries)], integers([0, *accumulate(queries)])
     if spare is not None:
         settings["seq_lengths"] = integers(lengths)
     if targets is not None:
         settings["num_targets"] = integers(targets)
+    if contexts is not None:
+        settings["num_contexts"] = integers(contexts)
+    if ranges is not None:
+        settings["key_ranges"] = sample_ranges(sampler, len(q), ranges, longest)
     for name, kind in (("bias", bias), ("mask", mask)):
         if kind is not None:
             values = sampler.normal(*kind[:2], longest, longest)

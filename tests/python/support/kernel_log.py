@@ -11,9 +11,10 @@ from hyperfuse._ops.operator import Operator
 
 def has_sm90_kernel(operator, arguments):
     """What docs/kernels.md promises."""
-    if operator in ("hstu_attention", "hstu_attention_backward"):
+    if operator.startswith(("hstu_attention", "hstu_paged_attention")):
         q, k = arguments["q"], arguments["k"]
-        is_empty = not q.numel() or not k.numel() or len(arguments["seq_offsets"]) == 1
+        offsets = arguments.get("seq_offsets", arguments.get("q_offsets"))
+        is_empty = not q.numel() or not k.numel() or len(offsets) == 1
         return q.is_cuda and q.itemsize == 2 and not is_empty
     if operator in ("mhc_pre", "mhc_pre_inference", "mhc_head"):
         x = arguments["x"]

@@ -10,12 +10,13 @@ from attention_helpers import sample_call, with_relative_bias
 from helpers import FP32
 from hyperfuse import compat, hstu, mhc
 from hyperfuse._samples import Sampler, tensor_names
-from hyperfuse.integrations import generative_recommenders
-from hyperfuse.nn import HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack
+from hyperfuse.integrations import generative_recommenders, nvidia
+from hyperfuse.nn import HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack, PagedCache
 from layer_helpers import NAMES as LAYER_FUNCTIONS
+from paged_helpers import PagedCall
 
 D = 8
-MODULES = (mhc, hstu, compat, generative_recommenders)
+MODULES = (mhc, hstu, compat, generative_recommenders, nvidia)
 FUNCTIONS = {
     name: getattr(module, name)
     for module in MODULES
@@ -35,9 +36,18 @@ def attention_arguments(sampler):
     call = sample_call(
         sampler, [4, 4], 2, (D, D), FP32, queries=[4, 4], spare=0, targets=[2, 1], scale=0.25,
         bias=(1, 2, FP32), mask=(2, 1, FP32), buckets=20, positions=3, query_clock=True,
-        max_attn_len=2, min_full_attn_seq_len=1, contextual_seq_len=1, bucket_divisor=1.5,
+        max_attn_len=2, min_full_attn_seq_len=1, contexts=[1, 2], bucket_divisor=1.5,
+        target_group_size=2, ranges=8,
     )  # fmt: skip
     return call.arguments
+
+
+def paged_arguments(sampler):
+    call = sample_call(
+        sampler, [20, 4], 2, (D, D), FP32, queries=[5, 4], targets=[2, 1], scale=0.25, buckets=20,
+        contexts=[1, 2], ranges=8,
+    )  # fmt: skip
+    return with_relative_bias(PagedCall(call, 16, fp8=True).arguments)
 
 
 def layer_arguments(sampler, name):
@@ -54,6 +64,8 @@ def function_arguments(name, device="cpu"):
         return with_defaults(FUNCTIONS[name], given | {"out_norm_weight": sampler.normal(D)})
     if name in (*LAYER_FUNCTIONS, "bias_gradient"):
         return with_defaults(FUNCTIONS[name], layer_arguments(sampler, name))
+    if name == "paged_attention":
+        return with_defaults(FUNCTIONS[name], paged_arguments(sampler))
     x, fn, scale, base = sampler.mhc_inputs("pre", 3, 4, D, FP32)
     given = with_relative_bias(attention_arguments(sampler))
     given |= {
@@ -64,6 +76,9 @@ def function_arguments(name, device="cpu"):
         "weights": sampler.normal(9, 2), "ts_w": sampler.normal(9, 2),
         "bucketization_divisor": 0.5, "rab_time_grad": sampler.normal(2, 1, 4, 4),
         "bucket_timestamps": torch.arange(4, device=device),
+        "cu_seqlens_q": given["q_offsets"], "cu_seqlens_k": given["seq_offsets"], "seqused_q": None,
+        "seqused_k": None, "max_seqlen_q": 4, "max_seqlen_k": 4, "window_size": (-1, 0),
+        "rab": given["bias"], "has_drab": True,
     }  # fmt: skip
     return with_defaults(FUNCTIONS[name], given)
 
@@ -114,10 +129,15 @@ def other_calls():
         "device": "cpu",
         "dtype": FP32,
         "scale": 0.5,
+        "stack": HSTUStack([new_layer()]),
+        "pages": 2,
+        "page_size": 16,
+        "max_pages_per_user": 2,
+        "kv_heads": 1,
     }
     calls = {
         f"{kind.__name__}()": (partial(seeded, kind), with_defaults(kind, given))
-        for kind in (HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack)
+        for kind in (HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack, PagedCache)
     }
-    new_cache = new_layer().new_cache
-    return calls | {"new_cache": (new_cache, with_defaults(new_cache, given))}
+    methods = {"new_cache": new_layer().new_cache, "paged new_cache": given["stack"].new_cache}
+    return calls | {name: (each, with_defaults(each, given)) for name, each in methods.items()}
