@@ -55,11 +55,11 @@ def hstu_mha(
         scale = attn_scale.to(q.device, torch.float32)
     key_ranges = None
     if attn_func is not None:
+        key_ranges = key_ranges_of("attn_func", attn_func, q)
         if not causal:
             raise ValueError("causal: expected True with attn_func, got False")
         if max_attn_len != 0:
             raise ValueError(f"max_attn_len: expected 0 with attn_func, got {max_attn_len}")
-        key_ranges = key_ranges_of("attn_func", attn_func, q)
         num_targets, contextual_seq_len = None, 0
     return hstu.attention(
         q,

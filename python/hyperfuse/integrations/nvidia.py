@@ -65,6 +65,10 @@ def hstu_attn_varlen_func(
     _check_settings(max_seqlen_q, max_seqlen_k, scaling_seqlen, quant_mode)
     if has_drab and rab is None:
         raise ValueError("rab: expected a tensor, since has_drab is True, got None")
+    if kv_cache is not None and (kv_cache.dim() != 5 or kv_cache.shape[1] != 2):
+        raise ValueError(
+            f"kv_cache: expected shape [pages, 2, page_size, H, D], got {list(kv_cache.shape)}"
+        )
     paging = {"page_offsets": page_offsets, "page_ids": page_ids, "last_page_lens": last_page_lens}
     for name, value in paging.items():
         if (value is None) != (kv_cache is None):
@@ -193,10 +197,6 @@ def _attend_paged(
     arguments: dict[str, Any], queries: _Slots, keys: _Slots, cache: Tensor, paging: dict[str, Any]
 ) -> Tensor:
     """The pages hold all but the targets. `k` and `v` are laid out as `q`."""
-    if cache.dim() != 5 or cache.shape[1] != 2:
-        raise ValueError(
-            f"kv_cache: expected shape [pages, 2, page_size, H, D], got {list(cache.shape)}"
-        )
     offsets, ids, last_lengths = paging.values()
     targets = arguments["num_targets"]
     is_gathered = "bias" in arguments or queries.used is not None

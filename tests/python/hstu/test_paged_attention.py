@@ -286,7 +286,7 @@ def test_opcheck(sampler, operator):
 def test_it_compiles_once_for_all_sizes(best_device):
     torch.compiler.reset()
     compiled = torch.compile(hstu.paged_attention, fullgraph=True, dynamic=True)
-    batches = ([50, 135, 9, 70, 21], [20, 3, 9, 5, 4]), ([190, 77, 48], [50, 11, 6])
+    batches = ([50, 335, 9, 70, 21], [20, 3, 9, 5, 4]), ([190, 77, 48], [50, 11, 6])
     for (lengths, queries), stance in zip(batches, ("default", "fail_on_recompile"), strict=True):
         call, eager = (
             PagedCall(sample_call(Sampler(best_device), lengths, 2, (24, 40), BF16, queries=queries))

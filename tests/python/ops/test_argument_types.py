@@ -121,6 +121,8 @@ def test_none_is_the_default_or_refused(name):
     for argument, _, result in each_change(name, lambda _: None):
         if isinstance(result, ValueError):
             assert_names(result, argument)
+        elif argument.startswith("seqused"):  # They have no default.
+            assert_same_outcome(result, expected_of(name), argument)
         elif (name, argument) == ("triton_hstu_attention_fwd", "mask"):  # It has no default.
             assert_same_outcome(result, expected_of(name, mask=torch.ones(1, 1, 4, 4)), argument)
         else:
@@ -134,6 +136,8 @@ def test_another_type_is_obeyed_or_refused(name, change):
     for argument, value, result in each_change(name, change):
         if isinstance(result, ValueError):
             assert_names(result, argument)
+        elif change is on_meta and argument == "stack":
+            assert all(buffer.is_meta for buffer in result.buffers())
         elif change is on_meta and len(as_tensors(good_call(name)[1])) == 1 and name in FUNCTIONS:
             assert (result.is_meta, result.shape) == (True, expected.shape) or argument == "kernel"
         else:

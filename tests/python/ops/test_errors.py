@@ -134,7 +134,7 @@ WRONG = [
     ("time_buckets", "bucket_divisor", float("nan"), "finite", "nan"),
     ("time_buckets", "num_buckets", 1025, "0 to 1024", "1025"),
     ("cached", "q_offsets", sized(2), "[B + 1] = [3]", "[2]"),
-    ("cached", "k", sized(12, 1, 16), "[12, 2, 16]", "[12, 1, 16]"),
+    ("cached", "k", sized(12, 3, 16), "[12, 2, 16]", "[12, 3, 16]"),
     ("cached", "k", sized(2**30, 2, 16), "at most 2^30", "[1073741824, 2, 16]"),
     ("cached", "v", sized(9, 2, 8), "[10, 2, 8]", "[9, 2, 8]"),
 ]

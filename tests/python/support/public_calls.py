@@ -44,7 +44,7 @@ def attention_arguments(sampler):
 
 def paged_arguments(sampler):
     call = sample_call(
-        sampler, [20, 4], 2, (D, D), FP32, queries=[5, 4], targets=[2, 1], scale=0.25, buckets=20,
+        sampler, [20, 4], 2, (D, D), FP32, queries=[5, 4], targets=[2, 1], scale=0.25, positions=3,
         contexts=[1, 2], ranges=8,
     )  # fmt: skip
     return with_relative_bias(PagedCall(call, 16, fp8=True).arguments)
