@@ -19,6 +19,8 @@ struct Integers {
 
   HF_HOST_DEVICE explicit operator bool() const { return data != nullptr; }
 
+  HF_HOST_DEVICE int bytes() const { return is_int64 ? 8 : 4; }
+
   HF_HOST_DEVICE std::int64_t operator[](std::int64_t i) const { return at_offset(i * stride); }
 
   // For a tensor with more axes than one.

@@ -17,7 +17,7 @@ struct CopyLayout {
   static constexpr int kUnits = C::kHeadDim / kUnit;
   static constexpr int kPassRows = C::kThreads / kUnits;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
-  // FP8 is widened in place, so a unit of it has this many to itself.
+  // A unit of FP8 is widened to this many.
   static constexpr int kParts = sizeof(typename C::T) / sizeof(E);
   // Rows this close lie in one page.
   static constexpr int kPassesPerPage = larger(kMinPageSize / kPassRows, 1);
@@ -27,20 +27,28 @@ struct CopyLayout {
   static HF_DEVICE int row(int pass) { return static_cast<int>(threadIdx.x / kUnits) + pass * kPassRows; }
   static HF_DEVICE bool has_row() { return kPassRows <= kRows || row(0) < kRows; }
 
-  // Alternating the order of the parts avoids bank conflicts.
-  static HF_DEVICE bool swaps_parts() { return kParts > 1 && (unit() & 4) != 0; }
-  static HF_DEVICE int target_unit(int part) { return unit() * kParts + (swaps_parts() ? part ^ 1 : part); }
+  // FP8 lands in the row that it is widened in. Its units stay neighbours, or else L2 would send each
+  // sector twice. Neighbouring rows use different halves, which avoids bank conflicts.
+  static HF_DEVICE void* target(auto& tile, int pass) {
+    return unit_in(tile, pass, kParts > 1 ? unit() + row(0) % 2 * kUnits : unit());
+  }
+
+  // A swizzle repeats after 8 rows, so most passes differ by a constant.
+  static HF_DEVICE void* unit_in(auto& tile, int pass, int number) {
+    const int rows = pass * kPassRows;
+    return static_cast<std::byte*>(tile.unit(row(0) + rows % 8, number)) + rows / 8 * 8 * tile.kRowBytes;
+  }
+
+  // The first of this thread's columns, or 0 if it has none; and their bytes.
+  static HF_DEVICE int column(int width) { return unit() * kUnit < width ? unit() * kUnit : 0; }
+  static HF_DEVICE int bytes(int width) { return min(max(width - unit() * kUnit, 0), kUnit) * static_cast<int>(sizeof(E)); }
 
   // `source(pass)` gives the row's first element, even if the row is not one of the first `rows`.
   static HF_DEVICE void copy(auto& tile, int rows, int width, auto source) {
     if (!has_row()) return;
-    const int elements = min(max(width - unit() * kUnit, 0), kUnit);
-    const int column = elements > 0 ? unit() * kUnit : 0;
     HF_UNROLL
-    for (int pass = 0; pass < kPasses; ++pass) {
-      ptx::cp_async(row(pass) < rows ? elements * static_cast<int>(sizeof(E)) : 0,
-                    tile.unit(row(pass), target_unit(0)), source(pass) + column);
-    }
+    for (int pass = 0; pass < kPasses; ++pass)
+      ptx::cp_async(row(pass) < rows ? bytes(width) : 0, target(tile, pass), source(pass) + column(width));
   }
 };
 
@@ -63,9 +71,8 @@ class PagedCopies {
         tile_(tile),
         kv_head_(kv_head),
         cached_(params.problem.batch.cached(tile.sequence)) {
-    // A page number's low half is enough, since it has been checked.
     const PageTable& table = problem_.batch.page_table;
-    entries_ = static_cast<const int*>(table.entries.data) + table.first_entry(tile.sequence.index) * entry_words();
+    entries_ = static_cast<const std::byte*>(table.entries.data) + table.first_entry(tile.sequence.index) * table.entries.bytes();
   }
 
   HF_DEVICE int cached() const { return cached_; }
@@ -103,26 +110,30 @@ class PagedCopies {
     }
   }
 
-  // Each thread widens what it has loaded itself, so no barrier is needed before.
+  // Each thread widens what it has loaded itself, and a row belongs to one warp.
   HF_DEVICE void widen(PagedStage<C>& stage, int first) const {
     if (!C::is_fp8(problem_.pages) || !params_.has_aligned_pages || first >= cached_ || !Narrow::has_row()) return;
     constexpr int kPartWords = 4 / Narrow::kParts;
+    // Alternating the order of the parts avoids bank conflicts.
+    const bool swaps_parts = (Narrow::unit() & 4) != 0;
     HF_UNROLL
-    for (int pass = 0; pass < Narrow::kPasses; ++pass) {
-      const auto unit = [&](int operand, int part) {
-        return static_cast<uint4*>((operand == 0 ? stage.k : stage.v).unit(Narrow::row(pass), Narrow::target_unit(part)));
-      };
-      const uint4 loaded[2] = {*unit(0, 0), *unit(1, 0)};
+    for (int operand = 0; operand < 2; ++operand) {
+      auto& tile = operand == 0 ? stage.k : stage.v;
+      uint4 loaded[Narrow::kPasses];
       HF_UNROLL
-      for (int operand = 0; operand < 2; ++operand) {
-        const std::uint32_t words[4] = {loaded[operand].x, loaded[operand].y, loaded[operand].z, loaded[operand].w};
+      for (int pass = 0; pass < Narrow::kPasses; ++pass) loaded[pass] = *static_cast<uint4*>(Narrow::target(tile, pass));
+      __syncwarp();
+      HF_UNROLL
+      for (int pass = 0; pass < Narrow::kPasses; ++pass) {
+        const std::uint32_t words[4] = {loaded[pass].x, loaded[pass].y, loaded[pass].z, loaded[pass].w};
         std::uint32_t ordered[4];
         HF_UNROLL
-        for (int i = 0; i < 4; ++i) ordered[i] = Narrow::swaps_parts() ? words[i ^ kPartWords] : words[i];
+        for (int i = 0; i < 4; ++i) ordered[i] = swaps_parts ? words[i ^ kPartWords] : words[i];
         HF_UNROLL
         for (int part = 0; part < Narrow::kParts; ++part) {
           const auto wide = gpu::widen_fp8<T>(ordered + part * kPartWords);
-          *unit(operand, part) = {wide.words[0], wide.words[1], wide.words[2], wide.words[3]};
+          const int number = Narrow::unit() * Narrow::kParts + (swaps_parts ? part ^ 1 : part);
+          *static_cast<uint4*>(Narrow::unit_in(tile, pass, number)) = {wide.words[0], wide.words[1], wide.words[2], wide.words[3]};
         }
       }
     }
@@ -146,11 +157,10 @@ class PagedCopies {
   }
 
  private:
-  HF_DEVICE int entry_words() const { return problem_.batch.page_table.entries.is_int64 ? 2 : 1; }
-
-  HF_DEVICE int page_of(int position) const {
-    const PageTable& table = problem_.batch.page_table;
-    return entries_[(position >> table.log2_page_size) * (table.entries.stride * entry_words())];
+  // A page number's low half is enough, since it has been checked.
+  HF_DEVICE unsigned page_of(unsigned position) const {
+    const unsigned number = position >> problem_.batch.page_table.log2_page_size;
+    return __ldg(reinterpret_cast<const unsigned*>(entries_ + number * params_.entry_stride));
   }
 
   template <class E>
@@ -187,17 +197,30 @@ class PagedCopies {
   template <class E>
   HF_DEVICE void load_cached(PagedStage<C>& stage, int first) const {
     using Layout = CopyLayout<C, E, C::kBlockN>;
-    const auto load = [&](typename C::KvTile& target, const Pages& pages, int width) {
-      if (!params_.has_aligned_pages) [[unlikely]] return load_elements<E>(target, pages, width, first);
-      const E* of_head = static_cast<const E*>(pages.data) + kv_head_ * pages.head_stride;
-      Layout::copy(target, cached_ - first, width, [&](int pass) {
-        const int row = problem_.batch.page_table.row_in_page(first + Layout::row(pass));
-        return of_head + pages_[pass / Layout::kPassesPerPage] * pages.page_stride +
-               static_cast<unsigned>(row * static_cast<int>(pages.row_stride));
-      });
+    if (!params_.has_aligned_pages) [[unlikely]] {
+      load_elements<E>(stage.k, problem_.pages.k, problem_.qk_size, first);
+      return load_elements<E>(stage.v, problem_.pages.v, problem_.v_size, first);
+    }
+    if (!Layout::has_row()) return;
+    // This is most of the mainloop's instructions, so it keeps to 32-bit factors.
+    const auto load = [&](typename C::KvTile& target, const Pages& pages, int width, auto is_whole) {
+      const auto* of_thread = reinterpret_cast<const std::byte*>(static_cast<const E*>(pages.data) + kv_head_ * pages.head_stride + Layout::column(width));
+      const auto times = [](unsigned index, std::int64_t stride) { return std::uint64_t{index} * static_cast<unsigned>(stride * sizeof(E)); };
+      HF_UNROLL
+      for (int pass = 0; pass < Layout::kPasses; ++pass) {
+        const int position = first + Layout::row(pass);
+        const std::byte* source = of_thread + times(pages_[pass / Layout::kPassesPerPage], pages.page_stride) +
+                                  times(problem_.batch.page_table.row_in_page(position), pages.row_stride);
+        ptx::cp_async(is_whole ? kAlignment : position < cached_ ? Layout::bytes(width) : 0, Layout::target(target, pass), source);
+      }
     };
-    load(stage.k, problem_.pages.k, problem_.qk_size);
-    load(stage.v, problem_.pages.v, problem_.v_size);
+    const auto load_both = [&](auto is_whole) {
+      load(stage.k, problem_.pages.k, is_whole ? C::kHeadDim : problem_.qk_size, is_whole);
+      load(stage.v, problem_.pages.v, is_whole ? C::kHeadDim : problem_.v_size, is_whole);
+    };
+    if (first + C::kBlockN <= cached_ && min(problem_.qk_size, problem_.v_size) == C::kHeadDim) [[likely]]
+      return load_both(std::true_type{});
+    load_both(std::false_type{});
   }
 
   template <class E>
@@ -235,8 +258,8 @@ class PagedCopies {
   const GpuAttentionParams& problem_;
   const MTile& tile_;
   int kv_head_, cached_;
-  const int* entries_;
-  int pages_[Wide::kLookups] = {};  // Of this thread's rows in the next tile.
+  const std::byte* entries_;
+  unsigned pages_[Wide::kLookups] = {};  // Of this thread's rows in the next tile.
 };
 
 }  // namespace hyperfuse::hstu

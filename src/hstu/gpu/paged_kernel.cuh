@@ -33,9 +33,10 @@ class PagedBlockRange {
   }
 
   // These give kNoPosition if there is no more.
-  HF_DEVICE int first() const { return tile_from(0); }
+  HF_DEVICE int first() { return tile_from(0); }
 
-  HF_DEVICE int after(int first) const {
+  HF_DEVICE int after(int first) {
+    if (first < consecutive_until_) [[likely]] return first + C::kBlockN;
     return first == kNoPosition ? first : tile_from(keys_of(first).end);
   }
 
@@ -46,11 +47,14 @@ class PagedBlockRange {
  private:
   HF_DEVICE Range queries() const { return queries_of_rows(problem_, tile_.sequence, tile_.first, C::kBlockM); }
 
-  HF_DEVICE int tile_from(int key) const {
+  HF_DEVICE int tile_from(int key) {
     HF_NO_UNROLL
     for (key = visible_.next(key); key != kNoPosition; key = visible_.next(key)) {
       const int first = key - (key < cached_ ? key : key - cached_) % C::kBlockN;
-      if (!problem_.key_ranges) return first;
+      if (!problem_.key_ranges) {
+        consecutive_until_ = min(visible_.end_of_part_at(key), cached_) - C::kBlockN;
+        return first;
+      }
       key = next_in_ranges(key);
       if (key < keys_of(first).end) return first;
     }
@@ -74,6 +78,7 @@ class PagedBlockRange {
   const MTile& tile_;
   int cached_;
   RangeSet visible_;
+  int consecutive_until_ = 0;  // A tile before this position is followed by its neighbour.
 };
 
 template <int kCount>
@@ -91,7 +96,7 @@ HF_DEVICE void run_paged_mainloop(const PagedParams& params, PagedStorage<C>& sh
   const int warp = gpu::warp_index();
   const int& kv_head = shared.kv_head;
   PagedCopies<C> copies(params, shared.tile, kv_head);
-  const PagedBlockRange<C> block_range(params, shared.tile, copies.cached());
+  PagedBlockRange<C> block_range(params, shared.tile, copies.cached());
   int next = block_range.first();
   copies.look_up_pages(next);
   copies.load_q(shared.q);
@@ -115,8 +120,9 @@ HF_DEVICE void run_paged_mainloop(const PagedParams& params, PagedStorage<C>& sh
   const float alpha = problem.alpha.as<float>() * Silu<typename C::T>::kUnit;
   const bool is_fp8 = C::is_fp8(problem.pages);
   const float page_alpha = is_fp8 ? alpha * problem.pages.k.scale(kv_head) : alpha;
+  // The votes tell the compiler that the loops are uniform, which keeps descriptors cheap.
   HF_NO_UNROLL
-  for (int stage = 0; in_flight[0] != kNoPosition; stage = stage == kAhead ? 0 : stage + 1) {
+  for (int stage = 0; gpu::warp_any(in_flight[0] != kNoPosition); stage = stage == kAhead ? 0 : stage + 1) {
     const int first = in_flight[0];
     const bool is_in_pages = first < copies.cached();
     ptx::cp_async_wait<kAhead - 1>();
@@ -137,11 +143,13 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     paged_attention_kernel(const __grid_constant__ PagedParams params) {
   extern __shared__ __align__(1024) std::byte paged_memory[];
-  auto& shared = *reinterpret_cast<PagedStorage<C>*>(paged_memory);
+  // Without the shuffle, the address is found anew in divergent branches, and so is no longer uniform.
+  const auto address = static_cast<unsigned>(__cvta_generic_to_shared(paged_memory));
+  auto& shared = *static_cast<PagedStorage<C>*>(__cvta_shared_to_generic(__shfl_sync(gpu::kAllLanes, address, 0)));
   ptx::pdl_wait_and_trigger();
   const Schedule& schedule = params.schedule;
   HF_NO_UNROLL
-  for (auto work_tile = static_cast<int>(blockIdx.x); params.kv_heads.quotient(work_tile) < schedule.state->tiles; work_tile = shared.next_work_tile) {
+  for (auto work_tile = static_cast<int>(blockIdx.x); gpu::warp_any(params.kv_heads.quotient(work_tile) < schedule.state->tiles); work_tile = shared.next_work_tile) {
     if (threadIdx.x == 0) {
       shared.tile = schedule.tiles[params.kv_heads.quotient(work_tile)];
       shared.kv_head = params.kv_heads.remainder(work_tile);
@@ -166,7 +174,7 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
 
 template <class C>
 void enqueue_paged_attention(const AttentionParams& problem, Call& call) {
-  const PagedParams params = plan_paged(problem, C::kBlockM, call);
+  const PagedParams params = plan_paged(problem, C::kBlockM, C::kHeadDim, call);
   const std::int64_t most = std::int64_t{params.schedule.capacity} * problem.kv_heads;
   gpu::Launch{.blocks = std::min<std::int64_t>(most, C::kBlocks * gpu::multiprocessors(call.device())),
               .threads = C::kThreads,

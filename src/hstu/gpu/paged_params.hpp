@@ -18,7 +18,7 @@ struct PagedTiling {
 
   int rows;  // Of an M tile.
   int sharers;
-  int split_keys = kSplitKeys;
+  int split_keys;  // A sequence gets a split for each so many cached items.
 
   HF_HOST_DEVICE int packed_rows(const Sequence& sequence) const {
     return (sequence.length - sequence.first_query) * sharers;
@@ -38,26 +38,29 @@ struct PagedTiling {
     return {sequence, number / count * rows, number % count};
   }
 
-  // The last split also has the new rows.
+  // The last split has all the new rows. Masks and biases cost most there, so it is the shortest.
   HF_HOST_DEVICE Range keys_of(const MTile& tile) const {
-    const int count = splits(tile.sequence);
-    const int granules = tile.sequence.first_query / kSplitGranule;
-    const auto start = [&](int split) { return granules * split / count * kSplitGranule; };
-    return {start(tile.split), tile.split + 1 < count ? start(tile.split + 1) : tile.sequence.length};
+    const Sequence& sequence = tile.sequence;
+    const int count = splits(sequence);
+    const auto start = [&](int split) {
+      const int granule = ceil_div(sequence.length / kSplitGranule * split, count);
+      return smaller(granule, sequence.first_query / kSplitGranule) * kSplitGranule;
+    };
+    return {start(tile.split), tile.split + 1 < count ? start(tile.split + 1) : sequence.length};
   }
 };
 
-// The splits' partial results: [kv_heads, rows, width]. A sequence's rows are [splits, packed rows].
+// The splits' partial results: [kv_heads, rows, padded head size]. A sequence's rows are [splits,
+// packed rows].
 struct PagedPartials {
   float* values = nullptr;
   std::int64_t rows = 0;
-  int width = 0;
   // A sequence's rows start at this times its first row of q. If 0, each has kMaxPartialRows.
   int rows_per_query = 0;
   // [sequences, kv_heads, kMaxSplitWarps]: how many splits each warp's rows have finished.
   int* arrivals = nullptr;
 
-  HF_HOST_DEVICE float* of(const Sequence& sequence, int kv_head) const {
+  HF_HOST_DEVICE float* of(const Sequence& sequence, int kv_head, int width) const {
     const std::int64_t first =
         rows_per_query > 0 ? std::int64_t{sequence.q_row_offset + sequence.first_query} * rows_per_query
                            : std::int64_t{sequence.index} * PagedTiling::kMaxPartialRows;
@@ -75,13 +78,14 @@ struct PagedParams {
   PagedTiling tiling;
   Schedule schedule;
   PagedPartials partials;
+  std::int64_t entry_stride;  // Between a sequence's page numbers, in bytes.
   bool* is_bad;  // By sequence: a page number or a timestamp is, so its rows are NaN.
-  // Whether the rows of the pages can be copied in units of 16 bytes.
+  // Whether the pages can be copied in units of 16 bytes, and their strides in bytes fit 32 bits.
   bool has_aligned_pages;
 };
 
 // Queues the one kernel that comes before the mainloop. It schedules, checks the values, and writes
 // the tables and the rows of `out` that get no work tile.
-PagedParams plan_paged(const AttentionParams& checked, int block_m, Call& call);
+PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim, Call& call);
 
 }  // namespace hyperfuse::hstu

@@ -1,5 +1,4 @@
 #include <algorithm>
-#include <cstdlib>
 
 #include "hstu/gpu/paged_params.hpp"
 #include "hstu/gpu/scheduler.cuh"
@@ -63,33 +62,33 @@ __global__ void __launch_bounds__(kThreads)
 
 bool has_aligned_rows(const Pages& pages, int width, DType dtype) {
   const std::int64_t strides = pages.page_stride | pages.row_stride | pages.head_stride;
+  const auto fits = [&](std::int64_t stride) { return stride >= 0 && stride * size_of(dtype) <= UINT32_MAX; };
   return is_aligned(pages.data) && strides * size_of(dtype) % kAlignment == 0 &&
-         (pages.column_stride == 1 || width == 1) && pages.row_stride >= 0 &&
-         pages.row_stride * size_of(dtype) * kMaxPageSize <= INT32_MAX;
+         (pages.column_stride == 1 || width == 1) && fits(pages.row_stride) && fits(pages.page_stride);
 }
 
-PagedPartials plan_partials(const AttentionParams& problem, int most_splits, Call& call) {
+PagedPartials plan_partials(const AttentionParams& problem, int most_splits, int width, Call& call) {
   if (most_splits <= 1) return {};
   const Batch& batch = problem.batch;
   const std::int64_t per_query = std::int64_t{most_splits} * problem.heads_per_kv_head.divisor();
   const std::int64_t by_sequence = std::int64_t{batch.sequences} * PagedTiling::kMaxPartialRows;
   const std::int64_t rows = std::min(batch.query_rows * per_query, by_sequence);
-  const int width = round_up(problem.v_size, 8);
   return {.values = call.scratch<float>(problem.kv_heads * rows * width),
           .rows = rows,
-          .width = width,
           .rows_per_query = rows < by_sequence ? static_cast<int>(per_query) : 0,
           .arrivals = call.scratch<int>(PagedPartials::first_arrival(batch.sequences, problem.kv_heads))};
 }
 
 }  // namespace
 
-PagedParams plan_paged(const AttentionParams& checked, int block_m, Call& call) {
+PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim, Call& call) {
   GpuAttentionParams problem{checked};
   const TableInputs inputs = plan_tables(problem, call);
   const Batch& batch = problem.batch;
-  PagedTiling tiling{.rows = block_m, .sharers = problem.heads_per_kv_head.divisor()};
-  if (const char* keys = std::getenv("HF_SPLIT")) tiling.split_keys = std::atoi(keys);  // TUNING
+  // With the relative bias a key takes twice as long.
+  const PagedTiling tiling{.rows = block_m,
+                           .sharers = problem.heads_per_kv_head.divisor(),
+                           .split_keys = problem.relative ? kSplitKeys / 2 : kSplitKeys};
   const auto most_splits = static_cast<int>(std::min<std::int64_t>(
       ceil_div(batch.page_table.width * batch.page_table.page_size(), tiling.split_keys),
       PagedTiling::kMaxSplits));
@@ -105,7 +104,8 @@ PagedParams plan_paged(const AttentionParams& checked, int block_m, Call& call) 
       .schedule = {.capacity = clamp_position(capacity),
                    .state = call.scratch<ScheduleState>(1),
                    .tiles = call.scratch<MTile>(capacity)},
-      .partials = plan_partials(problem, most_splits, call),
+      .partials = plan_partials(problem, most_splits, head_dim, call),
+      .entry_stride = batch.page_table.entries.stride * batch.page_table.entries.bytes(),
       .is_bad = call.scratch<bool>(batch.sequences),
       .has_aligned_pages = has_aligned_rows(pages.k, problem.qk_size, pages.dtype) &&
                            has_aligned_rows(pages.v, problem.v_size, pages.dtype)};

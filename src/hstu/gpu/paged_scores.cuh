@@ -124,9 +124,23 @@ class PackedRows {
   HF_DEVICE bool add_splits(float (&sums)[kSums], int kv_head, int splits, int rows_left) const {
     const PagedPartials& partials = params_.partials;
     const Sequence& sequence = tile_.sequence;
-    const int split_stride = params_.tiling.packed_rows(sequence) * partials.width;
-    float* first = partials.of(sequence, kv_head) + packed_row(0) * partials.width;
-    store_runs(sums, {1, 1}, LaneRows<float>{first + tile_.split * split_stride, 8 * partials.width, rows_left, partials.width});
+    constexpr int kWidth = 2 * kSums;
+    constexpr int kVectors = kSums / 8;  // A lane's, in one row. Vector j has its elements 4 j and on.
+    const int packed_rows = params_.tiling.packed_rows(sequence);
+    // Rows past the end read the last one, so that no branch comes between the loads.
+    const auto vector = [&](int split, int half, int j) {
+      float* row = partials.of(sequence, kv_head, kWidth) + (split * packed_rows + min(packed_row(half), packed_rows - 1)) * kWidth;
+      return reinterpret_cast<float4*>(row) + gpu::lane_index() % 4 + 4 * j;
+    };
+    HF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      if (8 * half >= rows_left) continue;
+      HF_UNROLL
+      for (int j = 0; j < kVectors; ++j) {
+        const float* own = &sums[8 * j + 2 * half];
+        *vector(tile_.split, half, j) = {own[0], own[1], own[4], own[5]};
+      }
+    }
     __threadfence();
     __syncwarp();
     int* arrivals = partials.arrivals + PagedPartials::first_arrival(sequence.index, problem_.kv_heads, kv_head) + first_ / kWarpRows;
@@ -136,13 +150,14 @@ class PackedRows {
     for (int i = 0; i < kSums; ++i) sums[i] = 0;
     HF_NO_UNROLL
     for (int split = 0; split < splits; ++split) {
-      const float* lane = first + split * split_stride + first_lane_column();
       HF_UNROLL
-      for (int i = 0; i < kSums; i += 2) {
-        if (8 * half_of(i) >= rows_left || column_of(i) >= partials.width) continue;
-        const float2 part = __ldcg(reinterpret_cast<const float2*>(lane + 8 * half_of(i) * partials.width + column_of(i)));
-        sums[i] += part.x;
-        sums[i + 1] += part.y;
+      for (int i = 0; i < 2 * kVectors; ++i) {
+        const float4 part = __ldcg(vector(split, i / kVectors, i % kVectors));
+        float* own = &sums[i % kVectors * 8 + i / kVectors * 2];
+        own[0] += part.x;
+        own[1] += part.y;
+        own[4] += part.z;
+        own[5] += part.w;
       }
     }
     return true;

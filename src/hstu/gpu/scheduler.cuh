@@ -96,6 +96,7 @@ HF_DEVICE void list_tiles(const Batch& batch, const auto& tiling, const Schedule
     const int rank = bin == 0 ? 0 : filled / tiles;
     const int count = bin == 0 ? 1 : bin_tiles[bin] / tiles;
     const int interleaved = ceil_div(interleaved_tiles, tiles);
+    HF_NO_UNROLL
     for (int tile = 0; tile < tiles; ++tile) {
       run[tile_order(rank, tile, count, tiles, interleaved)] = tiling.tile(sequence, tile, tiles);
     }
@@ -110,6 +111,7 @@ template <class Unit>
 HF_DEVICE void fill_row(const PaddedResult& result, std::int64_t row, Unit unit) {
   const std::int64_t row_units = result.row_bytes / std::int64_t{sizeof(Unit)};
   auto* units = reinterpret_cast<Unit*>(result.rows.at<std::byte>(row));
+  HF_NO_UNROLL
   for (std::int64_t i = gpu::lane_index(); i < row_units; i += gpu::kWarpSize) units[i] = unit;
 }
 

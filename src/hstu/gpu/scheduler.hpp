@@ -1,6 +1,8 @@
 // The tile scheduler. It runs on the device, where the sequence lengths are.
 #pragma once
 
+#include <type_traits>
+
 #include "core/call.hpp"
 #include "core/portable.hpp"
 #include "hstu/gpu/block_mask.hpp"
@@ -16,7 +18,9 @@ struct alignas(kAlignment) MTile {
   Sequence sequence;
   int first;  // Its first position in the sequence.
   int split;
+  int padding[3] = {};  // nvcc would copy unnamed padding, and all before it, byte by byte.
 };
+static_assert(std::has_unique_object_representations_v<MTile>);
 
 // How a pass divides sequences into M tiles.
 struct Tiling {

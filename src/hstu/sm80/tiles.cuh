@@ -13,6 +13,7 @@ namespace hyperfuse::hstu::sm80 {
 template <class T, int kRows, int kColumns>
 struct alignas(kAlignment) Tile {
   static constexpr int kUnit = gpu::kFullVector<T>;
+  static constexpr int kRowBytes = (kColumns + kUnit) * sizeof(T);
 
   T rows[kRows][kColumns + kUnit];  // The padding avoids bank conflicts.
 

@@ -47,7 +47,7 @@ struct Config {
 
   static HF_DEVICE void begin_qk_gemm(float (&s)[kBlockN / 2], const QTile& q, const KvTile& k, int warp, bool /*has_rows*/) {
     ptx::wgmma_fence();
-    issue_qk_gemm<T>(s, q, warp / 4 * kWarpgroupRows, k);
+    issue_qk_gemm<T>(s, q, kShape.warpgroups > 1 ? warp / 4 * kWarpgroupRows : 0, k);
     ptx::wgmma_commit();
   }
 
