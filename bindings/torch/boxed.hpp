@@ -62,13 +62,13 @@ void run_boxed(StableIValue* stack, std::uint64_t argument_count, std::uint64_t 
     pop(entry, *next_value++, owner, tensors);
   });
   auto next_tensor = tensors.cbegin();
-  table::for_each_entry(kOperator.arguments, args,
-                        [&]<class Entry>(const Entry& entry, auto& owner) {
-                          if constexpr (kIsTensor<Entry>) {
-                            if (const MaybeTensor& tensor = *next_tensor++)
-                              assign(table::emplaced(entry.member(owner)), input(entry.name, *tensor));
-                          }
-                        });
+  table::for_each_entry(
+      kOperator.arguments, args, [&]<class Entry>(const Entry& entry, auto& owner) {
+        if constexpr (kIsTensor<Entry>) {
+          if (const MaybeTensor& tensor = *next_tensor++)
+            assign(table::emplaced(entry.member(owner)), input(entry.name, *tensor));
+        }
+      });
   table::for_each_entry(kOperator.results, args, [](const auto& entry, auto& owner) {
     if (entry.traits.requested) table::emplaced(entry.member(owner));
   });

@@ -72,7 +72,9 @@ class Layer {
   std::int64_t kv_heads() const { return args_.kv_heads.value_or(args_.heads); }
   Range64 u_columns() const { return {0, args_.heads * args_.v_dim}; }
   Range64 vqk_columns() const { return {u_columns().end, all_columns().end}; }
-  Range64 all_columns() const { return {0, (args_.heads + kv_heads()) * (args_.v_dim + args_.qk_dim)}; }
+  Range64 all_columns() const {
+    return {0, (args_.heads + kv_heads()) * (args_.v_dim + args_.qk_dim)};
+  }
   std::int64_t gated_width() const { return (args_.gate.concat ? 3 : 1) * u_columns().end; }
 
   // Sets `x_new` if it is not null.
@@ -107,7 +109,8 @@ class Layer {
       rows.strides = {rows.strides[0], size * rows.strides[1], rows.strides[1]};
       return rows;
     };
-    return {next(kv_heads(), args_.v_dim), next(args_.heads, args_.qk_dim), next(kv_heads(), args_.qk_dim)};
+    return {next(kv_heads(), args_.v_dim), next(args_.heads, args_.qk_dim),
+            next(kv_heads(), args_.qk_dim)};
   }
 
   hstu::AttentionArgs attention_args(const Input& activated) const {
@@ -270,7 +273,8 @@ Results run_forward(const LayerArgs& args, const auto& attend) {
 }  // namespace
 
 Results run(const LayerArgs& args) {
-  return run_forward(args, [](const hstu::AttentionArgs& attention) { return run(attention).at(attention.out); });
+  return run_forward(
+      args, [](const hstu::AttentionArgs& attention) { return run(attention).at(attention.out); });
 }
 
 Results run(const PagedLayerArgs& args) {

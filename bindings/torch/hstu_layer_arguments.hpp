@@ -51,7 +51,8 @@ inline constexpr std::tuple kLayerArguments{
     Setting{"concat", HF_MEMBER(gate.concat)},
     Setting{"kv_heads", HF_MEMBER(kv_heads)}.with({.has_default = true}),
     added_tensor("num_contexts", HF_MEMBER(attention.num_contexts)),
-    Setting{"target_group_size", HF_MEMBER(attention.target_group_size)}.with({.symbolic = true, .has_default = true}),
+    Setting{"target_group_size", HF_MEMBER(attention.target_group_size)}.with(
+        {.symbolic = true, .has_default = true}),
     added_tensor("key_ranges", HF_MEMBER(attention.key_ranges)),
 };
 
@@ -71,7 +72,9 @@ inline constexpr auto kPagedLayer = table::make_operator<PagedLayerArgs>(
     "hstu_paged_layer",
     std::tuple{table::Tensor{"k_pages", HF_MEMBER(paged.k_pages), {.in_place = true}},
                table::Tensor{"v_pages", HF_MEMBER(paged.v_pages), {.in_place = true}},
-               table::Tensor{"timestamp_pages", HF_MEMBER(paged.timestamp_pages), {.optional = true, .in_place = true}},
+               table::Tensor{"timestamp_pages",
+                             HF_MEMBER(paged.timestamp_pages),
+                             {.optional = true, .in_place = true}},
                optional_tensor("k_scale", HF_MEMBER(paged.k_scale)),
                optional_tensor("v_scale", HF_MEMBER(paged.v_scale)),
                table::Tensor{"page_table", HF_MEMBER(paged.page_table)},

@@ -48,7 +48,8 @@ DType dtype_of(std::string_view argument, const Tensor& tensor) {
   std::int32_t code = 0;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
   using enum DType;
-  for (const DType dtype : {bfloat16, float32, int64, float16, int32, float64, boolean, float8_e4m3fn}) {
+  for (const DType dtype :
+       {bfloat16, float32, int64, float16, int32, float64, boolean, float8_e4m3fn}) {
     if (torch_code(dtype) == code) return dtype;
   }
   reject(argument, "dtype bfloat16, float16, float32 or float64 (for counts, int32 or int64)",

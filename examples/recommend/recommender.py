@@ -50,7 +50,7 @@ class PlainHSTULayer(HSTULayer):
     """The same layer on PyTorch's own operators: padded, and with the bias in memory."""
 
     def forward(
-        self, x: Tensor, seq_offsets: Tensor, timestamps: Tensor | None = None, **options: Any
+        self, x: Tensor, seq_offsets: Any = None, timestamps: Tensor | None = None, **options: Any
     ) -> Tensor:
         u, *vqk = silu(self.uvqk(self.input_norm(x))).chunk(4, 1)
         v, q, k = (rows[:, None] for rows in vqk)  # There is one head.

@@ -113,7 +113,14 @@ def load(parser: argparse.ArgumentParser, args: argparse.Namespace) -> tuple[Sco
     model = Recommender(histories.item_count, LONGEST)
     try:
         model.load_state_dict(torch.load(args.weights, "cpu"))
-    except (OSError, EOFError, RuntimeError, TypeError, LookupError, pickle.UnpicklingError) as error:
+    except (
+        OSError,
+        EOFError,
+        RuntimeError,
+        TypeError,
+        LookupError,
+        pickle.UnpicklingError,
+    ) as error:
         parser.error(
             f"weights: expected train.py's for the {histories.item_count} items of this log, "
             f"got {args.weights} ({' '.join(str(error).split()):.200})"

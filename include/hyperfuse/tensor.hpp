@@ -5,7 +5,16 @@
 
 namespace hyperfuse {
 
-enum class DType : std::uint8_t { bfloat16, float16, float32, float64, int32, int64, boolean, float8_e4m3fn };
+enum class DType : std::uint8_t {
+  bfloat16,
+  float16,
+  float32,
+  float64,
+  int32,
+  int64,
+  boolean,
+  float8_e4m3fn
+};
 
 enum class DeviceKind : std::uint8_t { cpu, cuda };
 

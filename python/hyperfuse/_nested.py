@@ -12,12 +12,12 @@ from hyperfuse._ops.library import may_check_values
 class Jagged:
     """The offsets and lengths of one nested tensor, which others must share."""
 
-    def __init__(self, name: str, nested: Tensor, axes: str) -> None:
+    def __init__(self, name: str, nested: Any, axes: str) -> None:
         _check_jagged(name, nested)
         if nested.dim() != axes.count(",") + 1:
             raise ValueError(f"{name}: expected shape {axes}, got {list(nested.shape)}")
         self._name = name
-        self._nested: Any = nested
+        self._nested = nested
         self.offsets: Tensor = self._nested.offsets()
         self.lengths: Tensor | None = self._nested.lengths()
 

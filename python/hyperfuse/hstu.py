@@ -106,7 +106,10 @@ def attention(
         keys.require("seq_offsets", seq_offsets, keys.offsets)
         of_queries = keys if keys.is_shared_by(queries) else queries
         q, k, v = q.values(), k.values(), keys.rows("v", v)
-        scale, key_ranges = of_queries.rows("scale", scale), of_queries.rows("key_ranges", key_ranges)
+        scale, key_ranges = (
+            of_queries.rows("scale", scale),
+            of_queries.rows("key_ranges", key_ranges),
+        )
         relative = relative._replace(
             timestamps=keys.rows("timestamps", relative.timestamps),
             query_timestamps=of_queries.rows("query_timestamps", relative.query_timestamps),

@@ -21,7 +21,8 @@ class FastDivmod {
   HF_HOST_DEVICE int divisor() const { return divisor_; }
 
   HF_HOST_DEVICE int quotient(int dividend) const {
-    return static_cast<int>(std::uint64_t{multiplier_} * static_cast<std::uint32_t>(dividend) >> shift_);
+    return static_cast<int>(std::uint64_t{multiplier_} * static_cast<std::uint32_t>(dividend) >>
+                            shift_);
   }
 
   HF_HOST_DEVICE int remainder(int dividend) const {

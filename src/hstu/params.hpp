@@ -115,9 +115,7 @@ struct AttentionParams {
   OutputRows grad_q = {}, grad_k = {}, grad_v = {};
   BiasGradient grad_bias = {};
 
-  HF_HOST_DEVICE Visibility visibility(const Sequence& sequence) const {
-    return {masks, sequence};
-  }
+  HF_HOST_DEVICE Visibility visibility(const Sequence& sequence) const { return {masks, sequence}; }
 
   HF_HOST_DEVICE int kv_head_of(int head) const { return heads_per_kv_head.quotient(head); }
 
@@ -139,7 +137,8 @@ enum class BiasMode : std::uint8_t { none, relative, dense };
 inline BiasMode bias_mode_of(const AttentionParams& problem) {
   // The forward applies a scale for each row in its epilogue.
   const bool scales_scores = problem.is_backward && problem.scale.is_per_row();
-  if (problem.bias || problem.mask || scales_scores || problem.relative.has_target_groups()) return BiasMode::dense;
+  if (problem.bias || problem.mask || scales_scores || problem.relative.has_target_groups())
+    return BiasMode::dense;
   return problem.relative ? BiasMode::relative : BiasMode::none;
 }
 

@@ -283,7 +283,9 @@ class KeyRanges(Attention):
 
     def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
         q, k, v, ranges, offsets = inputs
-        out: Tensor = module.attention(q, k, v, offsets, self.longest, alpha=self.alpha, key_ranges=ranges)
+        out: Tensor = module.attention(
+            q, k, v, offsets, self.longest, alpha=self.alpha, key_ranges=ranges
+        )
         return out
 
     def _peers(self) -> dict[str, Callable[[], Contender]]:
@@ -304,7 +306,11 @@ class Targets(Attention):
     def _forward(self, module: ModuleType, *inputs: Tensor) -> Results:
         counted = partial(_counts, sequences=len(inputs[3]) - 1, device=inputs[3].device)
         out: Tensor = module.attention(
-            *inputs, self.longest, alpha=self.alpha, num_targets=counted(256), **self._masks(counted)
+            *inputs,
+            self.longest,
+            alpha=self.alpha,
+            num_targets=counted(256),
+            **self._masks(counted),
         )
         return out
 

@@ -111,7 +111,9 @@ class Paged(Cached):
         for rows in (k, v):
             last = rows.unflatten(0, (self.histories, -1))[:, -self.queries :]
             new.append(last.flatten(0, 1).contiguous())
-            pages.append(rows.unflatten(0, (-1, _PAGE_SIZE))[order].to(_FP8 if self.fp8 else _DTYPE))
+            pages.append(
+                rows.unflatten(0, (-1, _PAGE_SIZE))[order].to(_FP8 if self.fp8 else _DTYPE)
+            )
         table = order.argsort().int().view(self.histories, -1)
         return q, *new, q_offsets, *pages, table, offsets.diff() - self.queries, *targets
 
@@ -155,11 +157,16 @@ class CachedLayer(Case):
         x, times = inputs
         counts = times.new_tensor([0, len(x), self.candidates])
         with torch.no_grad():
-            out = unfused(_reference, self._stack(x.device).double(), x, counts[:2], times, counts[2:])
+            out = unfused(
+                _reference, self._stack(x.device).double(), x, counts[:2], times, counts[2:]
+            )
         return out[self.length :]
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
-        return {"hyperfuse": partial(self._contender, True), "slots": partial(self._contender, False)}
+        return {
+            "hyperfuse": partial(self._contender, True),
+            "slots": partial(self._contender, False),
+        }
 
     def _stack(self, device: torch.device) -> HSTUStack:
         size = self.dim // self.heads

@@ -49,7 +49,9 @@ def _attention(
 ) -> int:
     keys = seq_offsets.diff() if seq_lengths is None else seq_lengths
     queries = keys if q_offsets is None else q_offsets.diff() if q_lengths is None else q_lengths
-    return _products(q, v, queries, keys if cached_lengths is None else keys + cached_lengths, causal)
+    return _products(
+        q, v, queries, keys if cached_lengths is None else keys + cached_lengths, causal
+    )
 
 
 def _paged_attention(

@@ -110,7 +110,9 @@ def attention(
         queries = slice(query_starts[b], query_starts[b] + counts[b])
         first = lengths[b] - counts[b]
         positions = torch.arange(lengths[b], device=q.device)
-        context = {} if num_contexts is None else {"contextual_seq_len": int(num_contexts[b])}
+        context: dict[str, Any] = (
+            {} if num_contexts is None else {"contextual_seq_len": int(num_contexts[b])}
+        )
         seen = visible(positions, first, targets=targets[b], **masks | context)
         if key_ranges is not None:
             start, end = key_ranges[queries, ..., None].unbind(2)

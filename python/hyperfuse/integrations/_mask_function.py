@@ -20,4 +20,4 @@ def key_ranges_of(name: str, func: Tensor, q: Tensor) -> Tensor:
         raise ValueError(
             f"{name}: expected int32 or int64 on {q.device}, got {func.dtype} on {func.device}"
         )
-    return pad(func[0, :, :rows].T, (1, 0)).unflatten(1, (-1, 2))
+    return torch.unflatten(pad(func[0, :, :rows].T, (1, 0)), 1, (-1, 2))

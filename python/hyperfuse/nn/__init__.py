@@ -7,4 +7,12 @@ from hyperfuse.nn._hstu_stack import HSTUStack
 from hyperfuse.nn._paged_cache import PagedCache
 from hyperfuse.nn._stack import HyperStack
 
-__all__ = ["HSTUCache", "HSTULayer", "HSTUStack", "HyperConnection", "HyperHead", "HyperStack", "PagedCache"]
+__all__ = [
+    "HSTUCache",
+    "HSTULayer",
+    "HSTUStack",
+    "HyperConnection",
+    "HyperHead",
+    "HyperStack",
+    "PagedCache",
+]

@@ -17,7 +17,13 @@ from hyperfuse._nested import forward_nested, is_nested
 from hyperfuse._ops import hstu_layer as _ops
 from hyperfuse.nn import _hstu_fused as fused
 from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, stage
-from hyperfuse.nn._checks import Device, as_constants, check_count, without_further, without_gradients
+from hyperfuse.nn._checks import (
+    Device,
+    as_constants,
+    check_count,
+    without_further,
+    without_gradients,
+)
 from hyperfuse.nn._layer_pages import PAGE_ARGUMENTS, LayerPages, page_arguments
 from hyperfuse.nn._stu import STU_NAMES, stu_arguments
 
@@ -351,7 +357,9 @@ class HSTULayer(nn.Module):
         k, v = k.unflatten(1, (self.kv_heads, -1)), v.unflatten(1, (self.kv_heads, -1))
         return q.unflatten(1, (self.heads, -1)), k, v
 
-    def _relative_bias(self, timestamps: Tensor | None, options: dict[str, Any]) -> hstu.RelativeBias:
+    def _relative_bias(
+        self, timestamps: Tensor | None, options: dict[str, Any]
+    ) -> hstu.RelativeBias:
         """Takes its other members out of `options`."""
         return hstu.RelativeBias(
             self.time_weights,

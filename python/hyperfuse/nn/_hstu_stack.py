@@ -59,7 +59,9 @@ class HSTUStack(nn.Module):
             dtype: By default the weights'. Under autocast give its type. May be `float8_e4m3fn`.
             max_pages_per_user: Also fixes the page table's width, as a CUDA graph needs.
         """
-        return PagedCache(self, pages, page_size, dtype=dtype, max_pages_per_user=max_pages_per_user)
+        return PagedCache(
+            self, pages, page_size, dtype=dtype, max_pages_per_user=max_pages_per_user
+        )
 
     def forward(
         self,

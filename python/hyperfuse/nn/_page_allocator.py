@@ -59,7 +59,7 @@ class PageAllocator:
     def extend(
         self, users: Sequence[User], counts: Sequence[int]
     ) -> Iterator[tuple[list[int], list[bytes], bytes]]:
-        """Yields the users' lengths so far, their pages with the new ones, and the new ones alone."""
+        """Yields the users' lengths so far, all their pages, and the new pages alone."""
         self.check_is_idle()
         histories, size = self.histories, self.page_size
         before = [histories.get(user, _NO_HISTORY) for user in users]
@@ -100,7 +100,8 @@ class PageAllocator:
             for user, count in zip(users, counts, strict=True):
                 if count and times[user] > 1:
                     raise ValueError(
-                        f"users: expected a user with new items once, got {user!r} {times[user]} times"
+                        "users: expected a user with new items once, "
+                        f"got {user!r} {times[user]} times"
                     )
         if (pages := sum(by_user.values()) // ENTRY_BYTES) > self.pages:
             raise ValueError(

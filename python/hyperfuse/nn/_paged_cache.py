@@ -103,7 +103,7 @@ class PagedCache(nn.Module):
         self._allocator.drop(_listed("user", [user], str)[0])
 
     def reset_parameters(self) -> None:
-        """Drops every user, and sets the scales to 1. A cache that `to_empty` has moved needs it."""
+        """Drops every user, and sets the scales to 1. A cache needs it after `to_empty`."""
         self._allocator.reset()
         for layer in self.layers:
             layer.reset_parameters()  # type: ignore[operator]
@@ -115,7 +115,7 @@ class PagedCache(nn.Module):
 
     @checked
     def load(self, path: str | PathLike[str]) -> None:
-        """Replaces the users by those saved from the same weights. If it raises, nothing changed."""
+        """Replaces the users by those saved from the same weights, or changes nothing."""
         cache_file.load(path, self._allocator, dict(self.named_buffers()), self._fingerprint())
 
     def extra_repr(self) -> str:
@@ -138,8 +138,8 @@ class PagedCache(nn.Module):
         entries = entries.to(values.device, non_blocking=True, copy=True)
         start //= ENTRY_BYTES
         if new:
-            # These bits are NaN in every type. So a user whose items never get stored reads NaN, and
-            # not the items of the pages' last owner.
+            # These bits are NaN in every type. So a user whose items never get stored reads NaN,
+            # and not the items of the pages' last owner.
             values.view(torch.int32).index_fill_(0, entries[start + count :].long(), -1)
         return entries.as_strided((count, width), (width, 1)), entries[start : start + count]
 
@@ -198,10 +198,10 @@ def _listed(name: str, values: Any, other: type) -> list[Any]:
     values = values.tolist() if hasattr(values, "tolist") else values
     if isinstance(values, str | bytes | set) or not isinstance(values, Iterable):
         raise ValueError(f"{name}: expected a list of {expected}, got {type(values).__name__}")
-    values = list(values)
-    if set(map(type, values)) <= {int, other}:
-        return values
-    values = [value.tolist() if hasattr(value, "tolist") else value for value in values]
+    listed = list(values)
+    if set(map(type, listed)) <= {int, other}:
+        return listed
+    values = [value.tolist() if hasattr(value, "tolist") else value for value in listed]
     for value in values:
         if isinstance(value, bool) or not isinstance(value, Integral | other):
             raise ValueError(f"{name}: expected {expected}, got {value!r:.40}")

@@ -33,7 +33,7 @@ def fingerprint(layers: Iterable[HSTULayer]) -> str:
         digest.update(np.array(numbers, np.float64).tobytes())
         for weight in layer.parameters():
             local = weight.to_local() if hasattr(weight, "to_local") else weight
-            digest.update(local.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            digest.update(local.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return digest.hexdigest()
 
 
@@ -70,8 +70,10 @@ def load(path: FilePath, allocator: PageAllocator, buffers: dict[str, Tensor], m
     if saved_model != model:
         raise ValueError(f"path: expected a cache of this model, got another model's in {path}")
     if (got := _layout(saved)) != (expected := _layout(buffers)):
-        difference = f"{min(expected - got, default='fewer buffers')}, got {min(got - expected, default='none')}"
-        raise ValueError(f"path: expected this cache's {difference} in {path}")
+        raise ValueError(
+            f"path: expected this cache's {min(expected - got, default='fewer buffers')}, "
+            f"got {min(got - expected, default='none')} in {path}"
+        )
     counts = [allocator.pages_for(length) for _, length in users]
     if any(len(saved[name]) != sum(counts) for name in filter(_is_paged, saved)):
         raise _not_a_cache(path, "its users and pages do not match")
@@ -107,7 +109,9 @@ def _gather(pages: Tensor, numbers: Tensor) -> Tensor:
 
 def _not_a_cache(path: FilePath, reason: object) -> ValueError:
     cause = str(reason).partition("\n")[0]
-    return ValueError(f"path: expected a whole file from PagedCache.save, got {path} ({cause:.100})")
+    return ValueError(
+        f"path: expected a whole file from PagedCache.save, got {path} ({cause:.100})"
+    )
 
 
 def _read(path: FilePath) -> tuple[str, list[tuple[User, int]], dict[str, Tensor]]:

@@ -66,7 +66,8 @@ class Backward {
 
  private:
   void add_work_tiles(const WorkTile& all, double most_cost, int step) {
-    if (problem_.kv_heads == problem_.heads && padded_size(all.queries.size(), job_.group_width(problem_.qk_size)) <= kGradQCapacity &&
+    if (problem_.kv_heads == problem_.heads &&
+        padded_size(all.queries.size(), job_.group_width(problem_.qk_size)) <= kGradQCapacity &&
         cost_of(problem_, all) <= most_cost) {
       return work_tiles_.push_back(all);
     }

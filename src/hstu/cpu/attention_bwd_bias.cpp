@@ -36,7 +36,8 @@ void write_tile(const Job& job, std::int64_t matrix, int first_row, int first_ke
   const auto size = static_cast<int>(grad.size);
   const std::int64_t corner = (matrix * size + first_row) * size + first_key;
   job.machine.store(sums, smaller(size - first_row, kTileRows), smaller(size - first_key, kKeyTile),
-problem.bias_scale.as<float>(), grad.values.as<std::byte>() + corner * size_of(problem.bias.dtype),
+                    problem.bias_scale.as<float>(),
+                    grad.values.as<std::byte>() + corner * size_of(problem.bias.dtype),
                     problem.bias.dtype, size);
 }
 

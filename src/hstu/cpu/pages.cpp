@@ -20,7 +20,8 @@ void widen_fp8(const simd::Block& source, float scale, simd::Tile target) {
   for (int row = 0; row < source.rows; ++row) {
     const auto* bytes = static_cast<const std::uint8_t*>(source.data) + row * source.row_stride;
     float* wide = target[row];
-    for (int i = 0; i < source.columns; ++i) wide[i] = scale * values[bytes[i * source.column_stride]];
+    for (int i = 0; i < source.columns; ++i)
+      wide[i] = scale * values[bytes[i * source.column_stride]];
   }
 }
 
@@ -35,7 +36,11 @@ void load_from_pages(const simd::Machine& machine, const AttentionParams& proble
     const int rows = smaller(table.page_size() - table.row_in_page(key), keys.end - key);
     const std::int64_t first = pages.offset(table, sequence.index, key, kv_head);
     const simd::Block block{static_cast<const std::byte*>(pages.data) + first * size_of(dtype),
-                            dtype, rows, width, pages.row_stride, pages.column_stride};
+                            dtype,
+                            rows,
+                            width,
+                            pages.row_stride,
+                            pages.column_stride};
     if (problem.pages.is_fp8()) {
       widen_fp8(block, pages.scale(kv_head), target.from_row(key - keys.begin));
     } else {

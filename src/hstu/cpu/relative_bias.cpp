@@ -35,12 +35,10 @@ void write_gradients(const RelativeBiasParams& relative, const std::vector<Relat
   });
 }
 
-void RelativeTile::set_keys(const AttentionParams& problem, const Sequence& sequence,
-                            Range keys) {
+void RelativeTile::set_keys(const AttentionParams& problem, const Sequence& sequence, Range keys) {
   first_key_ = keys.begin;
   for (int i = 0; problem.relative.time.values && i < kKeyTile; ++i) {
-    key_times_[i] =
-        problem.time_of_key(sequence, smaller(keys.begin + i, keys.end - 1));
+    key_times_[i] = problem.time_of_key(sequence, smaller(keys.begin + i, keys.end - 1));
   }
 }
 

@@ -60,7 +60,8 @@ class RelativeTile {
 
   // Among groups of targets, a diagonal has several distances.
   bool is_grouped(const RelativeBiasParams& relative) const {
-    return relative.has_target_groups() && larger(first_query_ + rows_, first_key_ + columns_) - 1 > last_;
+    return relative.has_target_groups() &&
+           larger(first_query_ + rows_, first_key_ + columns_) - 1 > last_;
   }
 
   // Calls body(row, column, the index of its position weight).

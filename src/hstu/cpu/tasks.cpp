@@ -51,7 +51,8 @@ std::byte* Result::at(std::int64_t row, int head) const {
 
 void Result::zero_rows(Range64 rows) const {
   for (std::int64_t row = rows.begin; row < rows.end; ++row) {
-    std::fill(at(row, 0), at(row, by_keys_ ? job_.problem.kv_heads : job_.problem.heads), std::byte{});
+    std::fill(at(row, 0), at(row, by_keys_ ? job_.problem.kv_heads : job_.problem.heads),
+              std::byte{});
   }
 }
 

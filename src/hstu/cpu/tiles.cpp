@@ -80,7 +80,8 @@ HeadTiles::HeadTiles(const Job& job, const Sequence& sequence, Range heads, Want
   job.gemm.begin();
 }
 
-simd::Block HeadTiles::block_of(const HeadRows& rows, int shift, Range positions, int head, int width) const {
+simd::Block HeadTiles::block_of(const HeadRows& rows, int shift, Range positions, int head,
+                                int width) const {
   const std::int64_t first = (shift + positions.begin) * rows.row_stride + head * rows.head_stride;
   return {.data = static_cast<const std::byte*>(rows.data) + first * size_of(problem_.dtype),
           .dtype = problem_.dtype,
@@ -103,10 +104,13 @@ simd::Block HeadTiles::block_of(const DenseMatrices& values) const {
 simd::Block HeadTiles::keys_of(const HeadRows& rows, const Pages& pages, int width) const {
   const int kv_head = problem_.kv_head_of(head_);
   const int cached = std::clamp(problem_.batch.cached(sequence_), keys_.begin, keys_.end);
-  const auto rest = [&] { return block_of(rows, sequence_.k_row_offset, {cached, keys_.end}, kv_head, width); };
+  const auto rest = [&] {
+    return block_of(rows, sequence_.k_row_offset, {cached, keys_.end}, kv_head, width);
+  };
   if (cached == keys_.begin) return rest();
   const Tile tile{buffers_.from_pages, pitch_for(width)};
-  load_from_pages(machine_, problem_, pages, sequence_, kv_head, {keys_.begin, cached}, width, tile);
+  load_from_pages(machine_, problem_, pages, sequence_, kv_head, {keys_.begin, cached}, width,
+                  tile);
   if (cached < keys_.end) machine_.widen(rest(), tile.from_row(cached - keys_.begin));
   return tile.block(keys_.size(), width);
 }
@@ -227,15 +231,19 @@ const float* HeadTiles::load_terms() const {
 
 // Of the 64 keys from `first_key` on.
 std::uint64_t HeadTiles::visible_keys(int query, int first_key) const {
-  const auto bits = [&](Range keys) { return bits_of({keys.begin - first_key, keys.end - first_key}); };
+  const auto bits = [&](Range keys) {
+    return bits_of({keys.begin - first_key, keys.end - first_key});
+  };
   std::uint64_t word = 0;
   for (const Range part : visibility_.keys_seen_by({query, query + 1}).parts) word |= bits(part);
   if (const KeyRanges& ranges = problem_.key_ranges) {
     std::uint64_t allowed = 0;
-    for (int i = 0; i < ranges.count; ++i) allowed |= bits(ranges.at(sequence_.q_row_offset + query, i));
+    for (int i = 0; i < ranges.count; ++i)
+      allowed |= bits(ranges.at(sequence_.q_row_offset + query, i));
     word &= allowed;
   }
-  for (std::uint64_t left = visibility_.has_exact_ranges() ? 0 : word; left != 0; left &= left - 1) {
+  for (std::uint64_t left = visibility_.has_exact_ranges() ? 0 : word; left != 0;
+       left &= left - 1) {
     const int bit = std::countr_zero(left);
     if (!visibility_.sees(query, first_key + bit)) word ^= 1ULL << bit;
   }

@@ -7,8 +7,8 @@
 
 namespace hyperfuse::hstu {
 
-// The limit on rows times heads, on sequences times heads, and on a sequence's length: kernels index
-// work in 32 bits.
+// The limit on rows times heads, on sequences times heads, and on a sequence's length: kernels
+// index work in 32 bits.
 inline constexpr std::int64_t kMaxCount = std::int64_t{1} << 30U;
 
 // A strided vector of int32 or int64; null if the call has none.

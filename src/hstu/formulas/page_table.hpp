@@ -27,7 +27,9 @@ struct PageTable {
 
   HF_HOST_DEVICE int page_size() const { return 1 << log2_page_size; }
   HF_HOST_DEVICE int row_in_page(int position) const { return position & (page_size() - 1); }
-  HF_HOST_DEVICE int pages_for(int items) const { return (items + page_size() - 1) >> log2_page_size; }
+  HF_HOST_DEVICE int pages_for(int items) const {
+    return (items + page_size() - 1) >> log2_page_size;
+  }
 
   HF_HOST_DEVICE std::int64_t targets(int index) const {
     return num_targets ? num_targets[index] : 0;

@@ -15,8 +15,8 @@ HF_DEVICE void mark_keys(const GpuAttentionParams& problem, const Sequence& sequ
     std::uint32_t any = 0;
     std::uint32_t full = query < queries.end ? 0 : ~0U;
     for (int number = 0; query < queries.end && number < problem.key_ranges.count; ++number) {
-      const Range keys =
-          problem.packed_ranges.at(sequence.q_row_offset + query, number).within({0, sequence.length});
+      const Range keys = problem.packed_ranges.at(sequence.q_row_offset + query, number)
+                             .within({0, sequence.length});
       if (keys.size() <= 0) continue;
       const auto blocks = [&](int begin, int end) {
         return bits_between(mask.block_of(begin) - 32 * word, mask.block_of(end) - 32 * word);
@@ -38,8 +38,8 @@ HF_DEVICE void mark_keys(const GpuAttentionParams& problem, const Sequence& sequ
 HF_DEVICE void mark_queries(const GpuAttentionParams& problem, const Sequence& sequence, Range keys,
                             BlockMask& mask) {
   const int lane = gpu::lane_index();
-  const int first_seeing = min(problem.visibility(sequence).queries_that_see(keys).next(mask.origin),
-                               sequence.length);
+  const int first_seeing =
+      min(problem.visibility(sequence).queries_that_see(keys).next(mask.origin), sequence.length);
   const int start = mask.origin + (mask.block_of(first_seeing) << mask.log2_block);
   for (int first = start + static_cast<int>(threadIdx.x) - lane; first < sequence.length;
        first += kThreads) {
@@ -48,7 +48,8 @@ HF_DEVICE void mark_queries(const GpuAttentionParams& problem, const Sequence& s
     bool full = false;
     HF_UNROLL
     for (int number = 0; number < kMaxKeyRanges; ++number) {
-      const Range allowed = number < problem.key_ranges.count ? problem.packed_ranges.at(row, number) : Range{};
+      const Range allowed =
+          number < problem.key_ranges.count ? problem.packed_ranges.at(row, number) : Range{};
       any |= allowed.within(keys).size() > 0;
       full |= allowed.holds(keys);
     }
@@ -71,7 +72,8 @@ __global__ void __launch_bounds__(kThreads)
     mask.full[threadIdx.x] = ~0U;
   }
   if (threadIdx.x == 0) {
-    const int least = max(max(tiling.columns, gpu::kWarpSize), ceil_div(sequence.length, 32 * BlockMask::kWords));
+    const int least =
+        max(max(tiling.columns, gpu::kWarpSize), ceil_div(sequence.length, 32 * BlockMask::kWords));
     mask.origin = tiling.is_kv_pass ? sequence.first_query : 0;
     mask.log2_block = 32 - __clz(least - 1);
   }

@@ -77,7 +77,8 @@ HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2]
 template <class T, int kCount>
 HF_DEVICE void store_rows(const float (&sums)[kCount], const float (&factors)[2],
                           const LaneRows<T>& rows, OutputRows result) {
-  if (rows.width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T))) [[unlikely]]
+  if (rows.width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T)))
+      [[unlikely]]
     return store_elements(sums, factors, rows);
   store_runs(sums, factors, rows);
 }
@@ -106,8 +107,8 @@ struct Accumulators {
     const int row = (is_kv_pass(kPass) ? sequence.k_row_offset : sequence.q_row_offset) + position;
     const auto store = [&](const auto& sums, const float (&factors)[2], OutputRows result,
                            int width) {
-      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head), 8 * result.stride,
-                             rows_left, width};
+      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head),
+                             8 * result.stride, rows_left, width};
       store_rows(sums, factors, rows, result);
     };
 

@@ -110,7 +110,8 @@ class MaskBits {
     for (int number = 0; number < problem.key_ranges.count; ++number) {
       HF_UNROLL
       for (int chunk = 0; 32 * chunk < kColumns; ++chunk) {
-        const Range keys = range_of(problem, sequence, coord.n + 32 * chunk + row / 2 * 8 + row % 2, number);
+        const Range keys =
+            range_of(problem, sequence, coord.n + 32 * chunk + row / 2 * 8 + row % 2, number);
         pairs[chunk / 2] |= (bits_between(keys.begin - first_key, keys.end - first_key) & 0xFFFFU)
                             << 16 * (chunk % 2);
       }
@@ -147,7 +148,8 @@ class MaskBits {
     const FragmentCoord coord = fragment.coord;
     MaskBits mask = fragment.mask_mode == MaskMode::causal ? causal<kIsKvPass>(coord) : all();
     if (fragment.is_generic || fragment.mask_mode == MaskMode::general) [[unlikely]] {
-      mask = general<kIsKvPass, kColumns>(problem.masks, fragment.sequence, {coord.m, coord.m + 8}, coord.n);
+      mask = general<kIsKvPass, kColumns>(problem.masks, fragment.sequence, {coord.m, coord.m + 8},
+                                          coord.n);
     }
     if (fragment.has_key_ranges) [[unlikely]] {
       if constexpr (kIsKvPass) {

@@ -20,7 +20,8 @@ SplitKvPartials plan_split_kv(const GpuAttentionParams& problem, int block_m, Ca
 
 }  // namespace
 
-MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n, Call& call) {
+MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n,
+                         Call& call) {
   expect_entry_type(problem.bias.dtype);
   expect_entry_type(problem.mask.dtype);
   const Batch& batch = problem.batch;
@@ -35,8 +36,9 @@ MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block
 
   // The scheduler zeroes the rows before the first sequence and after the last. Other unwritten
   // rows are the unused part of a slot, and the keys of a sequence with no queries.
-  const bool has_gaps = is_kv_pass(pass) ? batch.q_offsets || batch.seq_lengths
-                                         : (batch.q_offsets ? batch.q_lengths : batch.seq_lengths).data != nullptr;
+  const bool has_gaps =
+      is_kv_pass(pass) ? batch.q_offsets || batch.seq_lengths
+                       : (batch.q_offsets ? batch.q_lengths : batch.seq_lengths).data != nullptr;
   const auto padded = [&](OutputRows result, int width) {
     const std::int64_t row = result ? std::int64_t{mainloop.m.heads} * width : 0;
     if (has_gaps) call.enqueue_zeros(result, mainloop.m.rows, row, problem.dtype);
@@ -45,7 +47,7 @@ MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block
   };
   const Tiling tiling{.is_kv_pass = is_kv_pass(pass),
                       .rows = block_m,
-.columns = block_n,
+                      .columns = block_n,
                       .split_queries = mainloop.split_kv.queries};
   mainloop.schedule =
       plan_schedule(problem, tiling, padded(pv_result(problem, pass), problem.v_size),

@@ -73,7 +73,8 @@ inline Operands key_operands(const AttentionParams& problem) {
 // The head of N's operands. `sharer` is an NTile's.
 template <bool kIsKvPass>
 HF_HOST_DEVICE int n_head_of(const AttentionParams& problem, int m_head, int sharer) {
-  return kIsKvPass ? m_head * problem.heads_per_kv_head.divisor() + sharer : problem.kv_head_of(m_head);
+  return kIsKvPass ? m_head * problem.heads_per_kv_head.divisor() + sharer
+                   : problem.kv_head_of(m_head);
 }
 
 struct MainloopParams {
@@ -84,7 +85,8 @@ struct MainloopParams {
 };
 
 // Queues the scheduler, and zeroes the result rows that no block will write.
-MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n, Call& call);
+MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n,
+                         Call& call);
 
 // Call it after queueing the pass's kernel. It combines any split-KV partials.
 void finish_pass(const MainloopParams& mainloop, Call& call);

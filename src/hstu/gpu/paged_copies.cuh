@@ -24,11 +24,13 @@ struct CopyLayout {
   static constexpr int kLookups = kPasses / kPassesPerPage;
 
   static HF_DEVICE int unit() { return static_cast<int>(threadIdx.x % kUnits); }
-  static HF_DEVICE int row(int pass) { return static_cast<int>(threadIdx.x / kUnits) + pass * kPassRows; }
+  static HF_DEVICE int row(int pass) {
+    return static_cast<int>(threadIdx.x / kUnits) + pass * kPassRows;
+  }
   static HF_DEVICE bool has_row() { return kPassRows <= kRows || row(0) < kRows; }
 
-  // FP8 lands in the row that it is widened in. Its units stay neighbours, or else L2 would send each
-  // sector twice. Neighbouring rows use different halves, which avoids bank conflicts.
+  // FP8 lands in the row that it is widened in. Its units stay neighbours, or else L2 would send
+  // each sector twice. Neighbouring rows use different halves, which avoids bank conflicts.
   static HF_DEVICE void* target(auto& tile, int pass) {
     return unit_in(tile, pass, kParts > 1 ? unit() + row(0) % 2 * kUnits : unit());
   }
@@ -36,19 +38,23 @@ struct CopyLayout {
   // A swizzle repeats after 8 rows, so most passes differ by a constant.
   static HF_DEVICE void* unit_in(auto& tile, int pass, int number) {
     const int rows = pass * kPassRows;
-    return static_cast<std::byte*>(tile.unit(row(0) + rows % 8, number)) + rows / 8 * 8 * tile.kRowBytes;
+    return static_cast<std::byte*>(tile.unit(row(0) + rows % 8, number)) +
+           rows / 8 * 8 * tile.kRowBytes;
   }
 
   // The first of this thread's columns, or 0 if it has none; and their bytes.
   static HF_DEVICE int column(int width) { return unit() * kUnit < width ? unit() * kUnit : 0; }
-  static HF_DEVICE int bytes(int width) { return min(max(width - unit() * kUnit, 0), kUnit) * static_cast<int>(sizeof(E)); }
+  static HF_DEVICE int bytes(int width) {
+    return min(max(width - unit() * kUnit, 0), kUnit) * static_cast<int>(sizeof(E));
+  }
 
   // `source(pass)` gives the row's first element, even if the row is not one of the first `rows`.
   static HF_DEVICE void copy(auto& tile, int rows, int width, auto source) {
     if (!has_row()) return;
     HF_UNROLL
     for (int pass = 0; pass < kPasses; ++pass)
-      ptx::cp_async(row(pass) < rows ? bytes(width) : 0, target(tile, pass), source(pass) + column(width));
+      ptx::cp_async(row(pass) < rows ? bytes(width) : 0, target(tile, pass),
+                    source(pass) + column(width));
   }
 };
 
@@ -72,7 +78,8 @@ class PagedCopies {
         kv_head_(kv_head),
         cached_(params.problem.batch.cached(tile.sequence)) {
     const PageTable& table = problem_.batch.page_table;
-    entries_ = static_cast<const std::byte*>(table.entries.data) + table.first_entry(tile.sequence.index) * table.entries.bytes();
+    entries_ = static_cast<const std::byte*>(table.entries.data) +
+               table.first_entry(tile.sequence.index) * table.entries.bytes();
   }
 
   HF_DEVICE int cached() const { return cached_; }
@@ -112,7 +119,9 @@ class PagedCopies {
 
   // Each thread widens what it has loaded itself, and a row belongs to one warp.
   HF_DEVICE void widen(PagedStage<C>& stage, int first) const {
-    if (!C::is_fp8(problem_.pages) || !params_.has_aligned_pages || first >= cached_ || !Narrow::has_row()) return;
+    if (!C::is_fp8(problem_.pages) || !params_.has_aligned_pages || first >= cached_ ||
+        !Narrow::has_row())
+      return;
     constexpr int kPartWords = 4 / Narrow::kParts;
     // Alternating the order of the parts avoids bank conflicts.
     const bool swaps_parts = (Narrow::unit() & 4) != 0;
@@ -121,11 +130,13 @@ class PagedCopies {
       auto& tile = operand == 0 ? stage.k : stage.v;
       uint4 loaded[Narrow::kPasses];
       HF_UNROLL
-      for (int pass = 0; pass < Narrow::kPasses; ++pass) loaded[pass] = *static_cast<uint4*>(Narrow::target(tile, pass));
+      for (int pass = 0; pass < Narrow::kPasses; ++pass)
+        loaded[pass] = *static_cast<uint4*>(Narrow::target(tile, pass));
       __syncwarp();
       HF_UNROLL
       for (int pass = 0; pass < Narrow::kPasses; ++pass) {
-        const std::uint32_t words[4] = {loaded[pass].x, loaded[pass].y, loaded[pass].z, loaded[pass].w};
+        const std::uint32_t words[4] = {loaded[pass].x, loaded[pass].y, loaded[pass].z,
+                                        loaded[pass].w};
         std::uint32_t ordered[4];
         HF_UNROLL
         for (int i = 0; i < 4; ++i) ordered[i] = swaps_parts ? words[i ^ kPartWords] : words[i];
@@ -133,7 +144,8 @@ class PagedCopies {
         for (int part = 0; part < Narrow::kParts; ++part) {
           const auto wide = gpu::widen_fp8<T>(ordered + part * kPartWords);
           const int number = Narrow::unit() * Narrow::kParts + (swaps_parts ? part ^ 1 : part);
-          *static_cast<uint4*>(Narrow::unit_in(tile, pass, number)) = {wide.words[0], wide.words[1], wide.words[2], wide.words[3]};
+          *static_cast<uint4*>(Narrow::unit_in(tile, pass, number)) = {
+              wide.words[0], wide.words[1], wide.words[2], wide.words[3]};
         }
       }
     }
@@ -143,15 +155,19 @@ class PagedCopies {
   HF_DEVICE void append() const {
     const Sequence& sequence = tile_.sequence;
     const FastDivmod& sharers = problem_.heads_per_kv_head;
-    const auto item_from = [&](int row) { return sequence.first_query + sharers.quotient(row + sharers.divisor() - 1); };
+    const auto item_from = [&](int row) {
+      return sequence.first_query + sharers.quotient(row + sharers.divisor() - 1);
+    };
     const int end = min(item_from(tile_.first + C::kBlockM), problem_.batch.stored(sequence));
     HF_NO_UNROLL
-    for (int position = item_from(tile_.first) + Wide::row(0); position < end; position += Wide::kPassRows) {
+    for (int position = item_from(tile_.first) + Wide::row(0); position < end;
+         position += Wide::kPassRows) {
       const int row = sequence.k_row_offset + position;
       store_unit(problem_.pages.k, position, problem_.k.at<T>(row, kv_head_), problem_.qk_size);
       store_unit(problem_.pages.v, position, problem_.v.at<T>(row, kv_head_), problem_.v_size);
       if (problem_.tables.edges != nullptr && kv_head_ == 0 && Wide::unit() == 0) {
-        *row_in<std::int64_t>(problem_.pages.timestamps, position, 0) = problem_.tables.key_times[row];
+        *row_in<std::int64_t>(problem_.pages.timestamps, position, 0) =
+            problem_.tables.key_times[row];
       }
     }
   }
@@ -166,7 +182,8 @@ class PagedCopies {
   template <class E>
   HF_DEVICE E* row_in(const Pages& pages, int position, int head) const {
     return static_cast<E*>(pages.data) + page_of(position) * pages.page_stride +
-           problem_.batch.page_table.row_in_page(position) * pages.row_stride + head * pages.head_stride;
+           problem_.batch.page_table.row_in_page(position) * pages.row_stride +
+           head * pages.head_stride;
   }
 
   template <class Layout>
@@ -181,12 +198,15 @@ class PagedCopies {
     const Sequence& sequence = tile_.sequence;
     const int position = first + static_cast<int>(threadIdx.x);
     const std::int64_t* source =
-        first < cached_ ? row_in<std::int64_t>(problem_.pages.timestamps, min(position, cached_ - 1), 0)
-                        : problem_.tables.key_times + (sequence.k_row_offset + min(position, sequence.length - 1));
+        first < cached_
+            ? row_in<std::int64_t>(problem_.pages.timestamps, min(position, cached_ - 1), 0)
+            : problem_.tables.key_times +
+                  (sequence.k_row_offset + min(position, sequence.length - 1));
     ptx::cp_async_8_bytes(times + threadIdx.x, source);
   }
 
-  HF_DEVICE void load_new(typename C::KvTile& target, const HeadRows& source, int width, int first) const {
+  HF_DEVICE void load_new(typename C::KvTile& target, const HeadRows& source, int width,
+                          int first) const {
     const int first_row = tile_.sequence.k_row_offset + first;
     const int rows = tile_.sequence.length - first;
     Wide::copy(target, rows, width, [&](int pass) {
@@ -203,36 +223,48 @@ class PagedCopies {
     }
     if (!Layout::has_row()) return;
     // This is most of the mainloop's instructions, so it keeps to 32-bit factors.
-    const auto load = [&](typename C::KvTile& target, const Pages& pages, int width, auto is_whole) {
-      const auto* of_thread = reinterpret_cast<const std::byte*>(static_cast<const E*>(pages.data) + kv_head_ * pages.head_stride + Layout::column(width));
-      const auto times = [](unsigned index, std::int64_t stride) { return std::uint64_t{index} * static_cast<unsigned>(stride * sizeof(E)); };
+    const auto load = [&](typename C::KvTile& target, const Pages& pages, int width,
+                          auto is_whole) {
+      const auto* of_thread = reinterpret_cast<const std::byte*>(
+          static_cast<const E*>(pages.data) + kv_head_ * pages.head_stride + Layout::column(width));
+      const auto times = [](unsigned index, std::int64_t stride) {
+        return std::uint64_t{index} * static_cast<unsigned>(stride * sizeof(E));
+      };
       HF_UNROLL
       for (int pass = 0; pass < Layout::kPasses; ++pass) {
         const int position = first + Layout::row(pass);
-        const std::byte* source = of_thread + times(pages_[pass / Layout::kPassesPerPage], pages.page_stride) +
-                                  times(problem_.batch.page_table.row_in_page(position), pages.row_stride);
-        ptx::cp_async(is_whole ? kAlignment : position < cached_ ? Layout::bytes(width) : 0, Layout::target(target, pass), source);
+        const std::byte* source =
+            of_thread + times(pages_[pass / Layout::kPassesPerPage], pages.page_stride) +
+            times(problem_.batch.page_table.row_in_page(position), pages.row_stride);
+        ptx::cp_async(is_whole             ? kAlignment
+                      : position < cached_ ? Layout::bytes(width)
+                                           : 0,
+                      Layout::target(target, pass), source);
       }
     };
     const auto load_both = [&](auto is_whole) {
       load(stage.k, problem_.pages.k, is_whole ? C::kHeadDim : problem_.qk_size, is_whole);
       load(stage.v, problem_.pages.v, is_whole ? C::kHeadDim : problem_.v_size, is_whole);
     };
-    if (first + C::kBlockN <= cached_ && min(problem_.qk_size, problem_.v_size) == C::kHeadDim) [[likely]]
+    if (first + C::kBlockN <= cached_ && min(problem_.qk_size, problem_.v_size) == C::kHeadDim)
+        [[likely]]
       return load_both(std::true_type{});
     load_both(std::false_type{});
   }
 
   template <class E>
-  HF_DEVICE void load_elements(typename C::KvTile& target, const Pages& pages, int width, int first) const {
+  HF_DEVICE void load_elements(typename C::KvTile& target, const Pages& pages, int width,
+                               int first) const {
     HF_NO_UNROLL
     for (auto i = static_cast<int>(threadIdx.x); i < C::kBlockN * C::kHeadDim; i += C::kThreads) {
       const int row = i / C::kHeadDim;
       const int column = i % C::kHeadDim;
       float value = 0;
       if (first + row < cached_ && column < width)
-        value = static_cast<float>(row_in<E>(pages, first + row, kv_head_)[column * pages.column_stride]);
-      static_cast<T*>(target.unit(row, column / Wide::kUnit))[column % Wide::kUnit] = static_cast<T>(value);
+        value = static_cast<float>(
+            row_in<E>(pages, first + row, kv_head_)[column * pages.column_stride]);
+      static_cast<T*>(target.unit(row, column / Wide::kUnit))[column % Wide::kUnit] =
+          static_cast<T>(value);
     }
   }
 

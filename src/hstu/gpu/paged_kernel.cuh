@@ -1,7 +1,8 @@
 // The mainloop of paged attention. docs/kernels.md explains it.
 //
 // Persistent blocks take work tiles, and all their warps load and compute. Several blocks share a
-// multiprocessor, and hide each other's latencies. A back end's `C` has the tile shapes and the GEMMs.
+// multiprocessor, and hide each other's latencies. A back end's `C` has the tile shapes and the
+// GEMMs.
 #pragma once
 
 #include <algorithm>
@@ -29,14 +30,17 @@ class PagedBlockRange {
  public:
   HF_DEVICE PagedBlockRange(const PagedParams& params, const MTile& tile, int cached)
       : problem_(params.problem), tile_(tile), cached_(cached) {
-    visible_ = problem_.visibility(tile.sequence).keys_seen_by(queries()).within(params.tiling.keys_of(tile));
+    visible_ = problem_.visibility(tile.sequence)
+                   .keys_seen_by(queries())
+                   .within(params.tiling.keys_of(tile));
   }
 
   // These give kNoPosition if there is no more.
   HF_DEVICE int first() { return tile_from(0); }
 
   HF_DEVICE int after(int first) {
-    if (first < consecutive_until_) [[likely]] return first + C::kBlockN;
+    if (first < consecutive_until_) [[likely]]
+      return first + C::kBlockN;
     return first == kNoPosition ? first : tile_from(keys_of(first).end);
   }
 
@@ -45,7 +49,9 @@ class PagedBlockRange {
   }
 
  private:
-  HF_DEVICE Range queries() const { return queries_of_rows(problem_, tile_.sequence, tile_.first, C::kBlockM); }
+  HF_DEVICE Range queries() const {
+    return queries_of_rows(problem_, tile_.sequence, tile_.first, C::kBlockM);
+  }
 
   HF_DEVICE int tile_from(int key) {
     HF_NO_UNROLL
@@ -69,7 +75,9 @@ class PagedBlockRange {
     for (int query = rows.begin + gpu::lane_index(); query < rows.end; query += gpu::kWarpSize) {
       HF_NO_UNROLL
       for (int number = 0; number < problem_.key_ranges.count; ++number)
-        found = min(found, next_in(problem_.packed_ranges.at(tile_.sequence.q_row_offset + query, number), key));
+        found = min(
+            found,
+            next_in(problem_.packed_ranges.at(tile_.sequence.q_row_offset + query, number), key));
     }
     return __reduce_min_sync(gpu::kAllLanes, found);
   }
@@ -122,7 +130,8 @@ HF_DEVICE void run_paged_mainloop(const PagedParams& params, PagedStorage<C>& sh
   const float page_alpha = is_fp8 ? alpha * problem.pages.k.scale(kv_head) : alpha;
   // The votes tell the compiler that the loops are uniform, which keeps descriptors cheap.
   HF_NO_UNROLL
-  for (int stage = 0; gpu::warp_any(in_flight[0] != kNoPosition); stage = stage == kAhead ? 0 : stage + 1) {
+  for (int stage = 0; gpu::warp_any(in_flight[0] != kNoPosition);
+       stage = stage == kAhead ? 0 : stage + 1) {
     const int first = in_flight[0];
     const bool is_in_pages = first < copies.cached();
     ptx::cp_async_wait<kAhead - 1>();
@@ -132,9 +141,12 @@ HF_DEVICE void run_paged_mainloop(const PagedParams& params, PagedStorage<C>& sh
     C::begin_qk_gemm(s, shared.q, shared.stages[stage].k, warp, rows.exist());
     load_next(stage == 0 ? kAhead : stage - 1);
     C::end_qk_gemm(s);
-    if (rows.exist()) rows.activate(s, is_in_pages ? page_alpha : alpha, block_range.keys_of(first), shared.times[stage]);
+    if (rows.exist())
+      rows.activate(s, is_in_pages ? page_alpha : alpha, block_range.keys_of(first),
+                    shared.times[stage]);
     C::gemm_pv(sums, s, shared.stages[stage].v, rows.exist());
-    if (is_fp8 && is_in_pages && in_flight[0] >= copies.cached()) multiply_by(problem.pages.v.scale(kv_head), sums);
+    if (is_fp8 && is_in_pages && in_flight[0] >= copies.cached())
+      multiply_by(problem.pages.v.scale(kv_head), sums);
   }
   ptx::cp_async_wait<0>();
 }
@@ -143,13 +155,17 @@ template <class C>
 __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     paged_attention_kernel(const __grid_constant__ PagedParams params) {
   extern __shared__ __align__(1024) std::byte paged_memory[];
-  // Without the shuffle, the address is found anew in divergent branches, and so is no longer uniform.
+  // Without the shuffle, the address is found anew in divergent branches, and so is no longer
+  // uniform.
   const auto address = static_cast<unsigned>(__cvta_generic_to_shared(paged_memory));
-  auto& shared = *static_cast<PagedStorage<C>*>(__cvta_shared_to_generic(__shfl_sync(gpu::kAllLanes, address, 0)));
+  auto& shared = *static_cast<PagedStorage<C>*>(
+      __cvta_shared_to_generic(__shfl_sync(gpu::kAllLanes, address, 0)));
   ptx::pdl_wait_and_trigger();
   const Schedule& schedule = params.schedule;
   HF_NO_UNROLL
-  for (auto work_tile = static_cast<int>(blockIdx.x); gpu::warp_any(params.kv_heads.quotient(work_tile) < schedule.state->tiles); work_tile = shared.next_work_tile) {
+  for (auto work_tile = static_cast<int>(blockIdx.x);
+       gpu::warp_any(params.kv_heads.quotient(work_tile) < schedule.state->tiles);
+       work_tile = shared.next_work_tile) {
     if (threadIdx.x == 0) {
       shared.tile = schedule.tiles[params.kv_heads.quotient(work_tile)];
       shared.kv_head = params.kv_heads.remainder(work_tile);
@@ -157,7 +173,9 @@ __global__ void __launch_bounds__(C::kThreads, C::kBlocks)
     __syncthreads();
     // By the warp that is least likely to have rows.
     const auto take_next = [&] {
-      if (threadIdx.x == C::kThreads - 1) shared.next_work_tile = static_cast<int>(gridDim.x) + atomicAdd(&schedule.state->work_tiles_taken, 1);
+      if (threadIdx.x == C::kThreads - 1)
+        shared.next_work_tile =
+            static_cast<int>(gridDim.x) + atomicAdd(&schedule.state->work_tiles_taken, 1);
     };
     if (gpu::warp_any(params.is_bad[shared.tile.sequence.index])) {
       take_next();
@@ -176,9 +194,10 @@ template <class C>
 void enqueue_paged_attention(const AttentionParams& problem, Call& call) {
   const PagedParams params = plan_paged(problem, C::kBlockM, C::kHeadDim, call);
   const std::int64_t most = std::int64_t{params.schedule.capacity} * problem.kv_heads;
-  gpu::Launch{.blocks = std::min<std::int64_t>(most, C::kBlocks * gpu::multiprocessors(call.device())),
-              .threads = C::kThreads,
-              .shared_bytes = sizeof(PagedStorage<C>)}
+  gpu::Launch{
+      .blocks = std::min<std::int64_t>(most, C::kBlocks * gpu::multiprocessors(call.device())),
+      .threads = C::kThreads,
+      .shared_bytes = sizeof(PagedStorage<C>)}
       .enqueue(call, paged_attention_kernel<C>, params);
 }
 

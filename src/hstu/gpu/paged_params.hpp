@@ -62,8 +62,9 @@ struct PagedPartials {
 
   HF_HOST_DEVICE float* of(const Sequence& sequence, int kv_head, int width) const {
     const std::int64_t first =
-        rows_per_query > 0 ? std::int64_t{sequence.q_row_offset + sequence.first_query} * rows_per_query
-                           : std::int64_t{sequence.index} * PagedTiling::kMaxPartialRows;
+        rows_per_query > 0
+            ? std::int64_t{sequence.q_row_offset + sequence.first_query} * rows_per_query
+            : std::int64_t{sequence.index} * PagedTiling::kMaxPartialRows;
     return values + (kv_head * rows + first) * width;
   }
 
@@ -79,7 +80,7 @@ struct PagedParams {
   Schedule schedule;
   PagedPartials partials;
   std::int64_t entry_stride;  // Between a sequence's page numbers, in bytes.
-  bool* is_bad;  // By sequence: a page number or a timestamp is, so its rows are NaN.
+  bool* is_bad;               // By sequence: a page number or a timestamp is, so its rows are NaN.
   // Whether the pages can be copied in units of 16 bytes, and their strides in bytes fit 32 bits.
   bool has_aligned_pages;
 };

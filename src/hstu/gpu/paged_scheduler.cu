@@ -56,18 +56,23 @@ __global__ void __launch_bounds__(kThreads)
   // From the last thread down, since the first have the first sequences.
   for (int i = threads - 1 - thread; i < inputs.entries; i += threads)
     write_tables(params.problem, inputs, i);
-  for (int index = thread / gpu::kWarpSize; index < batch.sequences; index += threads / gpu::kWarpSize)
+  for (int index = thread / gpu::kWarpSize; index < batch.sequences;
+       index += threads / gpu::kWarpSize)
     prepare_sequence(params, out, index);
 }
 
 bool has_aligned_rows(const Pages& pages, int width, DType dtype) {
   const std::int64_t strides = pages.page_stride | pages.row_stride | pages.head_stride;
-  const auto fits = [&](std::int64_t stride) { return stride >= 0 && stride * size_of(dtype) <= UINT32_MAX; };
+  const auto fits = [&](std::int64_t stride) {
+    return stride >= 0 && stride * size_of(dtype) <= UINT32_MAX;
+  };
   return is_aligned(pages.data) && strides * size_of(dtype) % kAlignment == 0 &&
-         (pages.column_stride == 1 || width == 1) && fits(pages.row_stride) && fits(pages.page_stride);
+         (pages.column_stride == 1 || width == 1) && fits(pages.row_stride) &&
+         fits(pages.page_stride);
 }
 
-PagedPartials plan_partials(const AttentionParams& problem, int most_splits, int width, Call& call) {
+PagedPartials plan_partials(const AttentionParams& problem, int most_splits, int width,
+                            Call& call) {
   if (most_splits <= 1) return {};
   const Batch& batch = problem.batch;
   const std::int64_t per_query = std::int64_t{most_splits} * problem.heads_per_kv_head.divisor();
@@ -76,7 +81,8 @@ PagedPartials plan_partials(const AttentionParams& problem, int most_splits, int
   return {.values = call.scratch<float>(problem.kv_heads * rows * width),
           .rows = rows,
           .rows_per_query = rows < by_sequence ? static_cast<int>(per_query) : 0,
-          .arrivals = call.scratch<int>(PagedPartials::first_arrival(batch.sequences, problem.kv_heads))};
+          .arrivals =
+              call.scratch<int>(PagedPartials::first_arrival(batch.sequences, problem.kv_heads))};
 }
 
 }  // namespace
@@ -93,9 +99,11 @@ PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim
       ceil_div(batch.page_table.width * batch.page_table.page_size(), tiling.split_keys),
       PagedTiling::kMaxSplits));
   // A split sequence has at most this many tiles too.
-  const int spare_tiles = most_splits > 1 ? PagedTiling::kMaxSplits + PagedTiling::kMaxPartialRows / block_m : 1;
-  const std::int64_t capacity = batch.query_rows * tiling.sharers / block_m +
-                                std::int64_t{spare_tiles} * std::min(batch.sequences, batch.query_rows);
+  const int spare_tiles =
+      most_splits > 1 ? PagedTiling::kMaxSplits + PagedTiling::kMaxPartialRows / block_m : 1;
+  const std::int64_t capacity =
+      batch.query_rows * tiling.sharers / block_m +
+      std::int64_t{spare_tiles} * std::min(batch.sequences, batch.query_rows);
   const PagedKv& pages = problem.pages;
   const PagedParams params{
       .problem = problem,
@@ -110,8 +118,10 @@ PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim
       .has_aligned_pages = has_aligned_rows(pages.k, problem.qk_size, pages.dtype) &&
                            has_aligned_rows(pages.v, problem.v_size, pages.dtype)};
   const int bytes = size_of(problem.dtype);
-  const PaddedResult out{{problem.out.first, problem.out.stride * bytes}, problem.out.stride * bytes};
-  const int further = std::max(ceil_div(inputs.entries, kThreads), ceil_div(batch.sequences, kThreads / gpu::kWarpSize));
+  const PaddedResult out{{problem.out.first, problem.out.stride * bytes},
+                         problem.out.stride * bytes};
+  const int further = std::max(ceil_div(inputs.entries, kThreads),
+                               ceil_div(batch.sequences, kThreads / gpu::kWarpSize));
   gpu::Launch{.blocks = 1 + kPaddingBlocks + std::min(further, kPaddingBlocks), .threads = kThreads}
       .enqueue(call, paged_schedule_kernel, params, inputs, out);
   return params;

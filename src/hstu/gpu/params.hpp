@@ -70,8 +70,9 @@ inline bool loads_bias_by_tma(const AttentionParams& problem) {
   const auto suits = [](std::int64_t stride) {
     return stride >= 0 && stride % kUnit == 0 && stride < std::int64_t{1} << 39U;
   };
-  const bool has_other_terms =
-      has_ranges_or_shared_keys(problem) || problem.mask || problem.relative || (problem.is_backward && problem.scale.is_per_row());
+  const bool has_other_terms = has_ranges_or_shared_keys(problem) || problem.mask ||
+                               problem.relative ||
+                               (problem.is_backward && problem.scale.is_per_row());
   return bias && bias.dtype == problem.dtype && size_of(bias.dtype) == 2 && !has_other_terms &&
          !problem.batch.q_offsets && larger(problem.qk_size, problem.v_size) <= 128 &&
          problem.batch.longest <= kMaxCount && is_aligned(bias.data) && bias.key_stride == 1 &&
@@ -90,8 +91,8 @@ inline bool stores_grad_bias(const AttentionParams& problem) {
 // Whether Hopper's work tiles have 128 columns of several heads, which share the relative bias.
 inline bool shares_relative_bias(const AttentionParams& problem) {
   const int size = larger(problem.qk_size, problem.v_size);
-  return bias_mode_of(problem) == BiasMode::relative && !problem.batch.q_offsets && size <= 64 && !has_ranges_or_shared_keys(problem) &&
-         problem.heads % (size <= 32 ? 4 : 2) == 0;
+  return bias_mode_of(problem) == BiasMode::relative && !problem.batch.q_offsets && size <= 64 &&
+         !has_ranges_or_shared_keys(problem) && problem.heads % (size <= 32 ? 4 : 2) == 0;
 }
 
 // The sequences that the mainloop leaves to a kernel of their own. The scheduler writes `state`.
@@ -115,7 +116,8 @@ struct GpuAttentionParams : AttentionParams {
   ShortSequences short_sequences = {};
 };
 
-// These come before and after either GPU back end. They queue nothing without a relative bias or key ranges.
+// These come before and after either GPU back end. They queue nothing without a relative bias or
+// key ranges.
 GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call);
 void write_relative_gradients(const GpuAttentionParams& problem, Call& call);
 

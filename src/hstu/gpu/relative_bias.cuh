@@ -160,7 +160,8 @@ class GenericBias {
     if (!fragment_.is_generic || !problem_.relative.position.values) return;
     const FragmentCoord coord = fragment_.coord;
     if (repeats_positions<kCount>()) [[unlikely]] {
-      return add_position_terms<kIsKvPass>(problem_, last_position(), {coord.m, coord.m + 8}, coord.n, arguments);
+      return add_position_terms<kIsKvPass>(problem_, last_position(), {coord.m, coord.m + 8},
+                                           coord.n, arguments);
     }
     // Beyond these clamps a whole row of the fragment has the outermost weight.
     const int reach = problem_.relative.reach();

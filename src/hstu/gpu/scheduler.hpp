@@ -26,7 +26,7 @@ static_assert(std::has_unique_object_representations_v<MTile>);
 struct Tiling {
   bool is_kv_pass;
   int rows, columns;  // Of an M tile, and of an N tile.
-  int split_queries;      // Split-KV applies to sequences with at most this many queries.
+  int split_queries;  // Split-KV applies to sequences with at most this many queries.
 
   HF_HOST_DEVICE int count(const Sequence& sequence) const {
     if (sequence.first_query == sequence.length) return 0;
@@ -38,7 +38,8 @@ struct Tiling {
   HF_HOST_DEVICE MTile tile(const Sequence& sequence, int number, int count) const {
     if (is_split(sequence)) return {sequence, sequence.first_query, number};
     // A context sees the whole history, so its tile has the most.
-    if (!is_kv_pass && sequence.context > sequence.first_query) number = number + 1 < count ? number + 1 : 0;
+    if (!is_kv_pass && sequence.context > sequence.first_query)
+      number = number + 1 < count ? number + 1 : 0;
     const int first =
         is_kv_pass ? (count - 1 - number) * rows : sequence.first_query + number * rows;
     return {sequence, first, MTile::kNoSplit};

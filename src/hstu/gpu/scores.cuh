@@ -37,8 +37,7 @@ struct Scores {
                                                 float& alpha) {
     generic_chunks = bias.generic_chunks();
     MaskBits mask = MaskBits::all();
-    if (bias.has_generic_positions() || fragment.is_masked() || generic_chunks != 0)
-        [[unlikely]] {
+    if (bias.has_generic_positions() || fragment.is_masked() || generic_chunks != 0) [[unlikely]] {
       mask = MaskBits::of<kIsKvPass, kColumns>(problem, fragment);
       // With no bias and no derivative, S = 0 is enough to mask an element, and alpha can wait.
       const bool scales_now = Bias::kAddsTerms || has_ds_gemm(kPass) || fragment.is_generic;

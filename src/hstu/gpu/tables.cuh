@@ -27,7 +27,8 @@ HF_DEVICE float weight_at(const Weights& weights, int index) {
 // Writes entry `i` of each table that has one.
 HF_DEVICE void write_tables(const GpuAttentionParams& problem, const TableInputs& inputs, int i) {
   constexpr int kMargin = RelativeTables::kMargin;
-  for (int number = 0; i < problem.batch.query_rows && number < problem.key_ranges.count; ++number) {
+  for (int number = 0; i < problem.batch.query_rows && number < problem.key_ranges.count;
+       ++number) {
     problem.packed_ranges.at(i, number) = {problem.key_ranges.at(i, number)};
   }
   const RelativeBiasParams& relative = problem.relative;

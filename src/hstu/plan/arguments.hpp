@@ -9,8 +9,8 @@
 
 namespace hyperfuse::hstu {
 
-using table::added_tensor, table::make_operator, table::of_forward, table::optional_tensor, table::request,
-    table::Setting, table::Tensor;
+using table::added_tensor, table::make_operator, table::of_forward, table::optional_tensor,
+    table::request, table::Setting, table::Tensor;
 
 // Clamped, since no sequence is longer than kMaxCount.
 inline int check_length(std::string_view argument, std::int64_t value) {
@@ -89,7 +89,9 @@ constexpr auto paged_attention_operator(std::string_view name, bool appends) {
           Tensor{"q_offsets", HF_MEMBER(attention.q_offsets)},
           Tensor{"k_pages", HF_MEMBER(k_pages), {.in_place = appends}},
           Tensor{"v_pages", HF_MEMBER(v_pages), {.in_place = appends}},
-          Tensor{"timestamp_pages", HF_MEMBER(timestamp_pages), {.optional = true, .in_place = appends}},
+          Tensor{"timestamp_pages",
+                 HF_MEMBER(timestamp_pages),
+                 {.optional = true, .in_place = appends}},
           Tensor{"page_table", HF_MEMBER(page_table)},
           optional_tensor("cached_lengths", HF_MEMBER(cached_lengths)),
           optional_tensor("page_offsets", HF_MEMBER(page_offsets)),
@@ -111,7 +113,8 @@ constexpr auto paged_attention_operator(std::string_view name, bool appends) {
           Setting{"scale", HF_MEMBER(attention.scale)},
           Setting{"causal", HF_MEMBER(attention.causal)},
           Setting{"max_attn_len", HF_MEMBER(attention.max_attn_len)}.with(kSymbolic),
-          Setting{"min_full_attn_seq_len", HF_MEMBER(attention.min_full_attn_seq_len)}.with(kSymbolic),
+          Setting{"min_full_attn_seq_len", HF_MEMBER(attention.min_full_attn_seq_len)}.with(
+              kSymbolic),
           Setting{"contextual_seq_len", HF_MEMBER(attention.contextual_seq_len)}.with(kSymbolic),
           Setting{"target_group_size", HF_MEMBER(attention.target_group_size)}.with(kSymbolic),
           Setting{"bucket_divisor", HF_MEMBER(attention.relative_bias.bucket_divisor)}},
@@ -165,7 +168,7 @@ inline constexpr auto kCacheRows = make_operator<CacheRowsArgs>(
                optional_tensor("times", HF_MEMBER(times))});
 
 inline constexpr auto kOperators =
-    std::tie(kAttention, kAttentionBackward, kPagedAttention, kPagedAttentionAppend, kTimeBias, kTimeBiasBackward, kTimeBuckets,
-             kSumByBucket, kCacheRows);
+    std::tie(kAttention, kAttentionBackward, kPagedAttention, kPagedAttentionAppend, kTimeBias,
+             kTimeBiasBackward, kTimeBuckets, kSumByBucket, kCacheRows);
 
 }  // namespace hyperfuse::hstu

@@ -197,11 +197,11 @@ AttentionParams problem_of(const AttentionArgs& args, Call& call, std::string_vi
   const auto kv_heads = static_cast<int>(args.k.sizes[1]);
   AttentionParams problem{.dtype = args.q.dtype,
                           .heads = heads,
-.kv_heads = kv_heads,
+                          .kv_heads = kv_heads,
                           .qk_size = static_cast<int>(args.q.sizes[2]),
                           .v_size = static_cast<int>(args.v.sizes[2]),
                           .heads_per_kv_head = FastDivmod(heads > 0 ? heads / kv_heads : 1),
-.batch = batch,
+                          .batch = batch,
                           .masks = {},
                           .q = head_rows(args.q, call),
                           .k = head_rows(args.k, call),
@@ -211,7 +211,7 @@ AttentionParams problem_of(const AttentionArgs& args, Call& call, std::string_vi
                           .bias = dense_matrices_of("bias", args.bias, args, false),
                           .mask = dense_matrices_of("mask", args.mask, args, true),
                           .relative = relative_of(args, call),
-.key_ranges = key_ranges_of(args)};
+                          .key_ranges = key_ranges_of(args)};
   table::load_settings(kAttentionArguments, args, problem);
   if (args.num_targets && args.relative_bias.position_weights) {
     problem.relative.target_group = problem.masks.target_group;

@@ -32,8 +32,11 @@ class HostVectors {
     fetch(table.num_targets, sequences);
     if (device_.kind == DeviceKind::cpu) return;
     Integers& entries = table.entries;
-    const Input matrix{entries.data, entries.is_int64 ? DType::int64 : DType::int32,
-                       {sequences, table.width}, device_, {table.sequence_stride, entries.stride}};
+    const Input matrix{entries.data,
+                       entries.is_int64 ? DType::int64 : DType::int32,
+                       {sequences, table.width},
+                       device_,
+                       {table.sequence_stride, entries.stride}};
     entries.data = copies_.emplace_back(matrix, stream_).data();
   }
 

@@ -45,7 +45,8 @@ KernelChoice choose_attention_kernel(const AttentionParams& problem, BackendLimi
     }
     return {Backend::sm90, kernel,
             "TMA loads only a bias of q's type with aligned rows, up to head size 128, and without "
-            "mask, key_ranges, fewer key heads, relative bias, q_offsets or a backward's scale for each row"};
+            "mask, key_ranges, fewer key heads, relative bias, q_offsets or a backward's scale for "
+            "each row"};
   }
   if (limit.backend == Backend::sm90 && shares_relative_bias(problem)) {
     return {Backend::sm90,

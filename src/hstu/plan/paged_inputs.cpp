@@ -62,7 +62,8 @@ PagedKv paged_kv_of(const PagedAttentionArgs& args, const AttentionParams& probl
                     sizes[1] <= kMaxPageSize &&
                     std::has_single_bit(static_cast<unsigned>(sizes[1])),
                 "[pages, page_size, Hk, Dqk] with at most 2^30 pages of 16, 32, 64, 128 or 256");
-  check.shape("[pages, page_size, Hk, Dqk]", with_tail(sizes, 2, {problem.kv_heads, problem.qk_size}));
+  check.shape("[pages, page_size, Hk, Dqk]",
+              with_tail(sizes, 2, {problem.kv_heads, problem.qk_size}));
   Check("v_pages", readable(args.v_pages), device)
       .dtype({k_pages.dtype})
       .shape("[pages, page_size, Hk, Dv]", with_tail(sizes, 1, {problem.v_size}));
@@ -113,18 +114,19 @@ PageTable page_table_of(const PagedAttentionArgs& args, const Batch& batch, Devi
                    "[B, pages of a sequence] with B = " + std::to_string(batch.sequences));
   }
   const int count = batch.sequences;
-  return {.log2_page_size = std::countr_zero(static_cast<unsigned>(args.k_pages.sizes[1])),
-          .pages = static_cast<int>(args.k_pages.sizes[0]),
-          .entries = {table.data, stride_of(table, table.sizes.size() - 1),
-                      table.dtype == DType::int64},
-          .sequence_stride = args.page_offsets ? 0 : stride_of(table, 0),
-          .width = table.sizes.back(),
-          .cached_lengths = integers_of("cached_lengths", args.cached_lengths, device, "[B]", count),
-          .offsets = integers_of("page_offsets", args.page_offsets, device, "[B + 1]", count + 1),
-          .last_page_lengths =
-              integers_of("last_page_lengths", args.last_page_lengths, device, "[B]", count),
-          .num_targets = batch.num_targets,
-          .append = args.append};
+  return {
+      .log2_page_size = std::countr_zero(static_cast<unsigned>(args.k_pages.sizes[1])),
+      .pages = static_cast<int>(args.k_pages.sizes[0]),
+      .entries = {table.data, stride_of(table, table.sizes.size() - 1),
+                  table.dtype == DType::int64},
+      .sequence_stride = args.page_offsets ? 0 : stride_of(table, 0),
+      .width = table.sizes.back(),
+      .cached_lengths = integers_of("cached_lengths", args.cached_lengths, device, "[B]", count),
+      .offsets = integers_of("page_offsets", args.page_offsets, device, "[B + 1]", count + 1),
+      .last_page_lengths =
+          integers_of("last_page_lengths", args.last_page_lengths, device, "[B]", count),
+      .num_targets = batch.num_targets,
+      .append = args.append};
 }
 
 }  // namespace

@@ -29,7 +29,11 @@ class Head {
  public:
   Head(const AttentionParams& problem, const Buckets& buckets, const Call& call, int index,
        int head)
-      : problem_(problem), buckets_(buckets), call_(call), head_(head), kv_head_(problem.kv_head_of(head)) {
+      : problem_(problem),
+        buckets_(buckets),
+        call_(call),
+        head_(head),
+        kv_head_(problem.kv_head_of(head)) {
     problem.batch.read(index, sequence_);
   }
 
@@ -67,7 +71,8 @@ class Head {
       Row grad_k{};
       Row grad_v{};
       for (int head = head_; problem_.kv_head_of(head) == kv_head_; ++head) {
-        Head(problem_, buckets_, call_, sequence_.index, head).add_kv_gradients(key, grad_k, grad_v);
+        Head(problem_, buckets_, call_, sequence_.index, head)
+            .add_kv_gradients(key, grad_k, grad_v);
       }
       write(problem_.grad_k, sequence_.k_row_offset + key, kv_head_, grad_k, problem_.qk_size);
       write(problem_.grad_v, sequence_.k_row_offset + key, kv_head_, grad_v, problem_.v_size);
@@ -124,8 +129,8 @@ class Head {
   void add_kv_gradients(int key, Row& grad_k, Row& grad_v) const {
     call_.check_interrupt();
     const Visibility visibility = problem_.visibility(sequence_);
-    const RangeSet queries =
-        visibility.queries_that_see({key, key + 1}).within({sequence_.first_query, sequence_.length});
+    const RangeSet queries = visibility.queries_that_see({key, key + 1})
+                                 .within({sequence_.first_query, sequence_.length});
     for (int query = queries.next(0); query != kNoPosition; query = queries.next(query + 1)) {
       if (!sees(visibility, query, key)) continue;
       const Pair pair_terms = pair(query, key);
@@ -206,7 +211,9 @@ void write_grad_bias(const AttentionParams& problem, double* row, const Call& ca
            index += grad.sequences) {
         for (int head = matrix % grad.heads; head < problem.heads; head += grad.heads) {
           Head<T>(problem, buckets, call, index, head)
-              .score_gradients(query, [&](int key, double gradient) { row[key] += problem.bias_scale.as<double>() * gradient; });
+              .score_gradients(query, [&](int key, double gradient) {
+                row[key] += problem.bias_scale.as<double>() * gradient;
+              });
         }
       }
       target = std::transform(row, row + grad.size, target, [](double sum) { return Bias(sum); });
@@ -228,8 +235,8 @@ void enqueue_for_heads(const AttentionParams& problem, Call& call, Body body) {
 }
 
 // Rows outside every sequence stay zero.
-void enqueue_zeros(const AttentionParams& problem, OutputRows result, std::int64_t rows, std::int64_t heads, int width,
-                   Call& call) {
+void enqueue_zeros(const AttentionParams& problem, OutputRows result, std::int64_t rows,
+                   std::int64_t heads, int width, Call& call) {
   call.enqueue_zeros(result, rows, heads * width, problem.dtype);
 }
 
@@ -251,14 +258,18 @@ void enqueue_rounding(const Weights& weights, const double* sums, Call& call) {
 }  // namespace
 
 void forward(const AttentionParams& problem, Call& call) {
-  enqueue_zeros(problem, problem.out, problem.batch.query_rows, problem.heads, problem.v_size, call);
+  enqueue_zeros(problem, problem.out, problem.batch.query_rows, problem.heads, problem.v_size,
+                call);
   enqueue_for_heads(problem, call, [](const auto& head) { head.write_out(); });
 }
 
 void backward(const AttentionParams& problem, Call& call) {
-  enqueue_zeros(problem, problem.grad_q, problem.batch.query_rows, problem.heads, problem.qk_size, call);
-  enqueue_zeros(problem, problem.grad_k, problem.batch.key_rows, problem.kv_heads, problem.qk_size, call);
-  enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.kv_heads, problem.v_size, call);
+  enqueue_zeros(problem, problem.grad_q, problem.batch.query_rows, problem.heads, problem.qk_size,
+                call);
+  enqueue_zeros(problem, problem.grad_k, problem.batch.key_rows, problem.kv_heads, problem.qk_size,
+                call);
+  enqueue_zeros(problem, problem.grad_v, problem.batch.key_rows, problem.kv_heads, problem.v_size,
+                call);
   double* grad_time = sums_for(problem.relative.time, call);
   double* grad_position = sums_for(problem.relative.position, call);
   enqueue_for_heads(problem, call,

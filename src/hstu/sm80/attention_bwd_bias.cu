@@ -59,7 +59,8 @@ class TileSum {
       multiply(scores.s, tiles_, problem_.qk_size - column);
       multiply(scores.dp, tiles_ + 2, problem_.v_size - column);
     }
-    const Fragment fragment{sequence, head, coord(), true, MaskMode::general, static_cast<bool>(problem_.key_ranges)};
+    const Fragment fragment{
+        sequence, head, coord(), true, MaskMode::general, static_cast<bool>(problem_.key_ranges)};
     scores.activate(problem_, fragment, GenericBias<false>(problem_, fragment));
     HF_UNROLL
     for (int i = 0; i < kSide / 2; ++i) sums_[i] += scores.dp[i];
@@ -92,7 +93,8 @@ class TileSum {
     const int query = queries.begin + static_cast<int>(threadIdx.x);
     int first = kNoPosition;
     for (int number = 0; query < queries.end && number < problem_.key_ranges.count; ++number) {
-      first = min(first, next_in(problem_.packed_ranges.at(sequence.q_row_offset + query, number), coord_.first_key));
+      first = min(first, next_in(problem_.packed_ranges.at(sequence.q_row_offset + query, number),
+                                 coord_.first_key));
     }
     return __syncthreads_or(first < coord_.first_key + kSide ? 1 : 0) != 0;
   }
@@ -107,8 +109,8 @@ class TileSum {
         {max(sequence.first_query - first_query, 0), sequence.length - first_query},
         columns.end - columns.begin);
     pair[1].template load<kThreads>(
-        of_keys.at<T>(sequence.k_row_offset + first_key, problem_.kv_head_of(head)) + columns.begin, of_keys.row_stride,
-        {0, sequence.length - first_key}, columns.end - columns.begin);
+        of_keys.at<T>(sequence.k_row_offset + first_key, problem_.kv_head_of(head)) + columns.begin,
+        of_keys.row_stride, {0, sequence.length - first_key}, columns.end - columns.begin);
   }
 
   static HF_DEVICE void multiply(float (&products)[kSide / 2], const Rows* pair, int columns_left) {

@@ -83,8 +83,12 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
     }
     ptx::cp_async_commit();
   };
-  BlockRange<is_kv_pass(kPass), S::kBlockM, S::kBlockN> block_range(problem.masks, m_tile, mainloop.schedule.block_mask(number), problem.heads_per_kv_head.divisor());
-  const auto n_head = [&](NTile tile) { return n_head_of<is_kv_pass(kPass)>(problem, head, tile.sharer); };
+  BlockRange<is_kv_pass(kPass), S::kBlockM, S::kBlockN> block_range(
+      problem.masks, m_tile, mainloop.schedule.block_mask(number),
+      problem.heads_per_kv_head.divisor());
+  const auto n_head = [&](NTile tile) {
+    return n_head_of<is_kv_pass(kPass)>(problem, head, tile.sharer);
+  };
   NTile next{};
   const auto load_next = [&](int stage) {
     next = block_range.next(mainloop.schedule.block_mask(number));
@@ -125,8 +129,12 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
       gemm_qk(scores.dp, q_rows(1), kv_rows(1), problem.v_size);
     }
     // Masks and biases read the sequence again: keeping all of it would spill registers.
-    const Fragment fragment{mainloop.schedule.tiles[number].sequence, is_kv_pass(kPass) ? n_head(tile) : head, coord, has_bias,
-                            tile.mask_mode, tile.has_key_ranges};
+    const Fragment fragment{mainloop.schedule.tiles[number].sequence,
+                            is_kv_pass(kPass) ? n_head(tile) : head,
+                            coord,
+                            has_bias,
+                            tile.mask_mode,
+                            tile.has_key_ranges};
     const GenericBias<is_kv_pass(kPass)> bias(problem, fragment);
     scores.activate(problem, fragment, bias);
     if constexpr (kPass == Pass::grad_q) {

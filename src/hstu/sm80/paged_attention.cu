@@ -24,7 +24,8 @@ struct Config {
 
   static HF_DEVICE void publish_tiles() { __syncthreads(); }
 
-  static HF_DEVICE void begin_qk_gemm(float (&s)[kBlockN / 2], const QTile& q, const KvTile& k, int warp, bool has_rows) {
+  static HF_DEVICE void begin_qk_gemm(float (&s)[kBlockN / 2], const QTile& q, const KvTile& k,
+                                      int warp, bool has_rows) {
     HF_UNROLL
     for (int i = 0; i < kBlockN / 2; ++i) s[i] = 0;
     if (has_rows) gemm_qk(s, q.template part<kWarpRows>(warp * kWarpRows), k, kHeadDim);
@@ -32,7 +33,8 @@ struct Config {
 
   static HF_DEVICE void end_qk_gemm(float (& /*s*/)[kBlockN / 2]) {}
 
-  static HF_DEVICE void gemm_pv(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2], const KvTile& v, bool has_rows) {
+  static HF_DEVICE void gemm_pv(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2],
+                                const KvTile& v, bool has_rows) {
     if (has_rows) sm80::gemm_pv(sums, p, v);
   }
 };

@@ -135,8 +135,7 @@ HF_DEVICE void add_bias(float (&s)[kElements], const AttentionParams& problem,
     HF_UNROLL
     for (int i = 0; i < 8; ++i) {
       const int word = kIsKvPass ? i / 4 + i / 2 % 2 * 2 : i / 2;
-      s[8 * step + i] =
-          fmaf(s[8 * step + i], alpha, factor * gpu::unpack<T>(words[word], i % 2));
+      s[8 * step + i] = fmaf(s[8 * step + i], alpha, factor * gpu::unpack<T>(words[word], i % 2));
     }
   }
 }
@@ -173,10 +172,10 @@ HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, const Params& pa
   ptx::fence_operand(s);
   if constexpr (has_ds_gemm(kPass)) ptx::fence_operand(dp);
 
-  add_bias<T, kIsKvPass>(s, problem, stage.bias[consumer],
-                         warp % 4 * kWarpRows);
+  add_bias<T, kIsKvPass>(s, problem, stage.bias[consumer], warp % 4 * kWarpRows);
   if (passes_end || tile.mask_mode != MaskMode::none) {
-    const MaskBits mask = MaskBits::of<kIsKvPass, kBlockN>(problem, {sequence, work.head, coord, passes_end, tile.mask_mode});
+    const MaskBits mask = MaskBits::of<kIsKvPass, kBlockN>(
+        problem, {sequence, work.head, coord, passes_end, tile.mask_mode});
     HF_UNROLL
     for (int i = 0; i < kElements; ++i) s[i] = mask[i] ? s[i] : kMaskedScore;
   }

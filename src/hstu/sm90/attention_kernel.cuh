@@ -52,19 +52,20 @@ void launch_pass(const MainloopParams& mainloop, bool waits_first, void* stream)
                 .tma_n = {},
                 .tma_out = {},
                 .mainloop = mainloop,
-.head_groups = FastDivmod(mainloop.m.heads / C::kHeads),
+                .head_groups = FastDivmod(mainloop.m.heads / C::kHeads),
                 .has_out_map = C::kUsesTmaStore && problem.v_size % 8 == 0,
                 .waits_first = waits_first};
   if (params.has_out_map) {
     const HeadRows out{problem.out.first.address, problem.out.stride, problem.v_size};
-    params.tma_out = C::OutTile::map_of(jagged_rows(problem, {{{}, out}, mainloop.m.rows, problem.heads}, 1));
+    params.tma_out =
+        C::OutTile::map_of(jagged_rows(problem, {{{}, out}, mainloop.m.rows, problem.heads}, 1));
   }
   for (int i = 0; i < 2; ++i) {
     if (i < C::kMOperands) params.tma_m[i] = C::QTile::map_of(jagged_rows(problem, mainloop.m, i));
     params.tma_n[i] = C::KvTile::map_of(jagged_rows(problem, mainloop.n, i));
   }
   gpu::Launch{.blocks = std::min(mainloop.schedule.capacity * params.head_groups.divisor(),
- gpu::current_device_info().multiprocessors),
+                                 gpu::current_device_info().multiprocessors),
               .threads = kThreads,
               .shared_bytes = sizeof(SharedStorage<C>)}
       .now(stream, attention_kernel<C, ConsumerOf>, params);
@@ -81,7 +82,10 @@ void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
     for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(body);
   };
   std::vector<MainloopParams> mainloops;
-  for_passes([&]<Pass kPass>() { mainloops.push_back(plan_pass(problem, kPass, kBlockM, ConfigOf<T, kPass, kHeadDim, kBiasMode>::kBlockN, call)); });
+  for_passes([&]<Pass kPass>() {
+    mainloops.push_back(
+        plan_pass(problem, kPass, kBlockM, ConfigOf<T, kPass, kHeadDim, kBiasMode>::kBlockN, call));
+  });
   auto mainloop = mainloops.cbegin();
   for_passes([&]<Pass kPass>() {
     constexpr bool kIsLast = has_pv_gemm(kPass);

@@ -29,8 +29,8 @@ struct Config {
   static constexpr bool kHasBias = kRelative;
   // A group's heads share each tile's mask and bias.
   static constexpr int kHeads = kHeadDim == 32 ? 2 : 1;
-  // Whether this fragment of M stays in registers. The bias's gradients need them all, and two heads'
-  // backward one fragment's.
+  // Whether this fragment of M stays in registers. The bias's gradients need them all, and two
+  // heads' backward one fragment's.
   static HF_HOST_DEVICE constexpr bool keeps_m(int fragment) {
     return !kIsBackward || (!kHasBias && (kHeads == 1 || fragment > 0));
   }
@@ -105,7 +105,8 @@ class Producer {
         const int owner = __ffs(static_cast<int>(left)) - 1;
         const auto of_owner = [&](int value) { return __shfl_sync(gpu::kAllLanes, value, owner); };
         const int row = of_owner(mine.k_row_offset);
-        load({of_owner(mine.index), of_owner(mine.length), of_owner(mine.targets), 0, row, row, of_owner(mine.context)},
+        load({of_owner(mine.index), of_owner(mine.length), of_owner(mine.targets), 0, row, row,
+              of_owner(mine.context)},
              (first + owner) % groups * C::kHeads);
       }
       count = run_from(first);
@@ -281,8 +282,8 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
       mma<T>(product, 1, a[i], b[2], b[3]);
     }
     if (tile.mask_mode != MaskMode::none) {
-      const MaskBits mask =
-          MaskBits::of<kIsKvPass, kWarpRows>(problem, {work.sequence, 0, coord, false, tile.mask_mode});
+      const MaskBits mask = MaskBits::of<kIsKvPass, kWarpRows>(
+          problem, {work.sequence, 0, coord, false, tile.mask_mode});
       HF_UNROLL
       for (int i = 0; i < C::kHeads * kElements; ++i) {
         if (mask[i % kElements]) continue;
@@ -430,7 +431,8 @@ void with_config(const AttentionParams& problem, Body body) {
 
 int longest_short_sequence(const AttentionParams& problem) {
   int longest = 0;
-  if (!problem.batch.q_offsets && bias_mode_of(problem) != BiasMode::dense && !has_ranges_or_shared_keys(problem)) {
+  if (!problem.batch.q_offsets && bias_mode_of(problem) != BiasMode::dense &&
+      !has_ranges_or_shared_keys(problem)) {
     with_config(problem, [&]<class C>() { longest = C::kLongest; });
   }
   return longest;

@@ -136,9 +136,13 @@ class Consumer {
 
   HF_DEVICE Fragment current_fragment() const {
     const WorkTile& work_tile = shared_.work_tile(work_index_);
-    return {work_tile.m_tile.sequence, is_kv_pass(kPass) ? n_head_of<true>(mainloop_.problem, work_tile.head, n_tile_.sharer) : work_tile.head,
+    return {work_tile.m_tile.sequence,
+            is_kv_pass(kPass) ? n_head_of<true>(mainloop_.problem, work_tile.head, n_tile_.sharer)
+                              : work_tile.head,
             FragmentCoord(work_tile.m_tile.first + warp_row(), n_tile_.first),
-            C::kBiasMode == BiasMode::dense, n_tile_.mask_mode, n_tile_.has_key_ranges};
+            C::kBiasMode == BiasMode::dense,
+            n_tile_.mask_mode,
+            n_tile_.has_key_ranges};
   }
 
   HF_DEVICE auto bias_of(const Fragment& fragment) const {

@@ -45,7 +45,8 @@ struct Config {
     __syncthreads();
   }
 
-  static HF_DEVICE void begin_qk_gemm(float (&s)[kBlockN / 2], const QTile& q, const KvTile& k, int warp, bool /*has_rows*/) {
+  static HF_DEVICE void begin_qk_gemm(float (&s)[kBlockN / 2], const QTile& q, const KvTile& k,
+                                      int warp, bool /*has_rows*/) {
     ptx::wgmma_fence();
     issue_qk_gemm<T>(s, q, kShape.warpgroups > 1 ? warp / 4 * kWarpgroupRows : 0, k);
     ptx::wgmma_commit();
@@ -56,10 +57,12 @@ struct Config {
     ptx::fence_operand(s);
   }
 
-  static HF_DEVICE void gemm_pv(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2], const KvTile& v, bool /*has_rows*/) {
+  static HF_DEVICE void gemm_pv(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2],
+                                const KvTile& v, bool /*has_rows*/) {
     std::uint32_t rounded[kBlockN / kMmaK][4];
     HF_UNROLL
-    for (int i = 0; i < kBlockN / 4; ++i) rounded[i / 4][i % 4] = gpu::pack<T>(p[2 * i], p[2 * i + 1]);
+    for (int i = 0; i < kBlockN / 4; ++i)
+      rounded[i / 4][i % 4] = gpu::pack<T>(p[2 * i], p[2 * i + 1]);
     ptx::fence_operand(rounded);
     ptx::fence_operand(sums);
     ptx::wgmma_fence();
@@ -83,7 +86,8 @@ void enqueue(const AttentionParams& problem, Call& call) {
   using C = Config<T, kHeadDim, kShape, false>;
   // The system keeps 1 KB for each block.
   static_assert(kShape.blocks * (sizeof(PagedStorage<C>) + 1024) <= 228 * 1024);
-  if (problem.pages.is_fp8()) return enqueue_paged_attention<Config<T, kHeadDim, kShape, true>>(problem, call);
+  if (problem.pages.is_fp8())
+    return enqueue_paged_attention<Config<T, kHeadDim, kShape, true>>(problem, call);
   enqueue_paged_attention<C>(problem, call);
 }
 
@@ -92,7 +96,8 @@ void enqueue(const AttentionParams& problem, Call& call) {
 void attend_paged(const AttentionParams& problem, Call& call) {
   gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
     with_padded_head_size(problem, [&]<int kHeadDim>() {
-      if (has_many_rows(problem, call.device())) return enqueue<T, kHeadDim, many_rows_shape(kHeadDim)>(problem, call);
+      if (has_many_rows(problem, call.device()))
+        return enqueue<T, kHeadDim, many_rows_shape(kHeadDim)>(problem, call);
       enqueue<T, kHeadDim, few_rows_shape(kHeadDim)>(problem, call);
     });
   });

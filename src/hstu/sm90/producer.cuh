@@ -81,7 +81,9 @@ class Producer {
       const MTile m_tile = schedule.tiles[heads.quotient(number)];
       on_item(m_tile);
       in_one_thread(2, [&] { shared_.work_tile(work_count_) = {m_tile, heads.remainder(number)}; });
-      BlockRange<kIsKvPass, kBlockM, C::kBlockN> block_range(problem.masks, m_tile, block_mask(number), C::kHeads > 1 ? 1 : problem.heads_per_kv_head.divisor());
+      BlockRange<kIsKvPass, kBlockM, C::kBlockN> block_range(
+          problem.masks, m_tile, block_mask(number),
+          C::kHeads > 1 ? 1 : problem.heads_per_kv_head.divisor());
       if constexpr (!kLoadsQLate) in_one_thread(2, [&] { load_q(); });
       NTile tile{};
       for (bool is_first = true; !tile.is_last; is_first = false, ++n_count_) {
@@ -126,23 +128,25 @@ class Producer {
 
   // Reads the work tile from shared memory: the BiasProducer has no registers to keep it in.
   template <bool kOfKeys, class Rows>
-  HF_DEVICE void load(Rows& rows, const CUtensorMap& map, int first, int head, ptx::Barrier& loaded) {
+  HF_DEVICE void load(Rows& rows, const CUtensorMap& map, int first, int head,
+                      ptx::Barrier& loaded) {
     const Sequence& sequence = shared_.work_tile(work_count_).m_tile.sequence;
     const int row = (kOfKeys ? sequence.k_row_offset : sequence.q_row_offset) + first;
     rows.load(map, row, sequence.length - first, head, loaded);
   }
 
   HF_DEVICE int n_head(NTile tile) const {
-    return n_head_of<kIsKvPass>(params_.mainloop.problem, shared_.work_tile(work_count_).head, tile.sharer);
+    return n_head_of<kIsKvPass>(params_.mainloop.problem, shared_.work_tile(work_count_).head,
+                                tile.sharer);
   }
 
   HF_DEVICE void load_q() {
     shared_.pipeline_q.producer_acquire(work_count_);
     HF_UNROLL
     for (int i = 0; i < C::kMOperands; ++i) {
-      load<kIsKvPass>(shared_.q(work_count_)[i], params_.tma_m[i],
-                      shared_.work_tile(work_count_).m_tile.first, shared_.work_tile(work_count_).head,
-                      shared_.pipeline_q.full_barrier(work_count_));
+      load<kIsKvPass>(
+          shared_.q(work_count_)[i], params_.tma_m[i], shared_.work_tile(work_count_).m_tile.first,
+          shared_.work_tile(work_count_).head, shared_.pipeline_q.full_barrier(work_count_));
     }
   }
 

@@ -118,8 +118,8 @@ struct Params {
   CUtensorMap tma_m[2], tma_n[2], tma_out;
   MainloopParams mainloop;
   FastDivmod head_groups;  // The work tiles of an M tile.
-  bool has_out_map;  // TMA needs rows that are a multiple of 16 bytes.
-  bool waits_first;  // For the kernel before it. See `enqueue_passes`.
+  bool has_out_map;        // TMA needs rows that are a multiple of 16 bytes.
+  bool waits_first;        // For the kernel before it. See `enqueue_passes`.
 };
 
 }  // namespace hyperfuse::hstu::sm90

@@ -141,7 +141,7 @@ bool block_range_is_right(const Rule& rule, const MTile& m_tile) {
 TEST(BlockRange, VisitsEveryVisiblePairOnceAndMasksTheRest) {
   for (const Rule& rule : small_rules()) {
     for (const int first_query : {0, rule.length / 2}) {
-            for (int first = 0; first < rule.length; ++first) {
+      for (int first = 0; first < rule.length; ++first) {
         const MTile m_tile{rule.sequence(first_query), first, MTile::kNoSplit};
         ASSERT_TRUE(block_range_is_right<true>(rule, m_tile)) << rule << ", keys from " << first;
         ASSERT_TRUE(block_range_is_right<false>(rule, m_tile))

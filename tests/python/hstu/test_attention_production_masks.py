@@ -105,7 +105,9 @@ def test_key_ranges_at_the_ends_of_int64(sampler):
 @pytest.mark.parametrize("kv_heads", [1, 2])
 def test_fewer_key_heads(sampler, size, bias, kv_heads):
     lengths = [by_speed(sampler.device, 700, 200, 70), 0, 33]
-    sample_call(sampler, lengths, 6, (size, size), BF16, kv_heads=kv_heads, **bias).assert_accurate()
+    sample_call(
+        sampler, lengths, 6, (size, size), BF16, kv_heads=kv_heads, **bias
+    ).assert_accurate()
 
 
 @each_dtype
@@ -134,7 +136,9 @@ def test_fewer_key_heads_with_everything(sampler, dtype):
 )
 def test_a_wrong_argument_is_named(sampler, monkeypatch, name, change):
     monkeypatch.setenv("HYPERFUSE_CHECK", "1")
-    given = sample_call(sampler, [5, 3], 4, (8, 8), BF16, kv_heads=2, contexts=[1, 2], ranges=1).arguments
+    given = sample_call(
+        sampler, [5, 3], 4, (8, 8), BF16, kv_heads=2, contexts=[1, 2], ranges=1
+    ).arguments
     with pytest.raises(ValueError, match=f"^{name}: expected .*, got "):
         hstu.attention(**given | change(given))
 

@@ -120,14 +120,19 @@ def test_int32_and_keys_beside_values(sampler):
     call = PagedCall(sample_call(sampler, [90, 35], 2, (64, 64), BF16, queries=[20, 3]))
     given = call.arguments
     given |= {name: given[name].int() for name in ("q_offsets", "page_table", "cached_lengths")}
-    given["k_pages"], given["v_pages"] = torch.stack([given["k_pages"], given["v_pages"]], 1).unbind(1)
+    given["k_pages"], given["v_pages"] = torch.stack(
+        [given["k_pages"], given["v_pages"]], 1
+    ).unbind(1)
     call.assert_accurate()
 
 
 def test_sequences_may_share_pages_and_rows_may_be_padding(sampler):
     call = PagedCall(sample_call(sampler, [70], 2, (32, 32), BF16, queries=[6], targets=[6]))
     alone, given = call.run(), call.arguments
-    twice = {name: torch.cat([given[name]] * 2) for name in ("page_table", "cached_lengths", "num_targets")}
+    twice = {
+        name: torch.cat([given[name]] * 2)
+        for name in ("page_table", "cached_lengths", "num_targets")
+    }
     rows = {name: torch.cat([given[name] * torch.nan, *[given[name]] * 3]) for name in "qkv"}
     out = call.run(**twice, **rows, q_offsets=torch.tensor([6, 12, 18], device=alone.device))
     assert_same_bits(out, torch.cat([alone * 0, alone, alone, alone * 0]))
@@ -135,7 +140,9 @@ def test_sequences_may_share_pages_and_rows_may_be_padding(sampler):
 
 @pytest.mark.parametrize("size", [64, 128])
 def test_a_sequence_s_bits_do_not_depend_on_its_batch(sampler, size):
-    lengths, queries = by_speed(sampler.device, *[([2500, 3000], [9, 3000])], *[([200, 90], [9, 90])] * 2)
+    lengths, queries = by_speed(
+        sampler.device, *[([2500, 3000], [9, 3000])], *[([200, 90], [9, 90])] * 2
+    )
     call = PagedCall(sample_call(sampler, lengths, 4, (size, size), BF16, queries=queries))
     first = {name: call.arguments[name][:9] for name in "qkv"}
     first |= {name: call.arguments[name][:1] for name in ("page_table", "cached_lengths")}
@@ -145,7 +152,9 @@ def test_a_sequence_s_bits_do_not_depend_on_its_batch(sampler, size):
 def test_nothing_to_do(sampler):
     call = small_call(sampler, queries=[0, 0, 0], targets=[0, 0, 0])
     call.assert_accurate()
-    empty = {name: call.arguments[name][:0] for name in ("page_table", "cached_lengths", "num_targets")}
+    empty = {
+        name: call.arguments[name][:0] for name in ("page_table", "cached_lengths", "num_targets")
+    }
     assert call.run(**empty, q_offsets=call.arguments["q_offsets"][:1]).shape == (0, 2, 16)
 
 
@@ -274,7 +283,9 @@ def test_flops_are_attention_s():
     assert paged.get_total_flops() == whole.get_total_flops() > 0
 
 
-@pytest.mark.parametrize("operator", [paged_attention, paged_attention_append], ids=["read", "append"])
+@pytest.mark.parametrize(
+    "operator", [paged_attention, paged_attention_append], ids=["read", "append"]
+)
 def test_opcheck(sampler, operator):
     given = small_call(sampler).arguments | {"append": operator is paged_attention_append}
     given |= {name: given[name].nan_to_num() for name in ("k_pages", "v_pages")}
@@ -289,7 +300,9 @@ def test_it_compiles_once_for_all_sizes(best_device):
     batches = ([50, 335, 9, 70, 21], [20, 3, 9, 5, 4]), ([190, 77, 48], [50, 11, 6])
     for (lengths, queries), stance in zip(batches, ("default", "fail_on_recompile"), strict=True):
         call, eager = (
-            PagedCall(sample_call(Sampler(best_device), lengths, 2, (24, 40), BF16, queries=queries))
+            PagedCall(
+                sample_call(Sampler(best_device), lengths, 2, (24, 40), BF16, queries=queries)
+            )
             for _ in range(2)
         )
         with torch.compiler.set_stance(stance):

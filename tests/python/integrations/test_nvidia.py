@@ -26,7 +26,9 @@ def visible(given, b, first_row, queries, keys):
     if "func" in given:
         bounds = given["func"][0, :, first_row : first_row + queries, None]
         pairs = zip(bounds[1::2], bounds[2::2], strict=True)
-        return near & (sum(((low <= j) & (j < high) for low, high in pairs), (j < bounds[0]).int()) > 0)
+        return near & (
+            sum(((low <= j) & (j < high) for low, high in pairs), (j < bounds[0]).int()) > 0
+        )
     c, t = (int(given[name][b]) if name in given else 0 for name in ("num_contexts", "num_targets"))
     g, h = given.get("target_group_size", 1), keys - t
     earlier_group = (i >= h) & (h <= j) & (j < h + g * ((i - h) // g))
@@ -99,7 +101,9 @@ OPTIONS = [
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 @pytest.mark.parametrize(
-    "shape", [{}, {"queries": QUERIES}, {"queries": QUERIES, "spare": 3}], ids=["all", "last", "used"]
+    "shape",
+    [{}, {"queries": QUERIES}, {"queries": QUERIES, "spare": 3}],
+    ids=["all", "last", "used"],
 )
 def test_results_and_gradients(sampler, options, shape):
     given = sample(sampler, **options, **shape)
@@ -119,7 +123,9 @@ def test_by_position_as_their_layers_call_it(sampler):
 def test_rab_has_a_gradient_only_with_has_drab(sampler):
     given = sample(sampler, rab_heads=1)
     expected = hstu_attn_varlen_func(**given)
-    out = hstu_attn_varlen_func(**given | {"rab": given["rab"][:, 0].requires_grad_(), "has_drab": False})
+    out = hstu_attn_varlen_func(
+        **given | {"rab": given["rab"][:, 0].requires_grad_(), "has_drab": False}
+    )
     assert torch.equal(out, expected)
     assert not out.requires_grad
 

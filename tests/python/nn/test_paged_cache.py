@@ -22,7 +22,10 @@ D = 16
 
 def new_stack(device="cpu", seed=0, **options):
     torch.manual_seed(seed)
-    layers = HSTULayer(D, 2, 8, 8, max_seq_len=30, **options), HSTULayer(D, 4, 5, 6, kv_heads=2, **options)
+    layers = (
+        HSTULayer(D, 2, 8, 8, max_seq_len=30, **options),
+        HSTULayer(D, 4, 5, 6, kv_heads=2, **options),
+    )
     stack = HSTUStack(layers)
     for weight in stack.parameters():
         nn.init.normal_(weight, std=0.3)
@@ -48,7 +51,9 @@ class Service:
         """The cached result, and that of recomputing."""
         targets = targets or [0] * len(users)
         sizes = [sum(pair) for pair in zip(counts, targets, strict=True)]
-        new = [(self.sampler.normal(n, D, dtype=self.dtype), self.sampler.timestamps(n)) for n in sizes]
+        new = [
+            (self.sampler.normal(n, D, dtype=self.dtype), self.sampler.timestamps(n)) for n in sizes
+        ]
         whole = []
         for user, length, part in zip(users, self.cache.lengths(users), new, strict=True):
             earlier = self.items.get(user, part)
@@ -247,7 +252,9 @@ def test_a_layer_refuses_a_stack_s_cache_and_a_replaced_attention_refuses_pages(
 
 def test_autocast_needs_pages_of_its_type(device):
     with torch.autocast(device.type, BF16):
-        with pytest.raises(ValueError, match=r"^cache: expected pages of the keys' torch\.bfloat16"):
+        with pytest.raises(
+            ValueError, match=r"^cache: expected pages of the keys' torch\.bfloat16"
+        ):
             call_with(Service(new_stack(device)))
         service = Service(new_stack(device), dtype=BF16)
         for _ in range(2):

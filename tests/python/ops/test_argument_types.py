@@ -113,7 +113,10 @@ def expected_of(name, **changes):
 
 def test_everything_public_is_covered():
     assert {f"{name}()" for name in hyperfuse.nn.__all__} <= {*NAMES}
-    assert {*hyperfuse.nn.__all__} - {*NAMES} == {"HSTUCache", "PagedCache"}  # They have no `forward`.
+    assert {*hyperfuse.nn.__all__} - {*NAMES} == {
+        "HSTUCache",
+        "PagedCache",
+    }  # They have no `forward`.
 
 
 @pytest.mark.parametrize("name", NAMES)

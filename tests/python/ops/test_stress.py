@@ -31,7 +31,9 @@ def attention_job(size, dtype, sampler, longest=1300, **options):
 
 
 def paged_job(size, dtype, sampler, queries=(9, 0, 77, 30), fp8=False, **options):
-    call = sample_call(sampler, [2100, 0, 77, 1260], 4, (size, size), dtype, queries=queries, **options)
+    call = sample_call(
+        sampler, [2100, 0, 77, 1260], 4, (size, size), dtype, queries=queries, **options
+    )
     paged = PagedCall(call, fp8=fp8)
     return lambda: (paged.run(), *paged.pages())
 

@@ -171,7 +171,9 @@ def trained(recommend, tmp_path):
 
 
 def test_serving_evicts_and_agrees_with_recomputing(best_device, trained):
-    done = run_program(EXAMPLES / "recommend/serve.py", *trained, "--pages=8", "--device", best_device)
+    done = run_program(
+        EXAMPLES / "recommend/serve.py", *trained, "--pages=8", "--device", best_device
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "594 requests of 200 candidates" in done.stdout
     assert 50 < float(re.search(r"hit rate: ([\d.]+)%", done.stdout)[1]) < 95
@@ -181,7 +183,9 @@ def test_serving_evicts_and_agrees_with_recomputing(best_device, trained):
 
 def test_the_packaged_recommender_runs_without_python(best_device, trained, tmp_path):
     folder, program = tmp_path / "package", tmp_path / "replay"
-    done = run_program(EXAMPLES / "recommend/package.py", *trained, folder, "--pages=8", "--device", best_device)
+    done = run_program(
+        EXAMPLES / "recommend/package.py", *trained, folder, "--pages=8", "--device", best_device
+    )
     assert done.returncode == 0, done.stderr
     build = ["sh", EXAMPLES / "recommend/build_replay.sh", program]
     subprocess.run(build, env=os.environ | {"PYTHON": sys.executable}, check=True)

@@ -11,7 +11,15 @@ from helpers import FP32
 from hyperfuse import compat, hstu, mhc
 from hyperfuse._samples import Sampler, tensor_names
 from hyperfuse.integrations import generative_recommenders, nvidia
-from hyperfuse.nn import HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack, PagedCache
+from hyperfuse.nn import (
+    HSTUCache,
+    HSTULayer,
+    HSTUStack,
+    HyperConnection,
+    HyperHead,
+    HyperStack,
+    PagedCache,
+)
 from layer_helpers import NAMES as LAYER_FUNCTIONS
 from paged_helpers import PagedCall
 
@@ -137,7 +145,15 @@ def other_calls():
     }
     calls = {
         f"{kind.__name__}()": (partial(seeded, kind), with_defaults(kind, given))
-        for kind in (HSTUCache, HSTULayer, HSTUStack, HyperConnection, HyperHead, HyperStack, PagedCache)
+        for kind in (
+            HSTUCache,
+            HSTULayer,
+            HSTUStack,
+            HyperConnection,
+            HyperHead,
+            HyperStack,
+            PagedCache,
+        )
     }
     methods = {"new_cache": new_layer().new_cache, "paged new_cache": given["stack"].new_cache}
     return calls | {name: (each, with_defaults(each, given)) for name, each in methods.items()}
