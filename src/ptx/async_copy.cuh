@@ -18,10 +18,12 @@ __device__ __forceinline__ void cp_async_or_zero(bool exists, void* target, cons
   cp_async(exists ? 16 : 0, target, source);
 }
 
-__device__ __forceinline__ void cp_async_8_bytes(void* target, const void* source) {
-  asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(
+// Of 4, 8 or 16 bytes, through L1.
+template <int kBytes>
+__device__ __forceinline__ void cp_async_cached(void* target, const void* source) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(
                    static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
-               "l"(source)
+               "l"(source), "n"(kBytes)
                : "memory");
 }
 

@@ -18,7 +18,7 @@ struct CopyLayout {
   static constexpr int kPassRows = C::kThreads / kUnits;
   static constexpr int kPasses = ceil_div(kRows, kPassRows);
   // A unit of FP8 is widened to this many.
-  static constexpr int kParts = sizeof(typename C::T) / sizeof(E);
+  static constexpr int kParts = kUnit / gpu::kFullVector<typename C::T>;
   // Rows this close lie in one page.
   static constexpr int kPassesPerPage = larger(kMinPageSize / kPassRows, 1);
   static constexpr int kLookups = kPasses / kPassesPerPage;
@@ -202,7 +202,7 @@ class PagedCopies {
             ? row_in<std::int64_t>(problem_.pages.timestamps, min(position, cached_ - 1), 0)
             : problem_.tables.key_times +
                   (sequence.k_row_offset + min(position, sequence.length - 1));
-    ptx::cp_async_8_bytes(times + threadIdx.x, source);
+    ptx::cp_async_cached<sizeof(*source)>(times + threadIdx.x, source);
   }
 
   HF_DEVICE void load_new(typename C::KvTile& target, const HeadRows& source, int width,
@@ -236,10 +236,8 @@ class PagedCopies {
         const std::byte* source =
             of_thread + times(pages_[pass / Layout::kPassesPerPage], pages.page_stride) +
             times(problem_.batch.page_table.row_in_page(position), pages.row_stride);
-        ptx::cp_async(is_whole             ? kAlignment
-                      : position < cached_ ? Layout::bytes(width)
-                                           : 0,
-                      Layout::target(target, pass), source);
+        const int bytes = position < cached_ ? Layout::bytes(width) : 0;
+        ptx::cp_async(is_whole ? kAlignment : bytes, Layout::target(target, pass), source);
       }
     };
     const auto load_both = [&](auto is_whole) {
