@@ -6,6 +6,8 @@
 // A backward's `forward` holds the inputs and settings of the forward call; its outputs are
 // ignored.
 //
+// A `comb` of shape [..., n, 0] stands for the identity.
+//
 // Every function throws std::invalid_argument for a wrong argument before it writes anything.
 // `workspace_bytes` ignores the outputs, so they may be set after it.
 #pragma once
@@ -59,6 +61,9 @@ struct PreArgs {
   std::optional<Previous> previous = std::nullopt;
   std::optional<Shift> shift = std::nullopt;
   std::optional<Output> saved = std::nullopt;  // [..., saved_size(n)]
+  // If false there is no Sinkhorn: M = 2 n, `scale` is [2], and `comb` is [..., n, 0].
+  bool mix_streams = true;
+  double post_eps = 0.0;  // Added to `post`.
 };
 
 struct PreBackwardArgs {

@@ -1,8 +1,9 @@
 """Seeded inputs with the sizes that values have in a model, for benchmarks and tests."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import accumulate
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,24 @@ from torch import Tensor
 from hyperfuse import mhc
 
 
-def tensor_names(operator: str) -> list[str]:
+def tensor_names(operator: str, mix_streams: bool = True) -> list[str]:
     parameters = inspect.signature(getattr(mhc, operator)).parameters.values()
-    return [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    names = [each.name for each in parameters if each.kind is not each.KEYWORD_ONLY]
+    return [name for name in names if mix_streams or name != "comb"]
+
+
+def without_comb(function: Callable[..., Any]) -> Callable[..., Any]:
+    """`post` or a form of `pre` that does not mix, with no `comb` in its arguments or results."""
+    name = function.__name__
+
+    def call(*inputs: Tensor, **settings: Any) -> Any:
+        arguments = (*inputs[:3], None, *inputs[3:]) if name.startswith("post") else inputs
+        if name == "post":
+            return function(*arguments)
+        results = function(*arguments, mix_streams=False, **settings)
+        return tuple(result for result in results if result is not None)
+
+    return call
 
 
 class Sampler:
@@ -32,17 +48,27 @@ class Sampler:
         return 1_700_000_000 + ((90 * 86400) ** self.uniform(*shape)).long().cumsum(-1)
 
     def mhc_inputs(
-        self, operator: str, tokens: int, n: int, d: int, dtype: torch.dtype
+        self,
+        operator: str,
+        tokens: int,
+        n: int,
+        d: int,
+        dtype: torch.dtype,
+        mix_streams: bool = True,
     ) -> tuple[Tensor, ...]:
-        """The tensors that a function of `hyperfuse.mhc` takes by position."""
-        rows = n if operator == "head" else (2 + n) * n
+        """The tensors that a function of `hyperfuse.mhc` takes by position.
+
+        Without `mix_streams` they are those of `without_comb`.
+        """
+        scales = 1 if operator == "head" else 2 + mix_streams
+        rows = sum([n, n, n * n][:scales])
         shapes = {
             "x": (min(tokens, 2), -(-tokens // 2), d)
             if operator == "broadcast"
             else (tokens, n, d),
             "h": (tokens, d),
             "fn": (rows, n * d),
-            "scale": (1 if operator == "head" else 3,),
+            "scale": (scales,),
             "base": (rows,),
             "weights": (n,),
             **dict.fromkeys(("post", "gate"), (tokens, n)),
@@ -55,7 +81,7 @@ class Sampler:
             )
             return values * (n * d) ** -0.5 if name == "fn" else values
 
-        return tuple(map(sample, tensor_names(operator)))
+        return tuple(map(sample, tensor_names(operator, mix_streams)))
 
     def attention_inputs(
         self, lengths: Sequence[int], heads: int, qk_size: int, v_size: int, dtype: torch.dtype

@@ -4,6 +4,8 @@ Below, `...` is any number of leading dimensions, and `M = (2 + n) n`. Every fun
 differentiable in every tensor.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -23,6 +25,9 @@ __all__ = [
     "sinkhorn",
 ]
 
+# None without `mix_streams`. `Tensor | None` would make every typed caller test for that.
+_Comb = Any
+
 
 @checked
 def pre(
@@ -37,12 +42,16 @@ def pre(
     post_mult: float = 2.0,
     out_norm_weight: Tensor | None = None,
     out_norm_eps: float = 1e-6,
-) -> tuple[Tensor, Tensor, Tensor]:
+    mix_streams: bool = True,
+    post_eps: float = 0.0,
+) -> tuple[Tensor, Tensor, _Comb]:
     """Collapses the streams into a sublayer's input, and computes the coefficients for `post`.
 
     Takes `x [..., n, d]`, `fn [M, n d]`, `scale [3]` and `base [M]`. Returns `y [..., d]` in the
     type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32. With `out_norm_weight [d]`, `y`
-    goes through an RMS norm with that weight.
+    goes through an RMS norm with that weight. `post_eps` is added to `post`.
+
+    Without `mix_streams`, `M = 2 n`, `scale` is `[2]`, and `comb` is None.
     """
     results = _ops.pre_inference.call(
         x=x,
@@ -55,16 +64,21 @@ def pre(
         post_mult=post_mult,
         out_norm_weight=out_norm_weight,
         out_norm_eps=out_norm_eps,
+        mix_streams=mix_streams,
+        post_eps=post_eps,
     )
-    return results["y"], results["post"], results["comb"]
+    comb = results["comb"] if mix_streams else None
+    return results["y"], results["post"], comb
 
 
 @checked
-def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
     """Mixes the streams and adds a sublayer's output `h [..., d]`.
 
     Returns `x_new[j] = post[j] h + sum over i of comb[i, j] x[i]`, shaped and typed as `x`.
+    `comb=None` is the identity.
     """
+    comb = _identity(post) if comb is None else comb
     return _ops.post.call(h=_as_streams(h, x), x=x, post=post, comb=comb)["x_new"]
 
 
@@ -73,7 +87,7 @@ def post_pre(
     h: Tensor,
     x: Tensor,
     post: Tensor,
-    comb: Tensor,
+    comb: Tensor | None,
     fn: Tensor,
     scale: Tensor,
     base: Tensor,
@@ -84,13 +98,15 @@ def post_pre(
     post_mult: float = 2.0,
     out_norm_weight: Tensor | None = None,
     out_norm_eps: float = 1e-6,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    mix_streams: bool = True,
+    post_eps: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor, _Comb]:
     """`post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
     results = _ops.pre_inference.call(
         h=_as_streams(h, x),
         x=x,
         post=post,
-        comb=comb,
+        comb=_identity(post) if comb is None else comb,
         fn=fn,
         scale=scale,
         base=base,
@@ -100,8 +116,11 @@ def post_pre(
         post_mult=post_mult,
         out_norm_weight=out_norm_weight,
         out_norm_eps=out_norm_eps,
+        mix_streams=mix_streams,
+        post_eps=post_eps,
     )
-    return results["x_new"], results["y"], results["post"], results["comb"]
+    comb = results["comb"] if mix_streams else None
+    return results["x_new"], results["y"], results["post"], comb
 
 
 @checked
@@ -118,7 +137,9 @@ def pre_shifted(
     post_mult: float = 2.0,
     out_norm_weight: Tensor | None = None,
     out_norm_eps: float = 1e-6,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    mix_streams: bool = True,
+    post_eps: float = 0.0,
+) -> tuple[Tensor, Tensor, _Comb, Tensor]:
     """`pre` with `y` collapsed by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
     results = _ops.pre_inference.call(
         x=x,
@@ -132,8 +153,11 @@ def pre_shifted(
         post_mult=post_mult,
         out_norm_weight=out_norm_weight,
         out_norm_eps=out_norm_eps,
+        mix_streams=mix_streams,
+        post_eps=post_eps,
     )
-    return results["y"], results["post"], results["comb"], results["next_gate"]
+    comb = results["comb"] if mix_streams else None
+    return results["y"], results["post"], comb, results["next_gate"]
 
 
 @checked
@@ -141,7 +165,7 @@ def post_pre_shifted(
     h: Tensor,
     x: Tensor,
     post: Tensor,
-    comb: Tensor,
+    comb: Tensor | None,
     gate: Tensor,
     fn: Tensor,
     scale: Tensor,
@@ -153,13 +177,15 @@ def post_pre_shifted(
     post_mult: float = 2.0,
     out_norm_weight: Tensor | None = None,
     out_norm_eps: float = 1e-6,
-) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    mix_streams: bool = True,
+    post_eps: float = 0.0,
+) -> tuple[Tensor, Tensor, Tensor, _Comb, Tensor]:
     """`post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
     results = _ops.pre_inference.call(
         h=_as_streams(h, x),
         x=x,
         post=post,
-        comb=comb,
+        comb=_identity(post) if comb is None else comb,
         gate=gate,
         fn=fn,
         scale=scale,
@@ -170,8 +196,11 @@ def post_pre_shifted(
         post_mult=post_mult,
         out_norm_weight=out_norm_weight,
         out_norm_eps=out_norm_eps,
+        mix_streams=mix_streams,
+        post_eps=post_eps,
     )
-    return results["x_new"], results["y"], results["post"], results["comb"], results["next_gate"]
+    comb = results["comb"] if mix_streams else None
+    return results["x_new"], results["y"], results["post"], comb, results["next_gate"]
 
 
 @checked
@@ -204,6 +233,11 @@ def distribute(h: Tensor, post: Tensor) -> Tensor:
 def broadcast(x: Tensor, weights: Tensor) -> Tensor:
     """Returns `out[b N + j] = x[b] weights[j]`, for `x [B, S, d]` and `weights [N]`."""
     return _ops.broadcast.call(x=x, weights=weights)["out"]
+
+
+def _identity(post: Tensor) -> Tensor:
+    """To the operators, whose schemas need a tensor, that is a `comb` of shape `[..., n, 0]`."""
+    return post.detach().unsqueeze(-1).narrow(-1, 0, 0)
 
 
 def _as_streams(h: Tensor, x: Tensor) -> Tensor:

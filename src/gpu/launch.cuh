@@ -33,6 +33,12 @@ HF_DEVICE int warp_index() {
 HF_DEVICE bool warp_any(bool holds) { return __any_sync(kAllLanes, holds ? 1 : 0) != 0; }
 HF_DEVICE unsigned ballot(bool holds) { return __ballot_sync(kAllLanes, holds ? 1 : 0); }
 
+// Keeps ptxas from hoisting loads until it spills. The loop never runs, since Launch's grids are
+// 1-D. Each barrier needs its own `number`, or they are merged.
+HF_DEVICE void scheduling_barrier(unsigned number) {
+  while (gridDim.y == number + 2) __nanosleep(0);
+}
+
 // The block size for `items` threads of work: whole warps, at most `most`.
 inline int threads_for(std::int64_t items, int most) {
   return items < most ? round_up(static_cast<int>(items), kWarpSize) : most;

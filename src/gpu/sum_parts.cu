@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <span>
 
 #include "gpu/reduce.cuh"
 #include "gpu/vector.cuh"
@@ -13,17 +14,31 @@ constexpr int kThreads = 512;
 constexpr int kBatch = 16;
 
 // `splits` threads reduce each result; thread s takes parts s, s + splits, and so on.
+struct Job {
+  PendingSums::Sum sum;
+  int splits = 1;
+  std::int64_t end_block = 0;  // Each job's blocks follow those of the job before.
+};
+
+struct Jobs {
+  Job jobs[PendingSums::kCapacity];
+};
+
 template <class T>
-__global__ void __launch_bounds__(kThreads)
-    sum_parts_kernel(Parts parts, Segment one, Segment other, int splits) {
+__global__ void __launch_bounds__(kThreads, 2) sum_parts_kernel(const __grid_constant__ Jobs all) {
   __shared__ float sums[kThreads];
+  int number = 0;
+  while (blockIdx.x >= all.jobs[number].end_block) ++number;
+  const auto& [parts, one, other] = all.jobs[number].sum;
+  const int splits = all.jobs[number].splits;
+  const std::int64_t block = blockIdx.x - (number > 0 ? all.jobs[number - 1].end_block : 0);
   const int thread = static_cast<int>(threadIdx.x);
   const int results = kThreads / splits;
   const int split = thread / results;
-  const std::int64_t result = std::int64_t{blockIdx.x} * results + thread % results;
+  const std::int64_t result = block * results + thread % results;
   const std::int64_t set = result / (one.count + other.count);
   const std::int64_t within = result - set * (one.count + other.count);
-  const Segment segment = within < one.count ? one : other;
+  const Segment& segment = within < one.count ? one : other;
   const std::int64_t index = within < one.count ? within : within - one.count;
   ptx::pdl_wait_and_trigger();
 
@@ -40,24 +55,33 @@ __global__ void __launch_bounds__(kThreads)
     segment.target.as<T>()[set * segment.count + index] = static_cast<T>(sums[thread]);
 }
 
-template <class T>
-void enqueue(const Parts& parts, Segment one, Segment other, int splits, Call& call) {
-  Launch{.blocks = ceil_div(parts.sets * (one.count + other.count), kThreads / splits),
-         .threads = kThreads}
-      .enqueue(call, sum_parts_kernel<T>, parts, one, other, splits);
+void enqueue_sums(std::span<const PendingSums::Sum> sums, int most_splits, DType dtype,
+                  Call& call) {
+  Jobs all{};
+  std::int64_t blocks = 0;
+  for (int number = 0; const PendingSums::Sum& sum : sums) {
+    const auto splits = static_cast<int>(std::bit_floor<std::uint64_t>(
+        std::clamp<std::int64_t>(sum.parts.parts / kBatch, 1, most_splits)));
+    blocks += ceil_div(sum.parts.sets * (sum.one.count + sum.other.count), kThreads / splits);
+    all.jobs[number++] = {sum, splits, blocks};
+  }
+  with_device_type(dtype, [&]<class T>() {
+    Launch{.blocks = blocks, .threads = kThreads}.enqueue(call, sum_parts_kernel<T>, all);
+  });
 }
 
 }  // namespace
 
 void sum_parts(const Parts& parts, Segment one, Segment other, Call& call, DType dtype) {
-  const auto splits = static_cast<int>(
-      std::bit_floor<std::uint64_t>(std::clamp<std::int64_t>(parts.parts / kBatch, 1, kThreads)));
-  with_device_type(dtype, [&]<class T>() { enqueue<T>(parts, one, other, splits, call); });
+  enqueue_sums(std::array{PendingSums::Sum{parts, one, other}}, kThreads, dtype, call);
+}
+
+void PendingSums::enqueue(Call& call) const {
+  enqueue_sums(std::span(sums_).first(count_), kThreads, DType::float32, call);
 }
 
 void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call) {
-  with_device_type(dtype,
-                   [&]<class T>() { enqueue<T>(parts, {target, 0, parts.stride}, {}, 1, call); });
+  enqueue_sums(std::array{PendingSums::Sum{parts, {target, 0, parts.stride}, {}}}, 1, dtype, call);
 }
 
 }  // namespace hyperfuse::gpu

@@ -1,6 +1,7 @@
 // Deterministic reduction of the partial results that several blocks wrote.
 #pragma once
 
+#include <array>
 #include <cstdint>
 
 #include "core/call.hpp"
@@ -23,6 +24,28 @@ struct Parts {
 void sum_parts(const Parts& parts, Segment one, Segment other, Call& call,
                DType dtype = DType::float32);
 
+// Several calls of `sum_parts` into float32, in one kernel.
+class PendingSums {
+ public:
+  static constexpr int kCapacity = 4;
+
+  struct Sum {
+    Parts parts = {};
+    Segment one, other;
+  };
+
+  void add(const Parts& parts, Segment one, Segment other) {
+    sums_.at(count_++) = {parts, one, other};
+  }
+
+  // To be called once the kernels that fill the parts are queued.
+  void enqueue(Call& call) const;
+
+ private:
+  std::array<Sum, kCapacity> sums_;
+  int count_ = 0;
+};
+
 // Whole parts, first to last, into `target [sets, stride]` of `dtype`.
 void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call);
 
@@ -42,6 +65,10 @@ class PartialSums {
   // To be called once the kernel that fills them is queued.
   void sum(Call& call) const {
     if (parts_.parts > 1 && target_) sum_parts(parts_, {target_, 0, parts_.stride}, {}, call);
+  }
+
+  void add_to(PendingSums& sums) const {
+    if (parts_.parts > 1 && target_) sums.add(parts_, {target_, 0, parts_.stride}, {});
   }
 
  private:

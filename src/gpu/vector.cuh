@@ -69,14 +69,16 @@ HF_DEVICE float unpack(std::uint32_t word, int half) {
   }
 }
 
-// Two floats, each split into a high and a low bf16: 16 significant bits.
-struct alignas(8) BFloat16Parts {
+// Two floats, each split into a high and a low 16-bit value. In bf16 that keeps 16 significant
+// bits.
+struct alignas(8) SplitPair {
   std::uint32_t high, low;
 };
 
-HF_DEVICE BFloat16Parts split(float first, float second) {
-  const std::uint32_t high = pack<bf16>(first, second);
-  return {high, pack<bf16>(first - unpack<bf16>(high, 0), second - unpack<bf16>(high, 1))};
+template <class T = bf16>
+HF_DEVICE SplitPair split(float first, float second) {
+  const std::uint32_t high = pack<T>(first, second);
+  return {high, pack<T>(first - unpack<T>(high, 0), second - unpack<T>(high, 1))};
 }
 
 // `kCount` elements, kept as registers hold them and read as floats.

@@ -28,16 +28,21 @@ void run(const SinkhornParams& problem, Call& call);
 }  // namespace cpu
 
 namespace sm80 {
-void run(const PreParams& pre, Call& call);
+// `previous` needs `fuses_post`.
+void run(const PreParams& pre, Call& call, const PostParams* previous = nullptr);
 void run(const PreBackwardParams& backward, Call& call);
 void run(const PostParams& params, Call& call);
 void run(const PostBackwardParams& backward, Call& call);
 void run(const BroadcastParams& params, Call& call);
 void run(const SinkhornParams& problem, Call& call);
 
+constexpr bool fuses_post(const ProblemShape& shape) {
+  return (shape.streams == 2 || shape.streams == 4) && shape.width % 8 == 0;
+}
+
 // Whether the backward of post_pre can run with no x_new and no gradient of it in memory.
 constexpr bool fuses_backward(const ProblemShape& shape) {
-  return shape.dtype == DType::bfloat16 && shape.streams == 4 && shape.width % 8 == 0;
+  return fuses_post(shape) && shape.dtype != DType::float32;
 }
 // `backward`'s x and grad_x, and `previous`'s grad_x_new, are not used.
 void run_fused(const PreBackwardParams& backward, const PostBackwardParams& previous, Call& call);
@@ -46,8 +51,6 @@ void run_fused(const PreBackwardParams& backward, const PostBackwardParams& prev
 namespace sm90 {
 // Whether the GPU has room for a cluster. The width must be one that the kernel serves.
 bool cluster_fits(std::int64_t width, int device);
-// Splitting fp16 into two bf16 leaves no registers for `post`.
-constexpr bool fuses_post(DType dtype) { return dtype == DType::bfloat16; }
 // With `previous`, `pre.x` is that one's x_new. If the stream's green context is too small for a
 // cluster, `fallback` runs instead.
 void run(const PreParams& pre, const PostParams* previous, const Call::Work& fallback, Call& call);

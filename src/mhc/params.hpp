@@ -28,8 +28,18 @@ struct ProblemShape {
 
 // `post`.
 struct PostParams : ProblemShape {
-  InputPtr h, x, post, comb;
+  InputPtr h, x, post;
+  InputPtr comb;  // Null for the identity, which has no gradient.
   OutputPtr x_new = {};
+
+  // The rows of a token's weights that are in memory: `post`, then those of `comb`.
+  HF_HOST_DEVICE int weight_rows() const { return comb ? 1 + streams : 1; }
+
+  template <class Stored>
+  HF_HOST_DEVICE Stored comb_at(std::int64_t token, int i, int j) const {
+    return comb ? comb.as<Stored>()[(token * streams + i) * streams + j]
+                : static_cast<Stored>(i == j);
+  }
 };
 
 struct PostBackwardParams {
@@ -42,17 +52,18 @@ struct PostBackwardParams {
 // Projection, coefficients and collapse: every form of `pre`, and `head`.
 struct PreParams : ProblemShape {
   InputPtr x = {}, fn = {}, scale = {}, base = {};
-  bool is_head = false;  // Then `fn` and `base` have only the gate's rows.
+  int scales = 3;  // `fn` and `base` have the rows of so many of the gate, `post` and `comb`.
   InputPtr given_gate = {};
   InputPtr norm_weight = {};
   bool norm_weight_is_narrow = false;  // It holds `dtype`.
   OutputPtr y = {}, post = {}, comb = {}, next_gate = {};
   OutputPtr saved = {};  // The sums, for the backward.
   int sinkhorn_iters = 1;
-  Scalar eps = {}, norm_eps = {}, post_mult = {}, out_norm_eps = {};
+  Scalar eps = {}, norm_eps = {}, post_mult = {}, post_eps = {}, out_norm_eps = {};
 
-  HF_HOST_DEVICE int rows() const { return is_head ? streams : mix_count(streams); }
-  HF_HOST_DEVICE int scales() const { return is_head ? 1 : 3; }
+  HF_HOST_DEVICE bool has_post() const { return scales > 1; }
+  HF_HOST_DEVICE bool has_comb() const { return scales > 2; }
+  HF_HOST_DEVICE int rows() const { return has_comb() ? mix_count(streams) : scales * streams; }
 };
 
 struct PreBackwardParams {

@@ -70,7 +70,28 @@ def suite(device: torch.device) -> list[Case]:
             for name in ("pre", "post_pre", "post_pre_shifted")
             for width in (1024, 5120, 7168)
         ),
-        *(Mhc("post_pre", tokens, norm=True) for tokens in (16, 8192)),
+        *(Mhc("post_pre", width=width) for width in (2048, 3072, 6144)),
+        *(
+            Mhc("post_pre", width=width, trains=True)
+            for width in (1024, 2048, 3072, 5120, 6144, 7168)
+        ),
+        *(
+            Mhc("post_pre", tokens, width, norm=True)
+            for width in (4096, 7168)
+            for tokens in (1, 16, 32, 128, 512, 8192)
+        ),
+        *(
+            case
+            for trains in (False, True)
+            for case in (
+                *(
+                    Mhc("post_pre", trains=trains, dtype=dtype)
+                    for dtype in (torch.float16, torch.float32)
+                ),
+                *(Mhc("post_pre", trains=trains, streams=streams) for streams in (2, 8)),
+                Mhc("post_pre", trains=trains, mix_streams=False),
+            )
+        ),
         *(Mhc(name) for name in ("distribute", "broadcast")),
         *(
             Mhc(name, trains=True)

@@ -1,4 +1,4 @@
-"""mHC's cases, in bf16."""
+"""mHC's cases."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,21 +12,22 @@ from hyperfuse import _reference, mhc
 from hyperfuse._bench import peers
 from hyperfuse._bench.case import Case, with_gradients
 from hyperfuse._bench.peers import Contender, Results
-from hyperfuse._samples import Sampler, as_tuple, tensor_names
+from hyperfuse._samples import Sampler, as_tuple, tensor_names, without_comb
 
-DTYPE = torch.bfloat16
-STREAMS = 4
 _TOKENS_AT_ONCE = 8192
 
-# The least rows of d bf16 values that a token moves, forward and backward.
-_ROWS_MOVED = {
-    "pre": (5, 9),
-    "post": (9, 14),
-    "post_pre": (10, 15),
-    "post_pre_shifted": (10, 15),
-    "distribute": (9, 10),
-    "broadcast": (5, 6),
-}
+_DTYPE_NAMES = {torch.bfloat16: "", torch.float16: "/fp16", torch.float32: "/fp32"}
+
+
+def _rows_moved(operator: str, n: int) -> tuple[int, int]:
+    """The least rows of d values of the streams' type that a token moves, forward and backward."""
+    return {
+        "pre": (n + 1, 2 * n + 1),
+        "post": (2 * n + 1, 3 * n + 2),
+        "post_pre": (2 * n + 2, 3 * n + 3),
+        "distribute": (2 * n + 1, 2 * n + 2),  # For a 16-bit `h`.
+        "broadcast": (n + 1, n + 2),
+    }[operator.removesuffix("_shifted")]
 
 
 @dataclass(frozen=True)
@@ -38,21 +39,29 @@ class Mhc(Case):
     width: int = 4096
     norm: bool = False
     trains: bool = False
+    dtype: torch.dtype = torch.bfloat16
+    streams: int = 4
+    mix_streams: bool = True
 
     @property
     def name(self) -> str:
-        options = "+norm" * self.norm + "+backward" * self.trains
-        return f"mhc.{self.operator}{options}/d{self.width}/t{self.tokens}"
+        options = (
+            "+unmixed" * (not self.mix_streams) + "+norm" * self.norm + "+backward" * self.trains
+        )
+        form = f"/n{self.streams}" * (self.streams != 4) + _DTYPE_NAMES[self.dtype]
+        return f"mhc.{self.operator}{options}/d{self.width}/t{self.tokens}{form}"
 
     @property
     def least_bytes(self) -> int:
-        forward, backward = _ROWS_MOVED[self.operator]
-        return self.tokens * (forward + backward * self.trains) * self.width * DTYPE.itemsize
+        forward, backward = _rows_moved(self.operator, self.streams)
+        return self.tokens * (forward + backward * self.trains) * self.width * self.dtype.itemsize
 
     def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
-        inputs = sampler.mhc_inputs(self.operator, self.tokens, STREAMS, self.width, DTYPE)
+        inputs = sampler.mhc_inputs(
+            self.operator, self.tokens, self.streams, self.width, self.dtype, self.mix_streams
+        )
         if self.norm:
-            inputs += (sampler.normal(self.width, dtype=DTYPE),)
+            inputs += (sampler.normal(self.width, dtype=self.dtype),)
         if self.trains:
             results = as_tuple(self._forward(mhc)(*inputs))
             inputs += tuple(sampler.normal(*each.shape, dtype=each.dtype) for each in results)
@@ -79,7 +88,7 @@ class Mhc(Case):
         }
         if self.operator in ("post", "distribute", "broadcast"):
             found["copy"] = partial(peers.copy_into_new, self.least_bytes)
-        if self.operator in ("pre", "post", "post_pre") and not self.norm:
+        if self.operator in ("pre", "post", "post_pre") and self.mix_streams and not self.norm:
             found["liger"] = self._liger
         return found
 
@@ -89,6 +98,8 @@ class Mhc(Case):
 
     def _forward(self, module: ModuleType) -> Callable[..., Results]:
         function: Callable[..., Results] = getattr(module, self.operator)
+        if not self.mix_streams:
+            function = without_comb(function)
         if self.norm:
             return lambda *inputs: function(*inputs[:-1], out_norm_weight=inputs[-1])
         return function
@@ -96,7 +107,9 @@ class Mhc(Case):
     def _whole(self, forward: Callable[..., Results]) -> Callable[..., Results]:
         if not self.trains:
             return forward
-        return with_gradients(forward, len(tensor_names(self.operator)) + self.norm)
+        return with_gradients(
+            forward, len(tensor_names(self.operator, self.mix_streams)) + self.norm
+        )
 
 
 class HostTime(Mhc):

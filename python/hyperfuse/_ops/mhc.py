@@ -37,11 +37,13 @@ def _head_shapes(x: Tensor, **_: object) -> Named:
     return _collapse_shapes(x) | {"saved": _coefficients(x, *leading, _SAVED_SIZES[int(n)])}
 
 
-def _pre_shapes(x: Tensor, h: Tensor | None, gate: Tensor | None, **_: object) -> Named:
+def _pre_shapes(
+    x: Tensor, h: Tensor | None, gate: Tensor | None, mix_streams: bool, **_: object
+) -> Named:
     leading, n, _d = _sizes_of_streams(x)
     return _head_shapes(x) | {
         "post": _coefficients(x, *leading, n),
-        "comb": _coefficients(x, *leading, n, n),
+        "comb": _coefficients(x, *leading, n, n if mix_streams else 0),
         "x_new": None if h is None else x.new_empty(x.shape),
         "next_gate": None if gate is None else _coefficients(x, *leading, n),
     }
@@ -87,7 +89,7 @@ def _pre_backward_arguments(grads: Named, wanted: set[str], kept: Named) -> Name
     return {
         "grad_y": or_zeros("y", kept["x"], d),
         "grad_post": or_zeros("post", saved, n),
-        "grad_comb": or_zeros("comb", saved, n, n),
+        "grad_comb": or_zeros("comb", saved, n, n if kept["mix_streams"] else 0),
         "grad_x_new": grads["x_new"],
         "grad_next_gate": None if kept["gate"] is None else or_zeros("next_gate", saved, n),
         "wants_fn": int("fn" in wanted),

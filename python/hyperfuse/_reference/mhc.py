@@ -47,20 +47,25 @@ def pre_shifted(
     post_mult: float = 2.0,
     out_norm_weight: Tensor | None = None,
     out_norm_eps: float = 1e-6,
-) -> tuple[Tensor, ...]:
+    mix_streams: bool = True,
+    post_eps: float = 0.0,
+) -> tuple[Any, ...]:
     """Without a `gate`, `y` uses the one computed here."""
     n = x.shape[-2]
     streams = _widened(x)
     mixes = _mixes(streams, fn, norm_eps)
     next_gate = torch.sigmoid(mixes[..., :n] * scale[0] + base[:n]) + eps
     post = post_mult * torch.sigmoid(mixes[..., n : 2 * n] * scale[1] + base[n : 2 * n])
-    logits = (mixes[..., 2 * n :] * scale[2] + base[2 * n :]).unflatten(-1, (n, n))
+    comb = None
+    if mix_streams:
+        logits = (mixes[..., 2 * n :] * scale[2] + base[2 * n :]).unflatten(-1, (n, n))
+        comb = sinkhorn(logits, iters=sinkhorn_iters, eps=eps)
     y = collapse(streams, next_gate if gate is None else gate).to(x.dtype)
     if out_norm_weight is not None:
         y = _widened(y)
         y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + out_norm_eps)
         y = (y * out_norm_weight).to(x.dtype)
-    return y, post, sinkhorn(logits, iters=sinkhorn_iters, eps=eps), next_gate
+    return y, post + post_eps if post_eps else post, comb, next_gate
 
 
 def pre(x: Tensor, *weights: Tensor, **settings: Any) -> tuple[Tensor, ...]:
@@ -71,8 +76,8 @@ def distribute(h: Tensor, post: Tensor) -> Tensor:
     return post.unsqueeze(-1) * _widened(h).unsqueeze(-2)
 
 
-def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    mixed = (comb.unsqueeze(-1) * _widened(x).unsqueeze(-2)).sum(-3)
+def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
+    mixed = x if comb is None else (comb.unsqueeze(-1) * _widened(x).unsqueeze(-2)).sum(-3)
     return (distribute(h, post) + mixed).to(x.dtype)
 
 

@@ -11,40 +11,56 @@ from hyperfuse._arguments import checked
 from hyperfuse._ops.sharding import like_parameter
 from hyperfuse.nn._checks import Device, as_constants, check_count
 
-# So small that `base` decides at first. The random `fn` still tells the streams apart.
-_FIRST_SCALE = 0.01
+# By `init`. `base` decides at first, and as `scale` grows the random `fn` tells the streams apart.
+_FIRST_SCALES = {"default": 0.01, "identity": 0.0}
 # A stream keeps 95% of itself, at n = 4.
 _DIAGONAL_LOGIT = 4.0
-
-
-def _logit(share: float) -> float:
-    return float(torch.tensor(share, device="cpu", dtype=torch.float64).logit(1e-3))
 
 
 class _Projection(nn.Module):
     """Its parameters are never narrower than fp32: a rounded `fn` would move every coefficient."""
 
+    init = "default"  # Pickles of format 1 lack it.
+
     def __init__(
-        self, dim: int, streams: int, is_head: bool, device: Device, dtype: torch.dtype | None
+        self,
+        dim: int,
+        streams: int,
+        scales: int,
+        eps: float,
+        init: str,
+        device: Device,
+        dtype: torch.dtype | None,
     ) -> None:
+        """It has the rows for the first `scales` of the gate, `post` and `comb`."""
         super().__init__()
         check_count("dim", dim)
         check_count("streams", streams, most=8)
-        self.dim, self.streams = dim, streams
-        rows = streams if is_head else (2 + streams) * streams
+        if init not in _FIRST_SCALES:
+            raise ValueError(f"init: expected one of {list(_FIRST_SCALES)}, got {init!r}")
+        if init == "identity" and eps >= 1 / streams:
+            raise ValueError(f"eps: expected under {1 / streams} for init='identity', got {eps}")
+        self.dim, self.streams, self.eps, self.init = dim, streams, eps, init
+        rows = sum([streams, streams, streams**2][:scales])
         wide = torch.promote_types(dtype or torch.get_default_dtype(), torch.float32)
         self.fn = nn.Parameter(torch.empty(rows, streams * dim, device=device, dtype=wide))
         self.base = nn.Parameter(self.fn.new_empty(rows))
-        self.scale = nn.Parameter(self.fn.new_empty(1 if is_head else 3))
+        self.scale = nn.Parameter(self.fn.new_empty(scales))
+
+    def _logits(self, default: float, exact: float) -> Tensor:
+        """For each stream, that of the share which `init` asks for."""
+        share, margin = (exact, 1e-9) if self.init == "identity" else (default, 1e-3)
+        logit = float(torch.tensor(share, device="cpu", dtype=torch.float64).logit(margin))
+        return torch.full((self.streams,), logit, device=self.base.device, dtype=self.base.dtype)
 
     def _first_base(self) -> Tensor:
         """Gates that average the streams."""
-        return torch.full((self.streams,), _logit(1 / self.streams), device=self.base.device)
+        return self._logits(1 / self.streams, 1 / self.streams - self.eps)
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
         nn.init.normal_(self.fn, std=self.fn.shape[1] ** -0.5)
-        self.scale.fill_(_FIRST_SCALE)
+        self.scale.fill_(_FIRST_SCALES[self.init])
         self.base.copy_(like_parameter(self._first_base(), self.base))
 
     def extra_repr(self) -> str:
@@ -68,8 +84,11 @@ class HyperConnection(_Projection):
     Args:
         out_norm: Adds `out_norm_weight`, for an RMS norm of `y`.
         shifted: `forward` takes a `gate`, and also returns the next.
+        init: With "identity" that holds exactly, for adding mHC to a trained model.
         dtype: The parameters are fp32 unless this is float64, and stay so under `to` and `half`.
     """
+
+    mix_streams, post_eps = True, 0.0  # Pickles of format 1 lack these.
 
     @checked
     def __init__(
@@ -84,20 +103,30 @@ class HyperConnection(_Projection):
         out_norm: bool = False,
         out_norm_eps: float = 1e-6,
         shifted: bool = False,
+        mix_streams: bool = True,
+        post_eps: float = 0.0,
+        init: str = "default",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, streams, False, device, dtype)
+        super().__init__(dim, streams, 2 + mix_streams, eps, init, device, dtype)
         check_count("sinkhorn_iters", sinkhorn_iters, most=100)
+        if init == "identity" and not 0 < 1 - post_eps <= post_mult:
+            raise ValueError(
+                "post_mult: expected that post can be 1 for init='identity', "
+                f"got post_mult={post_mult} and post_eps={post_eps}"
+            )
         self.sinkhorn_iters, self.post_mult, self.shifted = sinkhorn_iters, post_mult, shifted
-        self.eps, self.norm_eps, self.out_norm_eps = eps, norm_eps, out_norm_eps
+        self.norm_eps, self.out_norm_eps = norm_eps, out_norm_eps
+        self.mix_streams, self.post_eps = mix_streams, post_eps
         self.out_norm_weight = nn.Parameter(self.fn.new_empty(dim)) if out_norm else None
         self.reset_parameters()
 
     def _first_base(self) -> Tensor:
         gate = super()._first_base()
-        post = torch.full_like(gate, _logit(1 / max(self.post_mult, 1)))
-        return torch.cat([gate, post, torch.full_like(gate, _DIAGONAL_LOGIT).diag().flatten()])
+        post = self._logits(1 / max(self.post_mult, 1), (1 - self.post_eps) / (self.post_mult or 1))
+        comb = torch.full_like(gate, _DIAGONAL_LOGIT).diag().flatten()
+        return torch.cat([gate, post, comb] if self.mix_streams else [gate, post])
 
     def reset_parameters(self) -> None:
         super().reset_parameters()
@@ -124,6 +153,8 @@ class HyperConnection(_Projection):
             "post_mult": self.post_mult,
             "out_norm_weight": self.out_norm_weight,
             "out_norm_eps": self.out_norm_eps,
+            "mix_streams": self.mix_streams,
+            "post_eps": self.post_eps,
         }
         weights = self.fn, self.scale, self.base
         return _connect(x, h, post, comb, gate, self.shifted, weights, as_constants(settings))
@@ -140,11 +171,12 @@ class HyperHead(_Projection):
         *,
         eps: float = 1e-6,
         norm_eps: float = 1e-6,
+        init: str = "default",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
-        super().__init__(dim, streams, True, device, dtype)
-        self.eps, self.norm_eps = eps, norm_eps
+        super().__init__(dim, streams, 1, eps, init, device, dtype)
+        self.norm_eps = norm_eps
         self.reset_parameters()
 
     def forward(self, x: Tensor) -> Tensor:
@@ -171,8 +203,8 @@ def _connect(
         if gate is None:
             return mhc.pre(x, *weights, **settings)
         return mhc.pre_shifted(x, gate, *weights, **settings)
-    if h is None or post is None or comb is None:
-        missing = "h" if h is None else "post" if post is None else "comb"
+    if h is None or post is None:
+        missing = "h" if h is None else "post"
         raise ValueError(f"{missing}: expected h, post and comb together, got none")
     if gate is None:
         return mhc.post_pre(h, x, post, comb, *weights, **settings)

@@ -18,7 +18,8 @@ from hyperfuse.nn._connection import HyperConnection, HyperHead
 class HyperStack(nn.Module):
     """Runs `sublayers`, each from `[..., dim]` to `[..., dim]`, with a fused step between them.
 
-    A new stack is close to `x = x + sublayer(x)` for each.
+    A new stack is close to `x = x + sublayer(x)` for each; with `init="identity"` it is that.
+    So a sublayer must not add its own residual.
 
     Args:
         checkpoint_every: Keeps the activations only every so many sublayers; 0 keeps all.
@@ -61,7 +62,7 @@ class HyperStack(nn.Module):
         )
         of_head = {
             name: settings[name]
-            for name in settings.keys() & {"eps", "norm_eps", "device", "dtype"}
+            for name in settings.keys() & {"eps", "norm_eps", "init", "device", "dtype"}
         }
         self.head = None if shifted or streams_out else HyperHead(dim, streams, **of_head)
 

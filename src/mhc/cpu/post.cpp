@@ -13,7 +13,9 @@ struct Weights {
   Weights(const PostParams& params, std::int64_t token) {
     const int n = params.streams;
     std::copy_n(params.post.as<float>() + token * n, n, values);
-    std::copy_n(params.comb.as<float>() + token * n * n, n * n, values + n);
+    for (int i = 0; i < n; ++i) {
+      for (int j = 0; j < n; ++j) values[(1 + i) * n + j] = params.comb_at<float>(token, i, j);
+    }
   }
 };
 
@@ -76,9 +78,9 @@ void PostGradients::finish() const {
   parallel_for(machine_.threads, backward_.forward.tokens, n * n * tiles_.count(),
                [&](Range64 tokens) {
                  for (std::int64_t token = tokens.begin; token < tokens.end; ++token) {
-                   for (int i = 0; i < n * (n + 1); ++i) {
-                     grad_weight_at<float>(backward_, token, i % (n + 1), i / (n + 1)) =
-                         static_cast<float>(grad_weights_.total(token, i));
+                   for (int i = 0; i < backward_.forward.weight_rows() * n; ++i) {
+                     grad_weight_at<float>(backward_, token, i / n, i % n) =
+                         static_cast<float>(grad_weights_.total(token, i % n * (n + 1) + i / n));
                    }
                  }
                });

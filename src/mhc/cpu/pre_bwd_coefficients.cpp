@@ -50,7 +50,7 @@ class CoefficientsBackward {
 
   // Replaces the logits of `comb` with their gradients.
   void undo_sinkhorn(Range64 tokens) {
-    if (pre_.is_head) return;
+    if (!pre_.has_comb()) return;
     const int n = pre_.streams;
     for (int i = 0; i < tokens.size(); ++i) {
       const auto logits = logits_of(tokens.begin + i);
@@ -115,7 +115,7 @@ void coefficients_pass(const Machine& machine, const PreBackwardParams& backward
   for (int row = 0; row < pre.rows(); ++row) {
     backward.grad_base.as<float>()[row] = static_cast<float>(terms.total(0, row));
   }
-  for (int part = 0; part < pre.scales(); ++part) {
+  for (int part = 0; part < pre.scales; ++part) {
     backward.grad_scale.as<float>()[part] =
         static_cast<float>(terms.total(0, mix_count(pre.streams) + part));
   }

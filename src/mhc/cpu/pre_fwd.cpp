@@ -131,9 +131,9 @@ class PreForward {
       machine_.combine({streams_of(pre_, pre_.x).rows(token, {}),
                         row_of(pre_, pre_.y).rows(token, {}), pre_.width, gate});
       if (pre_.norm_weight) normalise(token);
-      if (!pre_.is_head) write_all_but_sinkhorn(token, logits);
+      if (pre_.has_post()) write_all_but_sinkhorn(token, logits);
     }
-    if (pre_.is_head) return;
+    if (!pre_.has_comb()) return;
     float* comb = pre_.comb.as<float>() + tokens.begin * n * n;
     simd::mhc_kernels(machine_.backend)
         .sinkhorn({static_cast<int>(tokens.size()), n, pre_.sinkhorn_iters, pre_.eps.as<float>(),
@@ -148,9 +148,8 @@ class PreForward {
         pre_.next_gate.as<float>()[token * n + j] =
             static_cast<float>(gate_of(logits(j), pre_.eps));
       }
-      pre_.post.as<float>()[token * n + j] =
-          static_cast<float>(post_of(logits(n + j), pre_.post_mult));
-      for (int i = j * n; i < (j + 1) * n; ++i) {
+      pre_.post.as<float>()[token * n + j] = static_cast<float>(post_of(logits(n + j), pre_));
+      for (int i = j * n; pre_.has_comb() && i < (j + 1) * n; ++i) {
         pre_.comb.as<float>()[token * n * n + i] = static_cast<float>(logits(2 * n + i));
       }
     }

@@ -48,12 +48,14 @@ HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t 
     take(i, through_sigmoid(i, pre.given_gate ? backward.grad_next_gate.as<Stored>()[token * N + i]
                                               : grad_gate[i]));
   }
-  if (!pre.is_head) {
+  if (pre.has_post()) {
     HF_UNROLL
     for (int j = 0; j < N; ++j) {
       take(N + j, through_sigmoid(N + j, pre.post_mult.as<Real>() *
                                              backward.grad_post.as<Stored>()[token * N + j]));
     }
+  }
+  if (pre.has_comb()) {
     HF_UNROLL
     for (int j = 0; j < N * N; ++j) take(2 * N + j, grad_comb[j]);
   }
@@ -63,16 +65,17 @@ HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t 
       -grad_factor * logits.factor() * logits.factor() / static_cast<Real>(N * pre.width);
 }
 
-// The same, after taking the gradient of `comb` through Sinkhorn.
+// The same, after taking the gradient of `comb` through Sinkhorn. Only then is `grad_gate()`
+// called.
 template <int N, class Stored, int kPaddedN, class Real>
 HF_FORMULA void coefficients_backward(const PreBackwardParams& backward, std::int64_t token,
-                                      const Real* grad_gate, History<Real> history,
+                                      auto grad_gate, History<Real> history,
                                       CoefficientGrads<kPaddedN, Real>& token_grads, Real* terms) {
   const PreParams& pre = backward.forward;
   const Logits<Stored, Real, Stored> logits(pre, N,
                                             backward.saved.as<Stored>() + token * sums_stride(N));
   Real grad_comb[N * N] = {};
-  if (!pre.is_head) {
+  if (pre.has_comb()) {
     HF_UNROLL
     for (int j = 0; j < N * N; ++j)
       grad_comb[j] = backward.grad_comb.as<Stored>()[token * N * N + j];
@@ -80,7 +83,7 @@ HF_FORMULA void coefficients_backward(const PreBackwardParams& backward, std::in
         grad_comb, [&](int j) { return logits(2 * N + j); }, pre.sinkhorn_iters, pre.eps.as<Real>(),
         history);
   }
-  logits_backward<N, Stored>(backward, token, logits, grad_gate, grad_comb, token_grads, terms);
+  logits_backward<N, Stored>(backward, token, logits, grad_gate(), grad_comb, token_grads, terms);
 }
 
 // The output norm's backward for one token. y is the collapse before the norm.
@@ -114,10 +117,13 @@ struct PostGradient {
   HF_FORMULA void load(const PostParams& params, int streams, std::int64_t token) {
     HF_UNROLL
     for (int s = 0; s <= N; ++s) {
-      const Stored* row = s == 0 ? params.post.as<Stored>() + token * streams
-                                 : params.comb.as<Stored>() + (token * streams + s - 1) * streams;
       HF_UNROLL
-      for (int j = 0; j < N; ++j) weights[s][j] = s <= streams && j < streams ? row[j] : 0;
+      for (int j = 0; j < N; ++j) {
+        weights[s][j] = 0;
+        if (s > streams || j >= streams) continue;
+        weights[s][j] = s == 0 ? params.post.as<Stored>()[token * streams + j]
+                               : params.comb_at<Stored>(token, s - 1, j);
+      }
     }
   }
 
@@ -131,7 +137,7 @@ struct PostGradient {
   }
 };
 
-// Where entry [s][j] of a token's `grad_weights` goes.
+// Where entry [s][j] of a token's `grad_weights` goes, for s below `weight_rows`.
 template <class Stored>
 HF_FORMULA Stored& grad_weight_at(const PostBackwardParams& backward, std::int64_t token, int s,
                                   int j) {

@@ -26,8 +26,9 @@ HF_FORMULA Real gate_of(Real logit, Scalar eps) {
 }
 
 template <class Real>
-HF_FORMULA Real post_of(Real logit, Scalar post_mult) {
-  return post_mult.as<Real>() * math::sigmoid(logit);
+HF_FORMULA Real post_of(Real logit, const PreParams& pre) {
+  return math::multiply_add(pre.post_mult.as<Real>(), math::sigmoid(logit),
+                            pre.post_eps.as<Real>());
 }
 
 // A token's logits, from its sums.
@@ -66,7 +67,7 @@ class Logits {
 // Writes a token's `post`, `comb` and `next_gate`.
 template <int N, class Stored, class Real>
 HF_FORMULA void write_coefficients(const PreParams& pre, std::int64_t token, const Real* sums) {
-  if (pre.is_head) return;
+  if (!pre.has_post()) return;
   const Logits<Stored, Real> logits(pre, N, sums);
   // Load everything before any store, since the compiler must assume that a store aliases `base`.
   Real gate[N];
@@ -75,18 +76,20 @@ HF_FORMULA void write_coefficients(const PreParams& pre, std::int64_t token, con
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
     gate[j] = gate_of(logits(j), pre.eps);
-    post[j] = post_of(logits(N + j), pre.post_mult);
+    post[j] = post_of(logits(N + j), pre);
   }
-  run_sinkhorn<N>(
-      comb, [&](int j) { return logits(2 * N + j); }, pre.sinkhorn_iters, pre.eps.as<Real>());
+  if (pre.has_comb()) {
+    run_sinkhorn<N>(
+        comb, [&](int j) { return logits(2 * N + j); }, pre.sinkhorn_iters, pre.eps.as<Real>());
+    HF_UNROLL
+    for (int j = 0; j < N * N; ++j)
+      pre.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
+  }
   HF_UNROLL
   for (int j = 0; j < N; ++j) {
     if (pre.next_gate) pre.next_gate.as<Stored>()[token * N + j] = static_cast<Stored>(gate[j]);
     pre.post.as<Stored>()[token * N + j] = static_cast<Stored>(post[j]);
   }
-  HF_UNROLL
-  for (int j = 0; j < N * N; ++j)
-    pre.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);
 }
 
 // One column of y, from that column of the streams.

@@ -3,6 +3,7 @@
 
 #include "gpu/vector.cuh"
 #include "mhc/formulas/forward.hpp"
+#include "ptx/async_copy.cuh"
 
 namespace hyperfuse::mhc {
 
@@ -13,14 +14,33 @@ struct PostWeights {
   float comb[N * N];
 
   HF_DEVICE PostWeights(const float* token_post, const float* token_comb) {
-    constexpr int kRun = N % 4 == 0 ? 4 : 1;
     gpu::load_floats<kRun>(post, token_post);
     gpu::load_floats<kRun>(comb, token_comb);
   }
 
-  HF_DEVICE PostWeights(const PostParams& params, std::int64_t token)
-      : PostWeights(params.post.as<float>() + token * N, params.comb.as<float>() + token * N * N) {}
+  HF_DEVICE PostWeights(const PostParams& params, std::int64_t token) {
+    gpu::load_floats<kRun>(post, params.post.as<float>() + token * N);
+    HF_UNROLL
+    for (int i = 0; i < N * N; ++i) comb[i] = i % (N + 1) == 0 ? 1 : 0;
+    if (params.comb) gpu::load_floats<kRun>(comb, params.comb.as<float>() + token * N * N);
+  }
+
+ private:
+  static constexpr int kRun = N % 4 == 0 ? 4 : 1;
 };
+
+// Starts copying row `s` of a token's weights: `post`, then the rows of `comb`. N is 2 or 4.
+template <int N>
+HF_DEVICE void copy_weight_row(float (&weights)[N + 1][N], const PostParams& params,
+                               std::int64_t token, int s, bool exists) {
+  if (exists && s < params.weight_rows()) {
+    const float* source = s == 0 ? params.post.as<float>() + token * N
+                                 : params.comb.as<float>() + (token * N + s - 1) * N;
+    return ptx::cp_async_cached<sizeof(weights[s])>(weights[s], source);
+  }
+  HF_UNROLL
+  for (int j = 0; j < N; ++j) weights[s][j] = j == s - 1 ? 1 : 0;
+}
 
 template <int N, class T, int kCount>
 struct StreamVectors {

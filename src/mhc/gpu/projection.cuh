@@ -36,71 +36,122 @@ HF_DEVICE LaneChunk<T> load_lane_chunk(const T* address, int columns_left) {
   }
 }
 
-// For 16-bit streams: bf16 parts, since fp16 ones of small weights would underflow.
+// Small weights would underflow fp16. So beside fp16 streams, a power of two brings the largest of
+// each row of a split to 2^14 or more. Keep it in shared memory, one for each warp.
 template <class T, int kRowTiles>
-class ChunkWeights {
+class RowScales {
  public:
-  HF_DEVICE void set(int rows, const LaneChunk<float>& weights) {
-    HF_UNROLL
-    for (int pair = 0; pair < 4; ++pair) {
-      const auto [high, low] = gpu::split(weights[2 * pair], weights[2 * pair + 1]);
-      parts_[pair / 2][rows][pair % 2 * 2] = high;
-      parts_[pair / 2][rows][pair % 2 * 2 + 1] = low;
+  static constexpr bool kIsScaled = std::is_same_v<T, gpu::fp16>;
+
+  // `load(rows, chunk)` gives the lane's weights in that tile of rows.
+  template <int kChunks>
+  HF_DEVICE void choose(auto load) {
+    HF_NO_UNROLL
+    for (int rows = 0; rows < kRowTiles; ++rows) {
+      float largest = 0x1p-112F;  // Keeps the scale and its inverse normal.
+#pragma unroll 4
+      for (int chunk = 0; chunk < kChunks; ++chunk) {
+        const LaneChunk<float> weights = load(rows, chunk);
+        HF_UNROLL
+        for (int i = 0; i < kLaneColumns; ++i) largest = fmaxf(largest, fabsf(weights[i]));
+      }
+      HF_UNROLL
+      for (int distance = 1; distance < 4; distance *= 2)
+        largest = fmaxf(largest, __shfl_xor_sync(gpu::kAllLanes, largest, distance));
+      if (gpu::lane_index() % 4 == 0)
+        inverses_[rows][gpu::lane_index() / 4] =
+            __uint_as_float(((__float_as_uint(largest) >> 23U) - 14) << 23U);
     }
+    __syncwarp();
   }
 
-  HF_DEVICE void multiply_into(float (&sums)[kRowTiles][4], const LaneChunk<T>& x) const {
+  // These are for the lane's row of a tile.
+  HF_DEVICE float inverse(int rows) const {
+    return kIsScaled ? inverses_[rows][gpu::lane_index() / 4] : 1;
+  }
+  HF_DEVICE float scale(int rows) const {
+    return __uint_as_float((254U << 23U) - __float_as_uint(inverse(rows)));
+  }
+
+ private:
+  float inverses_[kRowTiles][kRowsPerTile];
+};
+
+// A warp's split of `fn`, in registers, in two parts of the streams' 16-bit type.
+template <class T, int kRowTiles, int kChunks>
+class SplitWeights {
+ public:
+  HF_DEVICE SplitWeights(RowScales<T, kRowTiles>& scales, auto load) {
+    constexpr bool kIsScaled = RowScales<T, kRowTiles>::kIsScaled;
+    if constexpr (kIsScaled) scales.template choose<kChunks>(load);
     HF_UNROLL
-    for (int i = 0; i < 2; ++i) {
-      const auto multiply = [&](std::uint32_t first, std::uint32_t second) {
-        HF_UNROLL
-        for (int rows = 0; rows < kRowTiles; ++rows) {
-          ptx::mma_bf16(sums[rows], parts_[i][rows], first, second);
-        }
-      };
-      if constexpr (std::is_same_v<T, gpu::bf16>) {
-        multiply(x.words[2 * i], x.words[2 * i + 1]);
-      } else {
-        // Two bf16 parts hold an fp16 value exactly.
-        const gpu::BFloat16Parts first = gpu::split(x[4 * i], x[4 * i + 1]);
-        const gpu::BFloat16Parts second = gpu::split(x[4 * i + 2], x[4 * i + 3]);
-        multiply(first.high, second.high);
-        multiply(first.low, second.low);
+    for (int i = 0; i < kRowTiles * kChunks; ++i) {
+      const int rows = i / kChunks;
+      const int chunk = i % kChunks;
+      if (kIsScaled && i >= kRowTiles * kChunks - 8 && i % 2 == 0) gpu::scheduling_barrier(i);
+      const LaneChunk<float> weights = load(rows, chunk);
+      const float scale = scales.scale(rows);
+      HF_UNROLL
+      for (int pair = 0; pair < 4; ++pair) {
+        const auto [high, low] =
+            gpu::split<T>(weights[2 * pair] * scale, weights[2 * pair + 1] * scale);
+        parts_[chunk][pair / 2][rows][pair % 2 * 2] = high;
+        parts_[chunk][pair / 2][rows][pair % 2 * 2 + 1] = low;
       }
     }
   }
 
+  HF_DEVICE void multiply_into(float (&sums)[kRowTiles][4], int chunk,
+                               const LaneChunk<T>& x) const {
+    constexpr auto mma = std::is_same_v<T, gpu::bf16> ? ptx::mma_bf16 : ptx::mma_fp16;
+    HF_UNROLL
+    for (int i = 0; i < 2; ++i) {
+      HF_UNROLL
+      for (int rows = 0; rows < kRowTiles; ++rows)
+        mma(sums[rows], parts_[chunk][i][rows], x.words[2 * i], x.words[2 * i + 1]);
+    }
+  }
+
  private:
-  std::uint32_t parts_[2][kRowTiles][4];
+  std::uint32_t parts_[kChunks][2][kRowTiles][4];
 };
 
 // For fp32 streams: tf32 parts of both operands.
-template <>
-class ChunkWeights<float, 1> {
+template <int kRowTiles, int kChunks>
+class SplitWeights<float, kRowTiles, kChunks> {
  public:
-  HF_DEVICE void set(int /*rows*/, const LaneChunk<float>& weights) { weights_ = weights; }
+  HF_DEVICE SplitWeights(RowScales<float, kRowTiles>& /*scales*/, auto load) {
+    HF_UNROLL
+    for (int i = 0; i < kChunks * kRowTiles; ++i)
+      weights_[i % kChunks][i / kChunks] = load(i / kChunks, i % kChunks);
+  }
 
-  HF_DEVICE void multiply_into(float (&sums)[1][4], const LaneChunk<float>& x) const {
-    // Tensor cores truncate their sums, so long chains drift. This one ends with the chunk.
-    float product[4] = {};
+  HF_DEVICE void multiply_into(float (&sums)[kRowTiles][4], int chunk,
+                               const LaneChunk<float>& x) const {
+    // The shuffle keeps ptxas from holding both parts of every weight through the mainloop.
+    const std::uint32_t mask = __shfl_sync(gpu::kAllLanes, 0xFFFFE000U, chunk);
+    const auto high = [&](float value) { return __float_as_uint(value) & mask; };
+    const auto low = [&](float value) {
+      return __float_as_uint(value - __uint_as_float(high(value)));
+    };
     HF_UNROLL
-    for (int i = 0; i < kLaneColumns; i += 2) {
-      const std::uint32_t parts[4] = {high(weights_[i]), low(weights_[i]), high(weights_[i + 1]),
-                                      low(weights_[i + 1])};
-      ptx::mma_tf32(product, parts, low(x[i]), low(x[i + 1]));
-      ptx::mma_tf32(product, parts, high(x[i]), high(x[i + 1]));
+    for (int rows = 0; rows < kRowTiles; ++rows) {
+      // Tensor cores truncate their sums, so long chains drift. This one ends with the chunk.
+      float product[4] = {};
+      HF_UNROLL
+      for (int i = 0; i < kLaneColumns; i += 2) {
+        const float pair[2] = {weights_[chunk][rows][i], weights_[chunk][rows][i + 1]};
+        const std::uint32_t parts[4] = {high(pair[0]), low(pair[0]), high(pair[1]), low(pair[1])};
+        ptx::mma_tf32(product, parts, low(x[i]), low(x[i + 1]));
+        ptx::mma_tf32(product, parts, high(x[i]), high(x[i + 1]));
+      }
+      HF_UNROLL
+      for (int i = 0; i < 4; ++i) sums[rows][i] += product[i];
     }
-    HF_UNROLL
-    for (int i = 0; i < 4; ++i) sums[0][i] += product[i];
   }
 
  private:
-  static HF_DEVICE std::uint32_t high(float value) { return __float_as_uint(value) & 0xFFFFE000U; }
-  static HF_DEVICE std::uint32_t low(float value) {
-    return __float_as_uint(value - __uint_as_float(high(value)));
-  }
-
-  LaneChunk<float> weights_;
+  LaneChunk<float> weights_[kChunks][kRowTiles];
 };
 
 // Row g's dot product with token 2 t + `odd`, from an accumulator of `multiply_into`.

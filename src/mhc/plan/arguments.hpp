@@ -28,6 +28,9 @@ inline constexpr std::tuple kPreArguments{
     Setting{"norm_eps", HF_MEMBER(norm_eps), HF_MEMBER(norm_eps), check_epsilon},
     Setting{"post_mult", HF_MEMBER(post_mult), HF_MEMBER(post_mult), check_finite},
     Setting{"out_norm_eps", HF_MEMBER(out_norm_eps), HF_MEMBER(out_norm_eps), check_epsilon},
+    Setting{"mix_streams", HF_MEMBER(mix_streams)}.with({.has_default = true}),
+    Setting{"post_eps", HF_MEMBER(post_eps), HF_MEMBER(post_eps), check_epsilon}.with(
+        {.has_default = true}),
 };
 
 constexpr auto pre_results(bool saves) {

@@ -33,7 +33,8 @@ KernelChoice choose_pre_kernel(const ProblemShape& shape, bool with_post, Backen
   if (!is_for_gpu(limit.backend)) {
     return choose_general_kernel(with_post ? "post_pre" : "pre", shape.dtype, limit);
   }
-  const std::string_view two_pass = with_post ? "post + pre_two_pass" : "pre_two_pass";
+  std::string_view two_pass = "pre_two_pass";
+  if (with_post) two_pass = sm80::fuses_post(shape) ? "post_pre_two_pass" : "post + pre_two_pass";
   if (const std::string_view reason = why_not_one_pass(shape); !reason.empty()) {
     return {Backend::cuda, two_pass, reason};
   }
@@ -41,9 +42,6 @@ KernelChoice choose_pre_kernel(const ProblemShape& shape, bool with_post, Backen
   if (limit.backend != Backend::sm90) return {Backend::cuda, two_pass, limit.reason};
   if (!cluster_fits)
     return {Backend::cuda, two_pass, "this part of the GPU has no room for a cluster"};
-  if (with_post && !sm90::fuses_post(shape.dtype)) {
-    return {Backend::sm90, "post + pre_one_pass", "only bfloat16 leaves registers to fuse post"};
-  }
   return {Backend::sm90, with_post ? "post_pre_one_pass" : "pre_one_pass"};
 }
 
@@ -51,7 +49,7 @@ KernelChoice choose_pre_backward_kernel(const ProblemShape& shape, BackendLimit 
   if (!is_for_gpu(limit.backend)) return choose_general_kernel("pre_backward", shape.dtype, limit);
   if (sm80::fuses_backward(shape)) return {Backend::cuda, "pre_backward_fused"};
   return {Backend::cuda, "pre_backward",
-          "the fused kernel needs bfloat16, 4 streams and d a multiple of 8"};
+          "the fused kernel needs a 16-bit type, 2 or 4 streams and d a multiple of 8"};
 }
 
 }  // namespace hyperfuse::mhc

@@ -28,7 +28,7 @@ void plan(const PostBackwardArgs& args, Call& call) {
       .grad_h = tensors.output("grad_h", args.grad_h, Kind::row),
       .grad_x = tensors.output("grad_x", args.grad_x, Kind::streams),
       .grad_post = tensors.output("grad_post", args.grad_post, Kind::gate),
-      .grad_comb = tensors.output("grad_comb", args.grad_comb, Kind::matrix)};
+      .grad_comb = tensors.output("grad_comb", args.grad_comb, comb_kind(args.forward.comb))};
   if (backward.forward.tokens > 0)
     choose_and_dispatch("post_backward", backward, backward.forward.dtype, call);
 }

@@ -1,5 +1,5 @@
 // Checks and dispatch of every form of `pre`, of `head`, and of their gradients.
-#include <utility>
+#include <array>
 
 #include "core/check.hpp"
 #include "core/dtype.hpp"
@@ -20,16 +20,22 @@ struct WeightForm {
 };
 
 WeightForm fn_form(const PreParams& pre) {
-  return {pre.is_head ? "[n, n d]" : "[(2 + n) n, n d]", {pre.rows(), pre.streams * pre.width}};
+  constexpr std::array kAxes{"[n, n d]", "[2 n, n d]", "[(2 + n) n, n d]"};
+  return {kAxes[pre.scales - 1], {pre.rows(), pre.streams * pre.width}};
 }
 
 WeightForm scale_form(const PreParams& pre) {
-  return {pre.is_head ? "[gate]" : "[gate, post, comb]", {pre.scales()}};
+  constexpr std::array kAxes{"[gate]", "[gate, post]", "[gate, post, comb]"};
+  return {kAxes[pre.scales - 1], {pre.scales}};
 }
 
 WeightForm base_form(const PreParams& pre) {
-  return {pre.is_head ? "[n]" : "[(2 + n) n]", {pre.rows()}};
+  constexpr std::array kAxes{"[n]", "[2 n]", "[(2 + n) n]"};
+  return {kAxes[pre.scales - 1], {pre.rows()}};
 }
+
+int scales_of(const HeadArgs& /*args*/) { return 1; }
+int scales_of(const PreArgs& args) { return args.mix_streams ? 3 : 2; }
 
 // What `pre` and `head` have in common.
 template <class Args>
@@ -41,7 +47,7 @@ PreParams projection_inputs(const Args& args, const auto& arguments, const Tenso
   };
   PreParams pre{tensors.shape()};
   table::load_settings(arguments, args, pre);
-  pre.is_head = std::is_same_v<Args, HeadArgs>;
+  pre.scales = scales_of(args);
   pre.fn = weight("fn", args.fn, fn_form(pre));
   pre.scale = weight("scale", args.scale, scale_form(pre));
   pre.base = weight("base", args.base, base_form(pre));
@@ -74,7 +80,11 @@ bool is_vectorised(const Call& call) {
   return call.backend() == Backend::avx2 || call.backend() == Backend::avx512;
 }
 
-void run_unfused(const PreParams& pre, const PostParams* previous, Call& call) {
+void run_general(const PreParams& pre, const PostParams* previous, Call& call) {
+  if (is_vectorised(call)) return cpu::run(pre, call, previous);
+  if constexpr (kCudaBuilt) {
+    if (call.on_gpu() && sm80::fuses_post(pre)) return sm80::run(pre, call, previous);
+  }
   if (previous != nullptr) dispatch(*previous, call);
   dispatch(pre, call);
 }
@@ -85,24 +95,21 @@ void run_forward(const PreParams& pre, const PostParams* previous, Call& call) {
     return choose_pre_kernel(pre, previous != nullptr, call.limit(), cluster_fits);
   };
   call.choose(choice(true));
-  if (is_vectorised(call)) return cpu::run(pre, call, previous);
   if constexpr (kCudaBuilt) {
     if (call.backend() == Backend::sm90) {
       const KernelChoice without_cluster = choice(false);
       if (sm90::cluster_fits(pre.width, call.device().index)) {
-        if (previous != nullptr && !sm90::fuses_post(pre.dtype))
-          dispatch(*std::exchange(previous, nullptr), call);
         const Call::Work fallback = call.plan_fallback([&] {
           call.enqueue(
               [&call, without_cluster](void* /*stream*/) { call.choose(without_cluster); });
-          run_unfused(pre, previous, call);
+          run_general(pre, previous, call);
         });
         return sm90::run(pre, previous, fallback, call);
       }
       call.choose(without_cluster);
     }
   }
-  run_unfused(pre, previous, call);
+  run_general(pre, previous, call);
 }
 
 void run_backward(const PreBackwardParams& backward, Call& call) {
@@ -173,7 +180,7 @@ void plan(const PreArgs& args, Call& call) {
   }
   add_projection_outputs(pre, args, tensors);
   pre.post = tensors.output("post", args.post, Kind::gate);
-  pre.comb = tensors.output("comb", args.comb, Kind::matrix);
+  pre.comb = tensors.output("comb", args.comb, comb_kind(pre.has_comb()));
   if (args.shift) pre.next_gate = tensors.output("next_gate", args.shift->next_gate, Kind::gate);
   run_forward(pre, post_params ? &*post_params : nullptr, call);
 }
@@ -191,7 +198,7 @@ void plan(const PreBackwardArgs& args, Call& call) {
   const PreParams pre = pre_inputs(forward, tensors, call);
   PreBackwardParams backward = projection_gradients(pre, args, tensors, call);
   backward.grad_post = tensors.input("grad_post", args.grad_post, Kind::gate);
-  backward.grad_comb = tensors.input("grad_comb", args.grad_comb, Kind::matrix);
+  backward.grad_comb = tensors.input("grad_comb", args.grad_comb, comb_kind(pre.has_comb()));
   if (forward.shift) {
     backward.grad_next_gate = tensors.input("grad_next_gate", args.grad_next_gate, Kind::gate);
     backward.grad_given_gate = tensors.output("grad_gate", args.grad_gate, Kind::gate);
@@ -211,7 +218,8 @@ void plan(const PreBackwardArgs& args, Call& call) {
       .grad_h = tensors.output("grad_h", args.grad_h, Kind::row),
       .grad_x = backward.grad_x,
       .grad_post = tensors.output("grad_previous_post", args.grad_previous_post, Kind::gate),
-      .grad_comb = tensors.output("grad_previous_comb", args.grad_previous_comb, Kind::matrix)};
+      .grad_comb = tensors.output("grad_previous_comb", args.grad_previous_comb,
+                                  comb_kind(forward.previous->comb))};
   if (pre.tokens > 0) run_post_pre_backward(backward, previous, call);
 }
 

@@ -64,6 +64,8 @@ Tensors::Form Tensors::form_of(Kind kind) const {
       return {"[..., n]", with_tail(leading_, 0, {n}), true};
     case Kind::matrix:
       return {"[..., n, n]", with_tail(leading_, 0, {n, n}), true};
+    case Kind::identity:
+      return {"[..., n, 0]", with_tail(leading_, 0, {n, 0}), true};
     case Kind::saved:
       break;
   }
@@ -86,8 +88,11 @@ OutputPtr Tensors::output(std::string_view name, const Output& tensor, Kind kind
 
 PostParams post_params_of(const Tensors& tensors, InputPtr x, const Input& h, const Input& post,
                           const Input& comb) {
-  return {tensors.shape(), tensors.input("h", h, Kind::row), x,
-          tensors.input("post", post, Kind::gate), tensors.input("comb", comb, Kind::matrix)};
+  PostParams params{tensors.shape(), tensors.input("h", h, Kind::row), x,
+                    tensors.input("post", post, Kind::gate),
+                    tensors.input("comb", comb, comb_kind(comb))};
+  if (comb_kind(comb) == Kind::identity) params.comb = {};
+  return params;
 }
 
 }  // namespace hyperfuse::mhc

@@ -15,8 +15,15 @@ enum class Kind : std::uint8_t {
   wide_streams,  // [..., n, d]; this and the rest are coefficients.
   gate,          // [..., n]
   matrix,        // [..., n, n]
+  identity,      // [..., n, 0], in place of a matrix
   saved,         // [..., saved_size(n)]
 };
+
+inline Kind comb_kind(bool has_comb) { return has_comb ? Kind::matrix : Kind::identity; }
+
+inline Kind comb_kind(const Input& comb) {
+  return comb_kind(comb.sizes.empty() || comb.sizes.back() != 0);
+}
 
 class Tensors {
  public:

@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "mhc/backends.hpp"
 #include "mhc/formulas/backward.hpp"
 #include "mhc/reference/tokens.hpp"
@@ -9,7 +11,8 @@ template <int N, class T>
 void post_token(const PostParams& params, std::int64_t token) {
   const std::int64_t first = token * N * params.width;
   const auto* post = params.post.as<Coefficient<T>>() + token * N;
-  const auto* comb = params.comb.as<Coefficient<T>>() + token * N * N;
+  Coefficient<T> comb[N * N];
+  for (int i = 0; i < N * N; ++i) comb[i] = params.comb_at<Coefficient<T>>(token, i / N, i % N);
   for (std::int64_t column = 0; column < params.width; ++column) {
     const auto h = static_cast<double>(params.h.as<T>()[token * params.width + column]);
     double streams[N];
@@ -38,7 +41,7 @@ void backward_token(const PostBackwardParams& backward, std::int64_t token) {
           static_cast<T>(gradient.column(s, source, grad_x_new));
     }
   }
-  for (int s = 0; s <= N; ++s) {
+  for (int s = 0; s < std::min(params.weight_rows(), N + 1); ++s) {
     for (int j = 0; j < N; ++j) {
       grad_weight_at<Stored>(backward, token, s, j) =
           static_cast<Stored>(gradient.grad_weights[s][j]);

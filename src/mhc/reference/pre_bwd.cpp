@@ -73,8 +73,9 @@ void backward_token(const PreBackwardParams& backward, std::int64_t token, const
   std::array<double, history_size(N, kMaxSinkhornIters)> history;
   CoefficientGrads<N, double> token_grads;
   double terms[weight_terms(N)] = {};
-  coefficients_backward<N, Stored>(backward, token, grad_gate, History<double>{history.data()},
-                                   token_grads, terms);
+  coefficients_backward<N, Stored>(
+      backward, token, [&]() -> const double* { return grad_gate; },
+      History<double>{history.data()}, token_grads, terms);
   for (int j = 0; j < weight_terms(N); ++j) scratch.terms[j] += terms[j];
 
   std::ranges::fill(scratch.grad_x, 0);
@@ -119,7 +120,7 @@ void run(const PreBackwardParams& backward, Call& call) {
     narrow(scratch.grad_fn, backward.grad_fn.as<Stored>());
     narrow(scratch.grad_norm_weight, backward.grad_norm_weight.as<Stored>());
     narrow(scratch.terms.first(backward.forward.rows()), backward.grad_base.as<Stored>());
-    narrow(scratch.terms.subspan(mix_count(N), backward.forward.scales()),
+    narrow(scratch.terms.subspan(mix_count(N), backward.forward.scales),
            backward.grad_scale.as<Stored>());
   });
 }

@@ -50,7 +50,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 
   sums.add(&gradient.grad_weights[0][0]);
-  for (int i = static_cast<int>(threadIdx.x); i < (n + 1) * n; i += static_cast<int>(blockDim.x)) {
+  for (int i = static_cast<int>(threadIdx.x); i < params.weight_rows() * n;
+       i += static_cast<int>(blockDim.x)) {
     grad_weight_at<float>(backward, token, i / n, i % n) = sums.total(i / n * N + i % n);
   }
 }

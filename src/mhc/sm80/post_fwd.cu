@@ -19,7 +19,8 @@ __global__ void __launch_bounds__(kElementwiseThreads) post_kernel(const PostPar
       ptx::prefetch_l2(params.x.as<T>() + (token * N + i) * params.width + column);
     ptx::prefetch_l2(params.h.as<T>() + token * params.width + column);
     ptx::prefetch_l2(params.post.as<float>() + token * N);
-    ptx::prefetch_l2(params.comb.as<float>() + token * N * N + gpu::lane_index() % (N * N));
+    if (params.comb)
+      ptx::prefetch_l2(params.comb.as<float>() + token * N * N + gpu::lane_index() % (N * N));
   }
   ptx::pdl_wait_and_trigger();
   if (!exists) return;

@@ -2,15 +2,22 @@
 #pragma once
 
 #include "core/call.hpp"
+#include "gpu/sum_parts.hpp"
+#include "mhc/gpu/split_k.hpp"
 #include "mhc/params.hpp"
 
 namespace hyperfuse::mhc::sm80 {
 
-// Returns each group's part of each token's sums, [tokens, groups, sums_stride(n)].
-const float* project(const PreParams& pre, Call& call);
+// Returns each group's part of each token's sums, [tokens, groups, sums_stride(n)]. With `previous`
+// it runs that `post` too, which needs `fuses_post`.
+const float* project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call);
 
-// Applies the output norm to y in place.
-void normalise_y(const PreParams& pre, Call& call);
+// Calls body<N>() for the streams of a shape that has `fuses_post`.
+template <class Body>
+void with_fused_streams(int streams, Body body) {
+  if (streams == 2) return body.template operator()<2>();
+  return body.template operator()<4>();
+}
 
 // The backward's kernels exist for 4 streams and for 8, and pad fewer with zeros.
 HF_HOST_DEVICE constexpr int padded_streams(int streams) { return streams <= 4 ? 4 : kMaxStreams; }
@@ -22,7 +29,7 @@ void with_padded_streams(int streams, Body body) {
 }
 
 // Below, a non-null `previous` means that x is recomputed from that `post`. This needs
-// `fuses_backward`.
+// `fuses_backward`. Gradients that several blocks add to are finished by `sums`.
 
 struct GateGradients {
   const float* grad_gate;  // [tokens, n]
@@ -31,22 +38,22 @@ struct GateGradients {
 
 // Also writes the output norm's weight gradient.
 GateGradients gate_gradients(const PreBackwardParams& backward, const PostParams* previous,
-                             Call& call);
+                             gpu::PendingSums& sums, Call& call);
 
 // Returns one CoefficientGrads<padded_streams(n), float> a token. Also writes the gradients of
 // `scale`, `base` and a given gate.
 InputPtr coefficient_gradients(const PreBackwardParams& backward, const float* grad_gate,
-                               Call& call);
+                               gpu::PendingSums& sums, Call& call);
 
 // The gradients of x and `fn`, for any call.
 void stream_and_fn_gradients(const PreBackwardParams& backward, InputPtr coefficient_grads,
-                             Call& call);
+                             gpu::PendingSums& sums, Call& call);
 
 namespace fused {
 // The same on the tensor cores, where `fuses_backward` holds. With `previous`, it also runs the
 // backward of `post`.
 void run(const PreBackwardParams& backward, const PostBackwardParams* previous,
-         InputPtr coefficient_grads, Call& call);
+         InputPtr coefficient_grads, gpu::PendingSums& sums, Call& call);
 }  // namespace fused
 
 }  // namespace hyperfuse::mhc::sm80

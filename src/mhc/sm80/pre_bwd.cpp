@@ -8,12 +8,16 @@ namespace {
 
 void run_passes(PreBackwardParams backward, const PostBackwardParams* previous, Call& call) {
   const PostParams* post_params = previous == nullptr ? nullptr : &previous->forward;
-  const GateGradients gate = gate_gradients(backward, post_params, call);
+  gpu::PendingSums sums;
+  const GateGradients gate = gate_gradients(backward, post_params, sums, call);
   backward.grad_y = gate.grad_y;
-  const InputPtr coefficient_grads = coefficient_gradients(backward, gate.grad_gate, call);
-  if (!fuses_backward(backward.forward))
-    return stream_and_fn_gradients(backward, coefficient_grads, call);
-  fused::run(backward, previous, coefficient_grads, call);
+  const InputPtr coefficient_grads = coefficient_gradients(backward, gate.grad_gate, sums, call);
+  if (fuses_backward(backward.forward)) {
+    fused::run(backward, previous, coefficient_grads, sums, call);
+  } else {
+    stream_and_fn_gradients(backward, coefficient_grads, sums, call);
+  }
+  sums.enqueue(call);
 }
 
 }  // namespace

@@ -15,10 +15,14 @@ __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
     coefficients_kernel(const __grid_constant__ PreBackwardParams backward, const float* grad_gate,
                         PaddedGrads<N>* coefficient_grads, float* terms) {
   const std::int64_t token = thread_matrix();
-  ptx::pdl_wait_and_trigger();
-  if (token >= backward.forward.tokens) return;
+  if (token >= backward.forward.tokens) return ptx::pdl_wait_and_trigger();
+  // The gate's kernel has waited for the inputs, so Sinkhorn's long chain need not wait for it.
+  const auto wait_for_grad_gate = [&] {
+    ptx::pdl_wait_and_trigger();
+    return grad_gate + token * N;
+  };
   const auto run = [&](PaddedGrads<N>& token_grads, float* token_terms) {
-    coefficients_backward<N, float>(backward, token, grad_gate + token * N, thread_history(),
+    coefficients_backward<N, float>(backward, token, wait_for_grad_gate, thread_history(),
                                     token_grads, token_terms);
   };
   if (N > 4) return run(coefficient_grads[token], terms + token * weight_terms(N));
@@ -34,7 +38,7 @@ __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
 }  // namespace
 
 InputPtr coefficient_gradients(const PreBackwardParams& backward, const float* grad_gate,
-                               Call& call) {
+                               gpu::PendingSums& sums, Call& call) {
   const PreParams& pre = backward.forward;
   InputPtr result;
   with_streams(pre.streams, [&]<int N>() {
@@ -42,8 +46,8 @@ InputPtr coefficient_gradients(const PreBackwardParams& backward, const float* g
     auto* terms = call.scratch<float>(pre.tokens * weight_terms(N));
     history_launch(pre.tokens, N, pre.sinkhorn_iters)
         .enqueue(call, coefficients_kernel<N>, backward, grad_gate, coefficient_grads, terms);
-    gpu::sum_parts({terms, 1, pre.tokens, weight_terms(N)}, {backward.grad_base, 0, pre.rows()},
-                   {backward.grad_scale, mix_count(N), pre.scales()}, call);
+    sums.add({terms, 1, pre.tokens, weight_terms(N)}, {backward.grad_base, 0, pre.rows()},
+             {backward.grad_scale, mix_count(N), pre.scales});
     result = {coefficient_grads};
   });
   return result;

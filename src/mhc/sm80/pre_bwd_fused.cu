@@ -1,147 +1,51 @@
-// The gradients of four bf16 streams and of `fn` in one pass. With kPost, `post`'s backward too.
+// The gradients of 16-bit streams and of `fn` in one pass. With kPost, `post`'s backward too.
 //
 // A block has one column tile and one split of the tokens, which it takes 8 at a time. Each warp
 // has one chunk of the column tile, in which lane 4 g + t has columns 8 t to 8 t + 7 of token g.
 // Both GEMMs with the tokens' `dots` use that layout directly.
 #include <algorithm>
-#include <array>
 #include <atomic>
 #include <vector>
 
 #include "gpu/sum_parts.hpp"
-#include "mhc/gpu/columns.cuh"
 #include "mhc/sm80/pre.hpp"
+#include "mhc/sm80/pre_bwd_fused_gemms.cuh"
 #include "mhc/sm80/pre_bwd_fused_loads.cuh"
 
 namespace hyperfuse::mhc::sm80::fused {
 namespace {
 
-constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
-constexpr int kPairs = kLaneColumns / 2;
-constexpr int kBlocksPerMultiprocessor = 2;
 // Tensor cores truncate their sums, so a longer split would be biased.
 constexpr int kMaxSplitTokens = 1024;
 
-using Streams = StreamVectors<kStreams, T, kLaneColumns>;
-// Lane 4 g + t has rows 2 t and 2 t + 1 of each tile of rows.
-using RowParts = gpu::BFloat16Parts[kRowTiles];
-
-HF_DEVICE int lane_g() { return gpu::lane_index() / 4; }
-HF_DEVICE int lane_t() { return gpu::lane_index() % 4; }
-
-// In `fn` and its gradient, lane 4 g + t has one column for each pair p: the (g % 2)th of pair p of
-// the lanes with t = g / 2.
-HF_DEVICE std::int64_t weight_column(std::int64_t chunk_start, int pair) {
-  return chunk_start + lane_g() / 2 * kLaneColumns + 2 * pair + lane_g() % 2;
-}
-
-// A warp's chunk of `fn`, in shared memory.
-class ChunkOfFn {
- public:
-  HF_DEVICE void load(const PreParams& pre, std::int64_t chunk_start) {
-#pragma unroll 4
-    for (int i = 0; i < kPairs * kStreams; ++i) {
-      const std::int64_t column = weight_column(chunk_start, i % kPairs);
-      const auto weight = [&](int row) {
-        const std::int64_t at = (row * kStreams + i / kPairs) * pre.width + column;
-        return row < pre.rows() && column < pre.width ? pre.fn.as<float>()[at] : 0.0F;
-      };
-      HF_UNROLL
-      for (int rows = 0; rows < kRowTiles; ++rows) {
-        const int row = rows * kRowsPerTile + 2 * lane_t();
-        parts_[i % kPairs][i / kPairs][rows][gpu::lane_index()] =
-            gpu::split(weight(row), weight(row + 1));
-      }
-    }
-  }
-
-  // Adds dots . fn to a pair of columns of a stream. Rows 0 to 7 of A are the high parts of `dots`
-  // and rows 8 to 15 the low parts, and B has 8 rows of `fn`, high then low.
-  HF_DEVICE void add_product(float& even, float& odd, const RowParts& dots, int pair,
-                             int stream) const {
-    float sum[4] = {even, odd};
-    HF_UNROLL
-    for (int rows = 0; rows < kRowTiles; ++rows) {
-      const auto [high, low] = dots[rows];
-      const gpu::BFloat16Parts b = parts_[pair][stream][rows][gpu::lane_index()];
-      ptx::mma_bf16(sum, {high, low, high, low}, b.high, b.low);
-    }
-    even = split_dot(sum, 0);
-    odd = split_dot(sum, 1);
-  }
-
- private:
-  gpu::BFloat16Parts parts_[kPairs][kStreams][kRowTiles][gpu::kWarpSize];
-};
-
-// A warp's chunk of the sum over tokens of dots (x) x, in registers.
-class FnGradient {
- public:
-  HF_DEVICE void begin_tile(const RowParts& dots) {
-    HF_UNROLL
-    for (int rows = 0; rows < kRowTiles; ++rows)
-      dots_[rows] = {ptx::movmatrix(dots[rows].high), ptx::movmatrix(dots[rows].low)};
-  }
-
-  // A has two streams' columns by the tokens twice, once for each part of `dots`.
-  HF_DEVICE void add(int pair, const std::uint32_t (&x)[kStreams]) {
-    HF_UNROLL
-    for (int i = 0; i < kStreams; i += 2) {
-      const std::uint32_t first = ptx::movmatrix(x[i]);
-      const std::uint32_t second = ptx::movmatrix(x[i + 1]);
-      HF_UNROLL
-      for (int rows = 0; rows < kRowTiles; ++rows) {
-        ptx::mma_bf16(sums_[pair][i / 2][rows], {first, second, first, second}, dots_[rows].high,
-                      dots_[rows].low);
-      }
-    }
-  }
-
-  HF_DEVICE void store(const PreParams& pre, std::int64_t chunk_start, float* part) const {
-    HF_UNROLL
-    for (int i = 0; i < kStreams * kRowTiles * 2 * kPairs; ++i) {
-      const int pair = i % kPairs;
-      const int odd = i / kPairs % 2;
-      const int rows = i / kPairs / 2 % kRowTiles;
-      const int stream = i / kPairs / 2 / kRowTiles;
-      const int row = rows * kRowsPerTile + 2 * lane_t() + odd;
-      const std::int64_t column = weight_column(chunk_start, pair);
-      if (row < pre.rows() && column < pre.width) {
-        part[(row * kStreams + stream) * pre.width + column] =
-            sums_[pair][stream / 2][rows][stream % 2 * 2 + odd];
-      }
-    }
-  }
-
- private:
-  RowParts dots_;  // Here lane 4 g + t has row g, for tokens 2 t and 2 t + 1.
-  float sums_[kPairs][kStreams / 2][kRowTiles][4] = {};
-};
-
 // A lane's 8 columns of its token.
-template <bool kPost>
+template <class C>
 class Token {
+  using T = typename C::T;
+  static constexpr int kStreams = C::kStreams;
+  static constexpr bool kPost = C::kPost;
+
  public:
-  HF_DEVICE Token(const LoadedToken<kPost>& loaded, int column)
+  HF_DEVICE Token(const LoadedToken<C>& loaded, int column)
       : first_row_(&loaded.rows[0][column]),
-        x_(&loaded.rows[kXRows][column], kTileColumns),
+        x_(&loaded.rows[0][column], kTileColumns),
         x_factor_(loaded.token_grads.x_factor) {
     HF_UNROLL
-    for (int rows = 0; rows < kRowTiles; ++rows) {
+    for (int rows = 0; rows < C::kRowTiles; ++rows) {
       const auto two = gpu::load<2>(&loaded.token_grads.dots[rows * kRowsPerTile + 2 * lane_t()]);
       dots_[rows] = gpu::split(two[0], two[1]);
     }
-    gpu::load_floats<4>(gate_, loaded.token_grads.gate);
+    gpu::load_floats<kStreams>(gate_, loaded.token_grads.gate);
     if constexpr (kPost) {
-      h_ = gpu::load<kLaneColumns>(&loaded.rows[kHRow][column]);
+      h_ = gpu::load<kLaneColumns>(&loaded.rows[C::kHRow][column]);
       HF_UNROLL
       for (int s = 0; s <= kStreams; ++s)
-        gpu::load_floats<4>(post_gradient_.weights[s], loaded.post_weights + s * kStreams);
+        gpu::load_floats<kStreams>(post_gradient_.weights[s], loaded.post_weights[s]);
     }
   }
 
   // Turns x and h into their gradients.
-  HF_DEVICE void run(const ChunkOfFn& fn, FnGradient& grad_fn) {
+  HF_DEVICE void run(const ChunkOfFn<C>& fn, FnGradient<C>& grad_fn) {
     grad_fn.begin_tile(dots_);
     HF_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
@@ -151,12 +55,12 @@ class Token {
       float sources[2][kStreams];
       float grads[2][kStreams];
       std::uint32_t rounded_x_new[kStreams];
-      const auto grad_y = read_pair(kGradYRow, pair);
+      const auto grad_y = read_pair(C::kGradYRow, pair);
       x_.read_column(2 * pair, sources[0]);
       x_.read_column(2 * pair + 1, sources[1]);
       HF_UNROLL
       for (int j = 0; j < kStreams; ++j) {
-        const auto later = kPost ? read_pair(kLaterRows + j, pair) : gpu::Vector<T, 2>{};
+        const auto later = kPost ? read_pair(C::kLaterRows + j, pair) : gpu::Vector<T, 2>{};
         float x_new[2];
         HF_UNROLL
         for (int odd = 0; odd < 2; ++odd) {
@@ -195,12 +99,15 @@ class Token {
     for (int i = 0; i < kStreams; ++i) gpu::store_if(exists, grad_x + i * pre.width, x_.streams[i]);
   }
 
-  // The chunk's part of the gradients of `post` and `comb`. Lane t writes their column t.
-  HF_DEVICE void write_post_sums(float (&sums)[kPostWeights]) const {
+  // The chunk's part of the gradients of `post` and `comb`. Lane t writes entry t of every four.
+  HF_DEVICE void write_post_sums(float (&sums)[C::kPostWeights]) const {
+    float own[C::kPostWeights] = {};
     HF_UNROLL
-    for (int s = 0; s <= kStreams; ++s) {
-      sums[s * kStreams + lane_t()] = gpu::quad_reduce_scatter(post_gradient_.grad_weights[s]);
-    }
+    for (int i = 0; i < (kStreams + 1) * kStreams; ++i)
+      own[i] = post_gradient_.grad_weights[i / kStreams][i % kStreams];
+    HF_UNROLL
+    for (int i = 0; i < C::kPostWeights; i += 4)
+      sums[i + lane_t()] = gpu::quad_reduce_scatter(own + i);
   }
 
  private:
@@ -210,26 +117,25 @@ class Token {
   }
 
   const T* first_row_;
-  Streams x_;
+  StreamVectors<kStreams, T, kLaneColumns> x_;
   LaneChunk<T> h_{};
-  RowParts dots_;
+  RowParts<C> dots_;
   float gate_[kStreams];
   float x_factor_;
   PostGradient<kStreams, float> post_gradient_;
 };
 
-template <bool kPost>
+template <class C>
 struct SharedStorage {
-  static constexpr int kStages = kPost ? 2 : 3;
-
-  ChunkOfFn fn[kWarps];
-  LoadedToken<kPost> tiles[kStages][kTokensPerTile];
-  alignas(kAlignment) float post_sums[kWarps][kTokensPerTile][kPostWeights];
+  ChunkOfFn<C> fn[kWarps];
+  LoadedToken<C> tiles[C::kStages][kTokensPerTile];
+  alignas(kAlignment) float post_sums[kWarps][kTokensPerTile][C::kPostWeights];
 };
 
+template <class C>
 HF_DEVICE void store_post_part(const Params& params, const float* post_sums,
                                std::int64_t first_token, int column_tile) {
-  constexpr int kQuads = kPostWeights / 4;
+  constexpr int kQuads = C::kPostWeights / 4;
   const unsigned thread = threadIdx.x;
   const std::int64_t token = first_token + thread / kQuads;
   if (thread >= kTokensPerTile * kQuads || token >= params.backward.forward.tokens) return;
@@ -239,13 +145,12 @@ HF_DEVICE void store_post_part(const Params& params, const float* post_sums,
                                 kTokensPerTile * kQuads);
 }
 
-template <bool kPost>
-__global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
+template <class C>
+__global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
     fused_backward_kernel(const __grid_constant__ Params params) {
-  static_assert(sizeof(SharedStorage<kPost>) <= gpu::kPortableSharedBytes);
-  constexpr int kStages = SharedStorage<kPost>::kStages;
+  static_assert(sizeof(SharedStorage<C>) <= gpu::kPortableSharedBytes);
   extern __shared__ __align__(kAlignment) std::byte memory[];
-  auto& shared = *reinterpret_cast<SharedStorage<kPost>*>(memory);
+  auto& shared = *reinterpret_cast<SharedStorage<C>*>(memory);
   const PreParams& pre = params.backward.forward;
   const int warp = gpu::warp_index();
   const int column_tile = static_cast<int>(blockIdx.x % params.column_tiles);
@@ -256,47 +161,44 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerMultiprocessor)
   std::int64_t first = (ceil_div(pre.tokens, kTokensPerTile) - 1 - token_split) * kTokensPerTile;
   ptx::pdl_wait_and_trigger();
   HF_NO_UNROLL
-  for (int stage = 0; stage < kStages; ++stage)
+  for (int stage = 0; stage < C::kStages; ++stage)
     start_loading(params, shared.tiles[stage], first - stage * stride, first_column);
   shared.fn[warp].load(pre, first_column + warp * kChunkColumns);
 
-  FnGradient grad_fn;
+  FnGradient<C> grad_fn;
   HF_NO_UNROLL
   for (int iteration = 0; first >= 0; ++iteration, first -= stride) {
-    auto& tile = shared.tiles[iteration % kStages];
-    ptx::cp_async_wait<kStages - 1>();
+    auto& tile = shared.tiles[iteration % C::kStages];
+    ptx::cp_async_wait<C::kStages - 1>();
     __syncthreads();
     const int column = warp * kChunkColumns + lane_t() * kLaneColumns;
-    Token<kPost> token(tile[lane_g()], column);
+    Token<C> token(tile[lane_g()], column);
     token.run(shared.fn[warp], grad_fn);
     token.store(params, first + lane_g(), first_column + column);
-    if constexpr (kPost) token.write_post_sums(shared.post_sums[warp][lane_g()]);
+    if constexpr (C::kPost) token.write_post_sums(shared.post_sums[warp][lane_g()]);
     __syncthreads();
-    start_loading(params, tile, first - kStages * stride, first_column);
-    if constexpr (kPost) store_post_part(params, shared.post_sums[0][0], first, column_tile);
+    start_loading(params, tile, first - C::kStages * stride, first_column);
+    if constexpr (C::kPost) store_post_part<C>(params, shared.post_sums[0][0], first, column_tile);
   }
   ptx::cp_async_wait<0>();
   if (params.fn_parts == nullptr) return;
   grad_fn.store(pre, first_column + warp * kChunkColumns,
-                params.fn_parts + token_split * pre.rows() * kStreams * pre.width);
+                params.fn_parts + token_split * pre.rows() * C::kStreams * pre.width);
 }
 
-auto kernel_of(bool fuses_post) {
-  return fuses_post ? fused_backward_kernel<true> : fused_backward_kernel<false>;
-}
-
-gpu::Launch launch_of(bool fuses_post, std::int64_t blocks) {
-  const int bytes = fuses_post ? sizeof(SharedStorage<true>) : sizeof(SharedStorage<false>);
-  return {.blocks = blocks, .threads = kThreads, .shared_bytes = bytes};
+template <class C>
+gpu::Launch launch_of(std::int64_t blocks) {
+  return {.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(SharedStorage<C>)};
 }
 
 // Cached, since the occupancy query is slow. Most GPUs have less shared memory than Hopper.
-int blocks_per_wave(bool fuses_post, Device device) {
-  static std::vector<std::array<std::atomic<int>, 2>> known(gpu::devices().size());
-  std::atomic<int>& blocks = known[device.index][fuses_post ? 1 : 0];
+template <class C>
+int blocks_per_wave(Device device) {
+  static std::vector<std::atomic<int>> known(gpu::devices().size());
+  std::atomic<int>& blocks = known[device.index];
   if (blocks == 0) {
     const gpu::DeviceGuard guard(device);
-    blocks = std::max(launch_of(fuses_post, 1).resident_blocks(kernel_of(fuses_post)), 1) *
+    blocks = std::max(launch_of<C>(1).resident_blocks(fused_backward_kernel<C>), 1) *
              gpu::multiprocessors(device);
   }
   return blocks;
@@ -309,31 +211,44 @@ std::int64_t count_token_splits(std::int64_t tokens, int column_tiles, int wave)
                   ceil_div(tokens, 4 * kTokensPerTile));
 }
 
+template <class C>
+void enqueue(Params params, gpu::PendingSums& sums, Call& call) {
+  const PreParams& pre = params.backward.forward;
+  const std::int64_t token_splits =
+      count_token_splits(pre.tokens, params.column_tiles, blocks_per_wave<C>(call.device()));
+  const gpu::PartialSums fn_parts(params.backward.grad_fn, 1, token_splits,
+                                  pre.rows() * C::kStreams * pre.width, call);
+  params.fn_parts = fn_parts.values();
+  params.post_parts =
+      call.scratch<float>(C::kPost ? pre.tokens * params.column_tiles * C::kPostWeights : 0);
+  launch_of<C>(params.column_tiles * token_splits).enqueue(call, fused_backward_kernel<C>, params);
+  fn_parts.add_to(sums);
+  if constexpr (C::kPost) {
+    const PostBackwardParams& previous = params.previous;
+    sums.add(
+        {params.post_parts, pre.tokens, params.column_tiles, C::kPostWeights},
+        {previous.grad_post, 0, C::kStreams},
+        {previous.grad_comb, C::kStreams, previous.forward.comb ? C::kStreams * C::kStreams : 0});
+  }
+}
+
 }  // namespace
 
 void run(const PreBackwardParams& backward, const PostBackwardParams* previous,
-         InputPtr coefficient_grads, Call& call) {
+         InputPtr coefficient_grads, gpu::PendingSums& sums, Call& call) {
   const PreParams& pre = backward.forward;
-  const bool fuses_post = previous != nullptr;
-  const auto column_tiles = static_cast<int>(ceil_div(pre.width, kTileColumns));
-  const std::int64_t token_splits =
-      count_token_splits(pre.tokens, column_tiles, blocks_per_wave(fuses_post, call.device()));
-  const gpu::PartialSums fn_parts(backward.grad_fn, 1, token_splits,
-                                  pre.rows() * kStreams * pre.width, call);
-  const Params params{
-      .backward = backward,
-      .previous = fuses_post ? *previous : PostBackwardParams{},
-      .coefficient_grads = coefficient_grads.as<TokenGrads>(),
-      .fn_parts = fn_parts.values(),
-      .post_parts = call.scratch<float>(fuses_post ? pre.tokens * column_tiles * kPostWeights : 0),
-      .column_tiles = column_tiles};
-  launch_of(fuses_post, column_tiles * token_splits).enqueue(call, kernel_of(fuses_post), params);
-  if (fuses_post) {
-    gpu::sum_parts({params.post_parts, pre.tokens, column_tiles, kPostWeights},
-                   {previous->grad_post, 0, kStreams},
-                   {previous->grad_comb, kStreams, kStreams * kStreams}, call);
-  }
-  fn_parts.sum(call);
+  const Params params{.backward = backward,
+                      .previous = previous == nullptr ? PostBackwardParams{} : *previous,
+                      .coefficient_grads = coefficient_grads.as<TokenGrads>(),
+                      .fn_parts = nullptr,
+                      .post_parts = nullptr,
+                      .column_tiles = static_cast<int>(ceil_div(pre.width, kTileColumns))};
+  gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
+    with_fused_streams(pre.streams, [&]<int N>() {
+      if (previous != nullptr) return enqueue<Config<T, N, true>>(params, sums, call);
+      enqueue<Config<T, N, false>>(params, sums, call);
+    });
+  });
 }
 
 }  // namespace hyperfuse::mhc::sm80::fused

@@ -1,52 +1,58 @@
 // The cp.async loads of pre_bwd_fused.cu: a stage is 8 tokens by one column tile.
 #pragma once
 
-#include "gpu/vector.cuh"
 #include "mhc/formulas/backward.hpp"
+#include "mhc/gpu/columns.cuh"
 #include "mhc/gpu/projection.cuh"
-#include "ptx/async_copy.cuh"
 
 namespace hyperfuse::mhc::sm80::fused {
 
-using T = gpu::bf16;
-
-inline constexpr int kStreams = 4;
 inline constexpr int kWarps = 4;  // Each has one chunk of the column tile.
 inline constexpr int kThreads = kWarps * gpu::kWarpSize;
 inline constexpr int kTileColumns = kWarps * kChunkColumns;
-inline constexpr int kPostWeights = (kStreams + 1) * kStreams;
 
-using TokenGrads = CoefficientGrads<kStreams, float>;
+using TokenGrads = CoefficientGrads<4, float>;
+
+template <class Element, int kStreamCount, bool kFusesPost>
+struct Config {
+  using T = Element;
+  static constexpr int kStreams = kStreamCount;
+  static constexpr bool kPost = kFusesPost;
+  static constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
+  static constexpr int kPostWeights = round_up((kStreams + 1) * kStreams, 4);
+  static constexpr int kStages = kPost ? 2 : 3;
+  static constexpr int kBlocksPerMultiprocessor = kStreams == 4 ? 2 : 4;
+
+  // Row indices within LoadedToken, after those of x. The last two exist only with `post`.
+  static constexpr int kGradYRow = kStreams;
+  static constexpr int kHRow = kGradYRow + 1;
+  static constexpr int kLaterRows = kHRow + 1;
+  static constexpr int kRows = kPost ? kLaterRows + kStreams : kHRow;
+};
 
 struct Params {
   PreBackwardParams backward;
   PostBackwardParams previous;
   const TokenGrads* coefficient_grads;
   float* fn_parts;    // [token splits, rows, n d], or null.
-  float* post_parts;  // [tokens, bands, kPostWeights]
+  float* post_parts;  // [tokens, column tiles, kPostWeights]
   int column_tiles;
 };
 
-// Row indices within LoadedToken. The last two exist only with `post`.
-inline constexpr int kXRows = 0;
-inline constexpr int kGradYRow = kStreams;
-inline constexpr int kHRow = kGradYRow + 1;
-inline constexpr int kLaterRows = kHRow + 1;
-
 // The padding puts neighbouring tokens, which a warp reads together, in different banks.
-template <bool kPost>
+template <class C>
 struct LoadedToken {
-  T rows[kPost ? kLaterRows + kStreams : kHRow][kTileColumns];
+  typename C::T rows[C::kRows][kTileColumns];
   TokenGrads token_grads;
-  float post_weights[kPostWeights];  // `post`, then `comb`.
-  std::byte padding[112];
+  float post_weights[C::kStreams + 1][C::kStreams];  // `post`, then `comb`.
+  std::byte padding[(192 - sizeof(post_weights)) % 128];
 };
-static_assert(sizeof(LoadedToken<true>) % 128 == 64 && sizeof(LoadedToken<false>) % 128 == 64);
 
 // Issues this thread's copies for one token of a stage. Out-of-range tokens and columns are zeros.
-template <bool kPost>
-HF_DEVICE void start_loading(const Params& params, LoadedToken<kPost> (&tile)[kTokensPerTile],
+template <class C>
+HF_DEVICE void start_loading(const Params& params, LoadedToken<C> (&tile)[kTokensPerTile],
                              std::int64_t first_token, std::int64_t first_column) {
+  static_assert(sizeof(LoadedToken<C>) % 128 == 64);
   constexpr int kLanes = kThreads / kTokensPerTile;
   const PreBackwardParams& backward = params.backward;
   const PostParams& post_params = params.previous.forward;
@@ -56,35 +62,30 @@ HF_DEVICE void start_loading(const Params& params, LoadedToken<kPost> (&tile)[kT
   const std::int64_t token = first_token + thread / kLanes;
   const std::int64_t column = first_column + lane * kLaneColumns;
   const bool exists = token >= 0 && token < backward.forward.tokens;
-  LoadedToken<kPost>& loaded = tile[thread / kLanes];
+  LoadedToken<C>& loaded = tile[thread / kLanes];
 
-  // The first lanes copy 16 bytes each of the coefficient gradients, and the next of `post` and
-  // `comb`.
   constexpr int kGradLanes = sizeof(TokenGrads) / kAlignment;
-  const int weight_row = lane - kGradLanes;
-  const float* weights =
-      weight_row == 0 ? post_params.post.as<float>() + token * kStreams
-                      : post_params.comb.as<float>() + (token * kStreams + weight_row - 1) * 4;
-  const float* source = weight_row < 0 ? params.coefficient_grads[token].dots + 4 * lane : weights;
-  const int bytes = weight_row == -1 ? sizeof(TokenGrads::x_factor) : kAlignment;
-  if (weight_row < (kPost ? kStreams + 1 : 0)) {
+  const int bytes = lane == kGradLanes - 1 ? sizeof(TokenGrads::x_factor) : kAlignment;
+  if (lane < kGradLanes) {
     ptx::cp_async(exists ? bytes : 0, reinterpret_cast<float4*>(&loaded.token_grads) + lane,
-                  source);
+                  params.coefficient_grads[token].dots + 4 * lane);
   }
+  if (C::kPost && lane <= C::kStreams)
+    copy_weight_row<C::kStreams>(loaded.post_weights, post_params, token, lane, exists);
 
   const auto copy_rows = [&](int first, int count, InputPtr array) {
     HF_UNROLL
     for (int i = 0; i < count; ++i) {
       ptx::cp_async_or_zero(exists && column < width && array,
                             &loaded.rows[first + i][lane * kLaneColumns],
-                            array.as<T>() + (token * count + i) * width + column);
+                            array.as<typename C::T>() + (token * count + i) * width + column);
     }
   };
-  copy_rows(kXRows, kStreams, kPost ? post_params.x : backward.forward.x);
-  copy_rows(kGradYRow, 1, backward.grad_y);
-  if constexpr (kPost) {
-    copy_rows(kHRow, 1, post_params.h);
-    copy_rows(kLaterRows, kStreams, backward.grad_x_from_later);
+  copy_rows(0, C::kStreams, C::kPost ? post_params.x : backward.forward.x);
+  copy_rows(C::kGradYRow, 1, backward.grad_y);
+  if constexpr (C::kPost) {
+    copy_rows(C::kHRow, 1, post_params.h);
+    copy_rows(C::kLaterRows, C::kStreams, backward.grad_x_from_later);
   }
   ptx::cp_async_commit();
 }

@@ -29,9 +29,13 @@ class Token {
   HF_DEVICE Token(const Params& params, std::int64_t token) : params_(params), token_(token) {}
 
   HF_DEVICE void plain(float (&dots)[N]) const {
-    for_vectors([&](std::int64_t /*column*/, const auto& x, const Vector& grad) {
-      add_dots(dots, x, grad);
-    });
+    if constexpr (kPost) {
+      through_post(dots);
+    } else {
+      for_vectors([&](std::int64_t /*column*/, const auto& x, const Vector& grad) {
+        add_dots(dots, x, grad);
+      });
+    }
   }
 
   HF_DEVICE void through_norm(float (&dots)[N]) const {
@@ -78,6 +82,25 @@ class Token {
   }
 
  private:
+  // `post` is linear, so it is applied once to the dot products, and not to every column.
+  HF_DEVICE void through_post(float (&dots)[N]) const {
+    const PostParams& previous = params_.previous;
+    const std::int64_t row = token_ * previous.width;
+    const PostWeights<N> weights(previous, token_);
+    float of_x[N] = {};
+    float of_h = 0;
+    HF_NO_UNROLL
+    for (std::int64_t column = threadIdx.x * kCount; column < previous.width;
+         column += blockDim.x * kCount) {
+      const Vector grad = gpu::load<kCount>(params_.backward.grad_y.as<T>() + row + column);
+      const Vector h = gpu::load<kCount>(previous.h.as<T>() + row + column);
+      add_dots(of_x, {previous.x.as<T>() + row * N + column, previous.width}, grad);
+      gpu::add_products(of_h, h, grad);
+    }
+    HF_UNROLL
+    for (int j = 0; j < N; ++j) dots[j] = mixed(j, weights.post, weights.comb, of_h, of_x);
+  }
+
   // Calls body(column, the streams there, grad_y there) for this thread's vectors.
   template <class Body>
   HF_DEVICE void for_vectors(Body body) const {
@@ -148,7 +171,7 @@ void enqueue(const Params& params, std::int64_t blocks, Call& call) {
 }  // namespace
 
 GateGradients gate_gradients(const PreBackwardParams& backward, const PostParams* previous,
-                             Call& call) {
+                             gpu::PendingSums& sums, Call& call) {
   const PreParams& pre = backward.forward;
   // With a norm each block writes a partial gradient of its weight, so the grid is kept small.
   const std::int64_t blocks = std::min<std::int64_t>(
@@ -161,14 +184,18 @@ GateGradients gate_gradients(const PreBackwardParams& backward, const PostParams
       .plain_grad_y = call.scratch(pre.norm_weight ? pre.tokens * pre.width : 0, pre.dtype),
       .norm_parts = norm_parts.values()};
   if (previous != nullptr) {
-    enqueue<4, gpu::bf16, 8, true>(params, blocks, call);
+    gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
+      with_fused_streams(pre.streams, [&]<int N>() {
+        enqueue<N, T, gpu::kFullVector<T>, true>(params, blocks, call);
+      });
+    });
   } else {
     gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
       with_padded_streams(pre.streams,
                           [&]<int N>() { enqueue<N, T, kCount, false>(params, blocks, call); });
     });
   }
-  norm_parts.sum(call);
+  norm_parts.add_to(sums);
   return {params.grad_gate, pre.norm_weight ? params.plain_grad_y.in() : backward.grad_y};
 }
 

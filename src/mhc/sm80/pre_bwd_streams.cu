@@ -89,7 +89,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 void stream_and_fn_gradients(const PreBackwardParams& backward, InputPtr coefficient_grads,
-                             Call& call) {
+                             gpu::PendingSums& sums, Call& call) {
   const PreParams& pre = backward.forward;
   const std::int64_t count = pre.streams * pre.width;
   const std::int64_t column_blocks = ceil_div(count, kThreads);
@@ -104,7 +104,7 @@ void stream_and_fn_gradients(const PreBackwardParams& backward, InputPtr coeffic
           coefficient_grads.as<CoefficientGrads<N, float>>(), token_splits, fn_parts.values());
     });
   });
-  fn_parts.sum(call);
+  fn_parts.add_to(sums);
 }
 
 }  // namespace hyperfuse::mhc::sm80

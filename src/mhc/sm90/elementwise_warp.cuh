@@ -19,9 +19,8 @@ class ElementwiseWarp {
   HF_DEVICE void run() const {
     if (params().norm_weight) stage_norm_weights();
     if constexpr (C::kPost) mix(0);
-    int tile = 0;
     HF_NO_UNROLL
-    for (; block_.has_tile(tile); ++tile) {
+    for (int tile = 0; block_.has_tile(tile); ++tile) {
       if constexpr (C::kPost) {
         if (block_.has_tile(tile + 1)) mix(tile + 1);
       }
@@ -37,7 +36,7 @@ class ElementwiseWarp {
         load_token(block_, tile + C::kStages, 2 * warp_ + 1);
       }
     }
-    if (params().norm_weight) normalise(tile - 1);
+    if (params().norm_weight) normalise(block_.last_tile());
   }
 
  private:

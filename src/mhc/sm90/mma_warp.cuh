@@ -11,23 +11,20 @@ namespace hyperfuse::mhc::sm90 {
 template <class C, int kChunks>
 class WarpWeights {
   using T = typename C::T;
-  static constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
 
  public:
-  HF_DEVICE WarpWeights(const Block<C>& block, int split) : split_(split) {
-    const PreParams& pre = block.params.pre;
-    HF_UNROLL
-    for (int rows = 0; rows < kRowTiles; ++rows) {
-      const int row = rows * kRowsPerTile + g();
-      const float* first = pre.fn.as<float>() + block.offset(row * kStreams + split / 2) + column();
-      const int columns_left = row < pre.rows() ? block.columns - column() : 0;
-      HF_UNROLL
-      for (int chunk = 0; chunk < kChunks; ++chunk) {
-        const int skip = chunk * kChunkColumns;
-        weights_[chunk].set(rows, load_lane_chunk<true>(first + skip, columns_left - skip));
-      }
-    }
-  }
+  HF_DEVICE WarpWeights(const Block<C>& block, int split)
+      : split_(split),
+        scales_(block.shared.row_scales[split]),
+        weights_(block.shared.row_scales[split], [&](int rows, int chunk) {
+          const PreParams& pre = block.params.pre;
+          const int row = rows * kRowsPerTile + g();
+          const float* first =
+              pre.fn.as<float>() + block.offset(row * kStreams + split / 2) + column();
+          const int columns_left = row < pre.rows() ? block.columns - column() : 0;
+          return load_lane_chunk<true>(first + chunk * kChunkColumns,
+                                       columns_left - chunk * kChunkColumns);
+        }) {}
 
   HF_DEVICE void project(const Stage<C>& stage, float (&sums)[kTokensPerTile][kSums]) const {
     const T* x = &stage.rows[g()][split_ / 2 * kMaxGroupColumns + column()];
@@ -37,15 +34,13 @@ class WarpWeights {
     for (int chunk = 0; chunk < kChunks; ++chunk) {
       const LaneChunk<T> values = gpu::load<kLaneColumns>(x + chunk * kChunkColumns);
       gpu::add_products(squares, values, values);
-      weights_[chunk].multiply_into(dots, values);
-      // A scheduling barrier: splitting fp16 takes the registers that would prefetch the next
-      // chunk.
-      if constexpr (!std::is_same_v<T, gpu::bf16>) __syncwarp();
+      weights_.multiply_into(dots, chunk, values);
     }
     HF_UNROLL
     for (int rows = 0; rows < kRowTiles; ++rows) {
-      sums[2 * t()][rows * kRowsPerTile + g()] = split_dot(dots[rows], 0);
-      sums[2 * t() + 1][rows * kRowsPerTile + g()] = split_dot(dots[rows], 1);
+      sums[2 * t()][rows * kRowsPerTile + g()] = split_dot(dots[rows], 0) * scales_.inverse(rows);
+      sums[2 * t() + 1][rows * kRowsPerTile + g()] =
+          split_dot(dots[rows], 1) * scales_.inverse(rows);
     }
     sums[g()][kSquares + t()] = split_squares(squares);
   }
@@ -55,8 +50,9 @@ class WarpWeights {
   static HF_DEVICE int t() { return gpu::lane_index() % 4; }
   HF_DEVICE int column() const { return split_ % 2 * kChunks * kChunkColumns + t() * kLaneColumns; }
 
-  ChunkWeights<T, kRowTiles> weights_[kChunks];
   int split_;
+  const RowScales<T, kRowTiles>& scales_;
+  SplitWeights<T, kRowTiles, kChunks> weights_;
 };
 
 // `warp` is both the index of its split and that of its token in a tile.
@@ -85,8 +81,7 @@ HF_DEVICE void project_tiles(const Block<C>& block, int warp) {
   }
   if constexpr (C::kPost) ptx::tma_store_wait();
   // Wait until the elementwise warps have stored the last tile's sums.
-  const int last =
-      (ceil_div(block.params.tokens, kTokensPerTile) - 1 - block.cluster) / block.params.clusters;
+  const int last = block.last_tile();
   shared.gated[C::stage_index(last)][warp / 2].wait(C::phase(last));
 }
 

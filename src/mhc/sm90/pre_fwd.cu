@@ -35,6 +35,12 @@ HF_DEVICE void initialise(const Block<C>& block) {
     clear_missing_columns(block, shared.stages[gpu::warp_index()], gpu::lane_index() / 4,
                           gpu::lane_index() % 4, 4);
   }
+  if (C::kPost && !block.params.previous.comb &&
+      threadIdx.x < kTokensPerTile * kStreams * kStreams) {
+    const unsigned entry = threadIdx.x % (kStreams * kStreams);
+    for (Stage<C>& stage : shared.stages)
+      stage.comb[threadIdx.x / (kStreams * kStreams)][entry] = entry % (kStreams + 1) == 0 ? 1 : 0;
+  }
   for (unsigned i = threadIdx.x; i < sizeof(shared.reduce) / sizeof(float4); i += kThreads) {
     reinterpret_cast<float4*>(&shared.reduce)[i] = {};
   }
@@ -42,11 +48,26 @@ HF_DEVICE void initialise(const Block<C>& block) {
   ptx::cluster_sync();
 }
 
+// The clusters share out the rows, so that each line is asked for once.
+template <class C>
+HF_DEVICE void prefetch_weights(const Block<C>& block) {
+  constexpr int kLineColumns = 32;
+  constexpr int kLanes = kMaxGroupColumns / kLineColumns;
+  const PreParams& pre = block.params.pre;
+  const int column = static_cast<int>(threadIdx.x % kLanes) * kLineColumns;
+  for (int row = block.cluster + static_cast<int>(threadIdx.x / kLanes) * block.params.clusters;
+       row < pre.rows() * kStreams && column < block.columns;
+       row += kThreads / kLanes * block.params.clusters) {
+    ptx::prefetch_l2(pre.fn.as<float>() + block.offset(row) + column);
+  }
+}
+
 template <class C>
 __global__ void __launch_bounds__(kThreads, 1) pre_kernel(const __grid_constant__ Params params) {
   static_assert(sizeof(SharedStorage<C>) <= kSharedBytes);
   extern __shared__ __align__(128) std::byte memory[];
   const Block<C> block(params, *reinterpret_cast<SharedStorage<C>*>(memory));
+  prefetch_weights(block);
   initialise(block);
   ptx::pdl_wait_and_trigger();
 
@@ -109,7 +130,7 @@ void run(const PreParams& pre, const PostParams* previous, const Call::Work& fal
   if (!pre.saved) params.pre.saved = call.scratch(pre.tokens * kSums, DType::float32);
   gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
     const auto kernel =
-        previous == nullptr ? pre_kernel<Config<T, false>> : pre_kernel<Config<gpu::bf16, true>>;
+        previous == nullptr ? pre_kernel<Config<T, false>> : pre_kernel<Config<T, true>>;
     call.enqueue([=](void* stream) {
       // A captured launch would only fail later, with the whole graph.
       if (gpu::is_capturing(stream) && gpu::has_green_context(stream)) return fallback(stream);

@@ -7,6 +7,7 @@
 namespace hyperfuse::mhc::sm90 {
 
 inline constexpr int kStreams = 4;
+inline constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
 inline constexpr int kMmaWarps = 2 * kStreams;
 inline constexpr int kElementwiseWarps = kTokensPerTile / 2;
 inline constexpr int kMmaThreads = kMmaWarps * gpu::kWarpSize;
@@ -61,6 +62,7 @@ struct SharedStorage {
   Stage<C> stages[C::kStages];
   typename C::T y[kTokensPerTile][kMaxGroupColumns];  // Before the output norm.
   float norm_weights[kMaxGroupColumns];
+  RowScales<typename C::T, kRowTiles> row_scales[kMmaWarps];
   float split_sums[2][kMmaWarps][kTokensPerTile][kSums];
   // Written by the cluster's blocks; zero for absent groups.
   struct ReduceBuffers {
@@ -115,6 +117,10 @@ struct Block {
   HF_DEVICE bool exists(int token) const { return token < params.tokens; }
 
   HF_DEVICE bool has_tile(int tile) const { return exists(token(tile, 0)); }
+
+  HF_DEVICE int last_tile() const {
+    return (ceil_div(params.tokens, kTokensPerTile) - 1 - cluster) / params.clusters;
+  }
 
   // The rank of the block that computes this token's `post` and `comb`.
   HF_DEVICE int owner_of(int token_in_tile) const {

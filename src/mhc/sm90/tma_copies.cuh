@@ -19,8 +19,9 @@ HF_DEVICE void load_token(const Block<C>& block, int tile, int token_in_tile) {
     ptx::bulk_load(target[token_in_tile], source.as<float>() + std::int64_t{token} * kFloats,
                    sizeof(target[0]), loaded);
   };
-  const int coefficient_bytes = (C::kPost ? sizeof(stage.post[0]) + sizeof(stage.comb[0]) : 0) +
-                                (params.pre.given_gate ? sizeof(stage.gate[0]) : 0);
+  const int coefficient_bytes =
+      (C::kPost ? params.previous.weight_rows() * sizeof(stage.post[0]) : 0) +
+      (params.pre.given_gate ? sizeof(stage.gate[0]) : 0);
   if (ptx::elect_one()) {
     loaded.arrive_and_expect_tx(block.exists(token) ? C::kTokenRows * bytes + coefficient_bytes
                                                     : 0);
@@ -36,7 +37,7 @@ HF_DEVICE void load_token(const Block<C>& block, int tile, int token_in_tile) {
         ptx::bulk_load(&stage.rows[token_in_tile][kStreams * kMaxGroupColumns],
                        params.previous.h.as<T>() + block.offset(token), bytes, loaded);
         load_coefficients(stage.post, params.previous.post);
-        load_coefficients(stage.comb, params.previous.comb);
+        if (params.previous.comb) load_coefficients(stage.comb, params.previous.comb);
       }
       if (params.pre.given_gate) load_coefficients(stage.gate, params.pre.given_gate);
     }

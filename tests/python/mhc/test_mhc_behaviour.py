@@ -53,17 +53,15 @@ def test_a_token_does_not_depend_on_its_batch(sampler, name, d, dtype):
             assert_same_bits(part, rows_of(whole, rows))
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("name", [*STEPS, "head"])
-def test_both_gpu_back_ends_give_the_same_bits(hopper, name, kernels, monkeypatch):
-    inputs = Sampler(hopper).mhc_inputs(name, 3001, 4, 4096, BF16)
+def test_both_gpu_back_ends_give_the_same_bits(hopper, name, dtype, kernels, monkeypatch):
+    inputs = Sampler(hopper).mhc_inputs(name, 3001, 4, 4096, dtype)
     one_pass = getattr(mhc, name)(*inputs)
     monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
     assert_same_bits(getattr(mhc, name)(*inputs), one_pass)
-    prefixes = ("post_", "post + ") if name.startswith("post") else ("", "")
-    assert set(kernels.counts) == {
-        f"sm90 {prefixes[0]}pre_one_pass",
-        f"cuda {prefixes[1]}pre_two_pass",
-    }
+    form = "post_pre" if name.startswith("post") else "pre"
+    assert set(kernels.counts) == {f"sm90 {form}_one_pass", f"cuda {form}_two_pass"}
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

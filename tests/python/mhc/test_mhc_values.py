@@ -10,6 +10,7 @@ from helpers import (
     FP32,
     STEPS,
     assert_accurate,
+    assert_gradients_accurate,
     each_dtype,
     each_mhc_operator,
     norm_settings,
@@ -65,6 +66,15 @@ def test_every_operator_and_stream_count(sampler, n, d, dtype):
         assert_accurate(getattr(mhc, name), *sampler.mhc_inputs(name, 19, n, d, dtype))
 
 
+@each_dtype
+@pytest.mark.parametrize("d", [8, 776, 4096, 8200])
+def test_many_tiles_of_two_streams(gpu, d, dtype):
+    sampler = Sampler(gpu)
+    inputs = sampler.mhc_inputs("post_pre", 2**22 // d + 3, 2, d, dtype)
+    assert_accurate(mhc.post_pre, *inputs, **norm_settings(sampler, d, dtype))
+    assert_gradients_accurate("post_pre", inputs)
+
+
 @pytest.mark.parametrize(("name", "n"), [("distribute", 4), ("broadcast", 4), ("broadcast", 21)])
 def test_scaling_meets_the_stated_tolerance(sampler, name, n):
     inputs = sampler.mhc_inputs(name, 50, n, 2056, FP32)
@@ -72,9 +82,13 @@ def test_scaling_meets_the_stated_tolerance(sampler, name, n):
     assert_close(getattr(mhc, name)(*inputs).double(), truth, rtol=1e-5, atol=1e-5)
 
 
-def test_small_weights_do_not_underflow_beside_fp16(sampler):
-    x, fn, scale, base = sampler.mhc_inputs("pre", 400, 4, 4096, FP16)
-    assert_accurate(mhc.pre, x, fn * 1e-6, scale * 1e6, base)
+@pytest.mark.parametrize("factor", [1e-25, 1e-6, 1e6, 1e25])
+@pytest.mark.parametrize("tokens", [9, 400])
+def test_weights_outside_fp16_s_range_beside_fp16(sampler, tokens, factor):
+    x, fn, scale, base = sampler.mhc_inputs("pre", tokens, 4, 4096, FP16)
+    fn[4:8] *= factor  # The other rows of their tile stay as they are.
+    scale[1] /= factor
+    assert_accurate(mhc.pre, x, fn, scale, base)
 
 
 @each_mhc_operator

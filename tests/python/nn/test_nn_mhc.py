@@ -222,3 +222,53 @@ X = torch.zeros(2, 4, D)
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+class Branch(Sublayer):
+    def forward(self, y):
+        return super().forward(y)[0]
+
+
+@pytest.mark.parametrize("streams", [1, 2, 4, 8])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"shifted": True}, {"mix_streams": False, "post_eps": 0.1}, {"post_mult": 1.5}],
+    ids=["plain", "shifted", "unmixed", "post_mult"],
+)
+def test_an_identity_stack_is_the_plain_residual(sampler, streams, options):
+    stack = HyperStack([Branch() for _ in range(4)], D, streams, init="identity", **options)
+    x = expected = sampler.normal(9, D)
+    for sublayer in stack.to(sampler.device).sublayers:
+        expected = expected + sublayer(expected)
+    assert_close(stack(x), expected, rtol=0, atol=5e-5)
+    trained(stack).reset_parameters()
+    assert_close(stack(x), expected, rtol=0, atol=5e-5)
+
+
+@pytest.mark.parametrize("mix_streams", [True, False])
+@pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
+def test_an_identity_stack_s_streams_part(sampler, optimizer, mix_streams):
+    torch.manual_seed(0)
+    stack = HyperStack([Branch() for _ in range(4)], D, init="identity", mix_streams=mix_streams)
+    x, target = sampler.normal(2, 32, D)
+    steps = optimizer(stack.to(sampler.device).parameters(), lr=0.01)
+    for _ in range(5):
+        steps.zero_grad()
+        (stack(x) - target).square().sum(1).mean().backward()
+        steps.step()
+    assert [name for name, weight in stack.named_parameters() if not weight.grad.any()] == []
+    stack.streams_out = True
+    assert stack(x).std(-2).mean() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"init": "zeros"}, "init: expected one of"),
+        ({"init": "identity", "post_mult": 0.5}, "post_mult: expected that post can be 1"),
+        ({"init": "identity", "eps": 0.25}, "eps: expected under 0.25"),
+    ],
+)
+def test_an_impossible_init_is_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        new_stack(**options)

@@ -93,7 +93,10 @@ def test_mhc_of_any_shape(device, draw, assert_reached):
         check_mhc(draw, device, name, tokens, n, d, dtype)
     general = ["post", "post_backward", "pre_backward", "sinkhorn", "sinkhorn_backward"]
     general += ["weighted_broadcast_reduce"]
-    assert_reached([*general, "pre", "post_pre"], [*general, "pre_two_pass", "post + pre_two_pass"])
+    assert_reached(
+        [*general, "pre", "post_pre"],
+        [*general, "pre_two_pass", "post_pre_two_pass", "post + pre_two_pass"],
+    )
 
 
 def test_mhc_of_a_model_s_shape(gpu, draw, kernels, record_property):
@@ -103,7 +106,7 @@ def test_mhc_of_a_model_s_shape(gpu, draw, kernels, record_property):
     record_property("kernels", dict(kernels.counts))
     assert "pre_backward_fused" in kernels.names("cuda")
     if active_backend(gpu) == "sm90":
-        assert kernels.names("sm90") == {"pre_one_pass", "post_pre_one_pass", "post + pre_one_pass"}
+        assert kernels.names("sm90") == {"pre_one_pass", "post_pre_one_pass"}
 
 
 def attention_arguments(draw, bias_mode, lengths, most_queries, largest_size):
