@@ -74,7 +74,7 @@ lint: build-tests
 	.venv/bin/python -m ruff format --check .
 	.venv/bin/python -m ruff check .
 	.venv/bin/python -m mypy
-	for example in deepseek recommend train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
+	for example in add_mhc deepseek recommend train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
 	@env clang-format --dry-run --Werror $(NATIVE_FILES)
 	tools/tidy.sh $(BUILD) $(JOBS)
 
