@@ -8,14 +8,22 @@ from hyperfuse._bench.report import Record, check_can_create
 
 _FORMATS = (".svg", ".png", ".pdf")
 # These do other or less work, so they stand in only where no peer does the same.
-_YARDSTICKS = frozenset({"add", "copy", "fill", "mul", "parts", "sum", "unbiased"})
+_YARDSTICKS = frozenset({"add", "causal", "copy", "fill", "mul", "parts", "sum", "unbiased"})
 _PEER_NAMES = {
+    "bf16": "itself, in bf16",
+    "causal": "itself, causal",
     "compile": "torch.compile",
+    "contiguous": "itself, no pages",
     "cudnn": "cuDNN softmax",
+    "expanded": "itself, heads expanded",
     "liger": "Liger",
+    "megatron": "Megatron-Core",
     "meta": "Meta's Triton",
     "nvidia": "NVIDIA's kernel",
     "parts": "its products and attention",
+    "scalar": "itself, one context",
+    "slots": "itself, with slots",
+    "thousand": "itself, 1000 users",
     "unbiased": "itself, no bias",
 }
 _WIN, _LOSS = "#2166ac", "#d6604d"

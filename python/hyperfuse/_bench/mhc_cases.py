@@ -1,7 +1,7 @@
 """mHC's cases."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from types import ModuleType
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from hyperfuse import _reference, mhc
-from hyperfuse._bench import peers
+from hyperfuse._bench import mhc_peers, peers
 from hyperfuse._bench.case import Case, with_gradients
 from hyperfuse._bench.peers import Contender, Results
 from hyperfuse._samples import Sampler, as_tuple, tensor_names, without_comb
@@ -89,12 +89,13 @@ class Mhc(Case):
         if self.operator in ("post", "distribute", "broadcast"):
             found["copy"] = partial(peers.copy_into_new, self.least_bytes)
         if self.operator in ("pre", "post", "post_pre") and self.mix_streams and not self.norm:
-            found["liger"] = self._liger
+            found["liger"] = partial(self._of_peer, mhc_peers.liger)
+            found["megatron"] = partial(self._of_peer, mhc_peers.megatron)
         return found
 
-    def _liger(self) -> Contender:
-        forward, prepare = peers.liger(self.operator)
-        return Contender(self._whole(forward), prepare)
+    def _of_peer(self, peer: Callable[[str], Contender]) -> Contender:
+        contender = peer(self.operator)
+        return replace(contender, run=self._whole(contender.run))
 
     def _forward(self, module: ModuleType) -> Callable[..., Results]:
         function: Callable[..., Results] = getattr(module, self.operator)

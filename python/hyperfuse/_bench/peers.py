@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from hyperfuse._samples import as_tuple, tensor_names
+from hyperfuse._samples import as_tuple
 
 Results = Tensor | tuple[Tensor, ...]
 
-GPU_ONLY = frozenset({"cudnn", "liger", "meta", "nvidia"})
+GPU_ONLY = frozenset({"cudnn", "liger", "megatron", "meta", "nvidia"})
 # A fault in a kernel ends its process's CUDA context, and this peer has such faults.
 ISOLATED = frozenset({"meta"})
 
@@ -71,38 +71,6 @@ def copy_into_new(bytes_moved: int) -> Contender:
         return torch.empty_like(tensor).copy_(tensor)
 
     return Contender(copy, source, lambda *inputs: source(*inputs)[0])
-
-
-def liger(operator: str) -> tuple[Callable[..., Results], Callable[..., tuple[Tensor, ...]]]:
-    """The operator and its `prepare`. Liger's `fn` and `comb` are ours transposed."""
-    kernels = import_module("liger_kernel.transformers.functional")
-    names = tensor_names(operator)
-
-    def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
-        # The shapes stay ours, so that the gradients can be checked, and only the memory moves.
-        tensors = dict(zip(names, inputs, strict=False))
-        if "fn" in tensors:
-            tensors["fn"] = tensors["fn"].to(tensors["x"].dtype)
-            # It takes three separate numbers, and Triton prefers each to be aligned.
-            tensors["scale"] = tensors["scale"].repeat_interleave(4)[::4]
-        for name in tensors.keys() & {"fn", "comb"}:
-            tensors[name] = tensors[name].mT.contiguous().mT
-        return *tensors.values(), *inputs[len(names) :]
-
-    def pre(x: Tensor, fn: Tensor, scale: Tensor, base: Tensor) -> tuple[Tensor, ...]:
-        gate, post, comb = kernels.liger_mhc_coeffs(x, fn.T, base, *scale, pre_eps=1e-6)
-        return kernels.liger_mhc_pre(x, gate).to(x.dtype), post, comb
-
-    def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-        x_new: Tensor = kernels.liger_mhc_post_res(x, h, post, comb.mT).to(x.dtype)
-        return x_new
-
-    def post_pre(*inputs: Tensor) -> tuple[Tensor, ...]:
-        x_new = post(*inputs[:4])
-        return x_new, *pre(x_new, *inputs[4:])
-
-    forwards: dict[str, Callable[..., Results]] = {"pre": pre, "post": post, "post_pre": post_pre}
-    return forwards[operator], prepare
 
 
 def _milliseconds(call: Callable[[], object]) -> float:

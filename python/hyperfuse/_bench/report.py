@@ -72,6 +72,7 @@ def new_record(
             "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
             "triton": _installed_version("triton"),
             "liger-kernel": _installed_version("liger-kernel"),
+            "megatron-core": _installed_version("megatron-core"),
         },
         "copy_bytes_per_second": copy_bytes_per_second,
         "mm_flops_per_second": mm_flops_per_second,

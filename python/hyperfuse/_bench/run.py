@@ -20,6 +20,7 @@ PEERS = (
     "compile",
     "cudnn",
     "liger",
+    "megatron",
     "meta",
     "nvidia",
     "add",

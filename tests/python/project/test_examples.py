@@ -211,3 +211,19 @@ def test_the_language_model_follows_its_plain_version(ranks):
     ]
     assert curve[-1][0] < 0.7 * curve[0][0]
     assert max(abs(ours - plain) for ours, plain in curve) < 2e-3
+
+
+def test_a_trained_model_is_unchanged_by_mhc_and_then_learns(tmp_path):
+    pytest.importorskip("transformers")
+    arguments = EXAMPLES / "add_mhc/finetune.py", EXAMPLES.parent / "LICENSE", tmp_path / "tuned"
+    done = run_program(*arguments, "--steps=4")
+    if "--model: expected a folder or a name on the hub" in done.stderr:
+        pytest.skip("needs distilbert/distilgpt2 from the Hugging Face hub")
+    assert done.returncode == 0, done.stderr
+    said = {name: value.strip() for name, value in re.findall(r"^(.+?):(.*)$", done.stdout, re.M)}
+    assert float(said["largest change of a logit, as a share of the largest"]) < 1e-4
+    assert said["with mHC"] == said["original"]
+    before, after = map(float, re.findall(r"[\d.]+", said["held-out loss"]))
+    assert after < before
+    assert said["same logits after reloading"] == "True"
+    assert "folder: expected a new one" in run_program(*arguments).stderr
