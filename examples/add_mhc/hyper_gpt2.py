@@ -20,7 +20,7 @@ class HyperGPT2(nn.Module):
         self.config, body = original.config, original.transformer
         self.tokens, self.positions, self.dropout = body.wte, body.wpe, body.drop
         self.norm, self.output = body.ln_f, original.lm_head
-        # A whole block adds its own residual, which the stack would add again. So take its branches.
+        # A whole block adds its own residual, which the stack adds too. So take its branches.
         branches = [
             nn.Sequential(*branch)
             for block in body.h

@@ -36,13 +36,17 @@ void run(const PostBackwardParams& backward, Call& call);
 void run(const BroadcastParams& params, Call& call);
 void run(const SinkhornParams& problem, Call& call);
 
+// With 4 streams of 16 bits, three blocks would each repeat `post`, which is slower than its own
+// kernel.
 constexpr bool fuses_post(const ProblemShape& shape) {
-  return (shape.streams == 2 || shape.streams == 4) && shape.width % 8 == 0;
+  return shape.width % 8 == 0 &&
+         (shape.streams == 2 || (shape.streams == 4 && shape.dtype == DType::float32));
 }
 
 // Whether the backward of post_pre can run with no x_new and no gradient of it in memory.
 constexpr bool fuses_backward(const ProblemShape& shape) {
-  return fuses_post(shape) && shape.dtype != DType::float32;
+  return shape.width % 8 == 0 && (shape.streams == 2 || shape.streams == 4) &&
+         shape.dtype != DType::float32;
 }
 // `backward`'s x and grad_x, and `previous`'s grad_x_new, are not used.
 void run_fused(const PreBackwardParams& backward, const PostBackwardParams& previous, Call& call);

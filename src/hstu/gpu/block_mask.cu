@@ -41,21 +41,29 @@ HF_DEVICE void mark_queries(const GpuAttentionParams& problem, const Sequence& s
   const int first_seeing =
       min(problem.visibility(sequence).queries_that_see(keys).next(mask.origin), sequence.length);
   const int start = mask.origin + (mask.block_of(first_seeing) << mask.log2_block);
+  constexpr int kBatch = 4;  // Loads in flight together.
   for (int first = start + static_cast<int>(threadIdx.x) - lane; first < sequence.length;
-       first += kThreads) {
-    const int row = sequence.q_row_offset + min(first + lane, sequence.length - 1);
-    bool any = false;
-    bool full = false;
-    HF_UNROLL
-    for (int number = 0; number < kMaxKeyRanges; ++number) {
-      const Range allowed =
-          number < problem.key_ranges.count ? problem.packed_ranges.at(row, number) : Range{};
-      any |= allowed.within(keys).size() > 0;
-      full |= allowed.holds(keys);
+       first += kBatch * kThreads) {
+    bool any[kBatch] = {};
+    bool full[kBatch] = {};
+    HF_NO_UNROLL
+    for (int number = 0; number < problem.key_ranges.count; ++number) {
+      HF_UNROLL
+      for (int i = 0; i < kBatch; ++i) {
+        const int query = min(first + i * kThreads + lane, sequence.length - 1);
+        const Range allowed = problem.packed_ranges.at(sequence.q_row_offset + query, number);
+        any[i] |= allowed.within(keys).size() > 0;
+        full[i] |= allowed.holds(keys);
+      }
     }
-    const int block = mask.block_of(first);
-    if (gpu::warp_any(any) && lane == 0) atomicOr(&mask.any[block / 32], 1U << block % 32);
-    if (gpu::warp_any(!full) && lane == 0) atomicAnd(&mask.full[block / 32], ~(1U << block % 32));
+    HF_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (first + i * kThreads >= sequence.length) break;
+      const int block = mask.block_of(first + i * kThreads);
+      const std::uint32_t bit = 1U << block % 32;
+      if (gpu::warp_any(any[i]) && lane == 0) atomicOr(&mask.any[block / 32], bit);
+      if (gpu::warp_any(!full[i]) && lane == 0) atomicAnd(&mask.full[block / 32], ~bit);
+    }
   }
 }
 

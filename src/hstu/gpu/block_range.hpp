@@ -35,10 +35,18 @@ class BlockRange {
     if (!kIsKvPass && tile.split != MTile::kNoSplit) {
       columns = keys_of_split(sequence, tile.split);
     }
-    ranges_ = visible_n_ranges<kIsKvPass>(visibility, rows).within(columns);
-    unmasked_ =
-        kIsKvPass ? visibility.queries_that_see_all(rows) : visibility.keys_seen_by_all(rows);
-    mask_mode_ = visibility.is_only_causal(rows) ? MaskMode::causal : MaskMode::general;
+    // The producer waits for this before each work tile's first load, so the usual mask is quick.
+    if (visibility.is_only_causal(rows)) {
+      const Range visible = kIsKvPass ? Range{rows.begin, sequence.length} : Range{0, rows.end};
+      ranges_ = {{visible.within(columns), {}, {}}};
+      unmasked_ = kIsKvPass ? Range{rows.end - 1, sequence.length} : Range{0, rows.begin + 1};
+      mask_mode_ = MaskMode::causal;
+    } else {
+      ranges_ = visible_n_ranges<kIsKvPass>(visibility, rows).within(columns);
+      unmasked_ =
+          kIsKvPass ? visibility.queries_that_see_all(rows) : visibility.keys_seen_by_all(rows);
+      mask_mode_ = MaskMode::general;
+    }
     // Rows past the end are loaded as zeros, so they need no mask.
     if (unmasked_.end >= sequence.length) unmasked_.end = kNoPosition;
     // If nothing is visible, one fully masked tile makes the result zero.

@@ -136,6 +136,7 @@ HF_DEVICE void run_paged_mainloop(const PagedParams& params, PagedStorage<C>& sh
     const bool is_in_pages = first < copies.cached();
     ptx::cp_async_wait<kAhead - 1>();
     copies.widen(shared.stages[stage], first);
+    C::end_pv_gemm(sums);
     C::publish_tiles();
     float s[C::kBlockN / 2];
     C::begin_qk_gemm(s, shared.q, shared.stages[stage].k, warp, rows.exist());
@@ -144,10 +145,13 @@ HF_DEVICE void run_paged_mainloop(const PagedParams& params, PagedStorage<C>& sh
     if (rows.exist())
       rows.activate(s, is_in_pages ? page_alpha : alpha, block_range.keys_of(first),
                     shared.times[stage]);
-    C::gemm_pv(sums, s, shared.stages[stage].v, rows.exist());
-    if (is_fp8 && is_in_pages && in_flight[0] >= copies.cached())
+    C::begin_pv_gemm(sums, s, shared.stages[stage].v, rows.exist());
+    if (is_fp8 && is_in_pages && in_flight[0] >= copies.cached()) {
+      C::end_pv_gemm(sums);
       multiply_by(problem.pages.v.scale(kv_head), sums);
+    }
   }
+  C::end_pv_gemm(sums);
   ptx::cp_async_wait<0>();
 }
 

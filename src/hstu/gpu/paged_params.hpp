@@ -12,20 +12,21 @@ namespace hyperfuse::hstu {
 // For the scheduler. An MTile's `first` counts packed rows.
 struct PagedTiling {
   static constexpr int kMaxSplits = 16;
-  static constexpr int kMaxPartialRows = 512;  // Of all the splits of one sequence together.
+  static constexpr int kMaxPartialRows = 1024;
   static constexpr int kMaxSplitWarps = kMaxPartialRows / 2 / 16;
   static constexpr int kSplitGranule = 128;  // No N tile is wider.
 
   int rows;  // Of an M tile.
   int sharers;
-  int split_keys;  // A sequence gets a split for each so many cached items.
+  int split_keys;    // A sequence gets a split for each so many cached items.
+  int partial_rows;  // The most in all the splits of one sequence together.
 
   HF_HOST_DEVICE int packed_rows(const Sequence& sequence) const {
     return (sequence.length - sequence.first_query) * sharers;
   }
 
   HF_HOST_DEVICE int splits(const Sequence& sequence) const {
-    const int most = smaller(kMaxPartialRows / larger(packed_rows(sequence), 1), kMaxSplits);
+    const int most = smaller(partial_rows / larger(packed_rows(sequence), 1), kMaxSplits);
     return larger(smaller(ceil_div(sequence.first_query, split_keys), most), 1);
   }
 
@@ -55,8 +56,9 @@ struct PagedTiling {
 struct PagedPartials {
   float* values = nullptr;
   std::int64_t rows = 0;
-  // A sequence's rows start at this times its first row of q. If 0, each has kMaxPartialRows.
-  int rows_per_query = 0;
+  // A sequence's rows start at this times its first row of q. If 0, each has
+  // `rows_per_sequence`.
+  int rows_per_query = 0, rows_per_sequence = 0;
   // [sequences, kv_heads, kMaxSplitWarps]: how many splits each warp's rows have finished.
   int* arrivals = nullptr;
 
@@ -64,7 +66,7 @@ struct PagedPartials {
     const std::int64_t first =
         rows_per_query > 0
             ? std::int64_t{sequence.q_row_offset + sequence.first_query} * rows_per_query
-            : std::int64_t{sequence.index} * PagedTiling::kMaxPartialRows;
+            : std::int64_t{sequence.index} * rows_per_sequence;
     return values + (kv_head * rows + first) * width;
   }
 

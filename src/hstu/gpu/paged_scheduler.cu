@@ -71,16 +71,17 @@ bool has_aligned_rows(const Pages& pages, int width, DType dtype) {
          fits(pages.page_stride);
 }
 
-PagedPartials plan_partials(const AttentionParams& problem, int most_splits, int width,
-                            Call& call) {
+PagedPartials plan_partials(const AttentionParams& problem, PagedTiling tiling, int most_splits,
+                            int width, Call& call) {
   if (most_splits <= 1) return {};
   const Batch& batch = problem.batch;
   const std::int64_t per_query = std::int64_t{most_splits} * problem.heads_per_kv_head.divisor();
-  const std::int64_t by_sequence = std::int64_t{batch.sequences} * PagedTiling::kMaxPartialRows;
+  const std::int64_t by_sequence = std::int64_t{batch.sequences} * tiling.partial_rows;
   const std::int64_t rows = std::min(batch.query_rows * per_query, by_sequence);
   return {.values = call.scratch<float>(problem.kv_heads * rows * width),
           .rows = rows,
           .rows_per_query = rows < by_sequence ? static_cast<int>(per_query) : 0,
+          .rows_per_sequence = tiling.partial_rows,
           .arrivals =
               call.scratch<int>(PagedPartials::first_arrival(batch.sequences, problem.kv_heads))};
 }
@@ -91,16 +92,18 @@ PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim
   GpuAttentionParams problem{checked};
   const TableInputs inputs = plan_tables(problem, call);
   const Batch& batch = problem.batch;
-  // With the relative bias a key takes twice as long.
-  const PagedTiling tiling{.rows = block_m,
-                           .sharers = problem.heads_per_kv_head.divisor(),
-                           .split_keys = problem.relative ? kSplitKeys / 2 : kSplitKeys};
+  // With the relative bias a key takes several times as long, so more splits pay.
+  const PagedTiling tiling{
+      .rows = block_m,
+      .sharers = problem.heads_per_kv_head.divisor(),
+      .split_keys = problem.relative ? 384 : 1536,
+      .partial_rows = PagedTiling::kMaxPartialRows / (problem.relative ? 1 : 2)};
   const auto most_splits = static_cast<int>(std::min<std::int64_t>(
       ceil_div(batch.page_table.width * batch.page_table.page_size(), tiling.split_keys),
       PagedTiling::kMaxSplits));
   // A split sequence has at most this many tiles too.
   const int spare_tiles =
-      most_splits > 1 ? PagedTiling::kMaxSplits + PagedTiling::kMaxPartialRows / block_m : 1;
+      most_splits > 1 ? PagedTiling::kMaxSplits + tiling.partial_rows / block_m : 1;
   const std::int64_t capacity =
       batch.query_rows * tiling.sharers / block_m +
       std::int64_t{spare_tiles} * std::min(batch.sequences, batch.query_rows);
@@ -112,7 +115,7 @@ PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim
       .schedule = {.capacity = clamp_position(capacity),
                    .state = call.scratch<ScheduleState>(1),
                    .tiles = call.scratch<MTile>(capacity)},
-      .partials = plan_partials(problem, most_splits, head_dim, call),
+      .partials = plan_partials(problem, tiling, most_splits, head_dim, call),
       .entry_stride = batch.page_table.entries.stride * batch.page_table.entries.bytes(),
       .is_bad = call.scratch<bool>(batch.sequences),
       .has_aligned_pages = has_aligned_rows(pages.k, problem.qk_size, pages.dtype) &&

@@ -101,6 +101,8 @@ class PackedRows {
       const int distance = n - relative.position_of(queries[half], last);
       const WeightPair* row = problem_.tables.by_distance[0] +
                               min(max(distance, -relative.reach() - kColumns), relative.reach());
+      // The next tile's weights.
+      if (distance + 2 * kColumns < relative.reach()) ptx::prefetch_l1(row + 2 * kColumns - 8);
       HF_UNROLL
       for (int block = 0; block < kCount / 4; ++block) {
         const WeightPair pair = row[8 * block];

@@ -84,20 +84,28 @@ HF_DEVICE void list_tiles(const Batch& batch, const auto& tiling, const Schedule
   bin_start[thread] = bin_end - bin_tiles[thread];
   if (__syncthreads_or(bin_end) == 0) return;
 
-  for (int index = thread; index < batch.sequences; index += kThreads) {
+  // Few sequences may have many tiles, so then several lanes share each.
+  int lanes = gpu::kWarpSize;
+  while (lanes > 1 && batch.sequences > kThreads / lanes) lanes /= 2;
+  const int lane = thread % lanes;
+  for (int first = 0; first < batch.sequences; first += kThreads) {
+    const int index = first + thread / lanes;
     Sequence sequence{};
-    if (batch.read(index, sequence) != SequenceError::none) continue;
-    const int tiles = tiling.count(sequence);
-    if (tiles == 0 || short_sequences.holds(sequence)) continue;
+    const bool has_tiles = index < batch.sequences &&
+                           batch.read(index, sequence) == SequenceError::none &&
+                           !short_sequences.holds(sequence);
+    const int tiles = has_tiles ? tiling.count(sequence) : 0;
     const int bin = bin_of(tiles);
-    const int filled = atomicAdd(&bin_filled[bin], tiles);
+    const int filled = __shfl_sync(
+        gpu::kAllLanes, tiles > 0 && lane == 0 ? atomicAdd(&bin_filled[bin], tiles) : 0, 0, lanes);
+    if (lane >= tiles) continue;
     // Bin 0's sequences differ in length, so each is a run of its own.
     MTile* run = schedule.tiles + bin_start[bin] + (bin == 0 ? filled : 0);
     const int rank = bin == 0 ? 0 : filled / tiles;
     const int count = bin == 0 ? 1 : bin_tiles[bin] / tiles;
     const int interleaved = ceil_div(interleaved_tiles, tiles);
     HF_NO_UNROLL
-    for (int tile = 0; tile < tiles; ++tile) {
+    for (int tile = lane; tile < tiles; tile += lanes) {
       run[tile_order(rank, tile, count, tiles, interleaved)] = tiling.tile(sequence, tile, tiles);
     }
   }

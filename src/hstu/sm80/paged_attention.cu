@@ -33,10 +33,12 @@ struct Config {
 
   static HF_DEVICE void end_qk_gemm(float (& /*s*/)[kBlockN / 2]) {}
 
-  static HF_DEVICE void gemm_pv(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2],
-                                const KvTile& v, bool has_rows) {
-    if (has_rows) sm80::gemm_pv(sums, p, v);
+  static HF_DEVICE void begin_pv_gemm(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2],
+                                      const KvTile& v, bool has_rows) {
+    if (has_rows) gemm_pv(sums, p, v);
   }
+
+  static HF_DEVICE void end_pv_gemm(float (& /*sums*/)[kHeadDim / 2]) {}
 };
 
 }  // namespace

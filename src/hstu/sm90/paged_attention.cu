@@ -57,8 +57,8 @@ struct Config {
     ptx::fence_operand(s);
   }
 
-  static HF_DEVICE void gemm_pv(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2],
-                                const KvTile& v, bool /*has_rows*/) {
+  static HF_DEVICE void begin_pv_gemm(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2],
+                                      const KvTile& v, bool /*has_rows*/) {
     std::uint32_t rounded[kBlockN / kMmaK][4];
     HF_UNROLL
     for (int i = 0; i < kBlockN / 4; ++i)
@@ -68,6 +68,9 @@ struct Config {
     ptx::wgmma_fence();
     issue_pv_gemm<T>(sums, rounded, v);
     ptx::wgmma_commit();
+  }
+
+  static HF_DEVICE void end_pv_gemm(float (&sums)[kHeadDim / 2]) {
     ptx::wgmma_wait<0>();
     ptx::fence_operand(sums);
   }

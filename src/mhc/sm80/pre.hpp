@@ -12,7 +12,7 @@ namespace hyperfuse::mhc::sm80 {
 // it runs that `post` too, which needs `fuses_post`.
 const float* project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call);
 
-// Calls body<N>() for the streams of a shape that has `fuses_post`.
+// Calls body<N>() for the streams of a shape that has `fuses_backward`.
 template <class Body>
 void with_fused_streams(int streams, Body body) {
   if (streams == 2) return body.template operator()<2>();

@@ -2,7 +2,6 @@
 // one split a warp, and loops over tiles of tokens. So even a single token spreads `fn` over many
 // SMs.
 #include <algorithm>
-#include <cstdlib>
 
 #include "mhc/sm80/pre.hpp"
 #include "mhc/sm80/pre_fwd_post.cuh"
@@ -23,8 +22,7 @@ struct Config {
   static constexpr int kMaxUnfusedStreams = kRowTiles > 1 ? 4 : kMaxStreams;
   static constexpr int kMaxWarps = 2 * (kPost ? kPostStreamCount : kMaxUnfusedStreams);
   // The warps that an SM has registers for.
-  static constexpr int kResidentWarps =
-      kRowTiles > 1 || (kPostStreamCount == 4 && std::is_same_v<T, gpu::fp16>) ? 8 : 16;
+  static constexpr int kResidentWarps = kRowTiles > 1 ? 8 : 16;
 };
 
 struct Params {
@@ -211,15 +209,11 @@ void enqueue(Params params, Call& call) {
     return std::int64_t{params.split_k.groups} * ceil_div(pre.rows(), rows);
   };
   // With few tokens, loading `fn` takes longest, so idle SMs get a share of its rows.
-  const char* least = std::getenv("HF_ROWS");  // TUNING
   params.block_rows = C::kRows;
-  while (params.block_rows > (least ? std::atoi(least) : 2) &&
-         tiles * blocks_per_tile(params.block_rows / 2) <= multiprocessors)
+  while (params.block_rows > 2 && tiles * blocks_per_tile(params.block_rows / 2) <= multiprocessors)
     params.block_rows /= 2;
   params.row_blocks = ceil_div(pre.rows(), params.block_rows);
-  const char* most = std::getenv("HF_BLOCKS");  // TUNING
-  const int resident_blocks =
-      multiprocessors * (most ? std::atoi(most) : C::kResidentWarps / warps);
+  const int resident_blocks = multiprocessors * (C::kResidentWarps / warps);
   const std::int64_t tiles_at_once =
       std::clamp<std::int64_t>(resident_blocks / blocks_per_tile(params.block_rows), 1, tiles);
   gpu::Launch{.blocks = blocks_per_tile(params.block_rows) *
@@ -243,11 +237,11 @@ const float* project(const PreParams& pre, const PostParams* previous, SplitK sp
     // fp32 has narrow groups, so a block holds all the rows of 4 streams.
     constexpr int kRowTiles = sizeof(T) == 4 ? mix_count(4) / kRowsPerTile : 1;
     if (pre.width % kLaneColumns != 0) return enqueue<Config<T, false, 1>>(params, call);
-    if (previous != nullptr) {
-      return with_fused_streams(pre.streams, [&]<int N>() {
-        enqueue<Config<T, true, N == 4 ? kRowTiles : 1, N>>(params, call);
-      });
+    if constexpr (sizeof(T) == 4) {
+      if (previous != nullptr && pre.streams == 4)
+        return enqueue<Config<T, true, kRowTiles, 4>>(params, call);
     }
+    if (previous != nullptr) return enqueue<Config<T, true, 1, 2>>(params, call);
     if (pre.streams <= 4 && pre.rows() > kRowsPerTile)
       return enqueue<Config<T, true, kRowTiles>>(params, call);
     enqueue<Config<T, true, 1>>(params, call);

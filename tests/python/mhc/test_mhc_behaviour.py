@@ -61,7 +61,8 @@ def test_both_gpu_back_ends_give_the_same_bits(hopper, name, dtype, kernels, mon
     monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
     assert_same_bits(getattr(mhc, name)(*inputs), one_pass)
     form = "post_pre" if name.startswith("post") else "pre"
-    assert set(kernels.counts) == {f"sm90 {form}_one_pass", f"cuda {form}_two_pass"}
+    two_pass = form.replace("_", " + ") + "_two_pass"
+    assert set(kernels.counts) == {f"sm90 {form}_one_pass", f"cuda {two_pass}"}
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])

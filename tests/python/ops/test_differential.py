@@ -91,6 +91,7 @@ def test_mhc_of_any_shape(device, draw, assert_reached):
         n = draw.either(4, draw.randint(1, 8))
         d = draw.either(draw.randint(1, 300), draw.randrange(8, widest, 8))
         check_mhc(draw, device, name, tokens, n, d, dtype)
+    check_mhc(draw, device, "post_pre", 21, 2, draw.randrange(8, widest, 8), BF16)
     general = ["post", "post_backward", "pre_backward", "sinkhorn", "sinkhorn_backward"]
     general += ["weighted_broadcast_reduce"]
     assert_reached(
