@@ -69,7 +69,9 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
   const auto number = static_cast<int>(blockIdx.x / mainloop.m.heads);
   const auto head = static_cast<int>(blockIdx.x % mainloop.m.heads);
   if (number >= mainloop.schedule.state->tiles) return;
-  const MTile m_tile = mainloop.schedule.tiles[number];
+  // An fp32 KV pass has no registers for a copy.
+  using TileOrCopy = std::conditional_t<sizeof(T) == 4 && is_kv_pass(kPass), const MTile&, MTile>;
+  const TileOrCopy m_tile = mainloop.schedule.tiles[number];
   const Sequence& sequence = m_tile.sequence;
 
   const auto load = [&](auto& tiles, const Operands& side, bool of_keys, int first, int of_head) {

@@ -153,6 +153,7 @@ class Block {
       for (int i = 0; i < kBatch; ++i) batch[i] = load_chunk(x, exists, first + i);
       HF_UNROLL
       for (int i = 0; i < kBatch; ++i) {
+        if (sizeof(T) == 4 && first + i > 0) gpu::scheduling_barrier(first + i);
         weights.multiply_into(dots, first + i, batch[i]);
         gpu::add_products(squares, batch[i], batch[i]);
       }
