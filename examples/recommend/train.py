@@ -151,6 +151,8 @@ def main() -> None:
         draw_curve(args.curve, losses, qualities, popular)
         print(f"Saved {args.curve}")
     if distributed.is_initialized():
+        # A rank can abort if it exits while gloo's threads still hold its last tensors.
+        distributed.barrier()
         distributed.destroy_process_group()
 
 

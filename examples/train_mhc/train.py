@@ -76,6 +76,8 @@ def main() -> None:
         print(f"{'seconds':>7}{our_seconds:>11.2f}{plain_seconds:>11.2f}")
         print(f"The losses differ by at most {(ours - plain).abs().max():.1e}.")
     if distributed.is_initialized():
+        # A rank can abort if it exits while gloo's threads still hold its last tensors.
+        distributed.barrier()
         distributed.destroy_process_group()
 
 

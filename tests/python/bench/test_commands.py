@@ -11,13 +11,21 @@ import pytest
 import torch
 
 from hyperfuse import hstu, mhc
-from hyperfuse._bench.attention_cases import Attention, Cached, DenseBias, FullBias, Relative
+from hyperfuse._bench.attention_cases import (
+    Attention,
+    ContextsAndGroups,
+    DenseBias,
+    FullBias,
+    KeyRanges,
+    Relative,
+)
 from hyperfuse._bench.layer_cases import Layers
 from hyperfuse._bench.measure import measure_case
 from hyperfuse._bench.mhc_cases import ChainHostTime, Mhc
 from hyperfuse._bench.peers import Contender
 from hyperfuse._bench.report import case_record, new_record, table
 from hyperfuse._bench.run import run_bench
+from hyperfuse._bench.serving_cases import Cached, CachedLayer, Paged
 from hyperfuse._bench.time_bias_cases import TimeBias
 from hyperfuse._info import print_info
 from hyperfuse._ops.library import built_backends, default_device
@@ -123,6 +131,11 @@ def test_only_right_results_are_timed(monkeypatch):
         Attention(8, 40, tokens=90, window=5),
         DenseBias(8, 40, tokens=90, way="backward"),
         Cached(8, histories=3, length=40),
+        Paged(8, histories=3, length=80, fp8=True),
+        Paged(8, histories=3, length=80, heads=4, kv_heads=2),
+        Paged(8, histories=2, length=80, are_targets=True),
+        CachedLayer(dim=16, heads=2, length=40, candidates=5),
+        *(kind(8, 512, equal=True, tokens=1024) for kind in (KeyRanges, ContextsAndGroups)),
         *(Relative(8, 40, sequences=3, way=way) for way in ("forward", "both")),
         TimeBias(torch.float32, order="shuffled", events=9),
         TimeBias(torch.bfloat16, backward=True, events=9),
@@ -130,7 +143,8 @@ def test_only_right_results_are_timed(monkeypatch):
     ids=lambda case: case.name,
 )
 def test_hstu_cases_agree_with_their_truth(case):
-    names = ["hyperfuse", "eager", "unbiased", "fill", "sum"]
+    names = ["hyperfuse", "eager", "unbiased", "fill", "sum", "causal", "scalar"]
+    names += ["contiguous", "bf16", "expanded", "slots"]
     assert {each.status for each in measure_case(case, CPU, names)} == {"ok"}
 
 

@@ -46,3 +46,11 @@ def test_a_sequence_has_the_same_bits_alone_and_among_thousands(hopper, size):
 
     in_parts = [both_ways(begin, begin + 10) for begin in range(0, 5000, 10)]
     assert_same_bits(both_ways(0, 5000), tuple(map(torch.cat, zip(*in_parts, strict=True))))
+
+
+@pytest.mark.parametrize("options", ["causal", "relative"])
+@pytest.mark.parametrize("size", [32, 64, 128])
+def test_a_few_among_long_ones(hopper, size, options):
+    lengths = [17, 2100, 200, 1, 1500]
+    call = sample_call(Sampler(hopper), lengths, 4, (size, size), BF16, **OPTIONS[options])
+    call.assert_accurate()

@@ -450,7 +450,7 @@ def test_a_stack_stores_its_layers_and_nothing_else():
         ),
         (
             lambda: new_stack()(*new_batch(), cache=new_stack().layers[0].new_cache(3, 9)),
-            "cache: expected none",
+            "cache: expected a PagedCache, from new_cache, got HSTUCache",
         ),
         (lambda: new_stack()(*new_batch(dtype=BF16)), "x: expected the layer's torch.float32"),
     ],

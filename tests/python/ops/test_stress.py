@@ -62,6 +62,7 @@ JOBS = {
     "post_pre-odd": partial(mhc_job, "post_pre", 70, 37, FP32, n=7),
     "post_pre-decoding": partial(mhc_job, "post_pre", 3, 4096, FP16),
     **{f"attention-{size}": partial(attention_job, size, BF16) for size in (32, 64, 128, 256)},
+    "attention-long": partial(attention_job, 64, BF16, longest=2500),
     "attention-fp32": partial(attention_job, 32, FP32),
     "attention-relative": partial(attention_job, 64, BF16, buckets=128, positions=500),
     "attention-dense": partial(attention_job, 128, FP16, bias=(1, 1, FP16), max_attn_len=300),
