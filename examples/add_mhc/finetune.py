@@ -34,13 +34,12 @@ def loss_of(model: HyperGPT2, rows: Tensor) -> Tensor:
 def fine_tune(model: HyperGPT2, rows: Tensor, steps: int) -> None:
     new = [weight for name, weight in model.stack.named_parameters() if "sublayers" not in name]
     trained = [weight for weight in model.parameters() if all(weight is not each for each in new)]
-    optimizer = torch.optim.Adam(
-        [{"params": new, "lr": CONNECTION_RATE}, {"params": trained}], TRAINED_RATE
-    )
+    optimizer = torch.optim.Adam(trained, TRAINED_RATE)
+    optimizer.add_param_group({"params": new, "lr": CONNECTION_RATE})
     model.train()
     for _ in trange(steps):
         optimizer.zero_grad()
-        loss_of(model, rows[torch.randint(len(rows), (BATCH,))]).backward()  # type: ignore[no-untyped-call]
+        loss_of(model, rows[torch.randint(len(rows), (BATCH,))]).backward()
         optimizer.step()
     model.eval()
 

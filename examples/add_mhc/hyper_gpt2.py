@@ -45,6 +45,6 @@ class HyperGPT2(nn.Module):
 
     @classmethod
     def load(cls, folder: Path) -> "HyperGPT2":
-        model = cls(GPT2LMHeadModel(GPT2Config.from_pretrained(folder)))  # type: ignore[no-untyped-call]
+        model = cls(GPT2LMHeadModel(GPT2Config.from_pretrained(folder)))
         model.load_state_dict(torch.load(folder / "weights.pt", "cpu"))
         return model

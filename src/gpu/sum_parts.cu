@@ -29,7 +29,7 @@ struct Jobs {
 // `Value` is float or float4.
 template <class T, class Value>
 HF_DEVICE void sum_block(const Job& job, std::int64_t block, Value* sums) {
-  constexpr int kWidth = sizeof(Value) / sizeof(float);
+  constexpr int kWidth = std::is_same_v<Value, float4> ? 4 : 1;
   const auto& [parts, one, other] = job.sum;
   const int splits = job.splits;
   const int thread = static_cast<int>(threadIdx.x);

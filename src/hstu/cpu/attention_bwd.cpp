@@ -102,6 +102,15 @@ class Backward {
     const auto tile_from = [&](int key) {
       return wanted.grad_kv ? key : tiles.tile_from(key, work.queries);
     };
+    const auto add_block = [&](Tile grad_k, Tile grad_v, Range block, int head) {
+      const int qk_offset = job_.offset_of(head, problem_.qk_size);
+      const int v_offset = job_.offset_of(head, problem_.v_size);
+      if (wanted.grad_q) {
+        if (relative != nullptr) tiles.add_relative_gradients(*relative);
+        tiles.add_grad_q(grad_q.from_row(block.begin - work.queries.begin).from_column(qk_offset));
+      }
+      if (wanted.grad_kv) tiles.add_grad_kv(grad_k.from_row(qk_offset), grad_v.from_row(v_offset));
+    };
     for (int key = tile_from(work.keys.begin); key < work.keys.end;
          key = tile_from(key + kKeyTile)) {
       const Tile grad_k = zeros_in(sums.grad_k, wanted.grad_kv ? qk_width : 0, kKeyTile);
@@ -109,15 +118,7 @@ class Backward {
       for (int sharer = 0; sharer < sharers; ++sharer) {
         tiles.set_heads({heads.begin + sharer, heads.end + sharer});
         tiles.for_each_block(key, work.queries, [&](Range block, int head) {
-          const int qk_offset = job_.offset_of(head, problem_.qk_size);
-          const int v_offset = job_.offset_of(head, problem_.v_size);
-          if (wanted.grad_q) {
-            if (relative != nullptr) tiles.add_relative_gradients(*relative);
-            tiles.add_grad_q(
-                grad_q.from_row(block.begin - work.queries.begin).from_column(qk_offset));
-          }
-          if (wanted.grad_kv)
-            tiles.add_grad_kv(grad_k.from_row(qk_offset), grad_v.from_row(v_offset));
+          add_block(grad_k, grad_v, block, head);
         });
       }
       if (!wanted.grad_kv) continue;

@@ -61,6 +61,13 @@ HF_DEVICE bool count_tiles(const Batch& batch, const auto& tiling, ShortSequence
   return __syncthreads_and(valid ? 1 : 0) != 0;
 }
 
+// Few sequences may have many tiles, so then several lanes write each one's.
+HF_DEVICE int lanes_per_sequence(int sequences) {
+  int lanes = gpu::kWarpSize;
+  while (lanes > 1 && sequences > kThreads / lanes) lanes /= 2;
+  return lanes;
+}
+
 // `tiling` has the `count` and `tile` of Tiling. Short sequences get no tiles.
 HF_DEVICE void list_tiles(const Batch& batch, const auto& tiling, const Schedule& schedule,
                           ShortSequences short_sequences, int interleaved_tiles) {
@@ -84,9 +91,7 @@ HF_DEVICE void list_tiles(const Batch& batch, const auto& tiling, const Schedule
   bin_start[thread] = bin_end - bin_tiles[thread];
   if (__syncthreads_or(bin_end) == 0) return;
 
-  // Few sequences may have many tiles, so then several lanes share each.
-  int lanes = gpu::kWarpSize;
-  while (lanes > 1 && batch.sequences > kThreads / lanes) lanes /= 2;
+  const int lanes = lanes_per_sequence(batch.sequences);
   const int lane = thread % lanes;
   for (int first = 0; first < batch.sequences; first += kThreads) {
     const int index = first + thread / lanes;

@@ -23,6 +23,9 @@ struct SharedStorage {
   static constexpr int kStages = kRowBytes <= 512 ? 2 : 1;
   static constexpr int kSplitThreads = kBlockM / kWarpRows * gpu::kWarpSize;
   static constexpr int kThreads = kWarpSplits * kSplitThreads;
+  // An fp32 KV pass has no registers for a copy.
+  using MTileOrReference =
+      std::conditional_t<sizeof(T) == 4 && is_kv_pass(kPass), const MTile&, MTile>;
 
   Tile<T, kBlockM, kHeadDim> q[kMOperands];
   Tile<T, kBlockN, kHeadDim> kv[kStages][2];
@@ -69,9 +72,7 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
   const auto number = static_cast<int>(blockIdx.x / mainloop.m.heads);
   const auto head = static_cast<int>(blockIdx.x % mainloop.m.heads);
   if (number >= mainloop.schedule.state->tiles) return;
-  // An fp32 KV pass has no registers for a copy.
-  using TileOrCopy = std::conditional_t<sizeof(T) == 4 && is_kv_pass(kPass), const MTile&, MTile>;
-  const TileOrCopy m_tile = mainloop.schedule.tiles[number];
+  const typename S::MTileOrReference m_tile = mainloop.schedule.tiles[number];
   const Sequence& sequence = m_tile.sequence;
 
   const auto load = [&](auto& tiles, const Operands& side, bool of_keys, int first, int of_head) {

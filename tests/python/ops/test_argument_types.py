@@ -121,7 +121,7 @@ def test_everything_public_is_covered():
 
 @pytest.mark.parametrize("name", NAMES)
 def test_none_is_the_default_or_refused(name):
-    for argument, value, result in each_change(name, lambda _: None):
+    for argument, _, result in each_change(name, lambda _: None):
         if isinstance(result, ValueError):
             assert_names(result, argument)
         elif argument.startswith("seqused"):  # They have no default.
@@ -129,7 +129,8 @@ def test_none_is_the_default_or_refused(name):
         elif (name, argument) == ("triton_hstu_attention_fwd", "mask"):  # It has no default.
             assert_same_outcome(result, expected_of(name, mask=torch.ones(1, 1, 4, 4)), argument)
         elif argument == "comb":  # Nor has this.
-            identity = torch.eye(value.shape[-1]).expand_as(value)
+            comb = good_call(name)[1]["comb"]
+            identity = torch.eye(comb.shape[-1]).expand_as(comb)
             assert_same_outcome(result, expected_of(name, comb=identity), argument)
         else:
             assert_same_outcome(result, expected_of(name, **{argument: SKIP}), argument)
