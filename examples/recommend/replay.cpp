@@ -37,7 +37,8 @@ bool replay(const std::filesystem::path& folder) {
 
 }  // namespace
 
-int main(int argc, const char** argv) try {
+// NOLINTNEXTLINE(misc-const-correctness): the standard fixes this signature.
+int main(int argc, char** argv) try {
   if (argc != 2) throw std::runtime_error("usage: replay <the folder from package.py>");
   return replay(argv[1]) ? 0 : 1;
 } catch (const std::exception& error) {
