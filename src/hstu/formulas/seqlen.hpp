@@ -44,10 +44,16 @@ struct Batch {
 
   // `sequence` is valid only if the result is SequenceError::none.
   HF_HOST_DEVICE SequenceError read(int index, Sequence& sequence) const {
+    return page_table ? read_as<true>(index, sequence) : read_as<false>(index, sequence);
+  }
+
+  // For a kernel that runs this code once, and so waits for every instruction's fetch.
+  template <bool kIsPaged>
+  HF_HOST_DEVICE SequenceError read_as(int index, Sequence& sequence) const {
     const std::int64_t contexts = num_contexts ? num_contexts[index] : context;
     sequence.index = index;
     sequence.context = clamp_position(contexts);
-    const SequenceError error = page_table ? read_paged(sequence) : read_rows(sequence);
+    const SequenceError error = kIsPaged ? read_paged(sequence) : read_rows(sequence);
     return error == SequenceError::none && contexts < 0 ? SequenceError::context : error;
   }
 

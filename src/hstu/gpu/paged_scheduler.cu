@@ -29,7 +29,7 @@ HF_DEVICE bool has_bad_entries(const AttentionParams& problem, const Sequence& s
 HF_DEVICE void prepare_sequence(const PagedParams& params, const PaddedResult& out, int index) {
   const AttentionParams& problem = params.problem;
   Sequence sequence{};
-  if (problem.batch.read(index, sequence) != SequenceError::none) return;
+  if (problem.batch.read_as<true>(index, sequence) != SequenceError::none) return;
   const bool is_bad = has_bad_entries(problem, sequence);
   params.is_bad[index] = is_bad;
   for (int position = sequence.first_query; is_bad && position < sequence.length; ++position) {
@@ -49,8 +49,8 @@ __global__ void __launch_bounds__(kThreads)
                           const __grid_constant__ TableInputs inputs, const PaddedResult out) {
   ptx::pdl_wait_and_trigger();
   const Batch& batch = params.problem.batch;
-  if (blockIdx.x == 0) return list_tiles(batch, params.tiling, params.schedule, {}, 0);
-  if (blockIdx.x <= kPaddingBlocks) return fill_rows_without_tiles(batch, false, out, {});
+  if (blockIdx.x == 0) return list_tiles<true>(batch, params.tiling, params.schedule, {}, 0);
+  if (blockIdx.x <= kPaddingBlocks) return fill_rows_without_tiles<true>(batch, false, out, {});
   const auto threads = static_cast<int>((gridDim.x - 1 - kPaddingBlocks) * kThreads);
   const auto thread = static_cast<int>((blockIdx.x - 1 - kPaddingBlocks) * kThreads + threadIdx.x);
   // From the last thread down, since the first have the first sequences.

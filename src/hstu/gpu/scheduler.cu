@@ -16,9 +16,9 @@ __global__ void __launch_bounds__(kThreads)
   if (!tiling.is_kv_pass) ptx::pdl_wait();
   ptx::pdl_trigger();
   if (blockIdx.x == 0) {
-    list_tiles(batch, tiling, schedule, short_sequences, interleaved_tiles);
+    list_tiles<false>(batch, tiling, schedule, short_sequences, interleaved_tiles);
   } else {
-    fill_rows_without_tiles(batch, tiling.is_kv_pass, one, other);
+    fill_rows_without_tiles<false>(batch, tiling.is_kv_pass, one, other);
   }
   ptx::pdl_wait();
 }

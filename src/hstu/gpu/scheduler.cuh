@@ -34,41 +34,60 @@ HF_DEVICE int inclusive_block_sum(int value) {
   return value + __reduce_add_sync(gpu::kAllLanes, lane < warp ? warp_totals[lane] : 0);
 }
 
+// A thread's sequence in one round of kThreads sequences. Few sequences may have many tiles, so
+// then several lanes share each.
+template <bool kIsPaged>
+struct ThreadSequence {
+  int lanes, lane;
+  Sequence sequence = {};
+  int tiles = 0;
+  bool is_short = false, has_bad_offsets = false;
+
+  HF_DEVICE explicit ThreadSequence(int sequences) {
+    constexpr int kSharingThreads = 256;  // More warps would wait for issue slots.
+    lanes = 1 << (31 - __clz(min(max(kSharingThreads / max(sequences, 1), 1), gpu::kWarpSize)));
+    lane = static_cast<int>(threadIdx.x) & (lanes - 1);
+  }
+
+  HF_DEVICE void read(const Batch& batch, const auto& tiling, ShortSequences short_sequences,
+                      int round) {
+    const int index = round * kThreads + static_cast<int>(threadIdx.x >> (__ffs(lanes) - 1));
+    tiles = 0;
+    is_short = false;
+    if (index >= batch.sequences) return;
+    const SequenceError error = batch.read_as<kIsPaged>(index, sequence);
+    has_bad_offsets |= error == SequenceError::offsets;
+    if (error != SequenceError::none) return;
+    is_short = short_sequences.holds(sequence);
+    if (!is_short) tiles = tiling.count(sequence);
+  }
+};
+
 // Adds each sequence's tiles to its bin, and its rows to `total_rows`: the long sequences', then
-// the short ones'. Returns whether the offsets are valid, once the whole block has finished.
+// the short ones'. Leaves round 0 in `own`. Returns whether the offsets are valid, once the whole
+// block has finished.
 HF_DEVICE bool count_tiles(const Batch& batch, const auto& tiling, ShortSequences short_sequences,
-                           int* bin_tiles, unsigned* total_rows) {
-  Sequence sequence{};
-  bool valid = true;
+                           auto& own, int* bin_tiles, unsigned* total_rows) {
   unsigned rows[2] = {};
-  for (int index = static_cast<int>(threadIdx.x); index < batch.sequences && valid;
-       index += kThreads) {
-    const SequenceError error = batch.read(index, sequence);
-    valid = error != SequenceError::offsets;
-    if (error != SequenceError::none) continue;
-    if (short_sequences.holds(sequence)) {
-      rows[1] += sequence.length;
-    } else if (const int tiles = tiling.count(sequence); tiles > 0) {
-      rows[0] += sequence.length;
-      atomicAdd(&bin_tiles[bin_of(tiles)], tiles);
-    }
+  HF_NO_UNROLL
+  for (int round = ceil_div(batch.sequences, kThreads) - 1; round >= 0; --round) {
+    own.read(batch, tiling, short_sequences, round);
+    if (own.lane > 0) continue;
+    if (own.is_short) rows[1] += own.sequence.length;
+    if (own.tiles == 0) continue;
+    rows[0] += own.sequence.length;
+    atomicAdd(&bin_tiles[bin_of(own.tiles)], own.tiles);
   }
   HF_UNROLL
   for (int kind = 0; kind < 2; ++kind) {
     const unsigned of_warp = __reduce_add_sync(gpu::kAllLanes, rows[kind]);
     if (gpu::lane_index() == 0 && of_warp > 0) atomicAdd(&total_rows[kind], of_warp);
   }
-  return __syncthreads_and(valid ? 1 : 0) != 0;
-}
-
-// Few sequences may have many tiles, so then several lanes write each one's.
-HF_DEVICE int lanes_per_sequence(int sequences) {
-  int lanes = gpu::kWarpSize;
-  while (lanes > 1 && sequences > kThreads / lanes) lanes /= 2;
-  return lanes;
+  return __syncthreads_or(own.has_bad_offsets ? 1 : 0) == 0;
 }
 
 // `tiling` has the `count` and `tile` of Tiling. Short sequences get no tiles.
+template <bool kIsPaged>
 HF_DEVICE void list_tiles(const Batch& batch, const auto& tiling, const Schedule& schedule,
                           ShortSequences short_sequences, int interleaved_tiles) {
   __shared__ int bin_tiles[kBins];
@@ -80,7 +99,8 @@ HF_DEVICE void list_tiles(const Batch& batch, const auto& tiling, const Schedule
   if (thread < 2) total_rows[thread] = 0;
   __syncthreads();
 
-  const bool valid = count_tiles(batch, tiling, short_sequences, bin_tiles, total_rows);
+  ThreadSequence<kIsPaged> own(batch.sequences);
+  const bool valid = count_tiles(batch, tiling, short_sequences, own, bin_tiles, total_rows);
   if (thread == 0 && short_sequences.state != nullptr) {
     *short_sequences.state = {.short_rows = valid ? static_cast<int>(total_rows[1]) : 0,
                               .long_rows = valid ? static_cast<int>(total_rows[0]) : 0,
@@ -91,27 +111,23 @@ HF_DEVICE void list_tiles(const Batch& batch, const auto& tiling, const Schedule
   bin_start[thread] = bin_end - bin_tiles[thread];
   if (__syncthreads_or(bin_end) == 0) return;
 
-  const int lanes = lanes_per_sequence(batch.sequences);
-  const int lane = thread % lanes;
-  for (int first = 0; first < batch.sequences; first += kThreads) {
-    const int index = first + thread / lanes;
-    Sequence sequence{};
-    const bool has_tiles = index < batch.sequences &&
-                           batch.read(index, sequence) == SequenceError::none &&
-                           !short_sequences.holds(sequence);
-    const int tiles = has_tiles ? tiling.count(sequence) : 0;
+  HF_NO_UNROLL
+  for (int round = 0; round * kThreads < batch.sequences; ++round) {
+    if (round > 0) own.read(batch, tiling, short_sequences, round);
+    const int tiles = own.tiles;
     const int bin = bin_of(tiles);
-    const int filled = __shfl_sync(
-        gpu::kAllLanes, tiles > 0 && lane == 0 ? atomicAdd(&bin_filled[bin], tiles) : 0, 0, lanes);
-    if (lane >= tiles) continue;
+    const int taken = tiles > 0 && own.lane == 0 ? atomicAdd(&bin_filled[bin], tiles) : 0;
+    const int filled = __shfl_sync(gpu::kAllLanes, taken, 0, own.lanes);
+    if (tiles == 0) continue;
     // Bin 0's sequences differ in length, so each is a run of its own.
     MTile* run = schedule.tiles + bin_start[bin] + (bin == 0 ? filled : 0);
     const int rank = bin == 0 ? 0 : filled / tiles;
     const int count = bin == 0 ? 1 : bin_tiles[bin] / tiles;
     const int interleaved = ceil_div(interleaved_tiles, tiles);
     HF_NO_UNROLL
-    for (int tile = lane; tile < tiles; tile += lanes) {
-      run[tile_order(rank, tile, count, tiles, interleaved)] = tiling.tile(sequence, tile, tiles);
+    for (int tile = own.lane; tile < tiles; tile += own.lanes) {
+      run[tile_order(rank, tile, count, tiles, interleaved)] =
+          tiling.tile(own.sequence, tile, tiles);
     }
   }
 }
@@ -149,17 +165,19 @@ HF_DEVICE void fill_rows(const PaddedResult& result, std::int64_t begin, std::in
 }
 
 // Each padding block reads every sequence for itself, so that none waits for another.
+template <bool kIsPaged>
 HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, const PaddedResult& one,
                                        const PaddedResult& other) {
   const Integers offsets = is_kv_pass ? batch.seq_offsets : batch.query_offsets();
   const int rows = is_kv_pass ? batch.key_rows : batch.query_rows;
   const auto fill = [&](std::int64_t begin, std::int64_t end, Filling filling) {
+    if (begin >= end) return;
     fill_rows(one, begin, end, filling);
     fill_rows(other, begin, end, filling);
   };
   const auto error_of = [&](int index) {
     Sequence sequence{};
-    return index < batch.sequences ? batch.read(index, sequence) : SequenceError::none;
+    return index < batch.sequences ? batch.read_as<kIsPaged>(index, sequence) : SequenceError::none;
   };
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t used_from = offsets[0];

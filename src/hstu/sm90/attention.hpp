@@ -15,9 +15,8 @@ void run_mainloop_in_head_groups(const GpuAttentionParams& problem, Call& call);
 // The longest sequence that `attend_short` serves in this call; 0 if it serves none.
 int longest_short_sequence(const AttentionParams& problem);
 
-// Either way. It follows a scheduler, which has looked for such sequences. With `goes_last` it
-// follows the forward's mainloop too.
-void attend_short(const GpuAttentionParams& problem, bool goes_last, Call& call);
+// Either way. It follows a scheduler, which has looked for such sequences.
+void attend_short(const GpuAttentionParams& problem, Call& call);
 
 // Either way, if `loads_bias_by_tma`.
 void attend_with_dense_bias(const GpuAttentionParams& problem, Call& call);

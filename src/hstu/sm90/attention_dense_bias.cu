@@ -281,7 +281,7 @@ __global__ void __launch_bounds__(kZeroThreads)
   // Bad offsets leave the schedule empty.
   const bool is_scheduled =
       schedule->tiles > 0 &&
-      problem.batch.read(matrix / problem.heads, sequence) == SequenceError::none;
+      problem.batch.read_as<false>(matrix / problem.heads, sequence) == SequenceError::none;
   for (auto key = static_cast<int>(gpu::lane_index() * kRun<T>); key < size;
        key += gpu::kWarpSize * kRun<T>) {
     if (is_scheduled && sees<false>(problem, sequence, first_m, key / kBlockN * kBlockN)) continue;

@@ -86,19 +86,14 @@ void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
     mainloops.push_back(
         plan_pass(problem, kPass, kBlockM, ConfigOf<T, kPass, kHeadDim, kBiasMode>::kBlockN, call));
   });
-  // In a batch of long sequences, the short ones' kernel would only delay the forward.
-  const std::int64_t longest_short = problem.short_sequences.longest;
-  const bool short_goes_last = longest_short > 0 && !problem.is_backward &&
-                               problem.batch.key_rows > 2 * longest_short * problem.batch.sequences;
-  const bool short_goes_first = longest_short > 0 && !short_goes_last;
   auto mainloop = mainloops.cbegin();
   for_passes([&]<Pass kPass>() {
     constexpr bool kIsLast = has_pv_gemm(kPass);
-    if (kIsLast && short_goes_first) attend_short(problem, false, call);
-    const bool waits_first = !kIsLast || (!problem.is_backward && !short_goes_first);
+    const bool has_short = problem.short_sequences.longest > 0;
+    if (kIsLast && has_short) attend_short(problem, call);
+    const bool waits_first = !kIsLast || (!problem.is_backward && !has_short);
     call.enqueue(std::bind_front(launch_pass<ConfigOf<T, kPass, kHeadDim, kBiasMode>, ConsumerOf>,
                                  *mainloop, waits_first));
-    if (short_goes_last) attend_short(problem, true, call);
     finish_pass(*mainloop++, call);
   });
 }

@@ -76,7 +76,6 @@ struct SharedStorage {
 struct Params {
   CUtensorMap maps[4];  // By Operand.
   GpuAttentionParams problem;
-  bool goes_last;
 };
 
 template <class C>
@@ -100,7 +99,7 @@ class Producer {
       Sequence mine{};
       const bool is_short =
           lane < count && first + lane < total &&
-          problem.batch.read((first + lane) / groups, mine) == SequenceError::none &&
+          problem.batch.read_as<false>((first + lane) / groups, mine) == SequenceError::none &&
           problem.short_sequences.holds(mine);
       for (unsigned left = gpu::ballot(is_short); left != 0; left &= left - 1) {
         const int owner = __ffs(static_cast<int>(left)) - 1;
@@ -353,12 +352,11 @@ HF_DEVICE void consume(const GpuAttentionParams& problem, SharedStorage<C>& shar
 
 // A block's first and last work tiles are bound by latency. So beside long sequences the short ones
 // go to few blocks, and the others leave their multiprocessors to the mainloop at once.
-HF_DEVICE int working_blocks(const GpuAttentionParams& problem, bool goes_last) {
+HF_DEVICE int working_blocks(const GpuAttentionParams& problem) {
   constexpr int kEnoughRows = 1536;
   const ShortSequences::State& state = *problem.short_sequences.state;
   const auto all = static_cast<int>(gridDim.x);
-  const int later_rows = goes_last ? 0 : state.long_rows;
-  const int rows_each = min(max(later_rows * problem.heads / (2 * all), 1), kEnoughRows);
+  const int rows_each = min(max(state.long_rows * problem.heads / (2 * all), 1), kEnoughRows);
   return min(ceil_div(state.short_rows * problem.heads, rows_each), all);
 }
 
@@ -374,11 +372,11 @@ __global__ void __launch_bounds__(C::kWarps* gpu::kWarpSize, 1)
   if (threadIdx.x < C::kOperands) ptx::prefetch_tensor_map(params.maps[threadIdx.x]);
   ptx::fence_barrier_init();
   __syncthreads();
-  // Otherwise it follows a pass that has waited for the scheduler. See `enqueue_passes`.
-  if (!C::kIsBackward && !params.goes_last) ptx::pdl_wait();
+  // The backward follows the dQ pass, which has waited for the scheduler. See `enqueue_passes`.
+  if constexpr (!C::kIsBackward) ptx::pdl_wait();
   ptx::pdl_trigger();
   const GpuAttentionParams& problem = params.problem;
-  const int blocks = working_blocks(problem, params.goes_last);
+  const int blocks = working_blocks(problem);
   if (static_cast<int>(blockIdx.x) >= blocks) {
     if (blockIdx.x == 0) ptx::pdl_wait();
     return;
@@ -397,9 +395,9 @@ __global__ void __launch_bounds__(C::kWarps* gpu::kWarpSize, 1)
 }
 
 template <class C>
-void launch(const GpuAttentionParams& problem, bool goes_last, void* stream) {
+void launch(const GpuAttentionParams& problem, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= 227 * 1024);
-  Params params{.maps = {}, .problem = problem, .goes_last = goes_last};
+  Params params{.maps = {}, .problem = problem};
   const Operands sides[] = {key_operands(problem), query_operands(problem)};
   for (int i = 0; i < C::kOperands; ++i)
     params.maps[i] = C::Rows::map_of(jagged_rows(problem, sides[i / 2], i % 2), C::kHeads);
@@ -440,9 +438,8 @@ int longest_short_sequence(const AttentionParams& problem) {
   return longest;
 }
 
-void attend_short(const GpuAttentionParams& problem, bool goes_last, Call& call) {
-  with_config(problem,
-              [&]<class C>() { call.enqueue(std::bind_front(launch<C>, problem, goes_last)); });
+void attend_short(const GpuAttentionParams& problem, Call& call) {
+  with_config(problem, [&]<class C>() { call.enqueue(std::bind_front(launch<C>, problem)); });
 }
 
 }  // namespace hyperfuse::hstu::sm90
