@@ -168,15 +168,16 @@ def _whole_model(row: Record) -> str:
 
 
 def table(record: Record) -> str:
+    width = max((len(case["name"]) for case in record["cases"]), default=4) + 2
     lines = [
         f"{record['device']}, back end {record['backend']}, torch {record['versions']['torch']}, "
         f"copy rate {record['copy_bytes_per_second'] / 1e9:.0f} GB/s",
-        f"{'case':<58}{'contender':<11}{'time, us':>10}{'rate':>16}{'/ ours':>9}{'error':>9}",
+        f"{'case':<{width}}{'contender':<11}{'time, us':>10}{'rate':>16}{'/ ours':>9}{'error':>9}",
     ]
     for case in record["cases"]:
         ours = case["measurements"][0]["microseconds"]
         for index, row in enumerate(case["measurements"]):
-            line = f"{'' if index else case['name']:<58}{row['contender']:<11}"
+            line = f"{'' if index else case['name']:<{width}}{row['contender']:<11}"
             if (time := row["microseconds"]) is None:
                 lines.append(line + row["status"])
                 continue
