@@ -1,6 +1,7 @@
 """A compiled operator, with its arguments and results by name."""
 
 from collections.abc import Callable, Mapping, Sequence
+from sys import intern
 from typing import Any
 
 import torch
@@ -26,8 +27,9 @@ class Operator:
         self.overload = getattr(ops, name).default
         is_dynamic = schema is not None
         schema = schema or torch._C.parse_schema(ops.verbose_schema(name))
-        self.defaults: Named = {each.name: each.default_value for each in schema.arguments}
-        self.result_names = tuple(each.name for each in schema.returns)
+        # Python matches a keyword by its address if it is interned, and otherwise by its text.
+        self.defaults: Named = {intern(each.name): each.default_value for each in schema.arguments}
+        self.result_names = tuple(intern(each.name) for each in schema.returns)
         types = {each.name: str(each.type) for each in schema.arguments}
         self.float_names = tuple(key for key in types if "float" in types[key])
         self.dynamic: Operator | None = None
@@ -35,7 +37,9 @@ class Operator:
             dynamic_name = define_dynamic(self.overload, self._run_dynamic, registry)
             self.dynamic = Operator(dynamic_name, schema)
         registered = self.overload._schema.arguments
-        self.tensor_names = tuple(each.name for each in registered if "Tensor" in str(each.type))
+        self.tensor_names = tuple(
+            intern(each.name) for each in registered if "Tensor" in str(each.type)
+        )
         # Runs it and adds its node to the autograd graph. `register_backward` sets it.
         self.record: Callable[..., Named] | None = None
         # Takes keywords. One that is left out has the default of the C++ struct.

@@ -1,5 +1,6 @@
 """How the fused operators stand in for an HSTU layer's submodules, and when they may."""
 
+from sys import intern
 from typing import Any
 
 import torch
@@ -31,11 +32,12 @@ _OPTION_TYPES: dict[str, tuple[type, ...]] = {
     "target_group_size": (int,),
     "causal": (bool,),
 }
+# Each one's submodule, or "" for the layer itself, and its name there.
 _WEIGHTS = {
-    f"{owner}_{kind}": (owner, kind)
+    intern(f"{owner}_{kind}"): (owner, kind)
     for owner in ("input_norm", "uvqk", "output_norm", "output")
     for kind in ("weight", "bias")
-}
+} | {name: ("", name) for name in ("time_weights", "position_weights")}
 _MATRICES = ("uvqk_weight", "uvqk_bias", "output_weight", "output_bias")
 
 
@@ -95,21 +97,16 @@ def whole_layer_arguments(
         return None
     for name, value in options.items():
         if type(value) not in _OPTION_TYPES.get(name, ()) or (
-            isinstance(value, Tensor)
-            and (value.is_meta or (value.requires_grad and name != "bias"))
+            type(value) in _TENSORS and (value.is_meta or (value.requires_grad and name != "bias"))
         ):
             return None
 
-    tensors = {
-        "x": x,
-        "update": update,
-        "time_weights": layer.time_weights,
-        "position_weights": layer.position_weights,
-    }
+    tensors: dict[str, Any] = {"x": x, "update": update}
     for name, (owner, kind) in _WEIGHTS.items():
-        own = modules[owner]._parameters
+        module = modules[owner] if owner else layer
+        own = module._parameters
         # FSDP's flat parameter leaves plain attributes.
-        tensors[name] = own[kind] if kind in own else getattr(modules[owner], kind)
+        tensors[name] = own[kind] if kind in own else getattr(module, kind)
     for tensor in tensors.values():
         if tensor is not None and (type(tensor) not in _TENSORS or tensor.is_meta):
             return None

@@ -83,19 +83,20 @@ class HSTUStack(nn.Module):
             x, options = without_further(x, "options", options), {}
         batch = seq_offsets, timestamps, query_timestamps
         cache = options.pop("cache", None)
-        paging = {name: options.pop(name, None) for name in ("page_table", "cached_lengths")}
-        for name, value in paging.items():
-            if (cache is not None or value is not None) and not isinstance(cache, PagedCache):
-                got = "None" if cache is None else type(cache).__name__
-                raise ValueError(f"cache: expected a PagedCache, from new_cache, got {got}")
-            if cache is not None and value is None:
-                raise ValueError(f"{name}: expected a tensor from the cache's extend, got None")
-        if cache is None:
+        table, lengths = options.pop("page_table", None), options.pop("cached_lengths", None)
+        if cache is None and table is None and lengths is None:
             return self._run(x, batch, options, [None] * len(self.layers))
+        if not isinstance(cache, PagedCache):
+            got = "None" if cache is None else type(cache).__name__
+            raise ValueError(f"cache: expected a PagedCache, from new_cache, got {got}")
+        if table is None or lengths is None:
+            name = "page_table" if table is None else "cached_lengths"
+            raise ValueError(f"{name}: expected a tensor from the cache's extend, got None")
         check_serves(cache, self)
-        check_new_counts(cache, paging["cached_lengths"], seq_offsets, options.get("num_targets"))
+        check_new_counts(cache, lengths, seq_offsets, options.get("num_targets"))
+        options |= {"page_table": table, "cached_lengths": lengths}
         with without_gradients():
-            return self._run(x, batch, options | paging, cache.layers).detach()
+            return self._run(x, batch, options, cache.layers).detach()
 
     def _run(
         self,
