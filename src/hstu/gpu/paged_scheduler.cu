@@ -44,7 +44,8 @@ HF_DEVICE void prepare_sequence(const PagedParams& params, const PaddedResult& o
 }
 
 // After the scheduler's own blocks come those that prepare the sequences and write the tables.
-__global__ void __launch_bounds__(kThreads)
+// Left to choose, ptxas spills on sm_80 to fit two blocks on an SM.
+__global__ void __launch_bounds__(kThreads, 1)
     paged_schedule_kernel(const __grid_constant__ PagedParams params,
                           const __grid_constant__ TableInputs inputs, const PaddedResult out) {
   ptx::pdl_wait_and_trigger();
