@@ -5,6 +5,7 @@
 
 #include "core/check.hpp"
 #include "core/dtype.hpp"
+#include "core/layout.hpp"
 #include "hstu/params.hpp"
 
 namespace hyperfuse::binding {
@@ -16,6 +17,12 @@ struct Held {
   MaybeTensor tensor = std::nullopt;
 
   static Held of(const Tensor& tensor) { return {input("a result", tensor), tensor}; }
+  static Held of(const Output& given) {
+    return {{given.data, given.dtype, given.sizes, given.device, given.strides}};
+  }
+  static Held of(const Results& results, const Output& member) {
+    return member.sizes.empty() ? of(results.at(member)) : of(member);
+  }
 };
 
 Input part_of(Input view, int axis, Range64 range) {
@@ -31,16 +38,55 @@ Input transposed(Input matrix) {
   return matrix;
 }
 
-// x weight^T + bias. Autocast leaves the form with `out` alone.
-Held linear(const Input& x, const Input& weight, const std::optional<Input>& bias = std::nullopt) {
+// x weight^T + bias, into `given` if that has memory. Autocast leaves the forms with `out` alone.
+Held linear(const Input& x, const Input& weight, const std::optional<Input>& bias = std::nullopt,
+            const Output& given = {}) {
   using torch::stable::detail::from;
-  const Tensor out = allocate(x.device, x.dtype, {x.sizes[0], weight.sizes[0]});
-  std::array stack{from(tensor_of(x)), from(tensor_of(weight)),
-                   from(bias ? MaybeTensor(tensor_of(*bias)) : std::nullopt), from(out)};
-  TORCH_ERROR_CODE_CHECK(
-      torch_call_dispatcher("aten::linear", "out", stack.data(), TORCH_ABI_VERSION));
-  return Held::of(torch::stable::detail::to<Tensor>(stack[0]));
+  const Held result = given.sizes.empty()
+                          ? Held::of(allocate(x.device, x.dtype, {x.sizes[0], weight.sizes[0]}))
+                          : Held::of(given);
+  const Tensor out = result.tensor ? *result.tensor : tensor_of(result.view);
+  // Without a bias, `linear` would only dispatch to `t`, `matmul` and `mm` in turn.
+  std::array stack{from(tensor_of(x)), from(tensor_of(bias ? weight : transposed(weight))),
+                   bias ? from(MaybeTensor(tensor_of(*bias))) : from(out),
+                   bias ? from(out) : StableIValue{}};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(bias ? "aten::linear" : "aten::mm", "out",
+                                               stack.data(), TORCH_ABI_VERSION));
+  torch::stable::detail::to<Tensor>(stack[0]);  // Releases the returned reference.
+  return result;
 }
+
+// One allocation for the tensors that a forward does not return, since each costs half as much as
+// a launch. A large batch gets none: its tensors come and go in turn.
+class Temporaries {
+ public:
+  Temporaries() = default;
+
+  Temporaries(const Input& x, DType dtype, std::int64_t columns)
+      : dtype_(dtype), device_(x.device) {
+    const std::int64_t count = x.sizes[0] * columns;
+    if (count == 0 || count > kMostElements) return;
+    memory_ = allocate(device_, dtype, {count + kMostTensors * kAlignedElements});
+    next_ = static_cast<std::byte*>(memory_->mutable_data_ptr());
+  }
+
+  // Empty, for the operator to allocate, if there is no memory here.
+  Output take(const Shape& sizes) {
+    if (!memory_) return {};
+    const std::int64_t bytes = round_up(element_count(sizes), kAlignedElements) * size_of(dtype_);
+    return {std::exchange(next_, next_ + bytes), dtype_, sizes, device_, contiguous_strides(sizes)};
+  }
+
+ private:
+  static constexpr std::int64_t kMostElements = 1 << 20;
+  static constexpr std::int64_t kMostTensors = 5;
+  static constexpr std::int64_t kAlignedElements = 128;
+
+  DType dtype_ = DType::float32;
+  Device device_;
+  MaybeTensor memory_;
+  std::byte* next_ = nullptr;
+};
 
 // The steps that the forward makes and the backward may repeat.
 class Layer {
@@ -77,26 +123,39 @@ class Layer {
   }
   std::int64_t gated_width() const { return (args_.gate.concat ? 3 : 1) * u_columns().end; }
 
+  // Covers one call of each step below, and attention's result unless that is returned.
+  void share_temporaries(bool returns_attended) {
+    const Input& x = args_.input_norm.x;
+    temporaries_ = {x, args_.uvqk_weight.dtype,
+                    x.sizes[1] + all_columns().end + gated_width() +
+                        (args_.silu_on_u_only ? 0 : vqk_columns().size()) +
+                        (returns_attended ? 0 : u_columns().end)};
+  }
+
+  Output take_attended() { return temporaries_.take({rows(), args_.heads, args_.v_dim}); }
+
   // Sets `x_new` if it is not null.
-  Held normalise(MaybeTensor* x_new) const {
+  Held normalise(MaybeTensor* x_new) {
     hstu::LayerNormArgs norm = args_.input_norm;
+    norm.y = temporaries_.take(norm.x.sizes);
     norm.dtype = args_.uvqk_weight.dtype;
     norm.prenorm = x_new != nullptr;
     const Results results = binding::run(norm);
     if (x_new != nullptr) *x_new = results.at(norm.x_new);
-    return Held::of(results.at(norm.y));
+    return Held::of(results, norm.y);
   }
 
-  Held project(const Input& normed, Range64 columns) const {
+  Held project(const Input& normed, Range64 columns) {
     const std::optional<Input>& bias = args_.uvqk_bias;
     return linear(normed, part_of(args_.uvqk_weight, 0, columns),
-                  bias ? std::optional(part_of(*bias, 0, columns)) : bias);
+                  bias ? std::optional(part_of(*bias, 0, columns)) : bias,
+                  temporaries_.take({rows(), columns.size()}));
   }
 
-  Held activate(const Input& vqk) const {
+  Held activate(const Input& vqk) {
     if (args_.silu_on_u_only) return {vqk};
-    const hstu::SiluArgs silu{vqk};
-    return Held::of(binding::run(silu).at(silu.y));
+    const hstu::SiluArgs silu{vqk, temporaries_.take(vqk.sizes)};
+    return Held::of(binding::run(silu), silu.y);
   }
 
   // v, q and k.
@@ -129,13 +188,17 @@ class Layer {
     return gate;
   }
 
-  Held gate(const Input& attended, const Input& u) const {
-    const hstu::GatedNormArgs args = gate_args(attended, u);
-    return Held::of(binding::run(args).at(args.y));
+  Held gate(const Input& attended, const Input& u) {
+    hstu::GatedNormArgs args = gate_args(attended, u);
+    args.y = temporaries_.take({rows(), gated_width()});
+    return Held::of(binding::run(args), args.y);
   }
 
  private:
+  std::int64_t rows() const { return args_.input_norm.x.sizes[0]; }
+
   const LayerArgs& args_;
+  Temporaries temporaries_;
 };
 
 // Makes whatever the forward did not save as late as it can, and frees it as soon as it can.
@@ -174,7 +237,7 @@ class Backward {
   }
 
  private:
-  Held projected(Range64 columns) const {
+  Held projected(Range64 columns) {
     return args_.uvqk ? Held{part_of(*args_.uvqk, 1, columns)}
                       : layer_.project(normed_.view, columns);
   }
@@ -246,8 +309,9 @@ class Backward {
 };
 
 // `attend` runs attention, given its arguments, and returns its result.
-Results run_forward(const LayerArgs& args, const auto& attend) {
-  const Layer layer(args);
+Results run_forward(const LayerArgs& args, bool has_backward, const auto& attend) {
+  Layer layer(args);
+  if (args.recompute) layer.share_temporaries(has_backward);
   Results results;
   // The backward gets a tensor, or else its memory is freed here.
   const auto finish = [&](const Output& member, Held& held) {
@@ -260,7 +324,9 @@ Results run_forward(const LayerArgs& args, const auto& attend) {
   Held uvqk = layer.project(normed.view, layer.all_columns());
   finish(args.normed, normed);
   Held activated = layer.activate(part_of(uvqk.view, 1, layer.vqk_columns()));
-  const Held attended = Held::of(attend(layer.attention_args(activated.view)));
+  hstu::AttentionArgs attention = layer.attention_args(activated.view);
+  if (!has_backward) attention.out = layer.take_attended();
+  const Held attended = attend(std::move(attention));
   results.add(args.attended, attended.tensor);
   finish(args.activated, activated);
   Held gated = layer.gate(attended.view, part_of(uvqk.view, 1, layer.u_columns()));
@@ -273,16 +339,17 @@ Results run_forward(const LayerArgs& args, const auto& attend) {
 }  // namespace
 
 Results run(const LayerArgs& args) {
-  return run_forward(
-      args, [](const hstu::AttentionArgs& attention) { return run(attention).at(attention.out); });
+  return run_forward(args, true, [](const hstu::AttentionArgs& attention) {
+    return Held::of(run(attention), attention.out);
+  });
 }
 
 Results run(const PagedLayerArgs& args) {
-  return run_forward(args.forward, [&](hstu::AttentionArgs attention) {
+  return run_forward(args.forward, false, [&](hstu::AttentionArgs attention) {
     hstu::PagedAttentionArgs paged = args.paged;
     attention.q_offsets = std::exchange(attention.seq_offsets, {});
     paged.attention = std::move(attention);
-    return run(paged).at(paged.attention.out);
+    return Held::of(run(paged), paged.attention.out);
   });
 }
 

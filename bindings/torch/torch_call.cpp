@@ -93,12 +93,17 @@ Tensor tensor_of(const Input& view) {
   return Tensor(handle);
 }
 
-Tensor allocate(Device device, DType dtype, const Shape& sizes) {
-  AtenTensorHandle handle = nullptr;
+Shape contiguous_strides(const Shape& sizes) {
   Shape strides(sizes.size(), 1);
   for (std::size_t axis = sizes.size(); axis-- > 1;) {
     strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
   }
+  return strides;
+}
+
+Tensor allocate(Device device, DType dtype, const Shape& sizes) {
+  AtenTensorHandle handle = nullptr;
+  const Shape strides = contiguous_strides(sizes);
   const bool on_gpu = device.kind == DeviceKind::cuda;
   const AOTITorchError error =
       aoti_torch_empty_strided(std::ssize(sizes), sizes.data(), strides.data(), torch_code(dtype),
@@ -152,14 +157,18 @@ StableIValue Results::boxed(const Output& member, bool is_optional) const {
   return is_optional ? from(find(member)) : from(at(member));
 }
 
-OutputPtr TorchCall::output(std::string_view /*argument*/, const Output& given, DType dtype,
-                            std::string_view /*axes*/, const Shape& sizes) {
+// Only the whole layer brings its own memory.
+OutputPtr TorchCall::output(std::string_view argument, const Output& given, DType dtype,
+                            std::string_view axes, const Shape& sizes) {
+  if (!given.sizes.empty()) {
+    check_output(argument, given, device(), dtype, axes, sizes);
+    return {given.data};
+  }
   const Tensor tensor = allocate(device(), dtype, sizes);
   results_.add(given, tensor);
   return {tensor.mutable_data_ptr()};
 }
 
-// Only the whole layer's backward brings its own memory.
 OutputRows TorchCall::output_rows(std::string_view argument, const Output& given, DType dtype,
                                   std::string_view axes, const Shape& sizes) {
   if (given.sizes.empty()) return Call::output_rows(argument, given, dtype, axes, sizes);

@@ -32,6 +32,8 @@ inline Output writable(Input view) {
 // A tensor on the view's memory, which it does not own.
 Tensor tensor_of(const Input& view);
 
+Shape contiguous_strides(const Shape& sizes);
+
 // Uninitialised and contiguous.
 Tensor allocate(Device device, DType dtype, const Shape& sizes);
 
