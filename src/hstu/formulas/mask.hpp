@@ -134,10 +134,13 @@ class Visibility {
             smaller(end >= tail_ ? length_ : end, exact_until())};
   }
 
-  // Whether these positions, as queries and as keys, follow the causal rule and no other.
-  HF_HOST_DEVICE bool is_only_causal(Range rows) const {
-    return causal_ && window_ >= length_ && context_ == 0 && rows.end <= history_;
+  // Whether these positions, as queries and as keys, follow the causal rule and no other, but for
+  // the queries in the context.
+  HF_HOST_DEVICE bool is_causal_past_context(Range rows) const {
+    return causal_ && window_ >= length_ && first_id_ < history_ && rows.end <= history_;
   }
+
+  HF_HOST_DEVICE int context() const { return context_; }
 
  private:
   // The ranges are exact for pairs of positions before this one.

@@ -36,16 +36,17 @@ class BlockRange {
       columns = keys_of_split(sequence, tile.split);
     }
     // The producer waits for this before each work tile's first load, so the usual mask is quick.
-    if (visibility.is_only_causal(rows)) {
+    if (visibility.is_causal_past_context(rows) &&
+        (kIsKvPass || rows.begin >= visibility.context())) {
       const Range visible = kIsKvPass ? Range{rows.begin, sequence.length} : Range{0, rows.end};
-      ranges_ = {{visible.within(columns), {}, {}}};
+      causal_from_ = kIsKvPass ? visibility.context() : 0;
+      ranges_ = {{visible.within(columns), Range{0, causal_from_}.within(columns), {}}};
       unmasked_ = kIsKvPass ? Range{rows.end - 1, sequence.length} : Range{0, rows.begin + 1};
-      mask_mode_ = MaskMode::causal;
     } else {
       ranges_ = visible_n_ranges<kIsKvPass>(visibility, rows).within(columns);
       unmasked_ =
           kIsKvPass ? visibility.queries_that_see_all(rows) : visibility.keys_seen_by_all(rows);
-      mask_mode_ = MaskMode::general;
+      causal_from_ = kNoPosition;
     }
     // Rows past the end are loaded as zeros, so they need no mask.
     if (unmasked_.end >= sequence.length) unmasked_.end = kNoPosition;
@@ -64,8 +65,9 @@ class BlockRange {
       next_ = first + kBlockN;
       if (next_ >= contiguous_end_) next_ = tile_from(next_, block_mask);
     }
+    const MaskMode mask_mode = first >= causal_from_ ? MaskMode::causal : MaskMode::general;
     return {.first = first,
-            .mask_mode = unmasked_.holds({first, first + kBlockN}) ? MaskMode::none : mask_mode_,
+            .mask_mode = unmasked_.holds({first, first + kBlockN}) ? MaskMode::none : mask_mode,
             .is_last = next_ == kNoPosition,
             .has_key_ranges = block_mask != nullptr && !block_mask->is_full(first),
             .sharer = sharer};
@@ -88,7 +90,7 @@ class BlockRange {
   int sharers_, sharer_ = 0;
   RangeSet ranges_;
   Range unmasked_;
-  MaskMode mask_mode_;
+  int causal_from_;  // Tiles from here on need only the causal mask.
   int next_;
   int contiguous_end_;  // No tile before this position is skipped.
 };

@@ -200,7 +200,8 @@ class VisibleTiles {
     left_ = gpu::ballot(visible_n_ranges<kIsKvPass>(visibility, rows).next(columns.begin) <
                         columns.end);
     masked_ = gpu::ballot(!unmasked.holds(columns));
-    mask_mode_ = visibility.is_only_causal(rows) ? MaskMode::causal : MaskMode::general;
+    const bool is_causal = visibility.is_causal_past_context(rows) && visibility.context() == 0;
+    mask_mode_ = is_causal ? MaskMode::causal : MaskMode::general;
   }
 
   HF_DEVICE bool empty() const { return left_ == 0; }

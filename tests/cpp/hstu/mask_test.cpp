@@ -177,6 +177,17 @@ TEST(BlockRange, SkipsInvisibleTilesAndMasksOnlyPartialOnes) {
   EXPECT_EQ(tiles_visited<true>({true, 256, 128}, 0, 1024, 1).first, 5);
 }
 
+TEST(BlockRange, AContextLeavesTheDiagonalsPastItTheCausalMask) {
+  const MaskSettings masks{true, 0, 0};
+  const MTile tile{{0, 4096, 0, 0, 0, 0, 8}, 1024, MTile::kNoSplit};
+  BlockRange<true, 128, 128> queries(masks, tile);
+  EXPECT_EQ(queries.next().mask_mode, MaskMode::general);
+  EXPECT_EQ(queries.next().mask_mode, MaskMode::causal);
+  BlockRange<false, 128, 128> keys(masks, tile);
+  for (int i = 0; i < 8; ++i) EXPECT_EQ(keys.next().mask_mode, MaskMode::none);
+  EXPECT_EQ(keys.next().mask_mode, MaskMode::causal);
+}
+
 TEST(BlockRange, SkipsTilesOutsideTheKeyRanges) {
   // Blocks 0, 6, 7, 8 and 20, of which 0 and 7 are full. The last is not causal.
   const BlockMask mask{.origin = 0, .log2_block = 7, .any = {0x1001C1}, .full = {0x81}};
