@@ -33,6 +33,18 @@ HF_DEVICE int warp_index() {
 HF_DEVICE bool warp_any(bool holds) { return __any_sync(kAllLanes, holds ? 1 : 0) != 0; }
 HF_DEVICE unsigned ballot(bool holds) { return __ballot_sync(kAllLanes, holds ? 1 : 0); }
 
+// The same as `threadIdx.x`, but neither it nor what follows from it is hoisted out of a loop,
+// where it would hold a register.
+HF_DEVICE unsigned unhoisted_thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+HF_DEVICE int unhoisted_lane_index() {
+  return static_cast<int>(unhoisted_thread_index() % kWarpSize);
+}
+
 // Keeps ptxas from hoisting loads until it spills. The loop never runs, since Launch's grids are
 // 1-D. Each barrier needs its own `number`, or they are merged.
 HF_DEVICE void scheduling_barrier(unsigned number) {
@@ -48,14 +60,15 @@ struct Launch {
   std::int64_t blocks;
   int threads;
   int shared_bytes = 0;
-  int cluster_blocks = 0;  // 0 launches without clusters.
+  int cluster_blocks = 0;       // 0 launches without clusters.
+  bool is_programmatic = true;  // Its blocks may start before the kernel before has ended.
 
   using Attributes = std::array<cudaLaunchAttribute, 2>;
 
   cudaLaunchConfig_t config(void* stream, Attributes& attributes) const {
     if (blocks > INT32_MAX) check(cudaErrorInvalidConfiguration);
     unsigned count = 0;
-    if (current_device_info().capability >= 90) {
+    if (is_programmatic && current_device_info().capability >= 90) {
       attributes[count].id = cudaLaunchAttributeProgrammaticStreamSerialization;
       attributes[count++].val.programmaticStreamSerializationAllowed = 1;
     }

@@ -70,13 +70,18 @@ __global__ void __launch_bounds__(kThreads, 2) sum_parts_kernel(const __grid_con
   sum_block<T>(job, block, &sums->x);
 }
 
-// Vectors add the same terms in the same order. They pay once there are several waves of blocks.
+// Vectors add the same terms in the same order. They pay once there are several waves of blocks,
+// and a set has results enough for half a warp.
 int width_of(const PendingSums::Sum& sum, int splits) {
   constexpr int kLeastThreads = 1 << 17;
+  constexpr int kLeastResults = 64;
   const auto& [parts, one, other] = sum;
   const bool is_whole = (parts.stride | one.first | one.count | other.first | other.count) % 4 == 0;
   const std::int64_t threads = parts.sets * (one.count + other.count) * splits;
-  return is_whole && is_aligned(parts.values) && threads >= kLeastThreads ? 4 : 1;
+  return is_whole && is_aligned(parts.values) && threads >= kLeastThreads &&
+                 one.count + other.count >= kLeastResults
+             ? 4
+             : 1;
 }
 
 void enqueue_sums(std::span<const PendingSums::Sum> sums, int most_splits, DType dtype,

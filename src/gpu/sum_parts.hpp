@@ -27,7 +27,7 @@ void sum_parts(const Parts& parts, Segment one, Segment other, Call& call,
 // Several calls of `sum_parts` into float32, in one kernel.
 class PendingSums {
  public:
-  static constexpr int kCapacity = 4;
+  static constexpr int kCapacity = 5;
 
   struct Sum {
     Parts parts = {};

@@ -27,6 +27,28 @@ __device__ __forceinline__ void cp_async_cached(void* target, const void* source
                : "memory");
 }
 
+// One predicated copy of 4, 8 or 16 bytes, to an address in shared memory.
+template <int kBytes>
+__device__ __forceinline__ void cp_async_if(bool condition, std::uint32_t target,
+                                            const void* source) {
+#define HF_CP_ASYNC_IF(cache)                 \
+  asm volatile(                               \
+      "{\n"                                   \
+      ".reg .pred wanted;\n"                  \
+      "setp.ne.b32 wanted, %0, 0;\n"          \
+      "@wanted cp.async." cache               \
+      ".shared.global [%1], [%2], %3;\n"      \
+      "}" ::"r"(static_cast<int>(condition)), \
+      "r"(target), "l"(source), "n"(kBytes)   \
+      : "memory")
+  if constexpr (kBytes == 16) {
+    HF_CP_ASYNC_IF("cg");
+  } else {
+    HF_CP_ASYNC_IF("ca");
+  }
+#undef HF_CP_ASYNC_IF
+}
+
 __device__ __forceinline__ void cp_async_commit() {
   asm volatile("cp.async.commit_group;" ::: "memory");
 }

@@ -14,6 +14,23 @@ __device__ __forceinline__ void prefetch_l1(const void* address) {
   asm volatile("prefetch.global.L1 [%0];" ::"l"(address));
 }
 
+// For the other blocks of this kernel to poll. They may see the words arrive one by one.
+// NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes through `address`.
+__device__ __forceinline__ void store_relaxed(uint4* address, uint4 words) {
+  asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x),
+               "r"(words.y), "r"(words.z), "r"(words.w)
+               : "memory");
+}
+
+__device__ __forceinline__ uint4 load_relaxed(const uint4* address) {
+  uint4 words;
+  asm volatile("ld.relaxed.gpu.global.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(words.x), "=r"(words.y), "=r"(words.z), "=r"(words.w)
+               : "l"(address)
+               : "memory");
+  return words;
+}
+
 // One predicated 16-byte store.
 // NOLINTNEXTLINE(misc-const-correctness): the assembly writes through `address`.
 __device__ __forceinline__ void store_if(bool condition, void* address,

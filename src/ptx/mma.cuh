@@ -25,7 +25,17 @@ __device__ __forceinline__ void mma_fp16(float (&sum)[4], const std::uint32_t (&
   HF_MMA("m16n8k16.row.col.f32.f16.f16.f32");
 }
 
-// The same with one tf32 value a register: a [16 x 8] b [8 x 8].
+// Half as deep: a [16 x 8] b [8 x 8].
+__device__ __forceinline__ void mma_bf16_k8(float (&sum)[4], std::uint32_t a0, std::uint32_t a1,
+                                            std::uint32_t b) {
+  asm volatile(
+      "mma.sync.aligned.m16n8k8.row.col.f32.bf16.bf16.f32"
+      " {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])
+      : "r"(a0), "r"(a1), "r"(b));
+}
+
+// With one tf32 value a register: a [16 x 8] b [8 x 8].
 __device__ __forceinline__ void mma_tf32(float (&sum)[4], const std::uint32_t (&a)[4],
                                          std::uint32_t b0, std::uint32_t b1) {
   HF_MMA("m16n8k8.row.col.f32.tf32.tf32.f32");

@@ -36,6 +36,11 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, c
       : "memory");
 }
 
+__device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, const int (&at)[5]) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
+               "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));
+}
+
 __device__ __forceinline__ void tma_store(const CUtensorMap& map, const int (&at)[5],
                                           const void* source) {
   asm volatile(

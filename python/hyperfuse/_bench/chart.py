@@ -18,6 +18,7 @@ _PEER_NAMES = {
     "expanded": "itself, heads expanded",
     "liger": "Liger",
     "megatron": "Megatron-Core",
+    "vllm": "vLLM",
     "meta": "Meta's Triton",
     "nvidia": "NVIDIA's kernel",
     "parts": "its products and attention",

@@ -91,6 +91,9 @@ class Mhc(Case):
         if self.operator in ("pre", "post", "post_pre") and self.mix_streams and not self.norm:
             found["liger"] = partial(self._of_peer, mhc_peers.liger)
             found["megatron"] = partial(self._of_peer, mhc_peers.megatron)
+        is_served = self.dtype == torch.bfloat16 and self.mix_streams and not self.trains
+        if self.operator in ("pre", "post_pre") and is_served:
+            found["vllm"] = partial(self._of_peer, mhc_peers.vllm)
         return found
 
     def _of_peer(self, peer: Callable[[str], Contender]) -> Contender:

@@ -82,3 +82,18 @@ def megatron(operator: str) -> Contender:
 
     forwards: dict[str, Callable[..., Results]] = {"pre": pre, "post": post, "post_pre": post_pre}
     return Contender(forwards[operator], prepare)
+
+
+def vllm(operator: str) -> Contender:
+    """The TileLang functions that vLLM's DeepSeek-V4 calls, for `pre` and `post_pre`."""
+    kernels = import_module("vllm.model_executor.kernels.mhc.tilelang")
+    function = getattr(kernels, f"mhc_{operator.replace('post', 'fused_post')}_tilelang")
+    count = len(tensor_names(operator))
+    settings = (1e-6, 1e-6, 1e-6, 2.0, 20)  # The three epsilons, `post_mult` and the iterations.
+
+    def run(*inputs: Tensor) -> Results:
+        weight = inputs[count] if len(inputs) > count else None
+        *x_new, post, comb, y = function(*inputs[:count], *settings, norm_weight=weight)
+        return *x_new, y, post.squeeze(-1), comb
+
+    return Contender(run)

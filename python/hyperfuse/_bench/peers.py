@@ -14,7 +14,7 @@ from hyperfuse._samples import as_tuple
 
 Results = Tensor | tuple[Tensor, ...]
 
-GPU_ONLY = frozenset({"cudnn", "liger", "megatron", "meta", "nvidia"})
+GPU_ONLY = frozenset({"cudnn", "liger", "megatron", "meta", "nvidia", "vllm"})
 # A fault in a kernel ends its process's CUDA context, and this peer has such faults.
 ISOLATED = frozenset({"meta"})
 

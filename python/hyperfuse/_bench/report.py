@@ -73,6 +73,7 @@ def new_record(
             "triton": _installed_version("triton"),
             "liger-kernel": _installed_version("liger-kernel"),
             "megatron-core": _installed_version("megatron-core"),
+            "vllm": _installed_version("vllm"),
         },
         "copy_bytes_per_second": copy_bytes_per_second,
         "mm_flops_per_second": mm_flops_per_second,

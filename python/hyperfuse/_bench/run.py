@@ -21,6 +21,7 @@ PEERS = (
     "cudnn",
     "liger",
     "megatron",
+    "vllm",
     "meta",
     "nvidia",
     "add",

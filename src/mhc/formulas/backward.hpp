@@ -18,17 +18,28 @@ struct alignas(kAlignment) CoefficientGrads {
 // A token's terms of the gradients of `base`, then of `scale`.
 HF_HOST_DEVICE constexpr int weight_terms(int streams) { return mix_count(streams) + 3; }
 
+// Unlike s (1 - s), this stays exact where the sigmoid is nearly 1.
+template <class Real>
+HF_FORMULA Real sigmoid_slope(Real logit) {
+  return math::sigmoid(logit) * math::sigmoid(-logit);
+}
+
+// `weighted` is the sum over rows of a dot product times its gradient, and `count` is n d.
+template <class Real>
+HF_FORMULA Real x_factor_of(Real weighted, Real inverse_rms, std::int64_t count) {
+  return -weighted * inverse_rms * inverse_rms * math::reciprocal(static_cast<Real>(count));
+}
+
 // `grad_gate` is the gradient of the gate that y used, and `grad_comb` that of `comb`'s logits.
 // `terms` gets `weight_terms` values.
 template <int N, class Stored, int kPaddedN, class Real>
 HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t token,
                                 const Logits<Stored, Real, Stored>& logits, const Real* grad_gate,
                                 const Real* grad_comb,
-                                CoefficientGrads<kPaddedN, Real>& token_grads, Real* terms) {
+                                CoefficientGrads<kPaddedN, Real>& token_grads, auto terms) {
   const PreParams& pre = backward.forward;
   const auto through_sigmoid = [&](int row, Real grad) {
-    // Unlike s (1 - s), this stays exact where the sigmoid is nearly 1.
-    return grad * math::sigmoid(logits(row)) * math::sigmoid(-logits(row));
+    return grad * sigmoid_slope(logits(row));
   };
   Real grad_scale[3] = {};
   Real grad_factor = 0;
@@ -61,8 +72,7 @@ HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t 
   }
   HF_UNROLL
   for (int part = 0; part < 3; ++part) terms[mix_count(N) + part] = grad_scale[part];
-  token_grads.x_factor =
-      -grad_factor * logits.factor() * logits.factor() / static_cast<Real>(N * pre.width);
+  token_grads.x_factor = x_factor_of(grad_factor, logits.factor(), N * pre.width);
 }
 
 // The same, after taking the gradient of `comb` through Sinkhorn. Only then is `grad_gate()`
@@ -70,7 +80,7 @@ HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t 
 template <int N, class Stored, int kPaddedN, class Real>
 HF_FORMULA void coefficients_backward(const PreBackwardParams& backward, std::int64_t token,
                                       auto grad_gate, History<Real> history,
-                                      CoefficientGrads<kPaddedN, Real>& token_grads, Real* terms) {
+                                      CoefficientGrads<kPaddedN, Real>& token_grads, auto terms) {
   const PreParams& pre = backward.forward;
   const Logits<Stored, Real, Stored> logits(pre, N,
                                             backward.saved.as<Stored>() + token * sums_stride(N));

@@ -3,7 +3,6 @@
 
 #include "gpu/vector.cuh"
 #include "mhc/formulas/forward.hpp"
-#include "ptx/async_copy.cuh"
 
 namespace hyperfuse::mhc {
 
@@ -25,22 +24,24 @@ struct PostWeights {
     if (params.comb) gpu::load_floats<kRun>(comb, params.comb.as<float>() + token * N * N);
   }
 
+  // For a call of at most N streams. The others get zeros.
+  static HF_DEVICE PostWeights padded(const PostParams& params, std::int64_t token) {
+    const int n = params.streams;
+    PostWeights weights;
+    HF_UNROLL
+    for (int j = 0; j < N; ++j)
+      weights.post[j] = j < n ? params.post.as<float>()[token * n + j] : 0;
+    HF_UNROLL
+    for (int i = 0; i < N * N; ++i)
+      weights.comb[i] = i / N < n && i % N < n ? params.comb_at<float>(token, i / N, i % N) : 0;
+    return weights;
+  }
+
  private:
+  PostWeights() = default;
+
   static constexpr int kRun = N % 4 == 0 ? 4 : 1;
 };
-
-// Starts copying row `s` of a token's weights: `post`, then the rows of `comb`. N is 2 or 4.
-template <int N>
-HF_DEVICE void copy_weight_row(float (&weights)[N + 1][N], const PostParams& params,
-                               std::int64_t token, int s, bool exists) {
-  if (exists && s < params.weight_rows()) {
-    const float* source = s == 0 ? params.post.as<float>() + token * N
-                                 : params.comb.as<float>() + (token * N + s - 1) * N;
-    return ptx::cp_async_cached<sizeof(weights[s])>(weights[s], source);
-  }
-  HF_UNROLL
-  for (int j = 0; j < N; ++j) weights[s][j] = j == s - 1 ? 1 : 0;
-}
 
 template <int N, class T, int kCount>
 struct StreamVectors {

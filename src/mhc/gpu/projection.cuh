@@ -21,6 +21,11 @@ inline constexpr int kLaneColumns = 8;
 template <class T>
 using LaneChunk = gpu::Vector<T, kLaneColumns>;
 
+// After each token in shared memory, it avoids bank conflicts between those that a warp reads
+// together.
+template <class T>
+inline constexpr int kTokenPadding = sizeof(T) == 2 ? kChunkColumns : gpu::kFullVector<T>;
+
 // Zeros from `columns_left` on. If `kAligned`, that is a multiple of 8 and so is the address.
 template <bool kAligned, class T>
 HF_DEVICE LaneChunk<T> load_lane_chunk(const T* address, int columns_left) {
@@ -157,7 +162,31 @@ class SplitWeights<float, kRowTiles, kChunks> {
 // Row g's dot product with token 2 t + `odd`, from an accumulator of `multiply_into`.
 HF_DEVICE float split_dot(const float (&sum)[4], int odd) { return sum[odd] + sum[2 + odd]; }
 
-// Token g's sum of squares, from its four lanes' sums.
-HF_DEVICE float split_squares(float squares) { return gpu::warp_reduce_sum<4>(squares); }
+// Token g's sum of squares over a split, from each lane's.
+HF_DEVICE void store_squares(float& target, float of_lane) {
+  const float sum = gpu::warp_reduce_sum<4>(of_lane);
+  if (gpu::lane_index() % 4 == 0) target = sum;
+}
+
+// A token's sum from its halves' parts, which are `stride` apart.
+template <class Value>
+HF_DEVICE Value add_groups(const Value* parts, int groups, int stride) {
+  using gpu::operator+=;
+  constexpr int kBatch = 16;  // Groups whose loads are in flight together.
+  Value sum{};
+  HF_NO_UNROLL
+  for (int first = 0; first < groups; first += kBatch, parts += 2 * kBatch * stride) {
+    Value halves[2 * kBatch];
+    HF_UNROLL
+    for (int i = 0; i < 2 * kBatch; ++i)
+      halves[i] = first + i / 2 < groups ? parts[i * stride] : Value{};
+    HF_UNROLL
+    for (int i = 0; i < 2 * kBatch; i += 2) {
+      halves[i] += halves[i + 1];
+      sum += halves[i];
+    }
+  }
+  return sum;
+}
 
 }  // namespace hyperfuse::mhc

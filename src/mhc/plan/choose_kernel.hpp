@@ -10,6 +10,6 @@ namespace hyperfuse::mhc {
 KernelChoice choose_pre_kernel(const ProblemShape& shape, bool with_post, BackendLimit limit,
                                bool cluster_fits);
 
-KernelChoice choose_pre_backward_kernel(const ProblemShape& shape, BackendLimit limit);
+KernelChoice choose_pre_backward_kernel(const PreParams& pre, BackendLimit limit);
 
 }  // namespace hyperfuse::mhc

@@ -98,7 +98,7 @@ void run_forward(const PreParams& pre, const PostParams* previous, Call& call) {
   if constexpr (kCudaBuilt) {
     if (call.backend() == Backend::sm90) {
       const KernelChoice without_cluster = choice(false);
-      if (sm90::cluster_fits(pre.width, call.device().index)) {
+      if (sm90::cluster_fits(pre, call.device().index)) {
         const Call::Work fallback = call.plan_fallback([&] {
           call.enqueue(
               [&call, without_cluster](void* /*stream*/) { call.choose(without_cluster); });

@@ -3,21 +3,15 @@
 
 #include "core/call.hpp"
 #include "gpu/sum_parts.hpp"
+#include "mhc/gpu/backward.hpp"
 #include "mhc/gpu/split_k.hpp"
 #include "mhc/params.hpp"
 
 namespace hyperfuse::mhc::sm80 {
 
-// Returns each group's part of each token's sums, [tokens, groups, sums_stride(n)]. With `previous`
+// Returns each half's part of each token's sums, [tokens, halves, sums_stride(n)]. With `previous`
 // it runs that `post` too, which needs `fuses_post`.
 const float* project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call);
-
-// Calls body<N>() for the streams of a shape that has `fuses_backward`.
-template <class Body>
-void with_fused_streams(int streams, Body body) {
-  if (streams == 2) return body.template operator()<2>();
-  return body.template operator()<4>();
-}
 
 // The backward's kernels exist for 4 streams and for 8, and pad fewer with zeros.
 HF_HOST_DEVICE constexpr int padded_streams(int streams) { return streams <= 4 ? 4 : kMaxStreams; }
@@ -40,10 +34,10 @@ struct GateGradients {
 GateGradients gate_gradients(const PreBackwardParams& backward, const PostParams* previous,
                              gpu::PendingSums& sums, Call& call);
 
-// Returns one CoefficientGrads<padded_streams(n), float> a token. Also writes the gradients of
-// `scale`, `base` and a given gate.
-InputPtr coefficient_gradients(const PreBackwardParams& backward, const float* grad_gate,
-                               gpu::PendingSums& sums, Call& call);
+// Also writes the gradients of `scale`, `base` and a given gate. A null `grad_gate` is left to
+// sm90's kernel.
+TokenGradients coefficient_gradients(const PreBackwardParams& backward, const float* grad_gate,
+                                     gpu::PendingSums& sums, Call& call);
 
 // The gradients of x and `fn`, for any call.
 void stream_and_fn_gradients(const PreBackwardParams& backward, InputPtr coefficient_grads,
@@ -53,7 +47,7 @@ namespace fused {
 // The same on the tensor cores, where `fuses_backward` holds. With `previous`, it also runs the
 // backward of `post`.
 void run(const PreBackwardParams& backward, const PostBackwardParams* previous,
-         InputPtr coefficient_grads, gpu::PendingSums& sums, Call& call);
+         const TokenGradients& tokens, gpu::PendingSums& sums, Call& call);
 }  // namespace fused
 
 }  // namespace hyperfuse::mhc::sm80

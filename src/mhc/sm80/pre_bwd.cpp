@@ -9,13 +9,18 @@ namespace {
 void run_passes(PreBackwardParams backward, const PostBackwardParams* previous, Call& call) {
   const PostParams* post_params = previous == nullptr ? nullptr : &previous->forward;
   gpu::PendingSums sums;
-  const GateGradients gate = gate_gradients(backward, post_params, sums, call);
+  const bool is_sm90 = call.backend() == Backend::sm90;
+  GateGradients gate{nullptr, backward.grad_y};
+  if (!is_sm90 || backward.forward.norm_weight)
+    gate = gate_gradients(backward, post_params, sums, call);
   backward.grad_y = gate.grad_y;
-  const InputPtr coefficient_grads = coefficient_gradients(backward, gate.grad_gate, sums, call);
-  if (fuses_backward(backward.forward)) {
-    fused::run(backward, previous, coefficient_grads, sums, call);
+  const TokenGradients tokens = coefficient_gradients(backward, gate.grad_gate, sums, call);
+  if (is_sm90) {
+    sm90::stream_and_fn_gradients(backward, previous, tokens, sums, call);
+  } else if (fuses_backward(backward.forward)) {
+    fused::run(backward, previous, tokens, sums, call);
   } else {
-    stream_and_fn_gradients(backward, coefficient_grads, sums, call);
+    stream_and_fn_gradients(backward, tokens.coefficient_grads.in(), sums, call);
   }
   sums.enqueue(call);
 }

@@ -1,189 +1,235 @@
-// The gradients of 16-bit streams and of `fn` in one pass. With kPost, `post`'s backward too.
+// The gradients of the streams and of `fn` on the tensor cores, with the backward of any `post`.
 //
-// A block has one column tile and one split of the tokens, which it takes 8 at a time. Each warp
-// has one chunk of the column tile, in which lane 4 g + t has columns 8 t to 8 t + 7 of token g.
-// Both GEMMs with the tokens' `dots` use that layout directly.
+// A block has one column tile, and takes tiles of 8 tokens. Each warp has one chunk of one stream.
+// It finds that gradient of x_new, and from all the streams' that of x.
 #include <algorithm>
 #include <atomic>
 #include <vector>
 
-#include "gpu/sum_parts.hpp"
-#include "mhc/sm80/pre.hpp"
 #include "mhc/sm80/pre_bwd_fused_gemms.cuh"
 #include "mhc/sm80/pre_bwd_fused_loads.cuh"
 
 namespace hyperfuse::mhc::sm80::fused {
 namespace {
 
-// Tensor cores truncate their sums, so a longer split would be biased.
-constexpr int kMaxSplitTokens = 1024;
-
-// A lane's 8 columns of its token.
 template <class C>
-class Token {
-  using T = typename C::T;
-  static constexpr int kStreams = C::kStreams;
-  static constexpr bool kPost = C::kPost;
-
- public:
-  HF_DEVICE Token(const LoadedToken<C>& loaded, int column)
-      : first_row_(&loaded.rows[0][column]),
-        x_(&loaded.rows[0][column], kTileColumns),
-        x_factor_(loaded.token_grads.x_factor) {
-    HF_UNROLL
-    for (int rows = 0; rows < C::kRowTiles; ++rows) {
-      const auto two = gpu::load<2>(&loaded.token_grads.dots[rows * kRowsPerTile + 2 * lane_t()]);
-      dots_[rows] = gpu::split(two[0], two[1]);
-    }
-    gpu::load_floats<kStreams>(gate_, loaded.token_grads.gate);
-    if constexpr (kPost) {
-      h_ = gpu::load<kLaneColumns>(&loaded.rows[C::kHRow][column]);
-      HF_UNROLL
-      for (int s = 0; s <= kStreams; ++s)
-        gpu::load_floats<kStreams>(post_gradient_.weights[s], loaded.post_weights[s]);
-    }
-  }
-
-  // Turns x and h into their gradients.
-  HF_DEVICE void run(const ChunkOfFn<C>& fn, FnGradient<C>& grad_fn) {
-    grad_fn.begin_tile(dots_);
-    HF_UNROLL
-    for (int pair = 0; pair < kPairs; ++pair) {
-      // Never taken, since Launch's grids are 1-D. The branch is a scheduling barrier: without it
-      // ptxas 13.0 interleaves the iterations and spills.
-      if (gridDim.y == pair + 2U) continue;
-      float sources[2][kStreams];
-      float grads[2][kStreams];
-      std::uint32_t rounded_x_new[kStreams];
-      const auto grad_y = read_pair(C::kGradYRow, pair);
-      x_.read_column(2 * pair, sources[0]);
-      x_.read_column(2 * pair + 1, sources[1]);
-      HF_UNROLL
-      for (int j = 0; j < kStreams; ++j) {
-        const auto later = kPost ? read_pair(C::kLaterRows + j, pair) : gpu::Vector<T, 2>{};
-        float x_new[2];
-        HF_UNROLL
-        for (int odd = 0; odd < 2; ++odd) {
-          const int c = 2 * pair + odd;
-          x_new[odd] = kPost ? mixed(j, post_gradient_.weights[0], &post_gradient_.weights[1][0],
-                                     h_[c], sources[odd])
-                             : sources[odd][j];
-          grads[odd][j] = fmaf(gate_[j], grad_y[odd], fmaf(x_factor_, x_new[odd], later[odd]));
-        }
-        fn.add_product(grads[0][j], grads[1][j], dots_, pair, j);
-        rounded_x_new[j] = kPost ? gpu::pack<T>(x_new[0], x_new[1]) : x_.streams[j].words[pair];
-      }
-      grad_fn.add(pair, rounded_x_new);
-
-      const auto source_gradient = [&](int s, float first, float second) {
-        const float even = post_gradient_.column(s, first, grads[0]);
-        return gpu::pack<T>(even, post_gradient_.column(s, second, grads[1]));
-      };
-      if constexpr (kPost) h_.words[pair] = source_gradient(0, h_[2 * pair], h_[2 * pair + 1]);
-      HF_UNROLL
-      for (int i = 0; i < kStreams; ++i) {
-        x_.streams[i].words[pair] = kPost ? source_gradient(1 + i, sources[0][i], sources[1][i])
-                                          : gpu::pack<T>(grads[0][i], grads[1][i]);
-      }
-    }
-  }
-
-  HF_DEVICE void store(const Params& params, std::int64_t token, std::int64_t column) const {
-    const PreParams& pre = params.backward.forward;
-    const bool exists = token < pre.tokens && column < pre.width;
-    if constexpr (kPost)
-      gpu::store_if(exists, params.previous.grad_h.as<T>() + token * pre.width + column, h_);
-    T* grad_x = (kPost ? params.previous.grad_x : params.backward.grad_x).template as<T>() +
-                token * kStreams * pre.width + column;
-    HF_UNROLL
-    for (int i = 0; i < kStreams; ++i) gpu::store_if(exists, grad_x + i * pre.width, x_.streams[i]);
-  }
-
-  // The chunk's part of the gradients of `post` and `comb`. Lane t writes entry t of every four.
-  HF_DEVICE void write_post_sums(float (&sums)[C::kPostWeights]) const {
-    float own[C::kPostWeights] = {};
-    HF_UNROLL
-    for (int i = 0; i < (kStreams + 1) * kStreams; ++i)
-      own[i] = post_gradient_.grad_weights[i / kStreams][i % kStreams];
-    HF_UNROLL
-    for (int i = 0; i < C::kPostWeights; i += 4)
-      sums[i + lane_t()] = gpu::quad_reduce_scatter(own + i);
-  }
-
- private:
-  // Reads from shared memory the rows that do not fit in registers.
-  HF_DEVICE gpu::Vector<T, 2> read_pair(int row, int pair) const {
-    return gpu::load<2>(first_row_ + row * kTileColumns + 2 * pair);
-  }
-
-  const T* first_row_;
-  StreamVectors<kStreams, T, kLaneColumns> x_;
-  LaneChunk<T> h_{};
-  RowParts<C> dots_;
-  float gate_[kStreams];
-  float x_factor_;
-  PostGradient<kStreams, float> post_gradient_;
-};
+using Gemms = FnGemms<typename C::T, C::kRowTiles>;
 
 template <class C>
 struct SharedStorage {
-  ChunkOfFn<C> fn[kWarps];
-  LoadedToken<C> tiles[C::kStages][kTokensPerTile];
-  alignas(kAlignment) float post_sums[kWarps][kTokensPerTile][C::kPostWeights];
+  Stage<C> stages[C::kStages];
+  gpu::Vector<float, 4> grad_x_new[C::kChunks][C::kStreams][2][gpu::kWarpSize];
+  // As in `post_parts`. An odd number of vectors avoids bank conflicts.
+  float post_sums[C::kChunks][kTokensPerTile][post_part_stride(C::kStreams) | 4];
+  alignas(kAlignment) typename Gemms<C>::SharedParts third_parts[kWarps];
+  TokenLoader<C> loader;
 };
 
 template <class C>
-HF_DEVICE void store_post_part(const Params& params, const float* post_sums,
-                               std::int64_t first_token, int column_tile) {
-  constexpr int kQuads = C::kPostWeights / 4;
-  const unsigned thread = threadIdx.x;
-  const std::int64_t token = first_token + thread / kQuads;
-  if (thread >= kTokensPerTile * kQuads || token >= params.backward.forward.tokens) return;
-  reinterpret_cast<float4*>(
-      params.post_parts)[(token * params.column_tiles + column_tile) * kQuads + thread % kQuads] =
-      gpu::add_in_order<kWarps>(reinterpret_cast<const float4*>(post_sums) + thread, kWarps,
-                                kTokensPerTile * kQuads);
-}
+class Warp {
+  using T = typename C::T;
+  static constexpr int kStreams = C::kStreams;
+  using Values = float[kLaneColumns];
+
+ public:
+  HF_DEVICE Warp(const StreamGradientParams& params, SharedStorage<C>& shared)
+      : params_(params),
+        pre_(params.backward.forward),
+        shared_(shared),
+        warp_(gpu::warp_index()),
+        column_tile_(static_cast<int>(blockIdx.x % params.column_tiles)),
+        token_split_(static_cast<int>(blockIdx.x / params.column_tiles)) {}
+
+  HF_DEVICE void run() const {
+    const int stride = params_.token_splits * kTokensPerTile;
+    // Iterate from the last token, which the previous pass left in L2.
+    int first = (ceil_div(tokens(), kTokensPerTile) - 1 - token_split_) * kTokensPerTile;
+    HF_NO_UNROLL
+    for (Stage<C>& stage : shared_.stages) TokenLoader<C>::initialise(stage, warp_, pre_.streams);
+    shared_.loader.plan(params_, first_column());
+    __syncthreads();
+    // The kernel before has waited for `fn`.
+    Gemms<C> gemms(pre_, stream(), chunk_start(), shared_.third_parts[warp_]);
+    ptx::pdl_wait_and_trigger();
+    HF_NO_UNROLL
+    for (int stage = 0; stage < C::kStages - 1; ++stage)
+      start_loading(stage, first - stage * stride);
+
+    HF_NO_UNROLL
+    for (unsigned tile = 0;; ++tile, first -= stride) {
+      ptx::cp_async_wait<C::kStages - 2>();
+      __syncthreads();
+      if (params_.has_post() && tile > 0) store_post_parts(first + stride);
+      if (first < 0) return;
+      start_loading(tile + C::kStages - 1, first - (C::kStages - 1) * stride);
+      run_tile(shared_.stages[tile % C::kStages], first, gemms);
+      if (first >= stride && (tile + 1) % kMaxChainTiles != 0) [[likely]]
+        continue;
+      // The shuffle keeps the stores' addresses from being hoisted into the mainloop's registers.
+      const int own_chunk = __shfl_sync(gpu::kAllLanes, chunk_start(), 0);
+      if (float* part = fn_part(params_, token_split_))
+        gemms.store_gradient(pre_, stream(), own_chunk, part, tile >= kMaxChainTiles);
+    }
+  }
+
+ private:
+  // So the warps of stream 0, which also have h, are on different schedulers.
+  HF_DEVICE int stream() const { return warp_ / C::kChunks; }
+  HF_DEVICE int chunk() const { return warp_ % C::kChunks; }
+  HF_DEVICE int tokens() const { return static_cast<int>(pre_.tokens); }
+  HF_DEVICE unsigned row_bytes() const { return pre_.width * sizeof(T); }
+  HF_DEVICE int first_column() const { return column_tile_ * C::kColumns; }
+  HF_DEVICE int chunk_start() const { return first_column() + chunk() * kChunkColumns; }
+
+  // A missing token can only be in a block's first tile, so it keeps the stage's zeros.
+  HF_DEVICE void start_loading(unsigned tile, int first_token) const {
+    if (first_token >= 0 && first_token + warp_ < tokens())
+      shared_.loader.start(shared_.stages[tile % C::kStages], warp_, first_token + warp_);
+    ptx::cp_async_commit();
+  }
+
+  HF_DEVICE LaneChunk<T> read(const Stage<C>& stage, int row) const {
+    return gpu::load<kLaneColumns>(
+        &stage.tokens[lane_g()].rows[row][chunk() * kChunkColumns + lane_t() * kLaneColumns]);
+  }
+
+  HF_DEVICE void run_tile(const Stage<C>& stage, int first_token, auto& gemms) const {
+    const auto& token_grads = stage.coefficients[lane_g()].grads;
+    Values x_new;
+    read_x_new(stage, x_new);
+    Values grads;
+    HF_UNROLL
+    for (int c = 0; c < kLaneColumns; ++c) grads[c] = token_grads.x_factor * x_new[c];
+    gemms.run(grads, token_grads.dots, LaneChunk<T>::rounded(x_new));
+    const LaneChunk<T> grad_y = read(stage, C::kGradYRow);
+    const LaneChunk<T> later = read(stage, C::kLaterRows + stream());
+    HF_UNROLL
+    for (int c = 0; c < kLaneColumns; ++c)
+      grads[c] = fmaf(token_grads.gate[stream()], grad_y[c], grads[c]) + later[c];
+    if (!params_.has_post()) return store_stream(first_token, grads);
+
+    const int lane = gpu::unhoisted_lane_index();
+    HF_UNROLL
+    for (int half = 0; half < 2; ++half) {
+      shared_.grad_x_new[chunk()][stream()][half][lane] = gpu::Vector<float, 4>::rounded(
+          {grads[4 * half], grads[4 * half + 1], grads[4 * half + 2], grads[4 * half + 3]});
+    }
+    float of_post = 0;
+    gpu::add_products(of_post, read(stage, C::kHRow), grads);
+    of_post = gpu::warp_reduce_sum<4>(of_post);
+    __syncthreads();
+    if (lane % 4 == 0 && stream() < pre_.streams)
+      shared_.post_sums[chunk()][lane / 4][stream()] = of_post;
+    through_post(stage, first_token, lane);
+  }
+
+  // In the order of `mixed`.
+  HF_DEVICE void read_x_new(const Stage<C>& stage, Values& x_new) const {
+    const auto& weights = stage.coefficients[lane_g()].weights;
+    const LaneChunk<T> first = read(stage, params_.has_post() ? C::kHRow : stream());
+    const float weight = params_.has_post() ? weights[0][stream()] : 1;
+    HF_UNROLL
+    for (int c = 0; c < kLaneColumns; ++c) x_new[c] = weight * first[c];
+    if (!params_.has_post()) return;
+    HF_UNROLL
+    for (int i = 0; i < kStreams; ++i) {
+      const LaneChunk<T> x = read(stage, i);
+      HF_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c)
+        x_new[c] = fmaf(weights[1 + i][stream()], x[c], x_new[c]);
+    }
+  }
+
+  // The gradient of h, for s = 0, or of stream s - 1. Calls use(j, the gradient of x_new[j]).
+  HF_DEVICE void source_gradient(const Stage<C>& stage, int s, int lane, Values& sum,
+                                 auto use) const {
+    float weights[kStreams];
+    gpu::load_floats<smaller(kStreams, 4)>(weights, stage.coefficients[lane / 4].weights[s]);
+    HF_UNROLL
+    for (int j = 0; j < kStreams; ++j) {
+      const auto& halves = shared_.grad_x_new[chunk()][j];
+      const gpu::Vector<float, 4> loaded[2] = {halves[0][lane], halves[1][lane]};
+      Values grads;
+      HF_UNROLL
+      for (int c = 0; c < kLaneColumns; ++c) {
+        grads[c] = loaded[c / 4][c % 4];
+        sum[c] = j == 0 ? weights[j] * grads[c] : fmaf(weights[j], grads[c], sum[c]);
+      }
+      use(j, grads);
+    }
+  }
+
+  HF_DEVICE void through_post(const Stage<C>& stage, int first_token, int lane) const {
+    const int n = pre_.streams;
+    const LaneChunk<T> x = read(stage, stream());
+    float of_comb[round_up(kStreams, 4)] = {};
+    Values sum;
+    source_gradient(stage, 1 + stream(), lane, sum,
+                    [&](int j, const Values& grads) { gpu::add_products(of_comb[j], x, grads); });
+    store_stream(first_token, sum);
+    HF_UNROLL
+    for (int first = 0; first < kStreams; first += 4) {
+      const float total = gpu::quad_reduce_scatter(of_comb + first);
+      const int j = first + lane % 4;
+      if (stream() < n && j < n)
+        shared_.post_sums[chunk()][lane / 4][(1 + stream()) * n + j] = total;
+    }
+    if (stream() > 0) return;
+    source_gradient(stage, 0, lane, sum, [](int /*j*/, const Values& /*grads*/) {});
+    store(params_.previous.grad_h, first_token, 1, sum);
+  }
+
+  HF_DEVICE void store_stream(int first_token, const Values& values) const {
+    store(params_.grad_x, first_token, pre_.streams, values);
+  }
+
+  // Into the warp's stream of an array that has so many.
+  HF_DEVICE void store(OutputPtr array, int first_token, int streams, const Values& values) const {
+    const int lane = gpu::unhoisted_lane_index();
+    const int column = chunk_start() + lane % 4 * kLaneColumns;
+    const int token = first_token + lane / 4;
+    const bool exists =
+        token < tokens() && stream() < streams && column < static_cast<int>(pre_.width);
+    const unsigned row = static_cast<unsigned>(token) * streams + stream();
+    std::byte* target =
+        array.as<std::byte>() + std::uint64_t{row} * row_bytes() + column * sizeof(T);
+    const auto rounded = LaneChunk<T>::rounded(values);
+    HF_UNROLL
+    for (int i = 0; i < LaneChunk<T>::kWords; i += 4) {
+      ptx::store_if(
+          exists, target + 4 * i,
+          {rounded.words[i], rounded.words[i + 1], rounded.words[i + 2], rounded.words[i + 3]});
+    }
+  }
+
+  // The last threads each add up the chunks for one vector of a token's part.
+  HF_DEVICE void store_post_parts(int first_token) const {
+    constexpr unsigned kVectors = post_part_stride(kStreams) / 4;
+    const unsigned number = kThreads - 1 - gpu::unhoisted_thread_index();
+    const unsigned token_in_tile = number / kVectors;
+    const unsigned entry = number % kVectors * 4;
+    const unsigned stride = post_part_stride(pre_.streams);
+    const unsigned token = first_token + token_in_tile;
+    if (token_in_tile >= kTokensPerTile || token >= tokens() || entry >= stride) return;
+    float4 sum{};
+    gpu::accumulate<C::kChunks, sizeof(shared_.post_sums[0]) / sizeof(float4)>(
+        sum, reinterpret_cast<const float4*>(&shared_.post_sums[0][token_in_tile][entry]));
+    float* part = params_.post_parts + std::uint64_t{token} * (params_.column_tiles * stride);
+    *reinterpret_cast<float4*>(part + (column_tile_ * stride + entry)) = sum;
+  }
+
+  const StreamGradientParams& params_;
+  const PreParams& pre_;
+  SharedStorage<C>& shared_;
+  int warp_, column_tile_, token_split_;
+};
 
 template <class C>
 __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
-    fused_backward_kernel(const __grid_constant__ Params params) {
+    fused_backward_kernel(const __grid_constant__ StreamGradientParams params) {
   static_assert(sizeof(SharedStorage<C>) <= gpu::kPortableSharedBytes);
   extern __shared__ __align__(kAlignment) std::byte memory[];
-  auto& shared = *reinterpret_cast<SharedStorage<C>*>(memory);
-  const PreParams& pre = params.backward.forward;
-  const int warp = gpu::warp_index();
-  const int column_tile = static_cast<int>(blockIdx.x % params.column_tiles);
-  const std::int64_t token_split = blockIdx.x / params.column_tiles;
-  const std::int64_t first_column = std::int64_t{column_tile} * kTileColumns;
-  const int stride = static_cast<int>(gridDim.x / params.column_tiles) * kTokensPerTile;
-  // Iterate from the last token, which the previous pass left in L2.
-  std::int64_t first = (ceil_div(pre.tokens, kTokensPerTile) - 1 - token_split) * kTokensPerTile;
-  ptx::pdl_wait_and_trigger();
-  HF_NO_UNROLL
-  for (int stage = 0; stage < C::kStages; ++stage)
-    start_loading(params, shared.tiles[stage], first - stage * stride, first_column);
-  shared.fn[warp].load(pre, first_column + warp * kChunkColumns);
-
-  FnGradient<C> grad_fn;
-  HF_NO_UNROLL
-  for (int iteration = 0; first >= 0; ++iteration, first -= stride) {
-    auto& tile = shared.tiles[iteration % C::kStages];
-    ptx::cp_async_wait<C::kStages - 1>();
-    __syncthreads();
-    const int column = warp * kChunkColumns + lane_t() * kLaneColumns;
-    Token<C> token(tile[lane_g()], column);
-    token.run(shared.fn[warp], grad_fn);
-    token.store(params, first + lane_g(), first_column + column);
-    if constexpr (C::kPost) token.write_post_sums(shared.post_sums[warp][lane_g()]);
-    __syncthreads();
-    start_loading(params, tile, first - C::kStages * stride, first_column);
-    if constexpr (C::kPost) store_post_part<C>(params, shared.post_sums[0][0], first, column_tile);
-  }
-  ptx::cp_async_wait<0>();
-  if (params.fn_parts == nullptr) return;
-  grad_fn.store(pre, first_column + warp * kChunkColumns,
-                params.fn_parts + token_split * pre.rows() * C::kStreams * pre.width);
+  Warp<C>(params, *reinterpret_cast<SharedStorage<C>*>(memory)).run();
 }
 
 template <class C>
@@ -204,50 +250,22 @@ int blocks_per_wave(Device device) {
   return blocks;
 }
 
-// Rounded up to fill whole waves of blocks.
-std::int64_t count_token_splits(std::int64_t tokens, int column_tiles, int wave) {
-  const std::int64_t least = ceil_div(tokens, kMaxSplitTokens);
-  return std::min(round_up(least * column_tiles, wave) / column_tiles,
-                  ceil_div(tokens, 4 * kTokensPerTile));
-}
-
-template <class C>
-void enqueue(Params params, gpu::PendingSums& sums, Call& call) {
-  const PreParams& pre = params.backward.forward;
-  const std::int64_t token_splits =
-      count_token_splits(pre.tokens, params.column_tiles, blocks_per_wave<C>(call.device()));
-  const gpu::PartialSums fn_parts(params.backward.grad_fn, 1, token_splits,
-                                  pre.rows() * C::kStreams * pre.width, call);
-  params.fn_parts = fn_parts.values();
-  params.post_parts =
-      call.scratch<float>(C::kPost ? pre.tokens * params.column_tiles * C::kPostWeights : 0);
-  launch_of<C>(params.column_tiles * token_splits).enqueue(call, fused_backward_kernel<C>, params);
-  fn_parts.add_to(sums);
-  if constexpr (C::kPost) {
-    const PostBackwardParams& previous = params.previous;
-    sums.add(
-        {params.post_parts, pre.tokens, params.column_tiles, C::kPostWeights},
-        {previous.grad_post, 0, C::kStreams},
-        {previous.grad_comb, C::kStreams, previous.forward.comb ? C::kStreams * C::kStreams : 0});
-  }
-}
-
 }  // namespace
 
 void run(const PreBackwardParams& backward, const PostBackwardParams* previous,
-         InputPtr coefficient_grads, gpu::PendingSums& sums, Call& call) {
-  const PreParams& pre = backward.forward;
-  const Params params{.backward = backward,
-                      .previous = previous == nullptr ? PostBackwardParams{} : *previous,
-                      .coefficient_grads = coefficient_grads.as<TokenGrads>(),
-                      .fn_parts = nullptr,
-                      .post_parts = nullptr,
-                      .column_tiles = static_cast<int>(ceil_div(pre.width, kTileColumns))};
-  gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
-    with_fused_streams(pre.streams, [&]<int N>() {
-      if (previous != nullptr) return enqueue<Config<T, N, true>>(params, sums, call);
-      enqueue<Config<T, N, false>>(params, sums, call);
-    });
+         const TokenGradients& tokens, gpu::PendingSums& sums, Call& call) {
+  const auto enqueue = [&]<class C>() {
+    const auto params = StreamGradientParams::plan(backward, previous, tokens, C::kColumns,
+                                                   blocks_per_wave<C>(call.device()), sums, call);
+    launch_of<C>(params.blocks()).enqueue(call, fused_backward_kernel<C>, params);
+  };
+  const int n = backward.forward.streams;
+  gpu::with_device_type(backward.forward.dtype, [&]<class T>() {
+    if constexpr (sizeof(T) == 2) {
+      if (n > 4) return enqueue.template operator()<Config<T, kMaxStreams>>();
+    }
+    if (n > 2) return enqueue.template operator()<Config<T, 4>>();
+    enqueue.template operator()<Config<T, 2>>();
   });
 }
 

@@ -1,121 +1,191 @@
-// The two GEMMs of pre_bwd_fused.cu, on a warp's chunk of columns and a tile of tokens.
+// The two GEMMs of pre_bwd_fused.cu, on a warp's chunk of one stream and a tile of tokens.
+//
+// In the streams, lane 4 g + t has columns 8 t to 8 t + 7 of token g. In `fn` it has rows 2 t and
+// 2 t + 1 of each tile of rows, and one column for each pair p: the (g % 2)th of pair p of the
+// lanes with t = g / 2. Both GEMMs with the tokens' `dots` then use the streams' layout directly.
 #pragma once
 
-#include "mhc/gpu/projection.cuh"
+#include "mhc/gpu/fn_gradient.cuh"
 
 namespace hyperfuse::mhc::sm80::fused {
 
-inline constexpr int kPairs = kLaneColumns / 2;
-
-// Lane 4 g + t has rows 2 t and 2 t + 1 of each tile of rows.
-template <class C>
-using RowParts = gpu::SplitPair[C::kRowTiles];
-
-HF_DEVICE int lane_g() { return gpu::lane_index() / 4; }
-HF_DEVICE int lane_t() { return gpu::lane_index() % 4; }
-
-// In `fn` and its gradient, lane 4 g + t has one column for each pair p: the (g % 2)th of pair p of
-// the lanes with t = g / 2.
-HF_DEVICE std::int64_t weight_column(std::int64_t chunk_start, int pair) {
-  return chunk_start + lane_g() / 2 * kLaneColumns + 2 * pair + lane_g() % 2;
-}
-
-// A warp's chunk of `fn`, in shared memory.
-template <class C>
-class ChunkOfFn {
+// One row and one stream of a chunk. d is a multiple of 8.
+class FnRow {
  public:
-  HF_DEVICE void load(const PreParams& pre, std::int64_t chunk_start) {
-#pragma unroll 4
-    for (int i = 0; i < kPairs * C::kStreams; ++i) {
-      const std::int64_t column = weight_column(chunk_start, i % kPairs);
-      const auto weight = [&](int row) {
-        const std::int64_t at = (row * C::kStreams + i / kPairs) * pre.width + column;
-        return row < pre.rows() && column < pre.width ? pre.fn.as<float>()[at] : 0.0F;
-      };
-      HF_UNROLL
-      for (int rows = 0; rows < C::kRowTiles; ++rows) {
-        const int row = rows * kRowsPerTile + 2 * lane_t();
-        parts_[i % kPairs][i / kPairs][rows][gpu::lane_index()] =
-            gpu::split(weight(row), weight(row + 1));
-      }
-    }
+  HF_DEVICE FnRow(const PreParams& pre, int row, int stream, std::int64_t chunk_start) {
+    const std::int64_t column = chunk_start + lane_g() / 2 * kLaneColumns;
+    exists_ = row < pre.rows() && stream < pre.streams && column < pre.width;
+    at_ = (row * pre.streams + stream) * pre.width + column;
   }
 
-  // Adds dots . fn to a pair of columns of a stream. Rows 0 to 7 of A are the high parts of `dots`
-  // and rows 8 to 15 the low parts, and B has 8 rows of `fn`, high then low.
-  HF_DEVICE void add_product(float& even, float& odd, const RowParts<C>& dots, int pair,
-                             int stream) const {
-    float sum[4] = {even, odd};
+  HF_DEVICE void load(float (&weights)[kPairs], const float* fn) const {
+    const auto all = gpu::load_if<kLaneColumns>(exists_, fn + at_);
     HF_UNROLL
-    for (int rows = 0; rows < C::kRowTiles; ++rows) {
-      const auto [high, low] = dots[rows];
-      const gpu::SplitPair b = parts_[pair][stream][rows][gpu::lane_index()];
-      ptx::mma_bf16(sum, {high, low, high, low}, b.high, b.low);
-    }
-    even = split_dot(sum, 0);
-    odd = split_dot(sum, 1);
+    for (int pair = 0; pair < kPairs; ++pair)
+      weights[pair] = is_odd() ? all[2 * pair + 1] : all[2 * pair];
+  }
+
+  // Neighbours trade two values, so that each has four columns in a row.
+  HF_DEVICE void store(const float (&sums)[kPairs], float* part, bool adds) const {
+    const auto traded = [&](int i) {
+      return __shfl_xor_sync(gpu::kAllLanes, is_odd() ? sums[i] : sums[2 + i], 4);
+    };
+    const float first = traded(0);
+    const float second = traded(1);
+    float4 run = is_odd() ? float4{first, sums[2], second, sums[3]}
+                          : float4{sums[0], first, sums[1], second};
+    if (!exists_) return;
+    float4& target = reinterpret_cast<float4*>(part + at_)[is_odd() ? 1 : 0];
+    using gpu::operator+=;
+    if (adds) run += target;
+    target = run;
   }
 
  private:
-  gpu::SplitPair parts_[kPairs][C::kStreams][C::kRowTiles][gpu::kWarpSize];
+  static HF_DEVICE bool is_odd() { return lane_g() % 2 == 1; }
+
+  bool exists_;
+  std::int64_t at_;
 };
 
-// A warp's chunk of the sum over tokens of dots (x) x, in registers.
-template <class C>
-class FnGradient {
- public:
-  HF_DEVICE void begin_tile(const RowParts<C>& dots) {
+// Two floats as sums of bf16 values, the largest first. Each part adds 8 significant bits.
+template <int kParts>
+struct PairParts {
+  std::uint32_t parts[kParts];
+
+  PairParts() = default;
+
+  HF_DEVICE PairParts(float first, float second) {
     HF_UNROLL
-    for (int rows = 0; rows < C::kRowTiles; ++rows)
-      dots_[rows] = {ptx::movmatrix(dots[rows].high), ptx::movmatrix(dots[rows].low)};
+    for (int i = 0; i < kParts; ++i) {
+      parts[i] = gpu::pack<gpu::bf16>(first, second);
+      first -= gpu::unpack<gpu::bf16>(parts[i], 0);
+      second -= gpu::unpack<gpu::bf16>(parts[i], 1);
+    }
   }
 
-  // A has two streams' columns by the tokens twice, once for each part of `dots`. Those need bf16's
-  // range, so fp16 streams come as two bf16 parts, which hold them exactly.
-  HF_DEVICE void add(int pair, const std::uint32_t (&x)[C::kStreams]) {
-    using T = typename C::T;
+  HF_DEVICE std::uint32_t operator[](int i) const { return parts[i]; }
+
+  HF_DEVICE PairParts transposed() const {
+    PairParts result;
     HF_UNROLL
-    for (int i = 0; i < C::kStreams; i += 2) {
-      const auto multiply = [&](std::uint32_t first, std::uint32_t second) {
-        HF_UNROLL
-        for (int rows = 0; rows < C::kRowTiles; ++rows)
-          ptx::mma_bf16(sums_[pair][i / 2][rows], {first, second, first, second}, dots_[rows].high,
-                        dots_[rows].low);
-      };
-      const std::uint32_t first = ptx::movmatrix(x[i]);
-      const std::uint32_t second = ptx::movmatrix(x[i + 1]);
-      if constexpr (std::is_same_v<T, gpu::bf16>) {
-        multiply(first, second);
-      } else {
-        const gpu::SplitPair of_first =
-            gpu::split(gpu::unpack<T>(first, 0), gpu::unpack<T>(first, 1));
-        const gpu::SplitPair of_second =
-            gpu::split(gpu::unpack<T>(second, 0), gpu::unpack<T>(second, 1));
-        multiply(of_first.high, of_second.high);
-        multiply(of_first.low, of_second.low);
+    for (int i = 0; i < kParts; ++i) result.parts[i] = ptx::movmatrix(parts[i]);
+    return result;
+  }
+};
+
+// Keeps the chunk of `fn` and of its gradient in registers. `dots` need bf16's range, so everything
+// comes in bf16 parts. fp32 has three, and all the products that matter at its precision.
+template <class T, int kRowTiles>
+class FnGemms {
+  static constexpr bool kIsWide = sizeof(T) == 4;
+  using Parts = PairParts<kIsWide ? 3 : 2>;
+  using ExactParts = std::conditional_t<std::is_same_v<T, gpu::bf16>, PairParts<1>, Parts>;
+
+ public:
+  // There are no registers for the third parts of `fn`.
+  using SharedParts = std::uint32_t[kIsWide ? kRowTiles : 1][kIsWide ? gpu::kWarpSize : 1][kPairs];
+
+  HF_DEVICE FnGemms(const PreParams& pre, int stream, std::int64_t chunk_start, SharedParts& third)
+      : third_(third) {
+    HF_UNROLL
+    for (int rows = 0; rows < kRowTiles; ++rows) {
+      float weights[2][kPairs];
+      HF_UNROLL
+      for (int odd = 0; odd < 2; ++odd)
+        FnRow(pre, row_of(rows) + odd, stream, chunk_start).load(weights[odd], pre.fn.as<float>());
+      HF_UNROLL
+      for (int pair = 0; pair < kPairs; ++pair) {
+        fn_[rows][pair] = {weights[0][pair], weights[1][pair]};
+        if constexpr (kIsWide) third[rows][gpu::lane_index()][pair] = fn_[rows][pair][2];
       }
     }
   }
 
-  HF_DEVICE void store(const PreParams& pre, std::int64_t chunk_start, float* part) const {
+  // Adds dots . fn to `grads`, and dots (x) x to the gradient of `fn`.
+  HF_DEVICE void run(float (&grads)[kLaneColumns], const float* token_dots, const LaneChunk<T>& x) {
+    ExactParts columns[kPairs];
+    float products[kPairs][4] = {};
     HF_UNROLL
-    for (int i = 0; i < C::kStreams * C::kRowTiles * 2 * kPairs; ++i) {
-      const int pair = i % kPairs;
-      const int odd = i / kPairs % 2;
-      const int rows = i / kPairs / 2 % C::kRowTiles;
-      const int stream = i / kPairs / 2 / C::kRowTiles;
-      const int row = rows * kRowsPerTile + 2 * lane_t() + odd;
-      const std::int64_t column = weight_column(chunk_start, pair);
-      if (row < pre.rows() && column < pre.width) {
-        part[(row * C::kStreams + stream) * pre.width + column] =
-            sums_[pair][stream / 2][rows][stream % 2 * 2 + odd];
+    for (int pair = 0; pair < kPairs; ++pair) {
+      products[pair][0] = grads[2 * pair];
+      products[pair][1] = grads[2 * pair + 1];
+      if constexpr (std::is_same_v<T, gpu::bf16>) {
+        columns[pair].parts[0] = ptx::movmatrix(x.words[pair]);
+      } else {
+        columns[pair] = ExactParts(x[2 * pair], x[2 * pair + 1]).transposed();
       }
+    }
+    HF_UNROLL
+    for (int rows = 0; rows < kRowTiles; ++rows) {
+      const auto two = gpu::load<2>(token_dots + row_of(rows));
+      const Parts dots(two[0], two[1]);
+      HF_UNROLL
+      for (int pair = 0; pair < kPairs; ++pair) {
+        Parts fn = fn_[rows][pair];
+        if constexpr (kIsWide) fn.parts[2] = third_[rows][gpu::lane_index()][pair];
+        multiply(products[pair], dots, fn);
+      }
+      const Parts by_rows = dots.transposed();
+      HF_UNROLL
+      for (int pair = 0; pair < kPairs; pair += 2)
+        add_outer_products(sums_[rows][pair / 2], columns[pair], columns[pair + 1], by_rows);
+    }
+    HF_UNROLL
+    for (int i = 0; i < kLaneColumns; ++i) grads[i] = split_dot(products[i / 2], i % 2);
+  }
+
+  // Begins a new sum.
+  HF_DEVICE void store_gradient(const PreParams& pre, int stream, std::int64_t chunk_start,
+                                float* part, bool adds) {
+    HF_UNROLL
+    for (int i = 0; i < 2 * kRowTiles; ++i) {
+      float row[kPairs];
+      HF_UNROLL
+      for (int pair = 0; pair < kPairs; ++pair) {
+        float& sum = sums_[i / 2][pair / 2][pair % 2 * 2 + i % 2];
+        row[pair] = sum;
+        sum = 0;
+      }
+      FnRow(pre, row_of(i / 2) + i % 2, stream, chunk_start).store(row, part, adds);
     }
   }
 
  private:
-  RowParts<C> dots_;  // Here lane 4 g + t has row g, for tokens 2 t and 2 t + 1.
-  float sums_[kPairs][C::kStreams / 2][C::kRowTiles][4] = {};
+  static HF_DEVICE int row_of(int rows) { return rows * kRowsPerTile + 2 * lane_t(); }
+
+  // Rows 0 to 7 of A and rows 8 to 15 are two parts of `dots`, and B is two parts of 8 rows of
+  // `fn`.
+  static HF_DEVICE void multiply(float (&sum)[4], const Parts& dots, const Parts& fn) {
+    if constexpr (kIsWide) {  // One mma for these two would need a second copy of fn[0].
+      ptx::mma_bf16_k8(sum, dots[0], dots[1], fn[2]);
+      ptx::mma_bf16_k8(sum, dots[2], 0, fn[0]);
+    }
+    ptx::mma_bf16(sum, {dots[0], dots[1], dots[0], dots[1]}, fn[0], fn[1]);
+  }
+
+  // A has two pairs' columns by the tokens twice, once for each of two parts of `dots`.
+  static HF_DEVICE void add_outer_products(float (&sums)[4], const ExactParts& first,
+                                           const ExactParts& second, const Parts& dots) {
+    const auto add = [&](float (&sum)[4], int part) {
+      ptx::mma_bf16(sum, {first[part], second[part], first[part], second[part]}, dots[0], dots[1]);
+    };
+    if constexpr (kIsWide) {
+      float product[4] = {};  // Added with rounding, which the tensor cores lack.
+      ptx::mma_bf16(product, {first[0], second[0], first[2], second[2]}, dots[2], dots[0]);
+      add(product, 1);
+      add(product, 0);
+      HF_UNROLL
+      for (int i = 0; i < 4; ++i) sums[i] += product[i];
+    } else {
+      add(sums, 0);
+      if constexpr (std::is_same_v<T, gpu::fp16>) add(sums, 1);
+    }
+  }
+
+  const SharedParts& third_;
+  Parts fn_[kRowTiles][kPairs];
+  float sums_[kRowTiles][kPairs / 2][4] = {};
 };
 
 }  // namespace hyperfuse::mhc::sm80::fused

@@ -2,92 +2,118 @@
 #pragma once
 
 #include "mhc/formulas/backward.hpp"
-#include "mhc/gpu/columns.cuh"
-#include "mhc/gpu/projection.cuh"
+#include "mhc/gpu/fn_gradient.cuh"
+#include "mhc/sm80/pre.hpp"
+#include "mhc/sm80/token_copies.cuh"
 
 namespace hyperfuse::mhc::sm80::fused {
 
-inline constexpr int kWarps = 4;  // Each has one chunk of the column tile.
+inline constexpr int kWarps = kTokensPerTile;
 inline constexpr int kThreads = kWarps * gpu::kWarpSize;
-inline constexpr int kTileColumns = kWarps * kChunkColumns;
 
-using TokenGrads = CoefficientGrads<4, float>;
-
-template <class Element, int kStreamCount, bool kFusesPost>
+// Fewer streams are padded with zeros.
+template <class Element, int kStreamCount>
 struct Config {
   using T = Element;
   static constexpr int kStreams = kStreamCount;
-  static constexpr bool kPost = kFusesPost;
+  static constexpr int kChunks = kWarps / kStreams;
+  static constexpr int kColumns = kChunks * kChunkColumns;
   static constexpr int kRowTiles = mix_count(kStreams) / kRowsPerTile;
-  static constexpr int kPostWeights = round_up((kStreams + 1) * kStreams, 4);
-  static constexpr int kStages = kPost ? 2 : 3;
-  static constexpr int kBlocksPerMultiprocessor = kStreams == 4 ? 2 : 4;
+  static constexpr int kPostWeights = (kStreams + 1) * kStreams;
+  static constexpr int kStages = sizeof(T) == 4 ? 3 : 4;
+  static constexpr int kBlocksPerMultiprocessor = kStreams > 4 ? 1 : 2;
 
-  // Row indices within LoadedToken, after those of x. The last two exist only with `post`.
+  // The rows of a token, after those of x.
   static constexpr int kGradYRow = kStreams;
   static constexpr int kHRow = kGradYRow + 1;
   static constexpr int kLaterRows = kHRow + 1;
-  static constexpr int kRows = kPost ? kLaterRows + kStreams : kHRow;
 };
 
-struct Params {
-  PreBackwardParams backward;
-  PostBackwardParams previous;
-  const TokenGrads* coefficient_grads;
-  float* fn_parts;    // [token splits, rows, n d], or null.
-  float* post_parts;  // [tokens, column tiles, kPostWeights]
-  int column_tiles;
-};
-
-// The padding puts neighbouring tokens, which a warp reads together, in different banks.
+// The paddings put the tokens that a warp reads together in different banks.
 template <class C>
-struct LoadedToken {
-  typename C::T rows[C::kRows][kTileColumns];
-  TokenGrads token_grads;
-  float post_weights[C::kStreams + 1][C::kStreams];  // `post`, then `comb`.
-  std::byte padding[(192 - sizeof(post_weights)) % 128];
+struct alignas(kAlignment) TokenRows {
+  typename C::T rows[C::kLaterRows + C::kStreams][C::kColumns];
+  typename C::T padding[kTokenPadding<typename C::T>];
 };
 
-// Issues this thread's copies for one token of a stage. Out-of-range tokens and columns are zeros.
 template <class C>
-HF_DEVICE void start_loading(const Params& params, LoadedToken<C> (&tile)[kTokensPerTile],
-                             std::int64_t first_token, std::int64_t first_column) {
-  static_assert(sizeof(LoadedToken<C>) % 128 == 64);
-  constexpr int kLanes = kThreads / kTokensPerTile;
-  const PreBackwardParams& backward = params.backward;
-  const PostParams& post_params = params.previous.forward;
-  const std::int64_t width = backward.forward.width;
-  const unsigned thread = threadIdx.x;
-  const auto lane = static_cast<int>(thread % kLanes);
-  const std::int64_t token = first_token + thread / kLanes;
-  const std::int64_t column = first_column + lane * kLaneColumns;
-  const bool exists = token >= 0 && token < backward.forward.tokens;
-  LoadedToken<C>& loaded = tile[thread / kLanes];
+struct TokenCoefficients {
+  CoefficientGrads<padded_streams(C::kStreams), float> grads;
+  float weights[C::kStreams + 1][C::kStreams];  // `post`, then `comb`.
+  std::byte padding[(1024 + 32 - sizeof(grads) - sizeof(weights)) % 128];
+};
 
-  constexpr int kGradLanes = sizeof(TokenGrads) / kAlignment;
-  const int bytes = lane == kGradLanes - 1 ? sizeof(TokenGrads::x_factor) : kAlignment;
-  if (lane < kGradLanes) {
-    ptx::cp_async(exists ? bytes : 0, reinterpret_cast<float4*>(&loaded.token_grads) + lane,
-                  params.coefficient_grads[token].dots + 4 * lane);
-  }
-  if (C::kPost && lane <= C::kStreams)
-    copy_weight_row<C::kStreams>(loaded.post_weights, post_params, token, lane, exists);
+template <class C>
+struct Stage {
+  TokenRows<C> tokens[kTokensPerTile];
+  TokenCoefficients<C> coefficients[kTokensPerTile];
+};
 
-  const auto copy_rows = [&](int first, int count, InputPtr array) {
-    HF_UNROLL
-    for (int i = 0; i < count; ++i) {
-      ptx::cp_async_or_zero(exists && column < width && array,
-                            &loaded.rows[first + i][lane * kLaneColumns],
-                            array.as<typename C::T>() + (token * count + i) * width + column);
-    }
-  };
-  copy_rows(0, C::kStreams, C::kPost ? post_params.x : backward.forward.x);
-  copy_rows(C::kGradYRow, 1, backward.grad_y);
-  if constexpr (C::kPost) {
-    copy_rows(C::kHRow, 1, post_params.h);
-    copy_rows(C::kLaterRows, C::kStreams, backward.grad_x_from_later);
+// A warp loads one token of each stage. What is out of range stays zero. Keep it in shared memory.
+template <class C>
+class TokenLoader {
+  using T = typename C::T;
+  using Grads = decltype(TokenCoefficients<C>::grads);
+  static constexpr int kCount = gpu::kFullVector<T>;
+  static constexpr int kRowVectors = C::kColumns / kCount;
+  static constexpr int kGradWords = sizeof(Grads) / sizeof(float);
+  static constexpr int kXFactor = offsetof(Grads, x_factor) / sizeof(float);
+
+ public:
+  // The whole block calls this, and must then synchronise.
+  HF_DEVICE void plan(const StreamGradientParams& params, int first_column) {
+    rows_.plan([&](int i) { return row_copy(params, first_column, i); });
+    const InputPtr grads{params.tokens.coefficient_grads.address};
+    grads_.plan([&](int i) { return TokenCopy::of<float>(grads, kGradWords, 4 * i, 4 * i); });
+    words_.plan([&](int i) {
+      return i < C::kPostWeights
+                 ? post_weight_copy<C::kStreams>(params.previous.forward, i, kGradWords)
+                 : TokenCopy::of<float>(grads, kGradWords, kXFactor, kXFactor);
+    });
   }
-  ptx::cp_async_commit();
-}
+
+  // Zeros, and the identity for an absent `comb`.
+  static HF_DEVICE void initialise(Stage<C>& stage, int token_in_tile, int streams) {
+    const auto clear = [](auto& object) {
+      HF_NO_UNROLL
+      for (unsigned i = gpu::lane_index(); i < sizeof(object) / sizeof(uint4); i += gpu::kWarpSize)
+        reinterpret_cast<uint4*>(&object)[i] = {};
+    };
+    clear(stage.tokens[token_in_tile]);
+    clear(stage.coefficients[token_in_tile]);
+    __syncwarp();
+    if (const int i = gpu::lane_index(); i < streams)
+      stage.coefficients[token_in_tile].weights[1 + i][i] = 1;
+  }
+
+  HF_DEVICE void start(Stage<C>& stage, int token_in_tile, unsigned token) const {
+    const auto rows = rows_.read();
+    const auto grads = grads_.read();
+    const auto words = words_.read();
+    rows.start(&stage.tokens[token_in_tile], token);
+    grads.start(&stage.coefficients[token_in_tile], token);
+    words.start(&stage.coefficients[token_in_tile], token);
+  }
+
+ private:
+  static HF_DEVICE TokenCopy row_copy(const StreamGradientParams& params, int first_column, int i) {
+    const PreBackwardParams& backward = params.backward;
+    const std::int64_t width = backward.forward.width;
+    const int row = i / kRowVectors;
+    const int column = first_column + i % kRowVectors * kCount;
+    const auto copy = [&](InputPtr array, int streams, int stream) {
+      if (stream >= streams || column >= width) return TokenCopy{};
+      return TokenCopy::of<T>(array, streams * width, stream * width + column, i * kCount);
+    };
+    if (row < C::kGradYRow) return copy(params.x, backward.forward.streams, row);
+    if (row == C::kGradYRow) return copy(backward.grad_y, 1, 0);
+    if (row == C::kHRow) return copy(params.previous.forward.h, 1, 0);
+    return copy(backward.grad_x_from_later, backward.forward.streams, row - C::kLaterRows);
+  }
+
+  TokenCopies<kAlignment, (C::kLaterRows + C::kStreams) * kRowVectors> rows_;
+  TokenCopies<kAlignment, kXFactor / 4> grads_;
+  TokenCopies<sizeof(float), C::kPostWeights + 1> words_;
+};
 
 }  // namespace hyperfuse::mhc::sm80::fused

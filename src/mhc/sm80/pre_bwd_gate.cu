@@ -28,17 +28,34 @@ class Token {
  public:
   HF_DEVICE Token(const Params& params, std::int64_t token) : params_(params), token_(token) {}
 
-  HF_DEVICE void plain(float (&dots)[N]) const {
-    if constexpr (kPost) {
-      through_post(dots);
-    } else {
-      for_vectors([&](std::int64_t /*column*/, const auto& x, const Vector& grad) {
-        add_dots(dots, x, grad);
-      });
+  // `post` is linear, so it is applied later to the dot products, and not to every column. Entry N
+  // is h's.
+  HF_DEVICE void plain(float (&dots)[N + 1]) const {
+    const PreParams& pre = params_.backward.forward;
+    const std::int64_t row = token_ * pre.width;
+    const T* x = (kPost ? params_.previous.x : pre.x).template as<T>() + row * pre.streams;
+    HF_NO_UNROLL
+    for (std::int64_t column = threadIdx.x * kCount; column < pre.width;
+         column += blockDim.x * kCount) {
+      const Vector grad = gpu::load<kCount>(params_.backward.grad_y.as<T>() + row + column);
+      const Vector h = gpu::load_if<kCount>(kPost, params_.previous.h.as<T>() + row + column);
+      add_dots(dots, {x + column, pre.width, pre.streams}, grad);
+      if (kPost) gpu::add_products(dots[N], h, grad);
     }
   }
 
-  HF_DEVICE void through_norm(float (&dots)[N]) const {
+  HF_DEVICE float mixed_dot(const auto& sums, int j) const {
+    const PostParams& previous = params_.previous;
+    float dot = previous.post.as<float>()[token_ * previous.streams + j] * sums.total(N);
+    HF_UNROLL
+    for (int i = 0; i < N; ++i) {
+      if (i < previous.streams)
+        dot = fmaf(previous.comb_at<float>(token_, i, j), sums.total(i), dot);
+    }
+    return dot;
+  }
+
+  HF_DEVICE void through_norm(float (&dots)[N + 1]) const {
     __shared__ gpu::BlockSums<2, kThreads> norm_sums;
     const PreParams& pre = params_.backward.forward;
     const Logits<float, float> logits(
@@ -82,25 +99,6 @@ class Token {
   }
 
  private:
-  // `post` is linear, so it is applied once to the dot products, and not to every column.
-  HF_DEVICE void through_post(float (&dots)[N]) const {
-    const PostParams& previous = params_.previous;
-    const std::int64_t row = token_ * previous.width;
-    const PostWeights<N> weights(previous, token_);
-    float of_x[N] = {};
-    float of_h = 0;
-    HF_NO_UNROLL
-    for (std::int64_t column = threadIdx.x * kCount; column < previous.width;
-         column += blockDim.x * kCount) {
-      const Vector grad = gpu::load<kCount>(params_.backward.grad_y.as<T>() + row + column);
-      const Vector h = gpu::load<kCount>(previous.h.as<T>() + row + column);
-      add_dots(of_x, {previous.x.as<T>() + row * N + column, previous.width}, grad);
-      gpu::add_products(of_h, h, grad);
-    }
-    HF_UNROLL
-    for (int j = 0; j < N; ++j) dots[j] = mixed(j, weights.post, weights.comb, of_h, of_x);
-  }
-
   // Calls body(column, the streams there, grad_y there) for this thread's vectors.
   template <class Body>
   HF_DEVICE void for_vectors(Body body) const {
@@ -115,9 +113,12 @@ class Token {
       }
     };
     if constexpr (kPost) {
-      const PostWeights<N> weights(params_.previous, token_);
+      const PostParams& previous = params_.previous;
+      const auto weights = PostWeights<N>::padded(previous, token_);
       loop([&](std::int64_t column) {
-        return mixed_streams<T, kCount>(params_.previous, weights, token_, column);
+        const StreamVectors<N, T, kCount> x(
+            previous.x.as<T>() + token_ * pre.streams * pre.width + column, pre.width, pre.streams);
+        return x.mix(weights, gpu::load<kCount>(previous.h.as<T>() + token_ * pre.width + column));
       });
     } else {
       const T* x = pre.x.as<T>() + token_ * pre.streams * pre.width;
@@ -128,7 +129,7 @@ class Token {
   }
 
   template <class Values>
-  static HF_DEVICE void add_dots(float (&dots)[N], const StreamVectors<N, T, kCount>& x,
+  static HF_DEVICE void add_dots(float (&dots)[N + 1], const StreamVectors<N, T, kCount>& x,
                                  const Values& grad) {
     HF_UNROLL
     for (int i = 0; i < N; ++i) gpu::add_products(dots[i], x.streams[i], grad);
@@ -141,20 +142,22 @@ class Token {
 template <int N, class T, int kCount, bool kPost, bool kNorm>
 __global__ void __launch_bounds__(kThreads, 1)
     grad_gate_kernel(const __grid_constant__ Params params) {
-  __shared__ gpu::BlockSums<N, kThreads> sums;
+  __shared__ gpu::BlockSums<N + 1, kThreads> sums;
   const PreParams& pre = params.backward.forward;
   const int thread = static_cast<int>(threadIdx.x);
   ptx::pdl_wait_and_trigger();
   for (std::int64_t token = blockIdx.x; token < pre.tokens; token += gridDim.x) {
     const Token<N, T, kCount, kPost> work(params, token);
-    float dots[N] = {};
+    float dots[N + 1] = {};
     if constexpr (kNorm) {
       work.through_norm(dots);
     } else {
       work.plain(dots);
     }
     sums.add(dots);
-    if (thread < pre.streams) params.grad_gate[token * pre.streams + thread] = sums.total(thread);
+    if (thread >= pre.streams) continue;
+    params.grad_gate[token * pre.streams + thread] =
+        kPost && !kNorm ? work.mixed_dot(sums, thread) : sums.total(thread);
   }
 }
 
@@ -183,18 +186,14 @@ GateGradients gate_gradients(const PreBackwardParams& backward, const PostParams
       .grad_gate = call.scratch<float>(pre.tokens * pre.streams),
       .plain_grad_y = call.scratch(pre.norm_weight ? pre.tokens * pre.width : 0, pre.dtype),
       .norm_parts = norm_parts.values()};
-  if (previous != nullptr) {
-    gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
-      with_fused_streams(pre.streams, [&]<int N>() {
-        enqueue<N, T, gpu::kFullVector<T>, true>(params, blocks, call);
-      });
+  gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
+    with_padded_streams(pre.streams, [&]<int N>() {
+      if constexpr (kCount > 1 && (N == 4 || sizeof(T) == 2)) {
+        if (previous != nullptr) return enqueue<N, T, kCount, true>(params, blocks, call);
+      }
+      enqueue<N, T, kCount, false>(params, blocks, call);
     });
-  } else {
-    gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
-      with_padded_streams(pre.streams,
-                          [&]<int N>() { enqueue<N, T, kCount, false>(params, blocks, call); });
-    });
-  }
+  });
   norm_parts.add_to(sums);
   return {params.grad_gate, pre.norm_weight ? params.plain_grad_y.in() : backward.grad_y};
 }

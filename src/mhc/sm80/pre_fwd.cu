@@ -5,11 +5,12 @@
 #include "mhc/backends.hpp"
 #include "mhc/sm80/pre.hpp"
 #include "mhc/sm80/pre_fwd_collapse.cuh"
+#include "ptx/async_copy.cuh"
 
 namespace hyperfuse::mhc::sm80 {
 namespace {
 
-constexpr int kCoefficientTokens = 16;  // Per block; few, so that their sums load in one round.
+constexpr int kCoefficientTokens = 8;  // Per block; few, so that their sums load in one round.
 constexpr int kLeastThreads = 128;
 
 HF_HOST_DEVICE std::int64_t coefficient_blocks(const ProblemShape& shape) {
@@ -18,8 +19,8 @@ HF_HOST_DEVICE std::int64_t coefficient_blocks(const ProblemShape& shape) {
 
 template <int N>
 HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts) {
-  constexpr int kQuads = sums_stride(N) / 4;
-  __shared__ float4 sums[kCoefficientTokens][kQuads];
+  constexpr int kPairs = sums_stride(N) / 2;
+  __shared__ float2 sums[kCoefficientTokens][kPairs];
   __shared__ float weights[mix_count(N) + 3];  // `base`, then `scale`.
   static_assert(mix_count(N) + 3 <= kLeastThreads);
   const std::int64_t first_token = std::int64_t{blockIdx.x} * kCoefficientTokens;
@@ -36,14 +37,14 @@ HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts
   if (thread < mix_count(N) + 3) ptx::cp_async_cached<sizeof(float)>(&weights[thread], weight);
   ptx::cp_async_commit();
   HF_NO_UNROLL
-  for (int entry = thread; entry < tokens * kQuads; entry += static_cast<int>(blockDim.x)) {
-    const int token = entry / kQuads;
-    const int quad = entry % kQuads;
-    const float4* first =
-        reinterpret_cast<const float4*>(parts) + (first_token + token) * groups * kQuads;
-    const float4 sum = gpu::add_in_order<16>(first + quad, groups, kQuads);
-    sums[token][quad] = sum;  // NOLINT(clang-analyzer-security.ArrayBound): token < tokens.
-    if (pre.saved) pre.saved.as<float4>()[first_token * kQuads + entry] = sum;
+  for (int entry = thread; entry < tokens * kPairs; entry += static_cast<int>(blockDim.x)) {
+    const int token = entry / kPairs;
+    const int pair = entry % kPairs;
+    const float2* first =
+        reinterpret_cast<const float2*>(parts) + (first_token + token) * 2 * groups * kPairs;
+    const float2 sum = add_groups(first + pair, groups, kPairs);
+    sums[token][pair] = sum;  // NOLINT(clang-analyzer-security.ArrayBound): token < tokens.
+    if (pre.saved) pre.saved.as<float2>()[first_token * kPairs + entry] = sum;
   }
   ptx::cp_async_wait<0>();
   __syncthreads();
@@ -59,27 +60,30 @@ HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts
 
 template <int N, class T, int kCount>
 __global__ void __launch_bounds__(kGroupsAtOnce* kGroupLanes, 2)
-    finish_kernel(const __grid_constant__ PreParams pre, const SplitK split_k, const float* parts) {
+    finish_kernel(const __grid_constant__ PreParams pre, const SplitK split_k,
+                  const SplitK collapse_k, const float* parts) {
   if (blockIdx.x < coefficient_blocks(pre))
     return finish_coefficients<N>(pre, split_k.groups, parts);
   // From the last token, which the first pass left in L2.
-  const TokenCollapse<N, T, kCount> collapse(pre, split_k, gridDim.x - 1 - blockIdx.x);
+  const TokenCollapse<N, T, kCount> collapse(pre, collapse_k, gridDim.x - 1 - blockIdx.x);
   if (pre.norm_weight && blockIdx.x == coefficient_blocks(pre)) collapse.prefetch_norm_weights();
   ptx::pdl_wait_and_trigger();
-  collapse.run(parts);
+  collapse.run(parts, split_k.groups);
 }
 
 }  // namespace
 
 void run(const PreParams& pre, Call& call, const PostParams* previous) {
-  const SplitK split_k(pre.width, size_of(pre.dtype));
+  const SplitK split_k(pre.width, size_of(pre.dtype), pre.streams);
+  // The collapse has the groups of 4 streams, which suit its half-warps.
+  const SplitK collapse_k(pre.width, size_of(pre.dtype), 4);
   const float* parts = project(pre, previous, split_k, call);
-  const int threads =
-      std::max(std::min(round_up(split_k.groups, 2), kGroupsAtOnce) * kGroupLanes, kLeastThreads);
+  const int threads = std::max(
+      std::min(round_up(collapse_k.groups, 2), kGroupsAtOnce) * kGroupLanes, kLeastThreads);
   gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
     with_streams(pre.streams, [&]<int N>() {
       gpu::Launch{.blocks = coefficient_blocks(pre) + pre.tokens, .threads = threads}.enqueue(
-          call, finish_kernel<N, T, kCount>, pre, split_k, parts);
+          call, finish_kernel<N, T, kCount>, pre, split_k, collapse_k, parts);
     });
   });
 }

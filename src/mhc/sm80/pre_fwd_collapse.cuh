@@ -4,7 +4,7 @@
 
 #include "gpu/reduce.cuh"
 #include "mhc/gpu/columns.cuh"
-#include "mhc/gpu/split_k.hpp"
+#include "mhc/gpu/projection.cuh"
 
 namespace hyperfuse::mhc::sm80 {
 
@@ -28,11 +28,12 @@ class TokenCollapse {
       ptx::prefetch_l2(pre_.norm_weight.as<std::byte>() + at);
   }
 
-  HF_DEVICE void run(const float* parts) const {
+  // `parts` has the halves of so many groups.
+  HF_DEVICE void run(const float* parts, int groups) const {
     __shared__ float group_squares[kGroupsAtOnce];
     const int half_warp = static_cast<int>(threadIdx.x / kGroupLanes);
     const int half_warps = static_cast<int>(blockDim.x / kGroupLanes);
-    const float own_gate = lane_gate(parts);
+    const float own_gate = lane_gate(parts, groups);
     float gate[N];
     HF_UNROLL
     for (int i = 0; i < N; ++i) gate[i] = __shfl_sync(gpu::kAllLanes, own_gate, i);
@@ -57,15 +58,15 @@ class TokenCollapse {
 
  private:
   // Lane i < N returns stream i's gate. The others add up the squares.
-  HF_DEVICE float lane_gate(const float* parts) const {
+  HF_DEVICE float lane_gate(const float* parts, int groups) const {
     const int lane = gpu::lane_index();
     const int stream = lane < N ? lane : 0;
     if (pre_.given_gate) return pre_.given_gate.as<float>()[token_ * N + stream];
     const float scale = pre_.scale.as<float>()[0];
     const float base = pre_.base.as<float>()[stream];
-    const float sum = gpu::add_in_order<16>(
-        parts + token_ * split_k_.groups * sums_stride(N) + (lane < N ? lane : mix_count(N)),
-        split_k_.groups, sums_stride(N));
+    const float sum =
+        add_groups(parts + token_ * 2 * groups * sums_stride(N) + (lane < N ? lane : mix_count(N)),
+                   groups, sums_stride(N));
     const float factor =
         inverse_rms(__shfl_sync(gpu::kAllLanes, sum, N), N * pre_.width, pre_.norm_eps);
     return gate_of(logit_of(sum, factor, scale, base), pre_.eps);

@@ -1,48 +1,48 @@
-// The first pass of `pre`. A block keeps some rows of `fn` over one group of columns in registers,
-// one split a warp, and loops over tiles of tokens. So even a single token spreads `fn` over many
-// SMs.
+// The first pass of `pre`. A block keeps rows of `fn` over one half of a group in registers, and
+// loops over tiles of tokens. With few tokens it has few rows, so that `fn` spreads over many SMs.
 #include <algorithm>
+#include <cstddef>
 
+#include "mhc/backends.hpp"
 #include "mhc/sm80/pre.hpp"
-#include "mhc/sm80/pre_fwd_post.cuh"
+#include "mhc/sm80/pre_fwd_stage.cuh"
 
 namespace hyperfuse::mhc::sm80 {
 namespace {
 
-// With `kPostStreamCount` the kernel begins with `post`, and has that many streams.
-template <class Element, bool kIsAligned, int kRowTileCount, int kPostStreamCount = 0>
+// A warp multiplies one split by `kRowTiles` tiles of rows.
+template <class Element, int kMaxStreamCount, bool kIsAligned>
 struct Config {
   using T = Element;
-  using Stage = PostStage<T, larger(kPostStreamCount, 1)>;
+  using Stage = ProjectionStage<T, kMaxStreamCount, kIsAligned>;
   static constexpr bool kAligned = kIsAligned;
-  static constexpr bool kPost = kPostStreamCount > 0;
-  static constexpr int kRowTiles = kRowTileCount;
-  static constexpr int kRows = kRowTiles * kRowsPerTile;
-  static constexpr int kChunks = max_split_chunks(sizeof(T));
-  static constexpr int kMaxUnfusedStreams = kRowTiles > 1 ? 4 : kMaxStreams;
-  static constexpr int kMaxWarps = 2 * (kPost ? kPostStreamCount : kMaxUnfusedStreams);
-  // The warps that an SM has registers for.
-  static constexpr int kResidentWarps = kRowTiles > 1 ? 8 : 16;
+  static constexpr int kStreams = kMaxStreamCount;
+  static constexpr int kRows = mix_count(kStreams);
+  static constexpr int kRowTiles = kStreams > 4 ? kRows / kRowsPerTile : 1;
+  static constexpr int kWarpRows = kRowTiles * kRowsPerTile;
+  static constexpr int kMaxWarps = larger(kStreams * kRows / kWarpRows, kTokensPerTile);
+  static constexpr int kChunks = max_split_columns(sizeof(T), kStreams) / kChunkColumns;
+  static constexpr int kBatch = smaller(kChunks, 4);  // Chunks of x in registers.
+
+  // Leaves room for a second block, or for the next kernel's first.
+  static constexpr int kRegisters = kStreams > 4                                ? 255
+                                    : kAligned && !std::is_same_v<T, gpu::fp16> ? 128
+                                                                                : 168;
+
+  // The dot products of the block's rows. The last vector begins with the squares.
+  using SplitSums = float[kStreams][kTokensPerTile][kRows + 4];
+  static constexpr int kStages = std::min<int>(
+      (gpu::kPortableSharedBytes - 2 * sizeof(SplitSums) - 2 * sizeof(typename Stage::Copies)) /
+          sizeof(Stage),
+      4);
 };
 
-struct Params {
-  PreParams pre;
-  PostParams previous;
-  SplitK split_k;
-  int block_rows, row_blocks;
-  float* parts;
-};
-
-// Each token's dot products, then its squares.
-template <class C>
-using SplitSums = float[C::kMaxWarps][kTokensPerTile][C::kRows + 1];
-
-// The sums and the stages are double-buffered by the tile's parity.
 template <class C>
 struct SharedStorage {
+  typename C::Stage::Copies copies;
+  typename C::SplitSums split_sums[2];  // By the tile's parity.
   RowScales<typename C::T, C::kRowTiles> row_scales[C::kMaxWarps];
-  SplitSums<C> split_sums[2];
-  std::conditional_t<C::kPost, typename C::Stage, char> stages[2];
+  typename C::Stage stages[C::kStages];  // A launch with one tile a block may have only the first.
 };
 
 template <class C>
@@ -52,200 +52,223 @@ class Block {
 
  public:
   // Blocks that read the same tokens are adjacent, for L2 reuse.
-  HF_DEVICE Block(const Params& params, SharedStorage<C>& shared)
+  HF_DEVICE Block(const ProjectionParams& params, SharedStorage<C>& shared)
       : params_(params),
         pre_(params.pre),
         shared_(shared),
+        warp_(gpu::warp_index()),
         first_row_(static_cast<int>(blockIdx.x % params.row_blocks) * params.block_rows),
         rows_(min(pre_.rows() - first_row_, params.block_rows)),
-        group_(static_cast<int>(blockIdx.x / params.row_blocks % params.split_k.groups)),
-        split_(gpu::warp_index()),
-        columns_left_(
-            static_cast<int>(min(pre_.width - params.split_k.first_column(group_, split_ % 2),
-                                 std::int64_t{params.split_k.split_columns})) -
-            t() * kLaneColumns) {}
+        half_(static_cast<int>(blockIdx.x / params.row_blocks % params.split_k.halves())),
+        columns_(static_cast<int>(
+            min(pre_.width - first_column(), std::int64_t{params.split_k.split_columns}))) {}
 
   HF_DEVICE void run() const {
-    const unsigned blocks_per_tile = params_.row_blocks * params_.split_k.groups;
-    const std::int64_t stride = gridDim.x / blocks_per_tile * kTokensPerTile;
-    std::int64_t first_token = std::int64_t{blockIdx.x / blocks_per_tile} * kTokensPerTile;
-    prefetch(first_token);
+    const int stride = params_.token_splits * kTokensPerTile;
+    std::int64_t first_token =
+        blockIdx.x / params_.row_blocks / params_.split_k.halves() * kTokensPerTile;
+    prefetch_weights();
+    initialise(first_token);
     ptx::pdl_wait_and_trigger();
-    if constexpr (C::kPost) shared_.stages[0].start_loading(params_.previous, tile_at(first_token));
-    const Weights weights(shared_.row_scales[split_], [&](int rows, int chunk) {
-      const int row = rows * kRowsPerTile + g();
-      return load_chunk(split_of(pre_.fn.as<float>(), first_row_ + row), row < rows_, chunk);
+    HF_NO_UNROLL
+    for (int tile = 0; tile < C::kStages - 1; ++tile)
+      start_loading(tile, first_token + tile * stride);
+    const Weights weights(shared_.row_scales[warp_], [&](int rows, int chunk) {
+      const int row = warp_row() + rows * kRowsPerTile + g();
+      const int column = chunk * kChunkColumns + t() * kLaneColumns;
+      return load_lane_chunk<C::kAligned>(weights_of(row) + column,
+                                          (has_row(row) ? columns_ : 0) - column);
     });
 
     HF_NO_UNROLL
-    for (int set = 0; first_token < pre_.tokens; first_token += stride, set ^= 1) {
-      const T* x = split_of(pre_.x.as<T>(), first_token + g());
-      if constexpr (C::kPost) {
-        // The barrier at the end of the last iteration has freed the other stage.
-        shared_.stages[set ^ 1].start_loading(params_.previous, tile_at(first_token + stride));
-        ptx::cp_async_wait<1>();
-        __syncthreads();
-        shared_.stages[set].mix(params_.previous, tile_at(first_token), first_row_ == 0);
-        __syncthreads();
-        x = shared_.stages[set].x_new(g(), split_ / 2) + column_in_group();
-      }
-      project(weights, x, first_token + g() < pre_.tokens, shared_.split_sums[set]);
+    for (unsigned tile = 0;; ++tile, first_token += stride) {
+      auto& stage = shared_.stages[tile % C::kStages];
+      ptx::cp_async_wait<C::kStages - 2>();
+      __syncwarp();
+      if (C::kAligned && params_.previous.h && has_token(first_token))
+        stage.mix(params_.previous, token_columns(first_token), warp_, first_row_ == 0);
       __syncthreads();
-      store_group_sums(shared_.split_sums[set], first_token);
+      if (tile > 0) store_sums(shared_.split_sums[(tile - 1) % 2], first_token - stride);
+      if (first_token >= pre_.tokens) return;
+      start_loading(tile + C::kStages - 1, first_token + (C::kStages - 1) * stride);
+      if (has_row(warp_row()))
+        project(weights, stage.row(g(), stream()), first_token + g() < pre_.tokens,
+                shared_.split_sums[tile % 2]);
     }
   }
 
  private:
   static HF_DEVICE int g() { return gpu::lane_index() / 4; }
   static HF_DEVICE int t() { return gpu::lane_index() % 4; }
+  HF_DEVICE std::int64_t first_column() const { return params_.split_k.first_column(0, half_); }
 
-  HF_DEVICE int column_in_group() const {
-    return split_ % 2 * params_.split_k.split_columns + t() * kLaneColumns;
+  // The warp's part of the GEMM. Rows count from the block's first.
+  HF_DEVICE int stream() const { return warp_ % C::kStreams; }
+  HF_DEVICE int warp_row() const { return warp_ / C::kStreams * C::kWarpRows; }
+  HF_DEVICE bool has_row(int row) const { return row < rows_ && stream() < pre_.streams; }
+  HF_DEVICE const float* weights_of(int row) const {
+    return pre_.fn.as<float>() + ((first_row_ + row) * pre_.streams + stream()) * pre_.width +
+           first_column();
   }
 
-  // The lane's first element in a row of a [rows, n d] matrix.
-  template <class Value>
-  HF_DEVICE const Value* split_of(const Value* matrix, std::int64_t row) const {
-    return matrix + (row * pre_.streams + split_ / 2) * pre_.width +
-           params_.split_k.first_column(group_) + column_in_group();
+  // The first warps also look after a token each.
+  HF_DEVICE bool has_token(std::int64_t first_token) const {
+    return warp_ < kTokensPerTile && first_token + warp_ < pre_.tokens;
+  }
+  HF_DEVICE TokenColumns token_columns(std::int64_t first_token) const {
+    return {first_token + warp_, first_column(), columns_};
   }
 
-  template <class Value>
-  HF_DEVICE LaneChunk<Value> load_chunk(const Value* first, bool exists, int chunk) const {
-    const int column = chunk * kChunkColumns;
-    return load_lane_chunk<C::kAligned>(first + column, (exists ? columns_left_ : 0) - column);
+  HF_DEVICE void start_loading(unsigned tile, std::int64_t first_token) const {
+    if (has_token(first_token))
+      shared_.stages[tile % C::kStages].start_loading(params_.previous, shared_.copies,
+                                                      token_columns(first_token), warp_);
+    ptx::cp_async_commit();
   }
 
-  HF_DEVICE typename C::Stage::Tile tile_at(std::int64_t first_token) const {
-    const std::int64_t first = params_.split_k.first_column(group_);
-    return {first_token, first,
-            static_cast<int>(min(params_.split_k.first_column(group_ + 1), pre_.width) - first)};
-  }
-
-  HF_DEVICE void prefetch(std::int64_t first_token) const {
-    const auto prefetch_split = [&](const auto* first) {
-      HF_NO_UNROLL
-      for (int column = 0; column < columns_left_; column += kChunkColumns)
-        ptx::prefetch_l2(first + column);
-    };
+  HF_DEVICE void prefetch_weights() const {
     HF_NO_UNROLL
-    for (int row = g(); row < rows_; row += kRowsPerTile)
-      prefetch_split(split_of(pre_.fn.as<float>(), first_row_ + row));
-    if (first_row_ > 0) return;
-    if constexpr (C::kPost) {
-      C::Stage::prefetch(params_.previous, tile_at(first_token));
-    } else if (first_token + g() < pre_.tokens) {
-      prefetch_split(split_of(pre_.x.as<T>(), first_token + g()));
+    for (int row = warp_row() + g(); row < warp_row() + C::kWarpRows && has_row(row);
+         row += kRowsPerTile) {
+      HF_NO_UNROLL
+      for (int column = t() * kLaneColumns; column < columns_; column += kChunkColumns)
+        ptx::prefetch_l2(weights_of(row) + column);
+    }
+  }
+
+  HF_DEVICE void initialise(std::int64_t first_token) const {
+    // Absent streams and rows keep these zeros.
+    HF_NO_UNROLL
+    for (unsigned i = threadIdx.x; i < sizeof(shared_.split_sums) / sizeof(float4); i += blockDim.x)
+      reinterpret_cast<float4*>(shared_.split_sums)[i] = {};
+    if constexpr (C::kAligned) {
+      shared_.copies.plan(params_.previous, first_column(), columns_);
+      __syncthreads();
+      HF_NO_UNROLL
+      for (int tile = 0; tile < C::kStages && has_token(first_token); ++tile) {
+        if (!params_.previous.comb) shared_.stages[tile].set_identity(warp_);
+        if (first_row_ == 0) {
+          shared_.copies.rows.read().prefetch(first_token + warp_);
+          shared_.copies.weights.read().prefetch(first_token + warp_);
+        }
+        first_token += params_.token_splits * kTokensPerTile;
+      }
     }
   }
 
   HF_DEVICE void project(const Weights& weights, const T* x, bool exists,
-                         SplitSums<C>& split_sums) const {
-    // Loads in flight together.
-    constexpr int kBatch = C::kAligned && !C::kPost ? C::kChunks : 1;
+                         typename C::SplitSums& split_sums) const {
+    const int columns_left = (exists ? columns_ : 0) - t() * kLaneColumns;
+    const auto chunk_of_x = [&](int chunk) {
+      const int column = chunk * kChunkColumns;
+      return load_lane_chunk<true>(x + t() * kLaneColumns + column, columns_left - column);
+    };
     float dots[C::kRowTiles][4] = {};
     float squares = 0;
+    // The warps with the last rows have the least else to do.
+    const bool has_squares = first_row_ + warp_row() + C::kWarpRows >= pre_.rows();
     HF_UNROLL
-    for (int first = 0; first < C::kChunks; first += kBatch) {
-      if (!C::kAligned && first * kChunkColumns >= params_.split_k.split_columns) break;
-      LaneChunk<T> batch[kBatch];
+    for (int first = 0; first < C::kChunks; first += C::kBatch) {
+      LaneChunk<T> values[C::kBatch];
       HF_UNROLL
-      for (int i = 0; i < kBatch; ++i) batch[i] = load_chunk(x, exists, first + i);
+      for (int i = 0; i < C::kBatch; ++i) values[i] = chunk_of_x(first + i);
       HF_UNROLL
-      for (int i = 0; i < kBatch; ++i) {
-        if (sizeof(T) == 4 && first + i > 0) gpu::scheduling_barrier(first + i);
-        weights.multiply_into(dots, first + i, batch[i]);
-        gpu::add_products(squares, batch[i], batch[i]);
-      }
+      for (int i = 0; i < C::kBatch; ++i) weights.multiply_into(dots, first + i, values[i]);
+      if (!has_squares) continue;
+      HF_UNROLL
+      for (const LaneChunk<T>& chunk : values) gpu::add_products(squares, chunk, chunk);
     }
-    auto& own = split_sums[split_];
+    auto& own = split_sums[stream()];
+    if (has_squares) store_squares(own[g()][C::kRows], squares);
     HF_UNROLL
-    for (int i = 0; i < 2 * C::kRowTiles; ++i)
-      own[2 * t() + i % 2][i / 2 * kRowsPerTile + g()] =
-          split_dot(dots[i / 2], i % 2) * shared_.row_scales[split_].inverse(i / 2);
-    squares = split_squares(squares);
-    if (t() == 0) own[g()][C::kRows] = squares;
+    for (int i = 0; i < 2 * C::kRowTiles; ++i) {
+      own[2 * t() + i % 2][warp_row() + i / 2 * kRowsPerTile + g()] =
+          split_dot(dots[i / 2], i % 2) * shared_.row_scales[warp_].inverse(i / 2);
+    }
   }
 
-  // The block with the first rows also writes the squares, and zeros in the remaining entries.
-  HF_DEVICE void store_group_sums(const SplitSums<C>& split_sums, std::int64_t first_token) const {
+  // A lane has one vector. The block with the last rows also writes the squares and the zeros.
+  HF_DEVICE void store_sums(const typename C::SplitSums& split_sums,
+                            std::int64_t first_token) const {
+    if (!has_token(first_token)) return;
+    const int lane = gpu::unhoisted_lane_index();
+    const int entry = min(4 * lane, C::kRows);
+    float4 sum{};
+    gpu::accumulate<C::kStreams, sizeof(split_sums[0]) / sizeof(float4)>(
+        sum, reinterpret_cast<const float4*>(&split_sums[0][warp_][entry]));
+    const int index = first_row_ + 4 * lane;
+    const float squares = __shfl_sync(gpu::kAllLanes, sum.x, C::kRows / 4);
+    if (index == mix_count(pre_.streams)) sum.x = squares;
+    if (index + 3 == mix_count(pre_.streams)) sum.w = squares;
     const int stride = sums_stride(pre_.streams);
-    const int count = rows_ + (first_row_ == 0 ? stride - pre_.rows() : 0);
-    HF_NO_UNROLL
-    for (unsigned entry = threadIdx.x; entry < kTokensPerTile * count; entry += blockDim.x) {
-      const int token_in_tile = static_cast<int>(entry % kTokensPerTile);
-      const int number = static_cast<int>(entry / kTokensPerTile);
-      const int index = number < rows_ ? first_row_ + number : pre_.rows() + number - rows_;
-      if (first_token + token_in_tile >= pre_.tokens) continue;
-      const bool is_sum = number < rows_ || index == mix_count(pre_.streams);
-      params_.parts[((first_token + token_in_tile) * params_.split_k.groups + group_) * stride +
-                    index] =
-          gpu::add_in_order<8>(&split_sums[0][token_in_tile][number < rows_ ? number : C::kRows],
-                               is_sum ? 2 * pre_.streams : 0, kTokensPerTile * (C::kRows + 1));
-    }
+    float* part =
+        params_.parts + ((first_token + warp_) * params_.split_k.halves() + half_) * stride;
+    if (index < (first_row_ + rows_ < pre_.rows() ? first_row_ + rows_ : stride))
+      *reinterpret_cast<float4*>(part + index) = sum;
   }
 
-  const Params& params_;
+  const ProjectionParams& params_;
   const PreParams& pre_;
   SharedStorage<C>& shared_;
-  int first_row_, rows_, group_, split_;
-  int columns_left_;  // Of the split, from the lane's first.
+  int warp_, first_row_, rows_, half_, columns_;
 };
 
 template <class C>
-__global__ void __launch_bounds__(C::kMaxWarps* gpu::kWarpSize, C::kResidentWarps / C::kMaxWarps)
-    project_kernel(const __grid_constant__ Params params) {
-  static_assert(sizeof(SharedStorage<C>) <= gpu::kPortableSharedBytes);
+__global__ void __maxnreg__(C::kRegisters)
+    project_kernel(const __grid_constant__ ProjectionParams params) {
+  static_assert(C::kStages >= 2 && sizeof(SharedStorage<C>) <= gpu::kPortableSharedBytes);
   extern __shared__ __align__(kAlignment) std::byte memory[];
   Block<C>(params, *reinterpret_cast<SharedStorage<C>*>(memory)).run();
 }
 
 template <class C>
-void enqueue(Params params, Call& call) {
+void enqueue(ProjectionParams params, Call& call) {
   const PreParams& pre = params.pre;
-  const int warps = 2 * pre.streams;
   const int multiprocessors = gpu::multiprocessors(call.device());
   const std::int64_t tiles = ceil_div(pre.tokens, kTokensPerTile);
   const auto blocks_per_tile = [&](int rows) {
-    return std::int64_t{params.split_k.groups} * ceil_div(pre.rows(), rows);
+    return std::int64_t{params.split_k.halves()} * ceil_div(pre.rows(), rows);
   };
   // With few tokens, loading `fn` takes longest, so idle SMs get a share of its rows.
+  // Half of them are left to the next kernel.
   params.block_rows = C::kRows;
-  while (params.block_rows > 2 && tiles * blocks_per_tile(params.block_rows / 2) <= multiprocessors)
-    params.block_rows /= 2;
+  while (params.block_rows > 4 &&
+         2 * tiles * blocks_per_tile(params.block_rows - 4) <= multiprocessors)
+    params.block_rows -= 4;
   params.row_blocks = ceil_div(pre.rows(), params.block_rows);
-  const int resident_blocks = multiprocessors * (C::kResidentWarps / warps);
-  const std::int64_t tiles_at_once =
-      std::clamp<std::int64_t>(resident_blocks / blocks_per_tile(params.block_rows), 1, tiles);
-  gpu::Launch{.blocks = blocks_per_tile(params.block_rows) *
-                        ceil_div(tiles, ceil_div(tiles, tiles_at_once)),
+  const int resident = multiprocessors * (C::kStreams == 2 && C::kRegisters <= 128 ? 2 : 1);
+  const std::int64_t tiles_per_block = ceil_div(
+      tiles, std::clamp<std::int64_t>(resident / blocks_per_tile(params.block_rows), 1, tiles));
+  params.token_splits = static_cast<int>(ceil_div(tiles, tiles_per_block));
+  const int warps =
+      std::max(C::kStreams * ceil_div(params.block_rows, C::kWarpRows), kTokensPerTile);
+  // One of two sizes, since a kernel's limit above 48 KB is shared by the host's threads.
+  const int unused_stages = tiles_per_block == 1 && C::kStreams <= 4 ? C::kStages - 1 : 0;
+  gpu::Launch{.blocks = blocks_per_tile(params.block_rows) * params.token_splits,
               .threads = warps * gpu::kWarpSize,
-              .shared_bytes = sizeof(SharedStorage<C>)}
+              .shared_bytes = static_cast<int>(sizeof(SharedStorage<C>) -
+                                               unused_stages * sizeof(typename C::Stage))}
       .enqueue(call, project_kernel<C>, params);
 }
 
 }  // namespace
 
 const float* project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call) {
-  const Params params{
+  const ProjectionParams params{
       .pre = pre,
-      .previous = previous == nullptr ? PostParams{} : *previous,
+      .previous = previous == nullptr ? PostParams{pre, {}, pre.x, {}, {}} : *previous,
       .split_k = split_k,
       .block_rows = 0,
       .row_blocks = 0,
-      .parts = call.scratch<float>(pre.tokens * split_k.groups * sums_stride(pre.streams))};
+      .token_splits = 0,
+      .parts = call.scratch<float>(pre.tokens * split_k.halves() * sums_stride(pre.streams))};
   gpu::with_device_type(pre.dtype, [&]<class T>() {
-    // fp32 has narrow groups, so a block holds all the rows of 4 streams.
-    constexpr int kRowTiles = sizeof(T) == 4 ? mix_count(4) / kRowsPerTile : 1;
-    if (pre.width % kLaneColumns != 0) return enqueue<Config<T, false, 1>>(params, call);
-    if constexpr (sizeof(T) == 4) {
-      if (previous != nullptr && pre.streams == 4)
-        return enqueue<Config<T, true, kRowTiles, 4>>(params, call);
-    }
-    if (previous != nullptr) return enqueue<Config<T, true, 1, 2>>(params, call);
-    if (pre.streams <= 4 && pre.rows() > kRowsPerTile)
-      return enqueue<Config<T, true, kRowTiles>>(params, call);
-    enqueue<Config<T, true, 1>>(params, call);
+    const auto for_streams = [&]<int N>() {
+      if (!is_vectorised(pre)) return enqueue<Config<T, N, false>>(params, call);
+      enqueue<Config<T, N, true>>(params, call);
+    };
+    if (pre.streams <= 2) return for_streams.template operator()<2>();
+    with_padded_streams(pre.streams, for_streams);
   });
   return params.parts;
 }

@@ -36,9 +36,13 @@ HF_DEVICE void all_reduce_store(const Block<C>& block, int tile, int token_in_ti
   if (ptx::elect_one())
     arrived.arrive_and_expect_tx(groups * floats * static_cast<int>(sizeof(float)));
 
-  float sum = 0;
-  gpu::accumulate<kMmaWarps, kTokensPerTile * kSums>(
-      sum, &shared.split_sums[tile & 1][0][token_in_tile][min(lane, kSums - 1)]);
+  float halves[2] = {};
+  HF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    gpu::accumulate<kStreams, 2 * kTokensPerTile * kSums>(
+        halves[half], &shared.split_sums[tile & 1][half][token_in_tile][min(lane, kSquares)]);
+  }
+  const float sum = halves[0] + halves[1];
   const auto sum_of = [&](int entry) { return __shfl_sync(gpu::kAllLanes, sum, entry); };
   const float4 gate_dots = {sum_of(0), sum_of(1), sum_of(2), sum_of(3)};
   const float squares = sum_of(kSquares);

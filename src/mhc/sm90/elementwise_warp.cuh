@@ -53,26 +53,26 @@ class ElementwiseWarp {
   HF_DEVICE void for_vectors(Body body) const {
     const int first = lane() * kVector;
     HF_UNROLL
-    for (int skip = 0; skip < kMaxGroupColumns; skip += kLanes * kVector) {
+    for (int skip = 0; skip < C::kColumns; skip += kLanes * kVector) {
       // A branch stops the iterations from overlapping, so only the last ones get one.
-      if (skip > kMaxGroupColumns / 2 && skip >= block_.columns) break;
+      if (skip > C::kColumns / 2 && skip >= block_.columns) break;
       body(first + skip);
     }
   }
 
   // `post`, in place. Short vectors leave registers for its 20 coefficients.
   HF_DEVICE void mix(int tile) const {
-    constexpr int kShort = kCount / 2;
+    constexpr int kShort = 4;
     Stage<C>& stage = shared_.stages[C::stage_index(tile)];
     shared_.loaded[C::stage_index(tile)].wait(C::phase(tile));
     const PostWeights<kStreams> weights(stage.post[token_in_tile()], stage.comb[token_in_tile()]);
     for_vectors<kShort>([&](int column) {
       T* x = stage.rows[token_in_tile()] + column;
-      const auto x_new = StreamVectors<kStreams, T, kShort>(x, kMaxGroupColumns)
-                             .mix(weights, gpu::load<kShort>(x + kStreams * kMaxGroupColumns));
+      const auto x_new = StreamVectors<kStreams, T, kShort>(x, C::kColumns)
+                             .mix(weights, gpu::load<kShort>(x + kStreams * C::kColumns));
       HF_UNROLL
       for (int j = 0; j < kStreams; ++j) {
-        *reinterpret_cast<gpu::Vector<T, kShort>*>(x + j * kMaxGroupColumns) = x_new.streams[j];
+        *reinterpret_cast<gpu::Vector<T, kShort>*>(x + j * C::kColumns) = x_new.streams[j];
       }
     });
     __syncwarp();
@@ -99,8 +99,7 @@ class ElementwiseWarp {
     float gate[kStreams];
     gpu::load_floats<4>(gate, stage.gate[token_in_tile()]);
     const auto y_at = [&](int column) {
-      return StreamVectors<kStreams, T, kCount>(stage.rows[token_in_tile()] + column,
-                                                kMaxGroupColumns)
+      return StreamVectors<kStreams, T, kCount>(stage.rows[token_in_tile()] + column, C::kColumns)
           .collapse(gate);
     };
     if (!params().norm_weight) return store_y(tile, y_at);
@@ -124,13 +123,15 @@ class ElementwiseWarp {
   }
 
   HF_DEVICE void stage_norm_weights() const {
-    static_assert(4 * kElementwiseThreads == kMaxGroupColumns);
+    static_assert(4 * kElementwiseThreads >= C::kColumns);
     const int column = 4 * (warp_ * gpu::kWarpSize + gpu::lane_index());
     float weights[4] = {};
     if (column < block_.columns)
       load_norm_weights<T>(params(), block_.first_column + column, weights);
-    reinterpret_cast<gpu::Vector<float, 4>&>(shared_.norm_weights[column]) =
-        gpu::Vector<float, 4>::rounded(weights);
+    if (column < C::kColumns) {
+      reinterpret_cast<gpu::Vector<float, 4>&>(shared_.norm_weights[column]) =
+          gpu::Vector<float, 4>::rounded(weights);
+    }
     ptx::named_barrier_sync(kElementwiseBarrier, kElementwiseThreads);
   }
 

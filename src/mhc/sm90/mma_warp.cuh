@@ -27,7 +27,7 @@ class WarpWeights {
         }) {}
 
   HF_DEVICE void project(const Stage<C>& stage, float (&sums)[kTokensPerTile][kSums]) const {
-    const T* x = &stage.rows[g()][split_ / 2 * kMaxGroupColumns + column()];
+    const T* x = &stage.rows[g()][split_ / 2 * C::kColumns + column()];
     float dots[kRowTiles][4] = {};
     float squares = 0;
     HF_UNROLL
@@ -42,7 +42,7 @@ class WarpWeights {
       sums[2 * t() + 1][rows * kRowsPerTile + g()] =
           split_dot(dots[rows], 1) * scales_.inverse(rows);
     }
-    sums[g()][kSquares + t()] = split_squares(squares);
+    store_squares(sums[g()][kSquares], squares);
   }
 
  private:
@@ -101,7 +101,7 @@ HF_DEVICE void finish_owned_tokens(const Block<C>& block) {
   }
 }
 
-template <class C, int kChunks = kMaxSplitChunks>
+template <class C, int kChunks = C::kColumns / 2 / kChunkColumns>
 HF_DEVICE void project(const Block<C>& block, int split) {
   if constexpr (kChunks > 1) {
     if (block.params.split_k.split_columns < kChunks * kChunkColumns) {

@@ -15,9 +15,6 @@
 namespace hyperfuse::mhc::sm90 {
 namespace {
 
-constexpr int kMmaRegisters = 224;  // 192 of them are weights.
-constexpr int kElementwiseRegisters = 56;
-
 constexpr int kSharedBytes = 222 * 1024;
 
 template <class C>
@@ -52,7 +49,7 @@ HF_DEVICE void initialise(const Block<C>& block) {
 template <class C>
 HF_DEVICE void prefetch_weights(const Block<C>& block) {
   constexpr int kLineColumns = 32;
-  constexpr int kLanes = kMaxGroupColumns / kLineColumns;
+  constexpr int kLanes = C::kColumns / kLineColumns;
   const PreParams& pre = block.params.pre;
   const int column = static_cast<int>(threadIdx.x % kLanes) * kLineColumns;
   for (int row = block.cluster + static_cast<int>(threadIdx.x / kLanes) * block.params.clusters;
@@ -76,12 +73,12 @@ __global__ void __launch_bounds__(kThreads, 1) pre_kernel(const __grid_constant_
     HF_NO_UNROLL
     for (int tile = 0; tile < C::kStages && block.has_tile(tile); ++tile)
       load_token(block, tile, warp);
-    ptx::warpgroup_reg_alloc<kMmaRegisters>();
+    ptx::warpgroup_reg_alloc<C::kMmaRegisters>();
     project(block, warp);
     ptx::named_barrier_sync(kMmaBarrier, kMmaThreads);
     finish_owned_tokens(block);
   } else {
-    ptx::warpgroup_reg_dealloc<kElementwiseRegisters>();
+    ptx::warpgroup_reg_dealloc<C::kElementwiseRegisters>();
     ElementwiseWarp<C>(block, warp - kMmaWarps).run();
   }
 }
@@ -107,12 +104,12 @@ int resident_clusters(int device, int groups) {
 
 }  // namespace
 
-bool cluster_fits(std::int64_t width, int device) {
-  return resident_clusters(device, SplitK(width).groups) > 0;
+bool cluster_fits(const ProblemShape& shape, int device) {
+  return resident_clusters(device, SplitK(shape.width, size_of(shape.dtype), kStreams).groups) > 0;
 }
 
 void run(const PreParams& pre, const PostParams* previous, const Call::Work& fallback, Call& call) {
-  const SplitK split_k(pre.width);
+  const SplitK split_k(pre.width, size_of(pre.dtype), kStreams);
   const auto tokens = static_cast<int>(pre.tokens);
   Params params{.pre = pre,
                 .previous = previous == nullptr ? PostParams{} : *previous,
@@ -128,7 +125,7 @@ void run(const PreParams& pre, const PostParams* previous, const Call::Work& fal
     params.owned_before |= token_in_tile / split_k.groups << (4 * token_in_tile);
   }
   if (!pre.saved) params.pre.saved = call.scratch(pre.tokens * kSums, DType::float32);
-  gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
+  gpu::with_device_type(pre.dtype, [&]<class T>() {
     const auto kernel =
         previous == nullptr ? pre_kernel<Config<T, false>> : pre_kernel<Config<T, true>>;
     call.enqueue([=](void* stream) {

@@ -38,8 +38,12 @@ template <class Element, bool kFusesPost>
 struct Config {
   using T = Element;
   static constexpr bool kPost = kFusesPost;
+  static constexpr int kColumns = 2 * max_split_columns(sizeof(T), kStreams);  // At most.
   static constexpr int kStages = kPost ? 4 : 5;
   static constexpr int kTokenRows = kStreams + (kPost ? 1 : 0);  // The last is h.
+  // 192 of an MMA warp's are weights, or 96 in fp32.
+  static constexpr int kMmaRegisters = sizeof(T) == 2 ? 224 : 192;
+  static constexpr int kElementwiseRegisters = 504 - 2 * kMmaRegisters;
 
   // A tile's pipeline stage and barrier phase.
   static HF_DEVICE int stage_index(unsigned tile) { return static_cast<int>(tile % kStages); }
@@ -49,8 +53,7 @@ struct Config {
 // One tile's inputs. `post` overwrites x with x_new.
 template <class C>
 struct alignas(kAlignment) Stage {
-  // The padding avoids bank conflicts between the tokens that an MMA warp reads together.
-  typename C::T rows[kTokensPerTile][C::kTokenRows * kMaxGroupColumns + kChunkColumns];
+  typename C::T rows[kTokensPerTile][C::kTokenRows * C::kColumns + kTokenPadding<typename C::T>];
   float post[kTokensPerTile][kStreams];
   float comb[kTokensPerTile][kStreams * kStreams];
   float gate[kTokensPerTile][kStreams];
@@ -60,8 +63,8 @@ struct alignas(kAlignment) Stage {
 template <class C>
 struct SharedStorage {
   Stage<C> stages[C::kStages];
-  typename C::T y[kTokensPerTile][kMaxGroupColumns];  // Before the output norm.
-  float norm_weights[kMaxGroupColumns];
+  typename C::T y[kTokensPerTile][C::kColumns];  // Before the output norm.
+  float norm_weights[C::kColumns];
   RowScales<typename C::T, kRowTiles> row_scales[kMmaWarps];
   float split_sums[2][kMmaWarps][kTokensPerTile][kSums];
   // Written by the cluster's blocks; zero for absent groups.

@@ -30,11 +30,11 @@ HF_DEVICE void load_token(const Block<C>& block, int tile, int token_in_tile) {
                    block.offset(token * kStreams);
       HF_UNROLL
       for (int i = 0; i < kStreams; ++i) {
-        ptx::bulk_load(&stage.rows[token_in_tile][i * kMaxGroupColumns], x + i * params.width,
-                       bytes, loaded);
+        ptx::bulk_load(&stage.rows[token_in_tile][i * C::kColumns], x + i * params.width, bytes,
+                       loaded);
       }
       if constexpr (C::kPost) {
-        ptx::bulk_load(&stage.rows[token_in_tile][kStreams * kMaxGroupColumns],
+        ptx::bulk_load(&stage.rows[token_in_tile][kStreams * C::kColumns],
                        params.previous.h.as<T>() + block.offset(token), bytes, loaded);
         load_coefficients(stage.post, params.previous.post);
         if (params.previous.comb) load_coefficients(stage.comb, params.previous.comb);
@@ -56,8 +56,8 @@ HF_DEVICE void store_x_new(const Block<C>& block, int tile, int token_in_tile,
           block.params.previous.x_new.template as<typename C::T>() + block.offset(token * kStreams);
       HF_UNROLL
       for (int j = 0; j < kStreams; ++j) {
-        ptx::bulk_store(x_new + j * block.params.width,
-                        &stage.rows[token_in_tile][j * kMaxGroupColumns], block.row_bytes());
+        ptx::bulk_store(x_new + j * block.params.width, &stage.rows[token_in_tile][j * C::kColumns],
+                        block.row_bytes());
       }
     }
     ptx::tma_store_commit();
@@ -75,7 +75,8 @@ HF_DEVICE void clear_missing_columns(const Block<C>& block, Stage<C>& stage, int
        column += lanes * kLaneColumns) {
     HF_UNROLL
     for (int j = 0; j < kStreams; ++j)
-      reinterpret_cast<uint4&>(stage.rows[token_in_tile][j * kMaxGroupColumns + column]) = {};
+      reinterpret_cast<LaneChunk<typename C::T>&>(
+          stage.rows[token_in_tile][j * C::kColumns + column]) = {};
   }
 }
 

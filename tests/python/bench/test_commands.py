@@ -162,6 +162,25 @@ def test_nvidias_kernel_gets_its_bias_inside_alpha(way, monkeypatch):
     assert [each.status for each in found] == ["ok"]
 
 
+@pytest.mark.parametrize("norm", [False, True])
+@pytest.mark.parametrize("operator", ["pre", "post_pre"])
+def test_vllm_gets_its_own_order_of_arguments_and_results(operator, norm, monkeypatch):
+    def stand_in(*arguments, norm_weight):
+        *tensors, rms_eps, pre_eps, sinkhorn_eps, post_mult, iters = arguments
+        assert pre_eps == sinkhorn_eps
+        settings = {"norm_eps": rms_eps, "eps": pre_eps, "post_mult": post_mult}
+        *x_new, y, post, comb = getattr(mhc, operator)(
+            *tensors, **settings, sinkhorn_iters=iters, out_norm_weight=norm_weight
+        )
+        return *x_new, post.unsqueeze(-1), comb, y
+
+    module = SimpleNamespace(mhc_pre_tilelang=stand_in, mhc_fused_post_pre_tilelang=stand_in)
+    monkeypatch.setitem(sys.modules, "vllm.model_executor.kernels.mhc.tilelang", module)
+    monkeypatch.setattr("hyperfuse._bench.measure.GPU_ONLY", set())
+    found = measure_case(Mhc(operator, 5, 64, norm), CPU, ["vllm"])
+    assert [each.status for each in found] == ["ok"]
+
+
 @pytest.mark.parametrize("is_stu", [False, True])
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"autocast": True}], ids=str)
 def test_layer_cases_agree_with_their_truth(is_stu, options):

@@ -45,7 +45,7 @@ def of_tokens(name, inputs, rows):
 @pytest.mark.parametrize("d", [1000, 4096, 5120])
 @pytest.mark.parametrize("name", [name for name in mhc.__all__ if name != "broadcast"])
 def test_a_token_does_not_depend_on_its_batch(sampler, name, d, dtype):
-    inputs = sampler.mhc_inputs(name, by_speed(sampler.device, 1700, 100, 24), 4, d, dtype)
+    inputs = sampler.mhc_inputs(name, by_speed(sampler.device, 2700, 100, 24), 4, d, dtype)
     for settings in [{}, norm_settings(sampler, d, dtype)] if name in STEPS else [{}]:
         whole = getattr(mhc, name)(*inputs, **settings)
         for rows in (0, slice(3, 20), slice(21, None)):
@@ -53,7 +53,7 @@ def test_a_token_does_not_depend_on_its_batch(sampler, name, d, dtype):
             assert_same_bits(part, rows_of(whole, rows))
 
 
-@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@each_dtype
 @pytest.mark.parametrize("name", [*STEPS, "head"])
 def test_both_gpu_back_ends_give_the_same_bits(hopper, name, dtype, kernels, monkeypatch):
     inputs = Sampler(hopper).mhc_inputs(name, 3001, 4, 4096, dtype)
@@ -61,8 +61,23 @@ def test_both_gpu_back_ends_give_the_same_bits(hopper, name, dtype, kernels, mon
     monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
     assert_same_bits(getattr(mhc, name)(*inputs), one_pass)
     form = "post_pre" if name.startswith("post") else "pre"
-    two_pass = form.replace("_", " + ") + "_two_pass"
-    assert set(kernels.counts) == {f"sm90 {form}_one_pass", f"cuda {two_pass}"}
+    assert set(kernels.counts) == {f"sm90 {form}_one_pass", f"cuda {form}_two_pass"}
+
+
+@each_dtype
+@pytest.mark.parametrize("n", [2, 3, 4, 8])
+def test_a_token_s_results_and_gradients_do_not_depend_on_its_batch(sampler, n, dtype):
+    tokens = by_speed(sampler.device, 2700, 100, 24)
+    inputs = sampler.mhc_inputs("post_pre", tokens, n, 1000, dtype)
+    grads = sample_grads("post_pre", inputs)
+
+    def both_ways(rows):
+        given = of_tokens("post_pre", inputs, rows)
+        return *mhc.post_pre(*given), *gradients(mhc.post_pre, given, [g[rows] for g in grads])[:4]
+
+    whole = both_ways(slice(None))
+    for rows in (slice(1), slice(3, 20), slice(21, None)):
+        assert_same_bits(both_ways(rows), rows_of(whole, rows))
 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
@@ -94,7 +109,7 @@ def test_a_bad_token_reaches_no_other(sampler, name, d, poison):
 @each_mhc_operator
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
 def test_any_layout(sampler, name, dtype, layout):
-    tokens, d = by_speed(sampler.device, (400, 4096), (40, 1100), (9, 64))
+    tokens, d = by_speed(sampler.device, (650, 4096), (40, 1100), (9, 64))
     inputs = sampler.mhc_inputs(name, tokens, 4, d, dtype)
     grads = sample_grads(name, inputs)
     operator = getattr(mhc, name)

@@ -65,6 +65,13 @@ def test_many_tiles_of_tokens(gpu, name, tokens, d, dtype):
     assert_gradients_accurate(name, Sampler(gpu).mhc_inputs(name, tokens, 4, d, dtype))
 
 
+@each_dtype
+@pytest.mark.parametrize("n", [2, 3, 4, 8])
+def test_so_many_tokens_that_the_gradient_of_fn_is_summed_in_stages(gpu, n, dtype):
+    inputs = Sampler(gpu).mhc_inputs("post_pre", 300_001, n, 16, dtype)
+    assert_gradients_accurate("post_pre", inputs)
+
+
 def test_the_norm_over_many_tokens(gpu):
     sampler = Sampler(gpu)
     inputs = sampler.mhc_inputs("post_pre", 3001, 4, 1024, BF16)
@@ -119,7 +126,7 @@ def test_sinkhorn_before_it_converges(sampler):
 
 @pytest.mark.parametrize("name", [*STEPS, "head"])
 def test_training_gives_the_bits_of_inference(sampler, name):
-    inputs = sampler.mhc_inputs(name, 400, 4, by_speed(sampler.device, 4096, 600, 8), BF16)
+    inputs = sampler.mhc_inputs(name, 650, 4, by_speed(sampler.device, 4096, 600, 8), BF16)
     inference = getattr(mhc, name)(*inputs)
     assert_same_bits(getattr(mhc, name)(*(t.requires_grad_() for t in inputs)), inference)
 

@@ -24,7 +24,7 @@ from hyperfuse import _reference, mhc
 from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names, without_comb
 
 FORMS = [*STEPS, "post"]
-SHAPES = [(70, 1, 40), (70, 2, 264), (70, 3, 37), (19, 4, 1000), (70, 8, 64), (1700, 4, 1024)]
+SHAPES = [(70, 1, 40), (70, 2, 264), (70, 3, 37), (19, 4, 1000), (70, 8, 64), (2700, 4, 1024)]
 
 
 def random_like(results):
@@ -91,7 +91,7 @@ def test_the_two_halves_of_post_pre_choose_apart(sampler):
     )
 
 
-@pytest.mark.parametrize("tokens", [3, 1600])
+@pytest.mark.parametrize("tokens", [3, 2600])
 def test_a_shut_post_is_post_eps(sampler, tokens):
     x, fn, scale, base = sampler.mhc_inputs("pre", tokens, 4, 1024, BF16)
     _, post, _ = mhc.pre(x, 0 * fn, scale, 0 * base - 50, post_eps=2**-6)

@@ -83,7 +83,7 @@ def test_scaling_meets_the_stated_tolerance(sampler, name, n):
 
 
 @pytest.mark.parametrize("factor", [1e-25, 1e-6, 1e6, 1e25])
-@pytest.mark.parametrize("tokens", [9, 400])
+@pytest.mark.parametrize("tokens", [9, 650])
 def test_weights_outside_fp16_s_range_beside_fp16(sampler, tokens, factor):
     x, fn, scale, base = sampler.mhc_inputs("pre", tokens, 4, 4096, FP16)
     fn[4:8] *= factor  # The other rows of their tile stay as they are.
@@ -99,9 +99,9 @@ def test_float64_on_the_cpu(name):
 
 
 def test_comb_is_applied_transposed(sampler):
-    h, x, post, _, *weights = sampler.mhc_inputs("post_pre", 400, 4, 4096, BF16)
+    h, x, post, _, *weights = sampler.mhc_inputs("post_pre", 650, 4, 4096, BF16)
     x[:] = x.new_tensor([1, 2, 3, 4]).reshape(4, 1)
-    comb = torch.eye(4, device=x.device).roll(1, dims=1).expand(400, 4, 4)  # comb[i, i + 1] = 1
+    comb = torch.eye(4, device=x.device).roll(1, dims=1).expand(650, 4, 4)  # comb[i, i + 1] = 1
     inputs = (h.zero_(), x, post, comb)
     for x_new in (mhc.post(*inputs), mhc.post_pre(*inputs, *weights)[0]):
         assert (x_new.mT == x.new_tensor([4, 1, 2, 3])).all()
@@ -130,7 +130,7 @@ def test_a_shut_gate_is_eps(device):
     assert (y == 4 * 2**-6).all()
 
 
-@pytest.mark.parametrize("tokens", [3, 1600])
+@pytest.mark.parametrize("tokens", [3, 2600])
 def test_a_shut_gate_is_handed_on_as_eps(sampler, tokens):
     *others, fn, scale, base = sampler.mhc_inputs("post_pre_shifted", tokens, 4, 1024, BF16)
     *_, next_gate = mhc.post_pre_shifted(*others, 0 * fn, scale, 0 * base - 50, eps=2**-6)

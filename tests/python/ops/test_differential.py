@@ -92,6 +92,7 @@ def test_mhc_of_any_shape(device, draw, assert_reached):
         d = draw.either(draw.randint(1, 300), draw.randrange(8, widest, 8))
         check_mhc(draw, device, name, tokens, n, d, dtype)
     check_mhc(draw, device, "post_pre", 21, 2, draw.randrange(8, widest, 8), BF16)
+    check_mhc(draw, device, "post_pre", 21, 3, draw.randrange(9, 300, 2), BF16)
     general = ["post", "post_backward", "pre_backward", "sinkhorn", "sinkhorn_backward"]
     general += ["weighted_broadcast_reduce"]
     assert_reached(
@@ -101,13 +102,14 @@ def test_mhc_of_any_shape(device, draw, assert_reached):
 
 
 def test_mhc_of_a_model_s_shape(gpu, draw, kernels, record_property):
-    for name, dtype in in_turn([*STEPS, "head"], [BF16, FP16]):
-        d = draw.randrange(72, 8193, 8)
-        check_mhc(draw, gpu, name, 384 * 4096 // d + draw.randint(1, 300), 4, d, dtype)
+    for name, dtype in in_turn([*STEPS, "head"], DTYPES):
+        d = draw.randrange(72, 16384 // dtype.itemsize + 1, 8)
+        check_mhc(draw, gpu, name, 640 * 4096 // d + draw.randint(1, 300), 4, d, dtype)
     record_property("kernels", dict(kernels.counts))
     assert "pre_backward_fused" in kernels.names("cuda")
     if active_backend(gpu) == "sm90":
-        assert kernels.names("sm90") == {"pre_one_pass", "post_pre_one_pass"}
+        backward = {"pre_backward_one_pass", "pre_backward_two_pass"}
+        assert kernels.names("sm90") == {"pre_one_pass", "post_pre_one_pass", *backward}
 
 
 def attention_arguments(draw, bias_mode, lengths, most_queries, largest_size):

@@ -20,7 +20,7 @@ def test_a_training_step_lists_its_operators_in_order(sampler):
     operators = ["mhc_pre", "mhc_post", "mhc_post_backward", "mhc_pre_backward"]
     assert [choice.operator for choice in choices] == operators
     backend = "cuda" if x.is_cuda else active_backend(x.device)
-    assert {choice.backend for choice in choices} == {backend}
+    assert [choice.backend for choice in choices] == [*[backend] * 3, active_backend(x.device)]
 
 
 def test_the_reason_names_the_type():
@@ -39,7 +39,7 @@ def test_the_reason_names_the_cap(simd, monkeypatch):
 
 def test_the_reason_names_the_shape(hopper):
     def choice(n):
-        inputs = Sampler(hopper).mhc_inputs("pre", 600, n, 4096, BF16)
+        inputs = Sampler(hopper).mhc_inputs("pre", 650, n, 4096, BF16)
         return hyperfuse.explain(mhc.pre, *inputs)[0][1:]
 
     assert choice(4) == ("sm90", "pre_one_pass", "")

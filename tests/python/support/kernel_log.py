@@ -19,8 +19,12 @@ def has_sm90_kernel(operator, arguments):
     if operator in ("mhc_pre", "mhc_pre_inference", "mhc_head"):
         x = arguments["x"]
         n, d = x.shape[-2:]
-        suits = x.is_cuda and x.itemsize == 2 and n == 4 and d in range(72, 8193, 8)
-        return suits and x.numel() >= 384 * 4 * 4096
+        suits = x.is_cuda and n == 4 and d in range(72, 16384 // x.itemsize + 1, 8)
+        return suits and x.numel() >= 640 * 4 * 4096
+    if operator in ("mhc_pre_backward", "mhc_head_backward"):
+        x = arguments["x"]
+        n, d = x.shape[-2:]
+        return x.is_cuda and x.itemsize == 2 and n == 4 and d in range(8, 8193, 8) and x.numel()
     return False
 
 
