@@ -158,8 +158,9 @@ HF_DEVICE void consume(const Block<C>& block, int warp) {
       shared.loaded[stage].wait(C::phase(tile));
       if constexpr (C::kPost) shared.later_loaded[tile & 1].wait(tile >> 1);
       shared.gated.wait(tile);
-      Chunk<C> chunk(shared.inputs[stage][warp / 2], shared.later[tile & 1][warp / 2],
-                     warp % 2 * kPairs, shared.coefficients);
+      Chunk<C> chunk(shared.inputs[stage][warp / 2],
+                     shared.later[C::kPost ? tile & 1 : 0][warp / 2], warp % 2 * kPairs,
+                     shared.coefficients);
       shared.taken.arrive_for_warp();
       chunk.run(shared.fn[warp], grad_fn);
       shared.consumed[stage].arrive_for_warp();

@@ -56,23 +56,12 @@ HF_DEVICE void publish_gate_part(const Block<C>& block, int tile, int column_til
                      {parts[0], parts[1], parts[2], parts[3]});
 }
 
-// Into L1, for the publisher and the collector.
-template <class C>
-HF_DEVICE void prefetch_weights(const Block<C>& block, int tile) {
-  const PostParams& post = block.params.previous.forward;
-  const std::int64_t entry =
-      std::int64_t{block.first_token(tile)} * kStreams + gpu::unhoisted_lane_index();
-  if (!C::kPost || entry >= post.tokens * kStreams) return;
-  ptx::prefetch_l1(post.post.as<float>() + entry);
-  if (post.comb) ptx::prefetch_l1(post.comb.as<float4>() + entry);
-}
-
 template <class C>
 HF_DEVICE void publish_gate_parts(const Block<C>& block) {
   HF_NO_UNROLL
   for (int tile = 0; block.has_tile(tile); ++tile) {
     const int stage = C::stage_index(tile);
-    prefetch_weights(block, tile);
+    block.for_coefficients(tile, ptx::prefetch_l1);  // For the collector too.
     block.shared.loaded[stage].wait(C::phase(tile));
     const int matrix = gpu::lane_index() / 8;
     if (block.exchanges_gate()) {

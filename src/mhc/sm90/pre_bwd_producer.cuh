@@ -20,8 +20,6 @@ class Producer {
         ptx::fence_async_proxy();
         if (tile >= 0) store_gradients(tile);
         if (block_.has_tile(tile + C::kStages)) load_inputs(tile + C::kStages);
-        if (kAhead > 0 && block_.has_tile(tile + C::kStages + kAhead))
-          prefetch_inputs(tile + C::kStages + kAhead);
       }
       __syncwarp();
       prefetch_coefficients(tile + C::kStages);
@@ -45,11 +43,6 @@ class Producer {
   }
 
  private:
-#ifndef AHEAD
-#define AHEAD 1
-#endif
-  static constexpr int kAhead = AHEAD;
-
   // Lane 4 g + t has token g's sums for row t of `comb` and entry t of `post`.
   struct PostSums {
     float4 of_comb;
@@ -101,15 +94,6 @@ class Producer {
     });
   }
 
-  // One block's wait for DRAM would stall all that share its tokens.
-  HF_DEVICE void prefetch_inputs(int tile) const {
-    block_.for_panels(tile, [&](int /*panel*/, const auto& at) {
-      ptx::tma_prefetch(params_.tma_x, at);
-      ptx::tma_prefetch(params_.tma_grad_y, at);
-      if constexpr (C::kPost) ptx::tma_prefetch(params_.tma_h, at);
-    });
-  }
-
   // It also prefetches the next tile's.
   HF_DEVICE void load_later(int tile) const {
     ptx::Barrier& loaded = shared_.later_loaded[tile & 1];
@@ -134,16 +118,7 @@ class Producer {
     if (token >= params_.token_count) return;
     if (block_.exchanges_gate() && lane % 4 == 0)
       ptx::prefetch_l2(block_.gate_parts(token) + block_.column_tile);
-    if (block_.column_tile > 0) return;
-    const auto prefetch = [&](const void* array, int token_bytes) {
-      if (array == nullptr) return;
-      ptx::prefetch_l2(static_cast<const std::byte*>(array) +
-                       (4 * std::int64_t{token} + lane % 4) * (token_bytes / 4));
-    };
-    prefetch(params_.tokens.coefficient_grads.address, sizeof(CoefficientGrads<kStreams, float>));
-    prefetch(params_.tokens.gate_slopes, kStreams * sizeof(GateSlopes));
-    prefetch(params_.previous.forward.post.address, sizeof(TileCoefficients::post[0]));
-    prefetch(params_.previous.forward.comb.address, sizeof(TileCoefficients::comb[0]));
+    if (block_.column_tile == 0) block_.for_coefficients(tile, ptx::prefetch_l2);
   }
 
   const Block<C>& block_;

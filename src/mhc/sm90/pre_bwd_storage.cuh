@@ -51,7 +51,7 @@ struct Config {
   using T = Element;
   static constexpr bool kPost = kFusesPost;
   static constexpr int kRows = kHRow + (kPost ? 1 : 0);
-  static constexpr int kStages = 4;
+  static constexpr int kStages = kPost ? 4 : 5;
   // A consumer overwrites its columns of x and h with their gradients, and of the first two later
   // rows with its sums for the gradients of `comb` and of `post`.
   using Inputs = Panel<T, kRows>;
@@ -77,7 +77,7 @@ struct TileCoefficients {
 template <class C>
 struct SharedStorage {
   typename C::Inputs inputs[C::kStages][kPanels];
-  typename C::Later later[kLaterStages][kPanels];
+  typename C::Later later[C::kPost ? kLaterStages : 1][kPanels];
   ChunkOfFn fn[kConsumerWarps];
   TileCoefficients coefficients;
   // A tile passes these barriers in order. `taken` frees `coefficients` for the next.
@@ -117,6 +117,20 @@ struct Block {
            gpu::jagged_tile(kTokensPerTile, first, params.token_count - first, first_stream, column)
                .axes);
     }
+  }
+
+  // Calls body(address) for the tile's coefficients, four lanes a token.
+  HF_DEVICE void for_coefficients(int tile, auto body) const {
+    const std::int64_t quarter = 4 * std::int64_t{first_token(tile)} + gpu::unhoisted_lane_index();
+    if (quarter / 4 >= params.token_count) return;
+    const auto of = [&](const void* array, int token_bytes) {
+      if (array != nullptr)
+        body(static_cast<const std::byte*>(array) + quarter * (token_bytes / 4));
+    };
+    of(params.tokens.coefficient_grads.address, sizeof(CoefficientGrads<kStreams, float>));
+    of(params.tokens.gate_slopes, kStreams * sizeof(GateSlopes));
+    of(params.previous.forward.post.address, sizeof(TileCoefficients::post[0]));
+    of(params.previous.forward.comb.address, sizeof(TileCoefficients::comb[0]));
   }
 
   HF_DEVICE bool exchanges_gate() const { return params.tokens.gate_parts != nullptr; }
