@@ -63,7 +63,9 @@ struct PreArgs {
   std::optional<Output> saved = std::nullopt;  // [..., saved_size(n)]
   // If false there is no Sinkhorn: M = 2 n, `scale` is [2], and `comb` is [..., n, 0].
   bool mix_streams = true;
-  double post_eps = 0.0;  // Added to `post`.
+  double post_eps = 0.0;             // Added to `post`.
+  bool eps_after_softmax = true;     // As in SinkhornArgs.
+  bool norm_eps_inside_sqrt = true;  // If false, `norm_eps` is added to the streams' RMS.
 };
 
 struct PreBackwardArgs {
@@ -175,6 +177,7 @@ struct SinkhornArgs {
   Output comb = {};   // [..., n, n]
   std::int64_t iters = 20;
   double eps = 1e-6;
+  bool eps_after_softmax = true;  // If false, `eps` is in the softmax's divisor instead.
 };
 
 struct SinkhornBackwardArgs {

@@ -44,6 +44,8 @@ def pre(
     out_norm_eps: float = 1e-6,
     mix_streams: bool = True,
     post_eps: float = 0.0,
+    eps_after_softmax: bool = True,
+    norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, _Comb]:
     """Collapses the streams into a sublayer's input, and computes the coefficients for `post`.
 
@@ -51,7 +53,9 @@ def pre(
     type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32. With `out_norm_weight [d]`, `y`
     goes through an RMS norm with that weight. `post_eps` is added to `post`.
 
-    Without `mix_streams`, `M = 2 n`, `scale` is `[2]`, and `comb` is None.
+    Without `mix_streams`, `M = 2 n`, `scale` is `[2]`, and `comb` is None. Without
+    `eps_after_softmax`, as in torchtitan, Sinkhorn's softmax has `eps` in its divisor. Without
+    `norm_eps_inside_sqrt`, as in Megatron-Core, `norm_eps` is added to the streams' RMS.
     """
     results = _ops.pre_inference.call(
         x=x,
@@ -66,6 +70,8 @@ def pre(
         out_norm_eps=out_norm_eps,
         mix_streams=mix_streams,
         post_eps=post_eps,
+        eps_after_softmax=eps_after_softmax,
+        norm_eps_inside_sqrt=norm_eps_inside_sqrt,
     )
     comb = results["comb"] if mix_streams else None
     return results["y"], results["post"], comb
@@ -100,6 +106,8 @@ def post_pre(
     out_norm_eps: float = 1e-6,
     mix_streams: bool = True,
     post_eps: float = 0.0,
+    eps_after_softmax: bool = True,
+    norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, _Comb]:
     """`post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
     results = _ops.pre_inference.call(
@@ -118,6 +126,8 @@ def post_pre(
         out_norm_eps=out_norm_eps,
         mix_streams=mix_streams,
         post_eps=post_eps,
+        eps_after_softmax=eps_after_softmax,
+        norm_eps_inside_sqrt=norm_eps_inside_sqrt,
     )
     comb = results["comb"] if mix_streams else None
     return results["x_new"], results["y"], results["post"], comb
@@ -139,6 +149,8 @@ def pre_shifted(
     out_norm_eps: float = 1e-6,
     mix_streams: bool = True,
     post_eps: float = 0.0,
+    eps_after_softmax: bool = True,
+    norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, _Comb, Tensor]:
     """`pre` with `y` collapsed by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
     results = _ops.pre_inference.call(
@@ -155,6 +167,8 @@ def pre_shifted(
         out_norm_eps=out_norm_eps,
         mix_streams=mix_streams,
         post_eps=post_eps,
+        eps_after_softmax=eps_after_softmax,
+        norm_eps_inside_sqrt=norm_eps_inside_sqrt,
     )
     comb = results["comb"] if mix_streams else None
     return results["y"], results["post"], comb, results["next_gate"]
@@ -179,6 +193,8 @@ def post_pre_shifted(
     out_norm_eps: float = 1e-6,
     mix_streams: bool = True,
     post_eps: float = 0.0,
+    eps_after_softmax: bool = True,
+    norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, _Comb, Tensor]:
     """`post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
     results = _ops.pre_inference.call(
@@ -198,6 +214,8 @@ def post_pre_shifted(
         out_norm_eps=out_norm_eps,
         mix_streams=mix_streams,
         post_eps=post_eps,
+        eps_after_softmax=eps_after_softmax,
+        norm_eps_inside_sqrt=norm_eps_inside_sqrt,
     )
     comb = results["comb"] if mix_streams else None
     return results["x_new"], results["y"], results["post"], comb, results["next_gate"]
@@ -218,9 +236,13 @@ def head(
 
 
 @checked
-def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
+def sinkhorn(
+    logits: Tensor, *, iters: int = 20, eps: float = 1e-6, eps_after_softmax: bool = True
+) -> Tensor:
     """Turns `logits [..., n, n]` into nearly doubly stochastic fp32 matrices."""
-    return _ops.sinkhorn.call(logits=logits, iters=iters, eps=eps)["comb"]
+    return _ops.sinkhorn.call(
+        logits=logits, iters=iters, eps=eps, eps_after_softmax=eps_after_softmax
+    )["comb"]
 
 
 @checked

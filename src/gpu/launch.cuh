@@ -15,6 +15,7 @@
 #include "gpu/error.hpp"
 #include "gpu/runtime.hpp"
 #include "ptx/pdl.cuh"
+#include "ptx/thread_index.cuh"
 
 namespace hyperfuse::gpu {
 
@@ -35,11 +36,7 @@ HF_DEVICE unsigned ballot(bool holds) { return __ballot_sync(kAllLanes, holds ? 
 
 // The same as `threadIdx.x`, but neither it nor what follows from it is hoisted out of a loop,
 // where it would hold a register.
-HF_DEVICE unsigned unhoisted_thread_index() {
-  unsigned index;
-  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
-  return index;
-}
+HF_DEVICE unsigned unhoisted_thread_index() { return ptx::read_thread_index(); }
 
 HF_DEVICE int unhoisted_lane_index() {
   return static_cast<int>(unhoisted_thread_index() % kWarpSize);

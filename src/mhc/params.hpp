@@ -19,6 +19,15 @@ HF_HOST_DEVICE constexpr int mix_count(int streams) { return (2 + streams) * str
 // A token's *sums* are its M dot products with `fn`, then its sum of squares, in whole float4s.
 HF_HOST_DEVICE constexpr int sums_stride(int streams) { return saved_size(streams); }
 
+// Sinkhorn's settings. `eps` is in every divisor. The softmax has it either added afterwards, or in
+// its divisor too.
+template <class Real>
+struct Iteration {
+  int iters;
+  Real eps;
+  bool eps_after_softmax;
+};
+
 struct ProblemShape {
   DType dtype;
   std::int64_t tokens;
@@ -60,6 +69,12 @@ struct PreParams : ProblemShape {
   OutputPtr saved = {};  // The sums, for the backward.
   int sinkhorn_iters = 1;
   Scalar eps = {}, norm_eps = {}, post_mult = {}, post_eps = {}, out_norm_eps = {};
+  bool eps_after_softmax = true, norm_eps_inside_sqrt = true;
+
+  template <class Real>
+  HF_HOST_DEVICE Iteration<Real> iteration() const {
+    return {sinkhorn_iters, eps.as<Real>(), eps_after_softmax};
+  }
 
   HF_HOST_DEVICE bool has_post() const { return scales > 1; }
   HF_HOST_DEVICE bool has_comb() const { return scales > 2; }
@@ -99,6 +114,12 @@ struct SinkhornParams {
   InputPtr logits;
   InputPtr grad_comb = {};
   OutputPtr result = {};
+  bool eps_after_softmax = true;
+
+  template <class Real>
+  HF_HOST_DEVICE Iteration<Real> iteration() const {
+    return {iters, eps.as<Real>(), eps_after_softmax};
+  }
 };
 
 // Calls body<N>() with N = `streams`.

@@ -11,6 +11,12 @@ __device__ __forceinline__ float reciprocal(float x) {
   return x;
 }
 
+// Within 1 ulp.
+__device__ __forceinline__ float sqrt(float x) {
+  asm("sqrt.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 // Within 2 ulp.
 __device__ __forceinline__ float exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));

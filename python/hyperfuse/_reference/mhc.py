@@ -10,8 +10,14 @@ def _widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
-    comb = logits.softmax(-1) + eps
+def sinkhorn(
+    logits: Tensor, *, iters: int = 20, eps: float = 1e-6, eps_after_softmax: bool = True
+) -> Tensor:
+    if eps_after_softmax:
+        comb = logits.softmax(-1) + eps
+    else:
+        comb = (logits - logits.max(-1, keepdim=True).values).exp()
+        comb = comb / (comb.sum(-1, keepdim=True) + eps)
     comb = comb / (comb.sum(-2, keepdim=True) + eps)
     for _ in range(iters - 1):
         comb = comb / (comb.sum(-1, keepdim=True) + eps)
@@ -19,8 +25,11 @@ def sinkhorn(logits: Tensor, *, iters: int = 20, eps: float = 1e-6) -> Tensor:
     return comb
 
 
-def _mixes(x: Tensor, fn: Tensor, norm_eps: float) -> Tensor:
+def _mixes(x: Tensor, fn: Tensor, norm_eps: float, inside_sqrt: bool = True) -> Tensor:
     flat = _widened(x).flatten(-2)
+    if not inside_sqrt:
+        rms: Tensor = torch.linalg.vector_norm(flat, dim=-1, keepdim=True) / flat.shape[-1] ** 0.5
+        return flat @ fn.T / (rms + norm_eps)
     return flat @ fn.T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
 
 
@@ -49,17 +58,19 @@ def pre_shifted(
     out_norm_eps: float = 1e-6,
     mix_streams: bool = True,
     post_eps: float = 0.0,
+    eps_after_softmax: bool = True,
+    norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Any, ...]:
     """Without a `gate`, `y` uses the one computed here."""
     n = x.shape[-2]
     streams = _widened(x)
-    mixes = _mixes(streams, fn, norm_eps)
+    mixes = _mixes(streams, fn, norm_eps, norm_eps_inside_sqrt)
     next_gate = torch.sigmoid(mixes[..., :n] * scale[0] + base[:n]) + eps
     post = post_mult * torch.sigmoid(mixes[..., n : 2 * n] * scale[1] + base[n : 2 * n])
     comb = None
     if mix_streams:
         logits = (mixes[..., 2 * n :] * scale[2] + base[2 * n :]).unflatten(-1, (n, n))
-        comb = sinkhorn(logits, iters=sinkhorn_iters, eps=eps)
+        comb = sinkhorn(logits, iters=sinkhorn_iters, eps=eps, eps_after_softmax=eps_after_softmax)
     y = collapse(streams, next_gate if gate is None else gate).to(x.dtype)
     if out_norm_weight is not None:
         y = _widened(y)

@@ -57,9 +57,8 @@ class CoefficientsBackward {
       for (int j = 0; j < n * n; ++j) buffers_.logits[i * n * n + j] = logits(2 * n + j);
     }
     simd::mhc_kernels(machine_.backend)
-        .sinkhorn({static_cast<int>(tokens.size()), n, pre_.sinkhorn_iters, pre_.eps.as<float>(),
-                   buffers_.logits, backward_.grad_comb.as<float>() + tokens.begin * n * n,
-                   buffers_.logits});
+        .sinkhorn({static_cast<int>(tokens.size()), n, pre_.iteration<float>(), buffers_.logits,
+                   backward_.grad_comb.as<float>() + tokens.begin * n * n, buffers_.logits});
   }
 
   int read(std::int64_t token, std::int64_t tile, const float* gate) {

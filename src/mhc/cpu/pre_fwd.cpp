@@ -136,8 +136,8 @@ class PreForward {
     if (!pre_.has_comb()) return;
     float* comb = pre_.comb.as<float>() + tokens.begin * n * n;
     simd::mhc_kernels(machine_.backend)
-        .sinkhorn({static_cast<int>(tokens.size()), n, pre_.sinkhorn_iters, pre_.eps.as<float>(),
-                   comb, nullptr, comb});
+        .sinkhorn(
+            {static_cast<int>(tokens.size()), n, pre_.iteration<float>(), comb, nullptr, comb});
   }
 
   void write_all_but_sinkhorn(std::int64_t token,

@@ -13,8 +13,7 @@ void run(const SinkhornParams& problem, Call& call) {
           .sinkhorn(
               {.count = groups[group].count,
                .streams = problem.streams,
-               .iters = problem.iters,
-               .eps = problem.eps.as<float>(),
+               .iteration = problem.iteration<float>(),
                .logits = problem.logits.as<float>() + first,
                .grad_comb = problem.grad_comb ? problem.grad_comb.as<float>() + first : nullptr,
                .results = problem.result.as<float>() + first});

@@ -24,12 +24,6 @@ HF_FORMULA Real sigmoid_slope(Real logit) {
   return math::sigmoid(logit) * math::sigmoid(-logit);
 }
 
-// `weighted` is the sum over rows of a dot product times its gradient, and `count` is n d.
-template <class Real>
-HF_FORMULA Real x_factor_of(Real weighted, Real inverse_rms, std::int64_t count) {
-  return -weighted * inverse_rms * inverse_rms * math::reciprocal(static_cast<Real>(count));
-}
-
 // `grad_gate` is the gradient of the gate that y used, and `grad_comb` that of `comb`'s logits.
 // `terms` gets `weight_terms` values.
 template <int N, class Stored, int kPaddedN, class Real>
@@ -72,7 +66,7 @@ HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t 
   }
   HF_UNROLL
   for (int part = 0; part < 3; ++part) terms[mix_count(N) + part] = grad_scale[part];
-  token_grads.x_factor = x_factor_of(grad_factor, logits.factor(), N * pre.width);
+  token_grads.x_factor = logits.x_factor(grad_factor);
 }
 
 // The same, after taking the gradient of `comb` through Sinkhorn. Only then is `grad_gate()`
@@ -90,8 +84,7 @@ HF_FORMULA void coefficients_backward(const PreBackwardParams& backward, std::in
     for (int j = 0; j < N * N; ++j)
       grad_comb[j] = backward.grad_comb.as<Stored>()[token * N * N + j];
     run_sinkhorn_backward<N>(
-        grad_comb, [&](int j) { return logits(2 * N + j); }, pre.sinkhorn_iters, pre.eps.as<Real>(),
-        history);
+        grad_comb, [&](int j) { return logits(2 * N + j); }, pre.iteration<Real>(), history);
   }
   logits_backward<N, Stored>(backward, token, logits, grad_gate(), grad_comb, token_grads, terms);
 }

@@ -2,6 +2,8 @@
 // of the coefficients in memory, and `Real` the type to compute in.
 #pragma once
 
+#include <cfloat>
+
 #include "math/functions.hpp"
 #include "mhc/formulas/sinkhorn.hpp"
 #include "mhc/params.hpp"
@@ -12,6 +14,14 @@ template <class Real>
 HF_FORMULA Real inverse_rms(Real squares, std::int64_t count, Scalar eps) {
   return math::rsqrt(
       math::multiply_add(squares, math::reciprocal(static_cast<Real>(count)), eps.as<Real>()));
+}
+
+// What a token's dot products with `fn` are multiplied by.
+template <class Real>
+HF_FORMULA Real norm_factor(const PreParams& pre, Real squares, std::int64_t count) {
+  if (pre.norm_eps_inside_sqrt) return inverse_rms(squares, count, pre.norm_eps);
+  const Real mean = squares * math::reciprocal(static_cast<Real>(count));
+  return math::reciprocal(math::sqrt(mean) + pre.norm_eps.as<Real>());
 }
 
 // `dot` is a row of `fn` times the token.
@@ -39,7 +49,7 @@ class Logits {
       : pre_(pre),
         streams_(streams),
         sums_(sums),
-        factor_(inverse_rms<Real>(sums[mix_count(streams)], streams * pre.width, pre.norm_eps)) {}
+        factor_(norm_factor<Real>(pre, sums[mix_count(streams)], streams * pre.width)) {}
 
   // 0 for the gate's rows, 1 for those of `post`, 2 for those of `comb`.
   HF_FORMULA int part_of(int row) const { return row < 2 * streams_ ? row / streams_ : 2; }
@@ -49,6 +59,15 @@ class Logits {
 
   HF_FORMULA Real operator()(int row) const {
     return logit_of<Real>(dot(row), factor_, scale(row), pre_.base.as<Stored>()[row]);
+  }
+
+  // The gradient of x through `factor`, over x. `weighted` is the sum over rows of a dot product
+  // times its gradient.
+  HF_FORMULA Real x_factor(Real weighted) const {
+    const Real share = math::reciprocal(static_cast<Real>(streams_ * pre_.width));
+    if (pre_.norm_eps_inside_sqrt) return -weighted * factor_ * factor_ * share;
+    const Real mean = sums_[mix_count(streams_)] * share;
+    return mean < Real{FLT_MIN} ? 0 : -weighted * factor_ * math::rsqrt(mean) * share;
   }
 
   // The gate that y uses: the given one in the shifted forms.
@@ -79,8 +98,7 @@ HF_FORMULA void write_coefficients(const PreParams& pre, std::int64_t token, con
     post[j] = post_of(logits(N + j), pre);
   }
   if (pre.has_comb()) {
-    run_sinkhorn<N>(
-        comb, [&](int j) { return logits(2 * N + j); }, pre.sinkhorn_iters, pre.eps.as<Real>());
+    run_sinkhorn<N>(comb, [&](int j) { return logits(2 * N + j); }, pre.iteration<Real>());
     HF_UNROLL
     for (int j = 0; j < N * N; ++j)
       pre.comb.as<Stored>()[token * N * N + j] = static_cast<Stored>(comb[j]);

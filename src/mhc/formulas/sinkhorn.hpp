@@ -44,7 +44,7 @@ HF_FORMULA void normalise(Real (&matrix)[N * N], Real eps, History<Real> history
 
 // `logit(j)` gives entry j.
 template <int N, class Real, class Logit>
-HF_FORMULA void softmax_rows(Real (&matrix)[N * N], Logit logit) {
+HF_FORMULA void softmax_rows(Real (&matrix)[N * N], Logit logit, const Iteration<Real>& iteration) {
   HF_UNROLL
   for (int j = 0; j < N * N; ++j) matrix[j] = logit(j);
   HF_UNROLL
@@ -55,18 +55,19 @@ HF_FORMULA void softmax_rows(Real (&matrix)[N * N], Logit logit) {
     HF_UNROLL
     for (int j = 0; j < N; ++j) matrix[row + j] = math::exp(matrix[row + j] - largest);
   }
-  normalise<N, Lines::rows>(matrix, Real{0});
+  normalise<N, Lines::rows>(matrix, iteration.eps_after_softmax ? Real{0} : iteration.eps);
 }
 
 template <int N, bool kRecord = false, class Real, class Logit>
-HF_FORMULA void run_sinkhorn(Real (&comb)[N * N], Logit logit, int iters, Real eps,
+HF_FORMULA void run_sinkhorn(Real (&comb)[N * N], Logit logit, const Iteration<Real>& iteration,
                              History<Real> history = {}) {
-  softmax_rows<N>(comb, logit);
+  const Real eps = iteration.eps;
+  softmax_rows<N>(comb, logit, iteration);
   HF_UNROLL
-  for (int j = 0; j < N * N; ++j) comb[j] += eps;
+  for (int j = 0; j < N * N; ++j) comb[j] += iteration.eps_after_softmax ? eps : Real{0};
   normalise<N, Lines::columns, kRecord>(comb, eps, history);
   HF_NO_UNROLL
-  for (int iter = 1; iter < iters; ++iter) {
+  for (int iter = 1; iter < iteration.iters; ++iter) {
     if constexpr (kRecord) history = history.after(2 * N);
     normalise<N, Lines::rows, kRecord>(comb, eps, kRecord ? history.after(-N) : history);
     normalise<N, Lines::columns, kRecord>(comb, eps, history);
@@ -102,26 +103,44 @@ HF_FORMULA void undo_normalise(Real (&matrix)[N * N], Real (&grad)[N * N], Histo
   }
 }
 
+// With `eps` in its divisor, the softmax depends on the row's maximum that was subtracted. As in
+// PyTorch's `max`, the first of equal entries gets that gradient.
+template <int N, class Real>
+HF_FORMULA void undo_shift(const Real* row, Real* grad, Real dot_times_eps) {
+  Real largest = row[0];
+  HF_UNROLL
+  for (int j = 1; j < N; ++j) largest = math::max(largest, row[j]);
+  Real left = dot_times_eps * largest;
+  HF_UNROLL
+  for (int j = 0; j < N; ++j) {
+    const Real share = row[j] == largest ? left : Real{0};
+    grad[j] -= share;
+    left -= share;
+  }
+}
+
 // Turns the gradient of `comb` into that of the logits, through the finite iteration. Multiplying
 // by the recorded divisors restores each earlier matrix, so none is stored.
 template <int N, class Real, class Logit>
-HF_FORMULA void run_sinkhorn_backward(Real (&grad)[N * N], Logit logit, int iters, Real eps,
-                                      History<Real> history) {
+HF_FORMULA void run_sinkhorn_backward(Real (&grad)[N * N], Logit logit,
+                                      const Iteration<Real>& iteration, History<Real> history) {
   Real matrix[N * N];
-  run_sinkhorn<N, true>(matrix, logit, iters, eps, history);
+  run_sinkhorn<N, true>(matrix, logit, iteration, history);
   HF_NO_UNROLL
-  for (int iter = iters - 1; iter > 0; --iter) {
+  for (int iter = iteration.iters - 1; iter > 0; --iter) {
     undo_normalise<N, Lines::columns>(matrix, grad, history.after(2 * iter * N));
     undo_normalise<N, Lines::rows>(matrix, grad, history.after((2 * iter - 1) * N));
   }
   undo_normalise<N, Lines::columns>(matrix, grad, history);
   // Recomputed: subtracting `eps` again would lose the small probabilities.
-  softmax_rows<N>(matrix, logit);
+  softmax_rows<N>(matrix, logit, iteration);
   HF_UNROLL
   for (int row = 0; row < N; ++row) {
     const Real dot = line_dot<N, Lines::rows>(matrix, grad, row);
     HF_UNROLL
     for (int j = row * N; j < (row + 1) * N; ++j) grad[j] = matrix[j] * (grad[j] - dot);
+    if (!iteration.eps_after_softmax)
+      undo_shift<N>(matrix + row * N, grad + row * N, dot * iteration.eps);
   }
 }
 
@@ -131,13 +150,14 @@ HF_FORMULA void sinkhorn_matrix(const SinkhornParams& problem, std::int64_t inde
                                 History<Real> history) {
   const std::int64_t first = index * N * N;
   const auto logit = [&](int j) { return Real{problem.logits.as<Stored>()[first + j]}; };
+  const auto iteration = problem.iteration<Real>();
   Real result[N * N];
   if (problem.grad_comb) {
     HF_UNROLL
     for (int j = 0; j < N * N; ++j) result[j] = problem.grad_comb.as<Stored>()[first + j];
-    run_sinkhorn_backward<N>(result, logit, problem.iters, problem.eps.as<Real>(), history);
+    run_sinkhorn_backward<N>(result, logit, iteration, history);
   } else {
-    run_sinkhorn<N>(result, logit, problem.iters, problem.eps.as<Real>());
+    run_sinkhorn<N>(result, logit, iteration);
   }
   HF_UNROLL
   for (int j = 0; j < N * N; ++j)

@@ -12,6 +12,11 @@ using table::emplaced, table::make_operator, table::optional_tensor, table::requ
     table::Tensor;
 
 inline constexpr auto check_iters = check_between<1, kMaxSinkhornIters>;
+inline constexpr auto any_flag = [](std::string_view /*name*/, bool value) { return value; };
+
+inline constexpr auto kEpsAfterSoftmax = Setting{"eps_after_softmax", HF_MEMBER(eps_after_softmax),
+                                                 HF_MEMBER(eps_after_softmax), any_flag}
+                                             .with({.has_default = true});
 
 inline constexpr std::tuple kPreArguments{
     Tensor{"x", HF_MEMBER(x)},
@@ -31,6 +36,10 @@ inline constexpr std::tuple kPreArguments{
     Setting{"mix_streams", HF_MEMBER(mix_streams)}.with({.has_default = true}),
     Setting{"post_eps", HF_MEMBER(post_eps), HF_MEMBER(post_eps), check_epsilon}.with(
         {.has_default = true}),
+    kEpsAfterSoftmax,
+    Setting{"norm_eps_inside_sqrt", HF_MEMBER(norm_eps_inside_sqrt),
+            HF_MEMBER(norm_eps_inside_sqrt), any_flag}
+        .with({.has_default = true}),
 };
 
 constexpr auto pre_results(bool saves) {
@@ -146,6 +155,7 @@ inline constexpr std::tuple kSinkhornArguments{
     Tensor{"logits", HF_MEMBER(logits)},
     Setting{"iters", HF_MEMBER(iters), HF_MEMBER(iters), check_iters},
     Setting{"eps", HF_MEMBER(eps), HF_MEMBER(eps), check_epsilon},
+    kEpsAfterSoftmax,
 };
 
 inline constexpr auto kSinkhorn = make_operator<SinkhornArgs>(

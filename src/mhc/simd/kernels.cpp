@@ -42,11 +42,13 @@ void sinkhorn_lanes(const Matrices& job, int first) {
   Floats results[N * N];
   spread_over_lanes(job.logits + first * N * N, count, logits);
   const auto logit = [&](int j) { return logits[j]; };
+  const auto [iters, eps, eps_after_softmax] = job.iteration;
+  const mhc::Iteration<Floats> iteration{iters, splat(eps), eps_after_softmax};
   if (job.grad_comb == nullptr) {
-    mhc::run_sinkhorn<N>(results, logit, job.iters, splat(job.eps));
+    mhc::run_sinkhorn<N>(results, logit, iteration);
   } else {
     spread_over_lanes(job.grad_comb + first * N * N, count, results);
-    mhc::run_sinkhorn_backward<N>(results, logit, job.iters, splat(job.eps),
+    mhc::run_sinkhorn_backward<N>(results, logit, iteration,
                                   mhc::History<Floats>{thread_memory<SinkhornHistory>().divisors});
   }
   for (int lane = 0; lane < count; ++lane) {

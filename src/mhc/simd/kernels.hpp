@@ -1,14 +1,15 @@
 // mHC's own inner loops. kernels.cpp defines them, and is compiled once for each instruction set.
 #pragma once
 
+#include "mhc/params.hpp"
 #include "simd/machine.hpp"
 
 namespace hyperfuse::simd {
 
 // n x n matrices: `comb` from the logits, or with `grad_comb` their gradient. That may be in place.
 struct Matrices {
-  int count, streams, iters;
-  float eps;
+  int count, streams;
+  mhc::Iteration<float> iteration;
   const float* logits;
   const float* grad_comb;
   float* results;

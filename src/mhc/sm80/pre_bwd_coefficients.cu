@@ -39,8 +39,7 @@ HF_DEVICE void write_gate_slopes(const PreBackwardParams& backward, std::int64_t
   for (int i = 0; i < N; ++i) {
     const float term = sigmoid_slope(logits(i));
     const float dot = term * logits.scale(i) * factor;
-    slopes[i] = {term, dot, x_factor_of(dot * logits.dot(i), factor, N * pre.width),
-                 term * logits.dot(i) * factor};
+    slopes[i] = {term, dot, logits.x_factor(dot * logits.dot(i)), term * logits.dot(i) * factor};
   }
   HF_UNROLL
   for (int i = 0; i < N; ++i) target[token * N + i] = slopes[i];

@@ -67,8 +67,7 @@ class TokenCollapse {
     const float sum =
         add_groups(parts + token_ * 2 * groups * sums_stride(N) + (lane < N ? lane : mix_count(N)),
                    groups, sums_stride(N));
-    const float factor =
-        inverse_rms(__shfl_sync(gpu::kAllLanes, sum, N), N * pre_.width, pre_.norm_eps);
+    const float factor = norm_factor(pre_, __shfl_sync(gpu::kAllLanes, sum, N), N * pre_.width);
     return gate_of(logit_of(sum, factor, scale, base), pre_.eps);
   }
 

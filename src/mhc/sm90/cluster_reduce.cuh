@@ -84,7 +84,7 @@ HF_DEVICE void all_reduce_load(const Block<C>& block, int tile, int elementwise_
     pre.saved.as<float2>()[std::int64_t{token} * (kSums / 2) + entry / 2] = sum;
   }
   const float squares = __shfl_sync(gpu::kAllLanes, sum.x, kSquares / 2, kLanes);
-  const float factor = inverse_rms(squares, kStreams * block.params.width, pre.norm_eps);
+  const float factor = norm_factor(pre, squares, kStreams * block.params.width);
   const float2 gate = {gate_of(logit_of(sum.x, factor, scale, base.x), pre.eps),
                        gate_of(logit_of(sum.y, factor, scale, base.y), pre.eps)};
   if (entry < kStreams && !pre.given_gate)
