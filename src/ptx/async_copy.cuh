@@ -27,33 +27,24 @@ __device__ __forceinline__ void cp_async_cached(void* target, const void* source
                : "memory");
 }
 
-// For data that is read once, so that L2 keeps other lines.
-__device__ __forceinline__ std::uint64_t evict_first() {
-  std::uint64_t policy;
-  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
 // One predicated copy of 4, 8 or 16 bytes, to an address in shared memory.
-template <int kBytes, bool kEvictFirst = false>
+template <int kBytes>
 __device__ __forceinline__ void cp_async_if(bool condition, std::uint32_t target,
                                             const void* source) {
-#define HF_CP_ASYNC_IF(form, policy_operand, policy)                    \
-  asm volatile(                                                         \
-      "{\n"                                                             \
-      ".reg .pred wanted;\n"                                            \
-      "setp.ne.b32 wanted, %0, 0;\n"                                    \
-      "@wanted cp.async." form " [%1], [%2], %3" policy_operand         \
-      ";\n"                                                             \
-      "}" ::"r"(static_cast<int>(condition)),                           \
-      "r"(target), "l"(source), "n"(kBytes), "l"(std::uint64_t{policy}) \
+#define HF_CP_ASYNC_IF(cache)                 \
+  asm volatile(                               \
+      "{\n"                                   \
+      ".reg .pred wanted;\n"                  \
+      "setp.ne.b32 wanted, %0, 0;\n"          \
+      "@wanted cp.async." cache               \
+      ".shared.global [%1], [%2], %3;\n"      \
+      "}" ::"r"(static_cast<int>(condition)), \
+      "r"(target), "l"(source), "n"(kBytes)   \
       : "memory")
-  if constexpr (kBytes < 16) {
-    HF_CP_ASYNC_IF("ca.shared.global", "", 0);
-  } else if constexpr (kEvictFirst) {
-    HF_CP_ASYNC_IF("cg.shared.global.L2::cache_hint", ", %4", evict_first());
+  if constexpr (kBytes == 16) {
+    HF_CP_ASYNC_IF("cg");
   } else {
-    HF_CP_ASYNC_IF("cg.shared.global", "", 0);
+    HF_CP_ASYNC_IF("ca");
   }
 #undef HF_CP_ASYNC_IF
 }

@@ -60,12 +60,7 @@ class alignas(kAlignment) ProjectionStage {
     T* rows = rows_[token_in_tile];
     if constexpr (kAligned) {
       const auto of_weights = copies.weights.read();
-      const auto of_rows = copies.rows.read();
-      if (N == 2 && params.h) {  // The collapse then finds more of x_new in L2.
-        of_rows.template start<true>(rows, at.token);
-      } else {
-        of_rows.start(rows, at.token);
-      }
+      copies.rows.read().start(rows, at.token);
       of_weights.start(weights_[token_in_tile], at.token);
     } else {
       HF_NO_UNROLL

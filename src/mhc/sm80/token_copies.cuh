@@ -32,13 +32,12 @@ template <int kBytes, int kRounds>
 struct LaneCopies {
   TokenCopy copies[kRounds];
 
-  template <bool kEvictFirst = false>
   HF_DEVICE void start(void* target, std::uint64_t token) const {
     const auto first = static_cast<std::uint32_t>(__cvta_generic_to_shared(target));
     HF_UNROLL
     for (const TokenCopy& copy : copies) {
-      ptx::cp_async_if<kBytes, kEvictFirst>(copy.token_bytes != 0, first + copy.target_bytes,
-                                            copy.source + token * copy.token_bytes);
+      ptx::cp_async_if<kBytes>(copy.token_bytes != 0, first + copy.target_bytes,
+                               copy.source + token * copy.token_bytes);
     }
   }
 
