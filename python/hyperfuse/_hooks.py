@@ -4,9 +4,9 @@ from torch import nn
 from torch.nn.modules.module import _has_any_global_hook
 
 
-def is_hooked(module: nn.Module) -> bool:
+def is_hooked(module: nn.Module, idle_forward_hooks: int = 0) -> bool:
     return bool(
-        module._forward_hooks
+        len(module._forward_hooks) > idle_forward_hooks
         or module._forward_pre_hooks
         or module._backward_hooks
         or module._backward_pre_hooks

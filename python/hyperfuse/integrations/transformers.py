@@ -1,87 +1,27 @@
-"""Runs the mHC steps of a DeepSeek-V4 model from Hugging Face's transformers on hyperfuse.
+"""Runs the mHC steps of a model from Hugging Face's transformers on hyperfuse.
 
-Only the modules' `forward` is replaced. Their classes, parameters and hooks stay, and each module's
-weights are still read within its own call, which is when sharding or offloading provides them.
+Only the modules' `forward` is replaced. Their classes, parameters and hooks stay.
 """
 
 from collections.abc import Callable
 from functools import partial
-from importlib import import_module
 from typing import Any, TypeVar
 
-from torch import Tensor, nn
+from torch import nn
 
-from hyperfuse import mhc
-from hyperfuse._hooks import is_hooked, is_intercepted
+from hyperfuse.integrations import _transformers_forwards as forwards
+from hyperfuse.integrations._hosts import falls_back, require, why_not_mhc
+from hyperfuse.integrations._transformers_structure import agrees, forward_for, own_class
 
 __all__ = ["patch", "unpatch"]
 
+_HOST = "transformers"
 _Model = TypeVar("_Model", bound=nn.Module)
 
-
-def _epsilon(norm: Any) -> float:
-    """Its name differs between versions."""
-    return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
-
-
-def _connection_forward(
-    module: Any, hidden_streams: Tensor, *previous: Tensor, **norm: Any
-) -> tuple[Tensor, ...]:
-    """`post, comb, y` as before. With the previous `h, post, comb`, the new streams come last."""
-    weights = (module.fn, module.scale, module.base)
-    settings: dict[str, Any] = norm | {
-        "sinkhorn_iters": module.hc_sinkhorn_iters,
-        "eps": module.hc_eps,
-        "norm_eps": _epsilon(module.input_norm),
-    }
-    if not previous:
-        y, post, comb = mhc.pre(hidden_streams, *weights, **settings)
-        return post, comb, y
-    h, post, comb = previous
-    streams, y, post, comb = mhc.post_pre(h, hidden_streams, post, comb, *weights, **settings)
-    return post, comb, y, streams
-
-
-def _head_forward(module: Any, x: Tensor) -> Tensor:
-    weights = (module.hc_fn, module.hc_scale, module.hc_base)
-    return mhc.head(x, *weights, eps=module.eps, norm_eps=_epsilon(module.input_norm))
-
-
-def _connect(connection: nn.Module, norm: Any, x: Tensor, *previous: Tensor) -> tuple[Tensor, ...]:
-    """`post` of the `previous` sublayer if any, the connection and the norm: `post, comb, y, x`.
-
-    They are one step, unless something depends on a module's own arguments or results.
-    """
-    is_watched = is_hooked(connection)
-    if previous and is_watched:
-        h, post, comb = previous
-        x, previous = mhc.post(h, x, post, comb), ()
-    if is_watched or type(norm).__name__ != "DeepseekV4RMSNorm" or is_intercepted(norm):
-        post, comb, y, *streams = connection(x, *previous)
-        y = norm(y)
-    else:
-        post, comb, y, *streams = connection(
-            x, *previous, out_norm_weight=norm.weight, out_norm_eps=norm.variance_epsilon
-        )
-    return post, comb, y, streams[0] if previous else x
-
-
-def _layer_forward(
-    layer: Any, hidden_states: Tensor, input_ids: Tensor | None = None, **kwargs: Any
-) -> Tensor:
-    post, comb, y, x = _connect(layer.attn_hc, layer.input_layernorm, hidden_states)
-    h, _ = layer.self_attn(hidden_states=y, **kwargs)
-    post, comb, y, x = _connect(
-        layer.ffn_hc, layer.post_attention_layernorm, x, h.to(x.dtype), post, comb
-    )
-    return mhc.post(layer.mlp(y, input_ids=input_ids).to(x.dtype), x, post, comb)
-
-
-_FORWARDS: dict[str, Callable[..., object]] = {
-    "DeepseekV4DecoderLayer": _layer_forward,
-    "DeepseekV4HyperConnection": _connection_forward,
-    "DeepseekV4HyperHead": _head_forward,
-}
+# Pickles of format 1 name these.
+_connection_forward = forwards.connection_forward
+_head_forward = forwards.head_forward
+_layer_forward = forwards.layer_forward
 
 
 def _slot_of(module: nn.Module) -> str:
@@ -90,31 +30,55 @@ def _slot_of(module: nn.Module) -> str:
 
 
 def _is_patched(module: nn.Module) -> bool:
-    return getattr(vars(module).get(_slot_of(module)), "func", None) in _FORWARDS.values()
+    forward = getattr(vars(module).get(_slot_of(module)), "func", None)
+    return getattr(forward, "__module__", None) == forwards.__name__
+
+
+def _has_own_forward(module: nn.Module) -> bool:
+    bound = getattr(getattr(module, _slot_of(module)), "__func__", None)
+    is_own = own_class(module).__module__.startswith("transformers.")
+    return is_own and (bound is type(module).forward or _is_patched(module))
+
+
+def _find(model: Any) -> list[tuple[str, Any, Callable[..., Any]]]:
+    modules = list(model.named_modules()) if isinstance(model, nn.Module) else []
+    found = [(path, each, forward) for path, each in modules if (forward := forward_for(each))]
+    if found:
+        return found
+    why = ""
+    if any(type(each).__name__.endswith("GatedResidual") for _, each in modules):
+        why = ", whose streams have a gate for each channel, which mHC cannot express"
+    raise ValueError(
+        "model: expected a DeepseekV4ForCausalLM, or another module that holds the hyper-connections "
+        f"of deepseek_v4, glm5_next, hy_v4 or hy_v4_vl, got {type(model).__name__}{why}"
+    )
 
 
 def patch(model: _Model) -> _Model:
     """Changes `model` in place, and returns it. Its `state_dict` stays as it is."""
-    known = import_module("transformers.models.deepseek_v4.modeling_deepseek_v4")
-    modules = model.named_modules() if isinstance(model, nn.Module) else ()
-    found = [
-        (path, module, name)
-        for path, module in modules
-        for name in _FORWARDS
-        if isinstance(module, getattr(known, name))
-    ]
-    if not found:
-        raise ValueError(
-            "model: expected a DeepseekV4ForCausalLM, a DeepseekV4Model, or another module that "
-            f"holds one of {', '.join(_FORWARDS)}, got {type(model).__name__}"
-        )
-    for path, module, name in found:
-        forward = getattr(module, _slot_of(module))
-        is_original = getattr(forward, "__func__", None) is getattr(known, name).forward
-        if not is_original and not _is_patched(module):
+    found = _find(model)
+    require(_HOST, least="5.17", below="6")
+    # Another loop might need the streams between the layers.
+    found = [each for each in found if each[2] is not forwards.model_forward or _has_own_forward(each[1])]
+    for path, module, _ in found:
+        if not _has_own_forward(module):
+            name = own_class(module).__name__
             raise ValueError(f"model: expected {name}'s own forward in {path!r}, got another")
-    for _, module, name in found:
-        setattr(module, _slot_of(module), partial(_FORWARDS[name], module))
+    for _, module, forward in found:
+        if forward in (forwards.connection_forward, forwards.head_forward):
+            device = (module.fn if forward is forwards.connection_forward else module.hc_fn).device
+            iters = getattr(module, "hc_sinkhorn_iters", 1)
+            if falls_back(_HOST, why_not_mhc(device, module.hc_mult, iters)):
+                return model
+    for path, module, forward in reversed(found):  # A layer's check relies on its connections'.
+        if not agrees(module, forward):
+            name = own_class(module).__name__
+            raise ValueError(f"model: expected a known formula in {path!r}, got {name}'s own")
+    for _, module, forward in found:
+        setattr(module, _slot_of(module), partial(forward, module))
+    for module in model.modules():
+        if "attn_hc" in module._modules and not _is_patched(module):
+            falls_back(_HOST, f"`post` in {type(module).__name__}, which is a layer of an unknown kind")
     return model
 
 

@@ -71,7 +71,10 @@ def test_logits_loss_and_gradients_agree(model):
 def test_gradient_checkpointing(model):
     expected = training_step(model)
     patch(model).gradient_checkpointing_enable()
+    calls = []
+    model.model.layers[1].self_attn.register_forward_pre_hook(lambda *_: calls.append(1))
     assert_same_step(model, expected)
+    assert len(calls) == 2
 
 
 def test_generate(model):
@@ -80,11 +83,11 @@ def test_generate(model):
     assert_same_bits(patch(model).generate(text_for(model), **settings), expected)
 
 
-def test_post_is_fused_within_each_layer_and_unpatch_restores_all(model):
+def test_only_the_last_post_is_on_its_own_and_unpatch_restores_all(model):
     expected = model.eval()(text_for(model)).logits
     fused = {
         "hyperfuse::mhc_pre_inference": 2 * LAYERS,
-        "hyperfuse::mhc_post": LAYERS,
+        "hyperfuse::mhc_post": 1,
         "hyperfuse::mhc_head": 1,
     }
     assert operators_run(patch(patch(model))) == fused

@@ -1,0 +1,103 @@
+"""mHC for Megatron-Core: a module for the layer spec, and `patch` for layers that take no spec."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hyperfuse import mhc
+from hyperfuse.integrations._hosts import falls_back, require, why_not_mhc
+
+require("megatron.core", least="0.21", below="0.22")
+
+from megatron.core.tensor_parallel.random import CheckpointWithoutOutput
+from megatron.core.transformer import hyper_connection as _host
+from megatron.core.utils import ensure_params_ready
+
+__all__ = ["HyperConnectionModule", "patch"]
+
+_HOST = "Megatron-Core"
+_Model = TypeVar("_Model", bound=nn.Module)
+
+
+class HyperConnectionModule(_host.HyperConnectionModule):
+    """Megatron-Core's module, with its parameters and options. The coefficients stay in fp32."""
+
+    def forward(
+        self,
+        hidden_states: Tensor,
+        mhc_recompute_manager: Any = None,
+        return_residual: bool = False,
+        *,
+        checkpoint_fn: Callable[..., Any] | None = None,
+    ) -> Any:
+        """From `[s, b, n d]` to `y, comb, post`, and with `return_residual` the streams."""
+        reason = why_not_mhc(hidden_states.device, self.n, self.sinkhorn_iterations)
+        if self.sinkhorn_eps != self.compute_h_eps:
+            reason = "the gate and Sinkhorn have different epsilons"
+        if falls_back(_HOST, reason):
+            return super().forward(
+                hidden_states, mhc_recompute_manager, return_residual, checkpoint_fn=checkpoint_fn
+            )
+        if mhc_recompute_manager is not None:
+            if checkpoint_fn is not None:
+                raise ValueError("checkpoint_fn: expected none beside a manager, got one")
+            checkpoint_fn = CheckpointWithoutOutput(ckpt_manager=mhc_recompute_manager).checkpoint
+        # Nothing calls `mapping_proj`, so no hook waits for an overlapped gather of its weight.
+        ensure_params_ready((self.mapping_proj.weight,))
+        scale = torch.cat([self.alpha_pre, self.alpha_post, self.alpha_res])
+        inputs = hidden_states, self.mapping_proj.weight, scale, self.bias
+        results = self._pre(*inputs) if checkpoint_fn is None else checkpoint_fn(self._pre, *inputs)
+        return (*results, hidden_states) if return_residual else results
+
+    def _pre(self, hidden_states: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        y, post, comb = mhc.pre(
+            hidden_states.unflatten(-1, (self.n, -1)),
+            *weights,
+            sinkhorn_iters=self.sinkhorn_iterations,
+            eps=self.sinkhorn_eps,
+            norm_eps=self.norm_eps,
+            norm_eps_inside_sqrt=self.config.mhc_norm_eps_inside_sqrt,
+        )
+        return y, comb, post
+
+    def _compute_write(
+        self,
+        h_res: Tensor,
+        original_residual: Tensor,
+        h_post: Tensor,
+        x: Tensor,
+        bias: Tensor | None,
+        **options: Any,
+    ) -> Any:
+        """`post`, which the host calls directly or under its recomputation."""
+        dtype = original_residual.dtype
+        reason = why_not_mhc(x.device, self.n)
+        if options["training"] and options["dropout_prob"] > 0:
+            reason = "hidden_dropout acts on each stream apart"
+        if falls_back(_HOST, reason):
+            if not self.config.mhc_keep_mappings_in_fp32:
+                h_res, h_post = h_res.to(dtype), h_post.to(dtype)
+            return super()._compute_write(h_res, original_residual, h_post, x, bias, **options)
+        h = x.to(dtype) if bias is None else (x.to(dtype) + bias).to(dtype)
+        return mhc.post(h, original_residual.unflatten(-1, (self.n, -1)), h_post, h_res).flatten(-2)
+
+
+def patch(model: _Model) -> _Model:
+    """Gives each of the model's mHC modules this class, in place, and returns the model."""
+    modules = model.named_modules() if isinstance(model, nn.Module) else ()
+    found = {path: each for path, each in modules if isinstance(each, _host.HyperConnectionModule)}
+    if not found:
+        raise ValueError(
+            f"model: expected a module that holds a HyperConnectionModule, got {type(model).__name__}"
+        )
+    for path, module in found.items():
+        if type(module) not in (_host.HyperConnectionModule, HyperConnectionModule):
+            raise ValueError(
+                f"model: expected {_HOST}'s own HyperConnectionModule in {path!r}, "
+                f"got {type(module).__name__}"
+            )
+    for module in found.values():
+        module.__class__ = HyperConnectionModule
+    return model

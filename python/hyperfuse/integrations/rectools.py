@@ -1,0 +1,133 @@
+"""HSTU's layers for RecTools: `HSTUModel(transformer_layers_type=STULayers)`."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from hyperfuse import hstu
+from hyperfuse._hooks import is_plain
+from hyperfuse.integrations._hosts import falls_back, require, why_not_on
+from hyperfuse.nn._hstu_fused import is_fused_layer_norm
+
+require("rectools", least="0.19", below="0.20")
+
+from rectools.models.nn.transformers import hstu as _host
+
+__all__ = ["STULayers", "convert"]
+
+_LARGEST_HEAD = 256
+_Model = TypeVar("_Model")
+
+
+def _why_not_block(block: Any) -> str:
+    if not is_plain(block, _host.STULayer):
+        return "a layer is hooked or replaced"
+    kinds = {
+        "rel_attn": _host.RelativeAttentionBias,
+        "output_mlp": nn.Linear,
+        "dropout_mlp": nn.Dropout,
+        "dropout_attn": nn.Dropout,
+        "silu": nn.SiLU,
+    }
+    widths = {
+        "norm_input": len(block.uvqk_proj),
+        "norm_attn_output": block.n_heads * block.linear_hidden_dim,
+    }
+    if not all(is_plain(getattr(block, name), kind) for name, kind in kinds.items()):
+        return "a part of a layer is hooked or replaced"
+    if not all(is_fused_layer_norm(getattr(block, name), width) for name, width in widths.items()):
+        return "a norm is hooked, replaced or over 4096 wide"
+    if max(block.attention_dim, block.linear_hidden_dim) > _LARGEST_HEAD:
+        return f"the head size is over {_LARGEST_HEAD}"
+    return ""
+
+
+def _why_not_masks(present: Tensor, hidden: Tensor | None) -> str:
+    """Without its padding a session must have the same distances, and be causal."""
+    if (present[:, :-1] & ~present[:, 1:]).any():
+        return "a session has padding after an item"
+    causal = present.new_ones(present.shape[1], present.shape[1]).triu(1)
+    if hidden is None or hidden.dtype != torch.bool or not torch.equal(hidden, causal):
+        return "the attention mask is not the causal one"
+    return ""
+
+
+def _run_block(block: Any, x: Tensor, offsets: Tensor, times: dict[str, Any]) -> Tensor:
+    """The operators of `HSTULayer`, on RecTools' parameters."""
+    first, last, bias = block.norm_input, block.norm_attn_output, block.rel_attn
+    v_width, qk_width = block.n_heads * block.linear_hidden_dim, block.n_heads * block.attention_dim
+    normed = hstu.layer_norm(x, first.weight, first.bias, eps=first.eps)
+    u, vqk = (normed @ block.uvqk_proj).split([v_width, v_width + 2 * qk_width], 1)
+    v, q, k = (
+        each.unflatten(1, (block.n_heads, -1))
+        for each in hstu.silu(vqk).split([v_width, qk_width, qk_width], 1)
+    )
+    relative = hstu.RelativeBias(
+        time_weights=bias.time_weights if bias.relative_time_attention else None,
+        position_weights=bias.pos_weights if bias.relative_pos_attention else None,
+        **times,
+    )
+    attended = hstu.attention(q, k, v, offsets, block.session_max_len, alpha=1.0, relative_bias=relative)
+    gated = hstu.gated_norm(
+        block.dropout_attn(attended),
+        u,
+        last.weight,
+        last.bias,
+        eps=last.eps,
+        dropout=block.dropout_mlp.p if block.dropout_mlp.training else 0.0,
+    )
+    x_new: Tensor = x + block.output_mlp(gated)
+    return x_new
+
+
+class STULayers(_host.STULayers):
+    """RecTools' layers, with their arguments and parameters. Padding is left out of all the work."""
+
+    def forward(
+        self,
+        seqs: Tensor,
+        timeline_mask: Tensor,
+        attn_mask: Tensor | None,
+        key_padding_mask: Tensor | None,
+        batch: dict[str, Tensor],
+        **kwargs: Any,
+    ) -> Any:
+        """From `[B, N, dim]` to the same, with zeros where `timeline_mask [B, N, 1]` is False."""
+        present = timeline_mask.squeeze(-1).bool()
+        reason = why_not_on(seqs.device) or _why_not_masks(present, attn_mask)
+        if falls_back("RecTools", reason or max(map(_why_not_block, self.stu_blocks), default="")):
+            return super().forward(seqs, timeline_mask, attn_mask, key_padding_mask, batch, **kwargs)
+        rows = present.flatten().nonzero().squeeze(1)
+        offsets = nn.functional.pad(present.sum(1).cumsum(0), (1, 0))
+        times = {}
+        if any(block.rel_attn.relative_time_attention for block in self.stu_blocks):
+            stamps = batch["unix_ts"]  # [B, N + 1]: a query has the time of the next event.
+            times["timestamps"] = stamps[:, :-1].flatten()[rows]
+            times["query_timestamps"] = stamps[:, 1:].flatten()[rows]
+        padded = seqs.flatten(0, 1)
+        x = padded.index_select(0, rows)
+        for block in self.stu_blocks:
+            x = _run_block(block, x, offsets, times if block.rel_attn.relative_time_attention else {})
+        return x.new_zeros(padded.shape).index_copy_(0, rows, x).view_as(seqs)
+
+
+def convert(model: _Model, layers_type: type = STULayers) -> _Model:
+    """Moves an `HSTUModel`, fitted or not, to these layers in place, and returns it.
+
+    Its weights and its optimiser's state stay. RecTools' own `STULayers` moves it back.
+    """
+    kinds = (_host.STULayers, STULayers)
+    if layers_type not in kinds:
+        raise ValueError(f"layers_type: expected RecTools' STULayers or ours, got {layers_type}")
+    if not isinstance(model, _host.HSTUModel):
+        raise ValueError(f"model: expected an HSTUModel, got {type(model).__name__}")
+    if model.transformer_layers_type not in kinds:
+        raise ValueError(f"model: expected STULayers, got {model.transformer_layers_type.__name__}")
+    model.transformer_layers_type = layers_type
+    if model.is_fitted:
+        module = model.lightning_model
+        module.torch_model.transformer_layers.__class__ = layers_type
+        # A saved model is rebuilt from this.
+        module.model_config = module.hparams["model_config"] = model.get_config(simple_types=True)
+    return model
