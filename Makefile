@@ -6,6 +6,8 @@ CMAKE_ARGS ?=
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # The largest tests take 10 GB each, of the GPU's memory if there is one.
 TEST_JOBS ?= 2
+HOSTS ?= megatron rectools torchtitan vllm
+HOST_PYTHON ?= 3.12
 
 # Looked up before .venv is on the path: its packages are the ones to reuse.
 OUTER_PYTHON := $(shell command -v $(PYTHON))
@@ -25,7 +27,7 @@ define compile
 	@env cmake --install $(BUILD) --component python --prefix python --strip
 endef
 
-.PHONY: demo test release sanitize check-packages build build-tests bench pack lint format clean
+.PHONY: demo test test-hosts release sanitize check-arm check-packages build build-tests bench pack lint format clean
 .NOTPARALLEL:
 
 demo: build
@@ -35,6 +37,16 @@ test: build-tests
 	$(BUILD)/tests/cpp/core_tests --gtest_brief=1
 	@env ctest --test-dir $(BUILD) --tests-regex ^release_ --output-on-failure
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $(TEST_JOBS) --dist worksteal
+
+# Their pins conflict, so each gets an environment. uv shares the files between them.
+test-hosts: build
+	@"$(OUTER_PYTHON)" tools/setup_env.py uv
+	for host in $(HOSTS); do \
+		uv venv --quiet --allow-existing --python "$(HOST_PYTHON)" $(BUILD)/hosts/$$host && \
+		uv pip install --quiet --python $(BUILD)/hosts/$$host -r tests/hosts/$$host.txt numpy pytest hypothesis && \
+		OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/python" $(BUILD)/hosts/$$host/bin/python -m pytest \
+			--disable-warnings tests/hosts/test_$$host.py || exit; \
+	done
 
 release: build-tests
 	git diff --quiet HEAD
@@ -46,6 +58,10 @@ sanitize:
 		-DHYPERFUSE_CUDA=OFF -DHYPERFUSE_TESTS=ON
 	@env cmake --build $(BUILD)/sanitized --parallel $(JOBS)
 	$(BUILD)/sanitized/tests/cpp/core_tests --gtest_brief=1
+
+check-arm:
+	@"$(OUTER_PYTHON)" tools/setup_env.py $(LINTERS)
+	tools/check_arm.sh $(BUILD) $(JOBS)
 
 check-packages: build
 	@"$(OUTER_PYTHON)" tools/setup_env.py scikit-build-core 'pip>=23.1'
@@ -74,7 +90,7 @@ lint: build-tests
 	.venv/bin/python -m ruff format --check .
 	.venv/bin/python -m ruff check .
 	.venv/bin/python -m mypy
-	for example in add_mhc deepseek recommend train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
+	for example in add_mhc hosts recommend train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
 	@env clang-format --dry-run --Werror $(NATIVE_FILES)
 	tools/tidy.sh $(BUILD) $(JOBS)
 

@@ -1,4 +1,4 @@
-# Adds the avx2 and avx512 kernels to the `hyperfuse` target. They get no -m flag: see isa/target.hpp.
+# Adds the CPU's SIMD kernels to the `hyperfuse` target. They get no -m flag: see isa/target.hpp.
 
 # add_simd_kernels(<target> <1 for AVX-512> <sources>...)
 function(add_simd_kernels target is_avx512)
@@ -11,5 +11,9 @@ function(add_simd_kernels target is_avx512)
 endfunction()
 
 file(GLOB simd_sources CONFIGURE_DEPENDS src/simd/kernels.cpp src/*/simd/*.cpp)
-add_simd_kernels(hyperfuse_avx2 0 ${simd_sources})
-add_simd_kernels(hyperfuse_avx512 1 ${simd_sources} src/simd/isa/amx_gemm.cpp)
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL "aarch64")
+  add_simd_kernels(hyperfuse_neon 0 ${simd_sources})
+else()
+  add_simd_kernels(hyperfuse_avx2 0 ${simd_sources})
+  add_simd_kernels(hyperfuse_avx512 1 ${simd_sources} src/simd/isa/amx_gemm.cpp)
+endif()

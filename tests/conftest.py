@@ -1,4 +1,5 @@
 import os
+import platform
 from collections import Counter
 
 import pytest
@@ -21,7 +22,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("helpers", "attention_helpers", "layer_helpers")
 
 
-CPU_BACKENDS = ["reference", "avx2", "avx512"]
+CPU_BACKENDS = ["reference", *(["neon"] if platform.machine() == "aarch64" else ["avx2", "avx512"])]
 
 
 def _select(backend, request):

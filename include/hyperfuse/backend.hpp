@@ -8,7 +8,7 @@
 
 namespace hyperfuse {
 
-enum class Backend : std::uint8_t { reference, cuda, sm90, avx2, avx512 };
+enum class Backend : std::uint8_t { reference, cuda, sm90, avx2, avx512, neon };
 
 std::string_view name(Backend backend);
 

@@ -14,9 +14,8 @@
 namespace hyperfuse {
 namespace {
 
-// Within one kind of device, a higher enum value is a faster back end.
-constexpr std::array kBackends{Backend::reference, Backend::cuda, Backend::sm90, Backend::avx2,
-                               Backend::avx512};
+constexpr std::array kBackends{Backend::reference, Backend::cuda,   Backend::sm90,
+                               Backend::avx2,      Backend::avx512, Backend::neon};
 
 // Empty if no built back end runs on that GPU.
 std::optional<Backend> best_for_gpu(int index) {
@@ -30,7 +29,7 @@ std::optional<Backend> best_for_gpu(int index) {
 }
 
 bool is_available(Backend backend) {
-  if (!is_for_gpu(backend)) return backend <= simd::best_backend();
+  if (!is_for_gpu(backend)) return simd::runs_here(backend);
   if constexpr (kCudaBuilt) {
     for (int index = 0; index < std::ssize(gpu::devices()); ++index) {
       if (best_for_gpu(index) >= backend) return true;
@@ -66,6 +65,8 @@ std::string_view name(Backend backend) {
       return "avx2";
     case Backend::avx512:
       return "avx512";
+    case Backend::neon:
+      return "neon";
   }
   throw std::out_of_range("no such back end");
 }
@@ -73,7 +74,9 @@ std::string_view name(Backend backend) {
 std::vector<Backend> built_backends() {
   std::vector<Backend> built(kBackends.begin(), kBackends.end());
   std::erase_if(built, [](Backend backend) {
-    return backend != Backend::reference && !(is_for_gpu(backend) ? kCudaBuilt : simd::kBuilt);
+    if (is_for_gpu(backend)) return !kCudaBuilt;
+    return backend != Backend::reference &&
+           (!simd::kBuilt || (backend == Backend::neon) != simd::kIsArm);
   });
   return built;
 }
@@ -84,7 +87,8 @@ BackendLimit backend_limit(Device device) {
   if (device.kind == DeviceKind::cpu) {
     const Backend best = simd::best_backend();
     if (cap && !is_for_gpu(*cap) && *cap != best) return {*cap, kCapped};
-    if (best == Backend::avx512) return {best};
+    if (best == Backend::avx512 || best == Backend::neon) return {best};
+    if (simd::kIsArm) return {best, "this build has no NEON"};
     return {best,
             best == Backend::avx2 ? "this CPU has no AVX-512" : "this CPU or build has no AVX2"};
   }

@@ -14,8 +14,20 @@ namespace hyperfuse::simd {
 
 inline constexpr bool kBuilt = HYPERFUSE_SIMD;
 
-// `avx512`, `avx2` or `reference`.
+#ifdef __aarch64__
+inline constexpr bool kIsArm = true;
+#else
+inline constexpr bool kIsArm = false;
+#endif
+
+// `avx512`, `avx2`, `neon` or `reference`.
 Backend best_backend();
+
+inline bool runs_here(Backend backend) {
+  const Backend best = best_backend();
+  return backend == best || backend == Backend::reference ||
+         (backend == Backend::avx2 && best == Backend::avx512);
+}
 
 }  // namespace hyperfuse::simd
 

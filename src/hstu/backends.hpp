@@ -14,7 +14,7 @@ void backward(const AttentionParams& problem, Call& call);
 void append(const AttentionParams& problem, Call& call);
 }  // namespace reference
 
-// avx2 and avx512.
+// avx2, avx512 and neon.
 namespace cpu {
 void forward(const AttentionParams& problem, Call& call);
 // Every gradient except that of a dense bias.

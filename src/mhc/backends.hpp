@@ -22,7 +22,7 @@ void run(const BroadcastParams& params, Call& call);
 void run(const SinkhornParams& problem, Call& call);
 }  // namespace reference
 
-// avx2 and avx512. With `previous`, `pre.x` is that one's x_new.
+// avx2, avx512 and neon. With `previous`, `pre.x` is that one's x_new.
 namespace cpu {
 void run(const PreParams& pre, Call& call, const PostParams* previous = nullptr);
 void run(const PreBackwardParams& backward, Call& call);
@@ -83,6 +83,7 @@ void dispatch(const Params& params, Call& call) {
       return reference::run(params, call);
     case Backend::avx2:
     case Backend::avx512:
+    case Backend::neon:
       return cpu::run(params, call);
     case Backend::cuda:
     case Backend::sm90:

@@ -38,9 +38,8 @@ void dots_tile(const DotProducts& job, int first_left, int first_right) {
     for (int j = 0; j < kRight; ++j) rights[j] = read(right + j * right_stride + column);
     HF_EACH
     for (int i = 0; i < kLeft; ++i) {
-      // NOLINTNEXTLINE(misc-const-correctness)
       Floats values = read(left + i * left_stride + column);
-      asm("" : "+v"(values));  // Keeps it in a register, rather than reloaded for each FMA.
+      keep_in_register(values);  // Rather than reloaded for each FMA.
       HF_EACH
       for (int j = 0; j < kRight; ++j) sums[i][j] = multiply_add(values, rights[j], sums[i][j]);
     }

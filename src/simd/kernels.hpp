@@ -121,6 +121,10 @@ struct Kernels {
   Gemm exact;
 };
 
+namespace neon {
+extern const Kernels kKernels;
+}
+
 namespace avx2 {
 extern const Kernels kKernels;
 }

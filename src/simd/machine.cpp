@@ -4,7 +4,7 @@
 
 #include "core/dtype.hpp"
 
-#if HYPERFUSE_SIMD
+#if HYPERFUSE_SIMD && defined(__x86_64__)
 #include <cpuid.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -13,7 +13,7 @@
 namespace hyperfuse::simd {
 namespace {
 
-#if HYPERFUSE_SIMD
+#if HYPERFUSE_SIMD && defined(__x86_64__)
 // The compiler's checks also ask whether the system saves the registers. Not every compiler has one
 // for F16C and AMX.
 struct CpuidLeaf {
@@ -44,7 +44,7 @@ bool obtain_amx() {
          syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
 }
 #else
-Backend find_best_backend() { return Backend::reference; }
+Backend find_best_backend() { return kBuilt ? Backend::neon : Backend::reference; }
 bool obtain_amx() { return false; }
 #endif
 
@@ -70,7 +70,7 @@ Backend best_backend() {
 const Gemm& Machine::gemm_for(DType dtype) const {
   if (backend != Backend::avx512 || dtype != DType::bfloat16) return exact;
   [[maybe_unused]] static const bool has_amx = obtain_amx();
-  if constexpr (kBuilt) {
+  if constexpr (kBuilt && !kIsArm) {
     if (has_amx) return avx512::kAmx;
   }
   return exact;

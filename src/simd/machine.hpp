@@ -25,7 +25,9 @@ struct Machine : Kernels {
 };
 
 // Picks one of the tables that a folder named simd/ has for each instruction set.
-#if HYPERFUSE_SIMD
+#if HYPERFUSE_SIMD && defined(__aarch64__)
+#define HF_SIMD_TABLE(backend, table) (void(backend), simd::neon::table)
+#elif HYPERFUSE_SIMD
 #define HF_SIMD_TABLE(backend, table) \
   ((backend) == Backend::avx512 ? simd::avx512::table : simd::avx2::table)
 #else
@@ -33,7 +35,7 @@ struct Machine : Kernels {
   (void(backend), std::remove_const_t<decltype(simd::avx2::table)>{})
 #endif
 
-// For a call whose back end is avx2 or avx512.
+// For a call whose back end is avx2, avx512 or neon.
 void enqueue(Call& call, std::function<void(const Machine&)> work);
 
 }  // namespace hyperfuse::simd

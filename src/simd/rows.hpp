@@ -18,8 +18,8 @@ void widen_rows(const Block& source, Tile target) {
       access.read(from + column, first, second);
       store(to + column, first, second);
     });
-    const int written = round_up(columns, kPair);
-    if (written % kPadding != 0) store(to + written, Floats{}, Floats{});
+    for (int column = round_up(columns, kPair); column % kPadding != 0; column += kPair)
+      store(to + column, Floats{}, Floats{});
   }
 }
 

@@ -1,7 +1,9 @@
-// Vectors of fp32 for either instruction set: loads and stores of each type, and functions.
+// Vectors of fp32 for each instruction set: loads and stores of each type, and functions.
 #pragma once
 
-#if HYPERFUSE_AVX512
+#ifdef __aarch64__
+#include "simd/isa/neon.hpp"
+#elif HYPERFUSE_AVX512
 #include "simd/isa/avx512.hpp"
 #else
 #include "simd/isa/avx2.hpp"
@@ -151,7 +153,7 @@ HF_INLINE void with_count(std::int64_t count, Body body) {
 // Each round of interleaving rotates the bits of (row, column) by one.
 HF_INLINE void transpose(Floats (&rows)[kLanes]) {
   HF_EACH
-  for (int round = 0; round < (kLanes == 8 ? 3 : 4); ++round) {
+  for (int lanes = 1; lanes < kLanes; lanes *= 2) {
     Floats next[kLanes];
     HF_EACH
     for (int i = 0; i < kLanes / 2; ++i) {

@@ -78,7 +78,9 @@ def training_step(module, length=LENGTH, width=WIDTH, dtype=torch.float32, size=
     x = (size * x).requires_grad_()
     torch.manual_seed(2)
     module.zero_grad()
-    result = module(x, attention_mask=torch.ones(1, 1, LENGTH, LENGTH, device=DEVICE).triu(1).bool())
+    result = module(
+        x, attention_mask=torch.ones(1, 1, LENGTH, LENGTH, device=DEVICE).triu(1).bool()
+    )
     result = result[0] if isinstance(result, tuple) else result
     found = {"result": result.detach().clone()}
     result.backward(grad)
@@ -89,12 +91,16 @@ def assert_same_step(ours, theirs):
     assert ours.keys() == theirs.keys()
     for name, expected in theirs.items():
         atol = 1e-4 * float(expected.abs().max()) + 1e-5
-        assert_close(ours[name], expected, rtol=0, atol=atol, msg=lambda text, n=name: f"{n}: {text}")
+        assert_close(
+            ours[name], expected, rtol=0, atol=atol, msg=lambda text, n=name: f"{n}: {text}"
+        )
 
 
 if __name__ == "__main__":
     start(tensor_parallel=2)
-    blocks = [block(kind, tensor_model_parallel_size=2, sequence_parallel=True) for kind in (OURS, THEIRS)]
+    blocks = [
+        block(kind, tensor_model_parallel_size=2, sequence_parallel=True) for kind in (OURS, THEIRS)
+    ]
     assert_same_step(*(training_step(each, LENGTH // 2) for each in blocks))
     connection = blocks[0].layers[0].mlp_hyper_connection
     # By this mark the host adds their gradients up over the ranks.

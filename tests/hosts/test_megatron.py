@@ -5,18 +5,28 @@ import subprocess
 import sys
 import warnings
 
+import megatron_blocks
 import pytest
 import torch
-from megatron.core.models.hybrid.layers.hybrid_hyper_connection import HyperConnectionHybridLayer
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
+from megatron.core.models.hybrid.layers.hybrid_hyper_connection import HyperConnectionHybridLayer
 from megatron.core.tensor_parallel.random import CheckpointWithoutOutputManager
 from megatron.core.transformer.spec_utils import build_module
+from megatron_blocks import (
+    DEVICE,
+    OURS,
+    THEIRS,
+    WIDTH,
+    assert_same_step,
+    block,
+    configuration,
+    perturbed,
+    training_step,
+)
 
 import hyperfuse
-import megatron_blocks
 from helpers import BF16, assert_within
 from hyperfuse.integrations.megatron import patch
-from megatron_blocks import DEVICE, OURS, THEIRS, WIDTH, assert_same_step, block, configuration, perturbed, training_step
 
 FP32_OPTION = {"mhc_norm_eps_inside_sqrt": True, "mhc_keep_mappings_in_fp32": True}
 each_formula = pytest.mark.parametrize("formula", [{}, FP32_OPTION], ids=["default", "fp32"])
@@ -37,7 +47,9 @@ def operators_in(work):
 @pytest.mark.parametrize("add_bias_linear", [False, True])
 @pytest.mark.parametrize("size", [1.0, 1e-3], ids=["usual", "near eps"])
 def test_a_block_agrees(formula, add_bias_linear, size):
-    ours, theirs = (block(kind, add_bias_linear=add_bias_linear, **formula) for kind in (OURS, THEIRS))
+    ours, theirs = (
+        block(kind, add_bias_linear=add_bias_linear, **formula) for kind in (OURS, THEIRS)
+    )
     assert_same_step(training_step(ours, size=size), training_step(theirs, size=size))
     assert operators_in(lambda: training_step(ours)).count("mhc_post") == 4
 
@@ -60,7 +72,11 @@ def test_in_bf16_it_is_as_exact_as_the_host(formula):
     "recompute",
     [
         {"recompute_granularity": "selective", "recompute_modules": ["mhc"]},
-        {"recompute_granularity": "selective", "recompute_modules": ["mhc"], "mhc_recompute_layer_num": 1},
+        {
+            "recompute_granularity": "selective",
+            "recompute_modules": ["mhc"],
+            "mhc_recompute_layer_num": 1,
+        },
         {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
     ],
     ids=["mhc", "mhc by layer", "full"],

@@ -24,7 +24,13 @@ LENGTHS = [40, 0, 1, 17, 33]
 
 
 def layers(kind, **settings):
-    sizes = {"n_blocks": 2, "n_factors": WIDTH, "n_heads": 2, "linear_hidden_dim": 20, "attention_dim": 12}
+    sizes = {
+        "n_blocks": 2,
+        "n_factors": WIDTH,
+        "n_heads": 2,
+        "linear_hidden_dim": 20,
+        "attention_dim": 12,
+    }
     biases = {"relative_time_attention": True, "relative_pos_attention": True}
     module = kind(**sizes | biases | {"session_max_len": LENGTH, "dropout_rate": 0.0} | settings)
     torch.manual_seed(0)
@@ -54,20 +60,27 @@ def test_results_and_gradients_are_as_exact_as_the_host_s(by_time, by_position):
     truth = training_step(build(host.STULayers), torch.float64)
     for index, ways in enumerate(zip(ours, theirs, truth, strict=True)):
         assert_within(3 if index else 2, f"tensor {index}", *(each.detach() for each in ways))
-    assert "hstu_attention" in {each.operator for each in hyperfuse.explain(training_step, build(STULayers))}
+    assert "hstu_attention" in {
+        each.operator for each in hyperfuse.explain(training_step, build(STULayers))
+    }
 
 
 def test_under_autocast():
     truth = training_step(layers(host.STULayers), torch.float64)[0].detach()
     with torch.autocast("cpu"):
-        ours, theirs = (training_step(layers(kind))[0].detach() for kind in (STULayers, host.STULayers))
+        ours, theirs = (
+            training_step(layers(kind))[0].detach() for kind in (STULayers, host.STULayers)
+        )
     assert_within(2, "result", ours, theirs, truth)
 
 
 @pytest.mark.parametrize("name", ["dropout_rate", "attn_dropout_rate"])
 def test_each_dropout_acts_in_training_alone(name):
     for mode in (True, False):
-        ours, theirs = (training_step(layers(kind, **{name: 1.0}).train(mode))[0] for kind in (STULayers, host.STULayers))
+        ours, theirs = (
+            training_step(layers(kind, **{name: 1.0}).train(mode))[0]
+            for kind in (STULayers, host.STULayers)
+        )
         torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 

@@ -79,7 +79,9 @@ def test_too_many_streams_fall_back_with_one_warning():
 def test_every_module_is_replaced_and_keeps_its_names_and_settings(names):
     def build(*imports):
         config = deepseek_v4_debugmodel(128)
-        config.model = build_model_config("debugmodel", parallelism=ParallelismConfig(), n_mtp_layers=1)
+        config.model = build_model_config(
+            "debugmodel", parallelism=ParallelismConfig(), n_mtp_layers=1
+        )
         apply_overrides(OverrideConfig(imports=[*imports]), config)
         with torch.device("meta"):
             return config.model.build()
@@ -91,17 +93,26 @@ def test_every_module_is_replaced_and_keeps_its_names_and_settings(names):
     assert len(pairs) == 5 * 3 + 2
     for new, old in pairs:
         assert type(new) is getattr(plugin, type(old).__name__)
-        assert repr((new._param_init, new._sharding_config)) == repr((old._param_init, old._sharding_config))
+        assert repr((new._param_init, new._sharding_config)) == repr(
+            (old._param_init, old._sharding_config)
+        )
 
 
 @pytest.mark.parametrize(
-    ("setting", "tolerance"), [("remat", 1e-4), ("tensor parallel", 1e-4), ("mixed precision", 1e-2)]
+    ("setting", "tolerance"),
+    [("remat", 1e-4), ("tensor parallel", 1e-4), ("mixed precision", 1e-2)],
 )
 def test_the_debug_model_trains_on_two_processes_with_the_same_losses(setting, tolerance, tmp_path):
     """All are under FSDP2. The last is the recipe's own: bf16, with its compiled regions."""
 
     def train(*flags):
-        launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=2"]
+        launcher = [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--standalone",
+            "--nproc-per-node=2",
+        ]
         program = Path(__file__).with_name("torchtitan_trainer.py")
         subprocess.run([*launcher, program, setting, *flags], cwd=tmp_path, check=True, timeout=900)
         run = json.loads((tmp_path / "run.json").read_text())

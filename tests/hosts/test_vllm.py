@@ -3,19 +3,19 @@
 import os
 import subprocess
 import sys
-import tomllib
 import warnings
 from importlib import import_module
 from pathlib import Path
 
 import pytest
+import tomllib
 import torch
 from vllm import ir, plugins
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.model_executor.kernels import mhc as imported_before
 from vllm.model_executor.kernels.mhc import tilelang, triton
 from vllm.model_executor.kernels.mhc import torch as plain
 from vllm.model_executor.layers import mhc as layers
-from vllm.models.deepseek_v4.nvidia import model as imported_before
 
 import hyperfuse
 from helpers import BF16, assert_same_bits, assert_within, widened
@@ -99,13 +99,17 @@ def test_pre(inputs, norm):
     x, weights = inputs[1], inputs[5:]
     for function in (tilelang.mhc_pre_tilelang, layers.MHCPreOp()):
         results = function(x, *weights, *SETTINGS, 1, **norm)
-        assert_as_exact(results, plain.mhc_pre_torch(x, *weights, *SETTINGS), x, None, weights, norm)
+        assert_as_exact(
+            results, plain.mhc_pre_torch(x, *weights, *SETTINGS), x, None, weights, norm
+        )
 
 
 def test_pre_of_an_embedding(inputs, norm):
     h, weights = inputs[0], inputs[5:]
     summed = weights[0].view(-1, N, D).sum(1)
-    x, *results = tilelang.mhc_pre_broadcast_tilelang(h, *weights, *SETTINGS, **norm, fn_broadcast=summed)
+    x, *results = tilelang.mhc_pre_broadcast_tilelang(
+        h, *weights, *SETTINGS, **norm, fn_broadcast=summed
+    )
     assert_same_bits(x, h.unsqueeze(1).expand(-1, N, -1))
     assert_as_exact(results, plain.mhc_pre_torch(x, *weights, *SETTINGS), x, None, weights, norm)
 
@@ -124,7 +128,9 @@ def test_post_then_pre(inputs, norm):
     ):
         x, *results = function(*inputs[:4], *weights, *SETTINGS, 1, 1, *norm.values())
         assert_post(x, *inputs[:4])
-        assert_as_exact(results, plain.mhc_pre_torch(x, *weights, *SETTINGS), x, None, weights, norm)
+        assert_as_exact(
+            results, plain.mhc_pre_torch(x, *weights, *SETTINGS), x, None, weights, norm
+        )
     assert_same_bits(inputs[1], before)
 
 
@@ -176,8 +182,8 @@ def test_an_operator_keeps_its_own_default_epsilon(inputs):
 
 
 def test_models_get_our_functions_whenever_they_were_imported(inputs):
-    imported_after = import_module("vllm.models.deepseek_v41.nvidia.model")
-    for module in (imported_before, imported_after):
+    models = [import_module(f"vllm.models.deepseek_{name}.nvidia.model") for name in ("v4", "v41")]
+    for module in (imported_before, *models):
         (choice,) = hyperfuse.explain(module.mhc_post_tilelang, *inputs[:4])
         assert choice.operator == "mhc_post"
     assert imported_before.mhc_pre_tilelang.__wrapped__ is ORIGINAL
@@ -187,6 +193,45 @@ def test_the_operators_compile_whole(inputs):
     operator, arguments = layers.MHCFusedPostPreOp(), (*inputs[:4], *inputs[5:], *SETTINGS)
     compiled = torch.compile(lambda: operator(*arguments), backend="aot_eager", fullgraph=True)
     assert_same_bits(compiled(), operator(*arguments))
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
+@pytest.mark.parametrize("tokens", [1, 48, 3000])
+def test_a_cuda_graph_replays_every_form_on_new_inputs(tokens, norm):
+    inputs, others = (
+        Sampler(DEVICE, seed).mhc_inputs("post_pre", tokens, N, 1024, BF16) for seed in (1, 2)
+    )
+    h, x, post, comb, *weights = inputs
+    norm["norm_weight"] = (
+        norm["norm_weight"] if norm["norm_weight"] is None else norm["norm_weight"].repeat(4)
+    )
+    previous, arguments = (h, x, post.unsqueeze(-1), comb), (*weights, *SETTINGS)
+    operator, head = layers.MHCFusedPostPreOp(), (weights[0][:N], weights[1][:1], weights[2][:N])
+
+    def run():
+        shifted = tilelang.mhc_fused_post_pre_delayed_tilelang(
+            *previous, *arguments, **norm, capture_aux=True
+        )
+        return (
+            *operator(*previous, *arguments, **norm),
+            *shifted,
+            *tilelang.mhc_pre_delayed_tilelang(x, *arguments, shifted[4], **norm),
+            *tilelang.mhc_pre_broadcast_tilelang(h, *arguments, **norm),
+            tilelang.mhc_post_tilelang(*previous),
+            tilelang.hc_head_fused_kernel_tilelang(x, *head, 1e-2, 1e-3),
+            triton.hc_collapse_triton(x, shifted[4]),
+        )
+
+    run()
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        results = run()
+    torch._foreach_copy_(list(inputs), list(others))
+    graph.replay()
+    assert_same_bits(results, run())
+    assert_post(results[0], *previous)
+    assert_as_exact(
+        results[1:4], plain.mhc_pre_torch(results[0], *arguments), results[0], None, weights, norm
+    )
 
 
 def test_two_epsilons_fall_back_with_one_warning(inputs, monkeypatch):
@@ -201,7 +246,11 @@ def test_two_epsilons_fall_back_with_one_warning(inputs, monkeypatch):
 
 
 def test_wrong_arguments_are_refused(inputs):
-    for arguments, keywords in ((inputs[:3], {}), (inputs[:3], {"other": 1}), (inputs[:4], {"x": 1})):
+    for arguments, keywords in (
+        (inputs[:3], {}),
+        (inputs[:3], {"other": 1}),
+        (inputs[:4], {"x": 1}),
+    ):
         with pytest.raises(TypeError, match="mhc_post_tilelang: expected"):
             tilelang.mhc_post_tilelang(*arguments, **keywords)
 

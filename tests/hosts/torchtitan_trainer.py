@@ -1,6 +1,6 @@
 """Under torchrun: trains the DeepSeek-V4 debug model on CPUs, with torchtitan's own Trainer.
 
-Usage: torchtitan_trainer.py <setting> <flag>... It works in the current folder, and writes run.json.
+Usage: torchtitan_trainer.py <setting> <flag>... It writes its data and run.json here.
 """
 
 import json

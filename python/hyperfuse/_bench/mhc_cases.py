@@ -64,7 +64,10 @@ class Mhc(Case):
             inputs += (sampler.normal(self.width, dtype=self.dtype),)
         if self.trains:
             results = as_tuple(self._forward(mhc)(*inputs))
-            inputs += tuple(sampler.normal(*each.shape, dtype=each.dtype) for each in results)
+            # With noise alone the gradient of `scale` can cancel to nearly 0, and fail its check.
+            inputs += tuple(
+                each + sampler.normal(*each.shape, dtype=each.dtype) for each in results
+            )
         return inputs
 
     def exact(self, *inputs: Tensor) -> Results:

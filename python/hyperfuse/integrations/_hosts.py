@@ -29,7 +29,9 @@ def require(package: str, *, least: str, below: str) -> None:
 
     found = import_module(package).__version__
     if not numbers(least) <= numbers(found) < numbers(below):
-        raise ImportError(f"{package}: expected a version from {least} and below {below}, got {found}")
+        raise ImportError(
+            f"{package}: expected a version from {least} and below {below}, got {found}"
+        )
 
 
 @_run_when_traced

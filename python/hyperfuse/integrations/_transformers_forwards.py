@@ -49,7 +49,11 @@ def connection_forward(
     if hasattr(module, "hc_sinkhorn_iters"):
         settings["sinkhorn_iters"] = module.hc_sinkhorn_iters
     else:
-        settings |= {"mix_streams": False, "post_mult": module.hc_post_magnitude, "post_eps": module.hc_eps}
+        settings |= {
+            "mix_streams": False,
+            "post_mult": module.hc_post_magnitude,
+            "post_eps": module.hc_eps,
+        }
     if previous:
         h, post, comb = previous
         *streams, y, post, comb = mhc.post_pre(h, hidden_streams, post, comb, *weights, **settings)
@@ -120,7 +124,7 @@ def family_of(layer: nn.Module) -> str:
 
 
 def _is_earlier_layer(layer: nn.Module) -> bool:
-    """Earlier versions checkpoint in `__call__`, and later ones in the `forward` that we replace."""
+    """Earlier versions checkpoint in `__call__`, and later ones in `forward`."""
     return type(layer).__call__ is not nn.Module.__call__
 
 
@@ -132,7 +136,11 @@ def _run_layer(layer: Any, streams: Tensor | _Streams, defers: bool = False, **k
     attend = FAMILIES[family_of(layer)]
     streams = streams if isinstance(streams, _Streams) else _Streams(streams)
     y, streams = _connect(layer.attn_hc, layer.input_layernorm, streams)
-    h, *others = attend(layer, y, {"attention_mask": None, "position_embeddings": None, "position_ids": None, **kwargs})
+    h, *others = attend(
+        layer,
+        y,
+        {"attention_mask": None, "position_embeddings": None, "position_ids": None, **kwargs},
+    )
     dtype = streams.x.dtype
     streams = _Streams(streams.x, h.to(dtype), streams.post, streams.comb)
     y, streams = _connect(layer.ffn_hc, layer.post_attention_layernorm, streams)
@@ -177,7 +185,9 @@ def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
         deferring = tuple(
             layers[i]
             for i in range(len(layers) - 1)
-            if private[i] and private[i + 1] and layers[i].ffn_hc.fn.device == layers[i + 1].attn_hc.fn.device
+            if private[i]
+            and private[i + 1]
+            and layers[i].ffn_hc.fn.device == layers[i + 1].attn_hc.fn.device
         )
         if deferring:
             kwargs[_DEFERRING] = deferring

@@ -11,7 +11,14 @@ from torch.utils._pytree import tree_leaves
 from hyperfuse.integrations import _transformers_forwards as forwards
 
 _WIDTH = 8  # Of the stand-ins.
-_LAYER_PARTS = {"attn_hc", "input_layernorm", "self_attn", "ffn_hc", "post_attention_layernorm", "mlp"}
+_LAYER_PARTS = {
+    "attn_hc",
+    "input_layernorm",
+    "self_attn",
+    "ffn_hc",
+    "post_attention_layernorm",
+    "mlp",
+}
 
 
 def _has(module: nn.Module, *names: str) -> bool:
@@ -34,7 +41,9 @@ def forward_for(module: nn.Module) -> Callable[..., Any] | None:
 
 def own_class(module: nn.Module) -> type[nn.Module]:
     """The class that has its `forward`."""
-    return next(kind for kind in type(module).__mro__ if "forward" in vars(kind) and not _is_wrapper(kind))
+    return next(
+        kind for kind in type(module).__mro__ if "forward" in vars(kind) and not _is_wrapper(kind)
+    )
 
 
 def _is_wrapper(kind: Any) -> bool:

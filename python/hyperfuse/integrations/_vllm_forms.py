@@ -15,14 +15,13 @@ from hyperfuse.integrations._hosts import why_not_mhc
 Arguments = Mapping[str, Any]
 
 # The last line only tunes vLLM's kernels, or is `fn` in another layout.
-KNOWN_ARGUMENTS = frozenset(
-    """
-    residual x sublayer_out post_layer_mix comb_res_mix pre_mix capture_aux
-    fn hc_scale hc_base rms_eps hc_pre_eps hc_sinkhorn_eps hc_post_mult_value sinkhorn_repeat
-    norm_weight norm_eps hs_flat hidden_states hc_fn rms_norm_eps hc_eps
-    n_splits tile_n fn_broadcast fn_packed
-    """.split()
-)
+KNOWN_ARGUMENTS = {
+    *("residual", "x", "sublayer_out", "post_layer_mix", "comb_res_mix", "pre_mix", "capture_aux"),
+    *("fn", "hc_scale", "hc_base", "norm_weight", "norm_eps", "rms_eps", "hc_pre_eps"),
+    *("hc_sinkhorn_eps", "hc_post_mult_value", "sinkhorn_repeat"),
+    *("hs_flat", "hidden_states", "hc_fn", "rms_norm_eps", "hc_eps"),
+    *("n_splits", "tile_n", "fn_broadcast", "fn_packed"),
+}
 
 
 class Unsupported(Exception):

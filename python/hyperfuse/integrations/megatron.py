@@ -90,7 +90,7 @@ def patch(model: _Model) -> _Model:
     found = {path: each for path, each in modules if isinstance(each, _host.HyperConnectionModule)}
     if not found:
         raise ValueError(
-            f"model: expected a module that holds a HyperConnectionModule, got {type(model).__name__}"
+            f"model: expected one that holds a HyperConnectionModule, got {type(model).__name__}"
         )
     for path, module in found.items():
         if type(module) not in (_host.HyperConnectionModule, HyperConnectionModule):

@@ -68,7 +68,9 @@ def _run_block(block: Any, x: Tensor, offsets: Tensor, times: dict[str, Any]) ->
         position_weights=bias.pos_weights if bias.relative_pos_attention else None,
         **times,
     )
-    attended = hstu.attention(q, k, v, offsets, block.session_max_len, alpha=1.0, relative_bias=relative)
+    attended = hstu.attention(
+        q, k, v, offsets, block.session_max_len, alpha=1.0, relative_bias=relative
+    )
     gated = hstu.gated_norm(
         block.dropout_attn(attended),
         u,
@@ -82,7 +84,7 @@ def _run_block(block: Any, x: Tensor, offsets: Tensor, times: dict[str, Any]) ->
 
 
 class STULayers(_host.STULayers):
-    """RecTools' layers, with their arguments and parameters. Padding is left out of all the work."""
+    """RecTools' layers, with their arguments and parameters. No work is spent on padding."""
 
     def forward(
         self,
@@ -97,7 +99,9 @@ class STULayers(_host.STULayers):
         present = timeline_mask.squeeze(-1).bool()
         reason = why_not_on(seqs.device) or _why_not_masks(present, attn_mask)
         if falls_back("RecTools", reason or max(map(_why_not_block, self.stu_blocks), default="")):
-            return super().forward(seqs, timeline_mask, attn_mask, key_padding_mask, batch, **kwargs)
+            return super().forward(
+                seqs, timeline_mask, attn_mask, key_padding_mask, batch, **kwargs
+            )
         rows = present.flatten().nonzero().squeeze(1)
         offsets = nn.functional.pad(present.sum(1).cumsum(0), (1, 0))
         times = {}
@@ -108,7 +112,9 @@ class STULayers(_host.STULayers):
         padded = seqs.flatten(0, 1)
         x = padded.index_select(0, rows)
         for block in self.stu_blocks:
-            x = _run_block(block, x, offsets, times if block.rel_attn.relative_time_attention else {})
+            x = _run_block(
+                block, x, offsets, times if block.rel_attn.relative_time_attention else {}
+            )
         return x.new_zeros(padded.shape).index_copy_(0, rows, x).view_as(seqs)
 
 

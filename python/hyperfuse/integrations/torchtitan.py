@@ -1,4 +1,4 @@
-"""Overrides for torchtitan's DeepSeek-V4: `--override hyperfuse.integrations.torchtitan.deepseek_v4`.
+"""Overrides for torchtitan: `--override hyperfuse.integrations.torchtitan.deepseek_v4`.
 
 torchtitan refuses an override inside another. So beside other overrides within the model, name
 `hc_pre`, `hc_post` and `hc_head` instead.

@@ -49,7 +49,7 @@ def _find(model: Any) -> list[tuple[str, Any, Callable[..., Any]]]:
     if any(type(each).__name__.endswith("GatedResidual") for _, each in modules):
         why = ", whose streams have a gate for each channel, which mHC cannot express"
     raise ValueError(
-        "model: expected a DeepseekV4ForCausalLM, or another module that holds the hyper-connections "
+        "model: expected a DeepseekV4ForCausalLM, or another module that holds the mHC modules "
         f"of deepseek_v4, glm5_next, hy_v4 or hy_v4_vl, got {type(model).__name__}{why}"
     )
 
@@ -59,7 +59,9 @@ def patch(model: _Model) -> _Model:
     found = _find(model)
     require(_HOST, least="5.17", below="6")
     # Another loop might need the streams between the layers.
-    found = [each for each in found if each[2] is not forwards.model_forward or _has_own_forward(each[1])]
+    found = [
+        each for each in found if each[2] is not forwards.model_forward or _has_own_forward(each[1])
+    ]
     for path, module, _ in found:
         if not _has_own_forward(module):
             name = own_class(module).__name__
@@ -78,7 +80,9 @@ def patch(model: _Model) -> _Model:
         setattr(module, _slot_of(module), partial(forward, module))
     for module in model.modules():
         if "attn_hc" in module._modules and not _is_patched(module):
-            falls_back(_HOST, f"`post` in {type(module).__name__}, which is a layer of an unknown kind")
+            falls_back(
+                _HOST, f"`post` in {type(module).__name__}, which is a layer of an unknown kind"
+            )
     return model
 
 

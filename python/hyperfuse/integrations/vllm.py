@@ -89,7 +89,9 @@ def enable() -> None:
     for name, module in list(sys.modules.items()):
         if name.startswith("vllm.") and module is not None:
             names = vars(module)
-            names.update({key: functions[id(old)] for key, old in names.items() if id(old) in functions})
+            names.update(
+                {key: functions[id(old)] for key, old in names.items() if id(old) in functions}
+            )
 
 
 def register() -> None:

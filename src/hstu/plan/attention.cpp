@@ -56,6 +56,7 @@ void choose_and_dispatch(const AttentionParams& problem, Call& call) {
       return (problem.is_backward ? reference::backward : reference::forward)(problem, call);
     case Backend::avx2:
     case Backend::avx512:
+    case Backend::neon:
       if (problem.grad_bias.values) cpu::bias_backward(problem, call);
       return (problem.is_backward ? cpu::backward : cpu::forward)(problem, call);
     case Backend::cuda:

@@ -23,6 +23,7 @@ void choose_and_dispatch(std::string_view kernel, const Params& params, Call& ca
       return reference::run(params, call);
     case Backend::avx2:
     case Backend::avx512:
+    case Backend::neon:
       return cpu::run(params, call);
     case Backend::cuda:
     case Backend::sm90:

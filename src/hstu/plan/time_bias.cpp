@@ -82,6 +82,7 @@ void choose_and_dispatch(std::string_view kernel, const auto& problem, const Buc
       return reference::run(problem, buckets, call);
     case Backend::avx2:
     case Backend::avx512:
+    case Backend::neon:
       return cpu::run(problem, buckets, call);
     case Backend::cuda:
     case Backend::sm90:

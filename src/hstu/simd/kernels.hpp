@@ -49,6 +49,10 @@ struct HstuKernels {
                         int count);
 };
 
+namespace neon {
+extern const HstuKernels kHstuKernels;
+}
+
 namespace avx2 {
 extern const HstuKernels kHstuKernels;
 }

@@ -24,6 +24,10 @@ struct LayerKernels {
   void (*add_rows)(const hstu::BiasGradientParams&, float* sums, Range64 rows);
 };
 
+namespace neon {
+extern const LayerKernels kLayerKernels;
+}
+
 namespace avx2 {
 extern const LayerKernels kLayerKernels;
 }

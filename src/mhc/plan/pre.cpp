@@ -77,7 +77,7 @@ void add_projection_outputs(PreParams& pre, const Args& args, const Tensors& ten
 }
 
 bool is_vectorised(const Call& call) {
-  return call.backend() == Backend::avx2 || call.backend() == Backend::avx512;
+  return call.backend() != Backend::reference && !is_for_gpu(call.backend());
 }
 
 void run_general(const PreParams& pre, const PostParams* previous, Call& call) {

@@ -19,6 +19,10 @@ struct MhcKernels {
   void (*sinkhorn)(const Matrices&);
 };
 
+namespace neon {
+extern const MhcKernels kMhcKernels;
+}
+
 namespace avx2 {
 extern const MhcKernels kMhcKernels;
 }

@@ -5,7 +5,9 @@
 // linker might then hand those copies to a processor that cannot run them.
 #pragma once
 
-#if HYPERFUSE_AVX512
+#ifdef __aarch64__
+#define HF_TARGET neon
+#elif HYPERFUSE_AVX512
 #define HF_TARGET avx512
 #define HF_FEATURES "avx2,fma,f16c,avx512f,avx512dq,avx512bw,avx512vl"
 #else
@@ -14,7 +16,11 @@
 #endif
 
 #define HF_PRAGMA(text) _Pragma(#text)
-#ifdef __clang__
+#ifdef __aarch64__
+// Every such processor has NEON.
+#define HF_FEATURES_BEGIN(features)
+#define HF_TARGET_END
+#elif defined(__clang__)
 #define HF_FEATURES_BEGIN(features) \
   HF_PRAGMA(clang attribute push(__attribute__((target(features))), apply_to = function))
 #define HF_TARGET_END HF_PRAGMA(clang attribute pop)

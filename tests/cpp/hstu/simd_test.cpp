@@ -12,13 +12,14 @@ namespace {
 class HstuSimd : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override {
-    if (GetParam() > best_backend()) GTEST_SKIP() << "this CPU or build lacks it";
+    if (!runs_here(GetParam())) GTEST_SKIP() << "this CPU or build lacks it";
   }
 
   HstuKernels kernels = hstu_kernels(GetParam());
 };
 
-INSTANTIATE_TEST_SUITE_P(, HstuSimd, testing::Values(Backend::avx2, Backend::avx512));
+INSTANTIATE_TEST_SUITE_P(, HstuSimd,
+                         testing::Values(Backend::avx2, Backend::avx512, Backend::neon));
 
 TEST_P(HstuSimd, SiluAndItsSlopeAreAccurateEverywhere) {
   std::vector<float> scores{-3e38F, -1e30F, -1e9F, -200, -89, -88, 88, 89, 200, 1e9F, 3e38F};

@@ -16,7 +16,7 @@ namespace {
 class Simd : public testing::TestWithParam<Backend> {
  protected:
   void SetUp() override {
-    if (GetParam() > best_backend()) GTEST_SKIP() << "this CPU or build lacks it";
+    if (!runs_here(GetParam())) GTEST_SKIP() << "this CPU or build lacks it";
     kernels = HF_SIMD_TABLE(GetParam(), kKernels);
   }
 
@@ -46,7 +46,7 @@ class Simd : public testing::TestWithParam<Backend> {
   Kernels kernels{};
 };
 
-INSTANTIATE_TEST_SUITE_P(, Simd, testing::Values(Backend::avx2, Backend::avx512));
+INSTANTIATE_TEST_SUITE_P(, Simd, testing::Values(Backend::avx2, Backend::avx512, Backend::neon));
 
 TEST_P(Simd, ConvertsAsTheScalarTypesDo) {
   expect_conversions_as_scalar<BFloat16>(DType::bfloat16);

@@ -17,7 +17,7 @@ using Program = std::function<void(Tensors&, DType)>;
 inline constexpr Device kGpu{DeviceKind::cuda, 0};
 
 inline bool is_available(Backend backend) {
-  if (!is_for_gpu(backend)) return backend <= simd::best_backend();
+  if (!is_for_gpu(backend)) return simd::runs_here(backend);
   if constexpr (kCudaBuilt) return !gpu::devices().empty() && backend <= active_backend(kGpu);
   return false;
 }
@@ -68,7 +68,7 @@ inline Input read(const Output& output) {
 
 inline auto each_backend_and_dtype() {
   return testing::Combine(
-      testing::Values(Backend::avx2, Backend::avx512, Backend::cuda, Backend::sm90),
+      testing::Values(Backend::avx2, Backend::avx512, Backend::neon, Backend::cuda, Backend::sm90),
       testing::Values(DType::bfloat16, DType::float16, DType::float32));
 }
 

@@ -35,7 +35,14 @@ FAMILIES = {
     "hy_v4": ("HYV4", HY),
     "hy_v4_vl": (
         "HYV4VLText",
-        HY | {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}},
+        HY
+        | {
+            "rope_parameters": {
+                "rope_type": "default",
+                "rope_theta": 1e4,
+                "mrope_section": [2, 1, 1],
+            }
+        },
     ),
 }
 
@@ -79,14 +86,18 @@ def training_step(model, **options):
 
 def assert_same_step(found, expected):
     assert found[1].keys() == expected[1].keys()
-    for ours, theirs in zip((found[0], *found[1].values()), (expected[0], *expected[1].values()), strict=True):
+    for ours, theirs in zip(
+        (found[0], *found[1].values()), (expected[0], *expected[1].values()), strict=True
+    ):
         assert_close(ours, theirs, rtol=0, atol=1e-4 * float(theirs.abs().max()) + 1e-5)
 
 
 def separate_posts(work):
     with profile(activities=[ProfilerActivity.CPU]) as profiler:
         work()
-    return sum(each.name == "hyperfuse::mhc_post" and each.cpu_parent is None for each in profiler.events())
+    return sum(
+        each.name == "hyperfuse::mhc_post" and each.cpu_parent is None for each in profiler.events()
+    )
 
 
 def posts_in_inference(model, **options):
@@ -158,9 +169,18 @@ def test_checkpointed_layers_run_again(model, use_reentrant):
 def test_a_layer_on_its_own_takes_its_arguments_by_position():
     model, seen = build("hy_v4").eval(), {}
     layer = model.layers[0]
-    with layer.register_forward_pre_hook(lambda _, args, kwargs: seen.update(kwargs, x=args[0]), with_kwargs=True):
+    with layer.register_forward_pre_hook(
+        lambda _, args, kwargs: seen.update(kwargs, x=args[0]), with_kwargs=True
+    ):
         model(text_for(model), use_cache=False)
-    arguments = seen["x"], seen["attention_mask"], seen["position_ids"], None, False, seen["position_embeddings"]
+    arguments = (
+        seen["x"],
+        seen["attention_mask"],
+        seen["position_ids"],
+        None,
+        False,
+        seen["position_embeddings"],
+    )
     expected = layer(*arguments)[0]
     assert_close(patch(layer)(*arguments)[0], expected, rtol=1e-3, atol=1e-4)
 
@@ -224,11 +244,15 @@ def test_an_unknown_version_is_refused(monkeypatch):
         patch(model)
 
 
-@pytest.mark.parametrize(("family", "prefix"), [("qwen4", "Qwen4"), ("qwen4_moe", "Qwen4Moe"), ("qwen4_exp", "Qwen4Exp")])
+@pytest.mark.parametrize(
+    ("family", "prefix"), [("qwen4", "Qwen4"), ("qwen4_moe", "Qwen4Moe"), ("qwen4_exp", "Qwen4Exp")]
+)
 def test_qwen4_is_refused_with_the_reason(family, prefix):
     module = pytest.importorskip(f"transformers.models.{family}.modeling_{family}")
     with torch.device("meta"):
-        residual = getattr(module, f"{prefix}TextGatedResidual")(getattr(module, f"{prefix}TextConfig")())
+        residual = getattr(module, f"{prefix}TextGatedResidual")(
+            getattr(module, f"{prefix}TextConfig")()
+        )
     with pytest.raises(ValueError, match="a gate for each channel"):
         patch(residual)
 

@@ -195,7 +195,9 @@ def test_unknown_back_end(name, backend, monkeypatch):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
 def test_unavailable_back_end(monkeypatch):
     monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
-    with pytest.raises(ValueError, match=r"available here \(reference[, avx0-9]*\), got cuda"):
+    with pytest.raises(
+        ValueError, match=r"available here \(reference(, avx2|, avx512|, neon)*\), got cuda"
+    ):
         active_backend(torch.device("cpu"))
 
 

@@ -1,0 +1,52 @@
+"""Times a host's layers at d = 4096 in bf16, with random weights, with and without hyperfuse."""
+
+import argparse
+import statistics
+import time
+from collections.abc import Callable
+from importlib import import_module
+
+import torch
+
+from steps import Sizes, Steps
+
+ROUNDS = 7
+HOSTS = ("transformers", "megatron", "torchtitan")
+
+
+def milliseconds(work: Callable[[], object], device: torch.device) -> float:
+    synchronize = torch.get_device_module(device).synchronize
+    synchronize()
+    start = time.perf_counter()
+    work()
+    synchronize()
+    return (time.perf_counter() - start) * 1e3
+
+
+def report(title: str, steps: Steps, device: torch.device) -> None:
+    """The settings take turns. The first two rounds compile and warm up."""
+    rounds = [[milliseconds(step, device) for step in steps.values()] for _ in range(2 + ROUNDS)]
+    medians = map(statistics.median, zip(*rounds[2:], strict=True))
+    times = (f"{name} {median:.3f}" for name, median in zip(steps, medians, strict=True))
+    print(f"{title}, ms: {', '.join(times)}", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("hosts", nargs="*", default=["transformers"], help=", ".join(HOSTS))
+    parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--tokens", type=int, default=8192, help="of a training step")
+    parser.add_argument("--width", type=int, default=4096)
+    args = parser.parse_args()
+    if unknown := {*args.hosts} - {*HOSTS}:
+        parser.error(f"hosts: expected some of {', '.join(HOSTS)}, got {', '.join(unknown)}")
+    device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.manual_seed(0)
+    for host in args.hosts:
+        sizes = Sizes(args.layers, args.tokens, args.width, device)
+        for title, steps in import_module(f"{host}_steps").comparisons(sizes):
+            report(f"{host}, {title}", steps, device)
+
+
+if __name__ == "__main__":
+    main()
