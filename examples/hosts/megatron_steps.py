@@ -56,7 +56,7 @@ def build(sizes: Sizes, use_fused_mhc: bool = False) -> Any:
 
 
 def comparisons(sizes: Sizes) -> Comparisons:
-    store = torch.distributed.HashStore()
+    store = torch.distributed.HashStore()  # type: ignore[attr-defined]
     torch.distributed.init_process_group("gloo", store=store, rank=0, world_size=1)
     parallel_state.initialize_model_parallel()
     tensor_parallel.model_parallel_cuda_manual_seed(0)

@@ -15,12 +15,13 @@ __device__ __forceinline__ void prefetch_l1(const void* address) {
 }
 
 // For the other blocks of this kernel to poll. They may see the words arrive one by one.
-// NOLINTNEXTLINE(readability-non-const-parameter): the assembly writes through `address`.
+// NOLINTBEGIN(readability-non-const-parameter,misc-const-correctness): the assembly writes.
 __device__ __forceinline__ void store_relaxed(uint4* address, uint4 words) {
   asm volatile("st.relaxed.gpu.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(words.x),
                "r"(words.y), "r"(words.z), "r"(words.w)
                : "memory");
 }
+// NOLINTEND(readability-non-const-parameter,misc-const-correctness)
 
 __device__ __forceinline__ uint4 load_relaxed(const uint4* address) {
   uint4 words;

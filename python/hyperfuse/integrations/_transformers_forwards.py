@@ -45,7 +45,10 @@ def connection_forward(
     With the previous `h, post, comb`, the new streams come last.
     """
     weights = (module.fn, module.scale, module.base)
-    settings = norm | {"eps": module.hc_eps, "norm_eps": _epsilon(module.input_norm)}
+    settings: dict[str, Any] = norm | {
+        "eps": module.hc_eps,
+        "norm_eps": _epsilon(module.input_norm),
+    }
     if hasattr(module, "hc_sinkhorn_iters"):
         settings["sinkhorn_iters"] = module.hc_sinkhorn_iters
     else:

@@ -34,13 +34,13 @@ def _check(streams: Tensor, sinkhorn_iters: int = 1) -> Tensor:
     return streams
 
 
-def _previous(given: Arguments, h: str = "x") -> tuple[Tensor, ...]:
+def _previous(given: Arguments, h: str = "x") -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """`post`'s arguments."""
     x = _check(given["residual"])
     return given[h], x, given["post_layer_mix"].reshape(x.shape[:-1]), given["comb_res_mix"]
 
 
-def _weights(given: Arguments) -> tuple[Tensor, ...]:
+def _weights(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return given["fn"], given["hc_scale"], given["hc_base"]
 
 

@@ -122,7 +122,7 @@ class FnGemms {
       const Parts dots(two[0], two[1]);
       HF_UNROLL
       for (int pair = 0; pair < kPairs; ++pair) {
-        Parts fn = fn_[rows][pair];
+        Parts fn = fn_[rows][pair];  // NOLINT(misc-const-correctness): fp32 changes it.
         if constexpr (kIsWide) fn.parts[2] = third_[rows][gpu::lane_index()][pair];
         multiply(products[pair], dots, fn);
       }

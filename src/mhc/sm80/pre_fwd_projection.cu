@@ -25,9 +25,8 @@ struct Config {
   static constexpr int kBatch = smaller(kChunks, 4);  // Chunks of x in registers.
 
   // Leaves room for a second block, or for the next kernel's first.
-  static constexpr int kRegisters = kStreams > 4                                ? 255
-                                    : kAligned && !std::is_same_v<T, gpu::fp16> ? 128
-                                                                                : 168;
+  static constexpr int kFewStreamRegisters = kAligned && !std::is_same_v<T, gpu::fp16> ? 128 : 168;
+  static constexpr int kRegisters = kStreams > 4 ? 255 : kFewStreamRegisters;
 
   // The dot products of the block's rows. The last vector begins with the squares.
   using SplitSums = float[kStreams][kTokensPerTile][kRows + 4];
@@ -73,6 +72,7 @@ class Block {
     HF_NO_UNROLL
     for (int tile = 0; tile < C::kStages - 1; ++tile)
       start_loading(tile, first_token + tile * stride);
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the launch has at most kMaxWarps.
     const Weights weights(shared_.row_scales[warp_], [&](int rows, int chunk) {
       const int row = warp_row() + rows * kRowsPerTile + g();
       const int column = chunk * kChunkColumns + t() * kLaneColumns;
@@ -183,6 +183,7 @@ class Block {
     HF_UNROLL
     for (int i = 0; i < 2 * C::kRowTiles; ++i) {
       own[2 * t() + i % 2][warp_row() + i / 2 * kRowsPerTile + g()] =
+          // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): as in `run`.
           split_dot(dots[i / 2], i % 2) * shared_.row_scales[warp_].inverse(i / 2);
     }
   }

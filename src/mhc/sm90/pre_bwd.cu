@@ -58,6 +58,7 @@ void enqueue(const StreamGradientParams& planned, Call& call) {
           {array.as<void>(), pre.tokens, streams, pre.width, streams * pre.width, pre.width},
           kTokensPerTile, kPanelColumns, streams);
     };
+    // NOLINTNEXTLINE(misc-const-correctness): `post` adds to it.
     Params params{planned,
                   map_of(planned.x, kStreams),
                   map_of(planned.backward.grad_y, 1),

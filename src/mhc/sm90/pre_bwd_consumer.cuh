@@ -72,7 +72,7 @@ class Chunk {
   HF_DEVICE void run_pair(const Pair& given, int pair, const ChunkOfFn& fn,
                           FnGradient<T>& grad_fn) {
     const auto at = [](std::uint32_t word, int odd) { return gpu::unpack<T>(word, odd); };
-    std::uint32_t later[kStreams] = {};
+    std::uint32_t later[kStreams] = {};  // NOLINT(misc-const-correctness): `post` loads it.
     // The same for all lanes, so it takes no register.
     const auto later_offset = ptx::shared_address(&later_) - ptx::shared_address(&inputs_);
     if constexpr (kPost) ptx::ldmatrix(later, streams_address(pair) + later_offset);
@@ -164,7 +164,8 @@ HF_DEVICE void consume(const Block<C>& block, int warp) {
       shared.taken.arrive_for_warp();
       chunk.run(shared.fn[warp], grad_fn);
       shared.consumed[stage].arrive_for_warp();
-    } while (++tile % kMaxChainTiles != 0 && block.has_tile(tile));
+      ++tile;
+    } while (tile % kMaxChainTiles != 0 && block.has_tile(tile));
     if (float* part = fn_part(block.params, block.token_split))
       grad_fn.store(pre, chunk_start, part, tile > kMaxChainTiles);
   }

@@ -14,8 +14,10 @@ namespace hyperfuse::mhc::sm90::backward {
 template <int kBatch, class C>
 HF_DEVICE void publish_gate_part(const Block<C>& block, int tile, int column_tile, auto load) {
   constexpr auto mma = std::is_same_v<typename C::T, gpu::bf16> ? ptx::mma_bf16 : ptx::mma_fp16;
+  // NOLINTBEGIN(misc-const-correctness): `mma` writes them.
   float of_x[2][4] = {};
   float of_h[4] = {};
+  // NOLINTEND(misc-const-correctness)
 #pragma unroll(kBatch > 1 ? 8 : 1)
   for (int first = 0; first < kPanels * kPanelUnits; first += 2 * kBatch) {
     std::uint32_t words[kBatch][3][4];
@@ -148,9 +150,11 @@ class GateCollector {
         HF_UNROLL
         for (int i = 0; i < 2; ++i) {
           const int source = row + i;
+          // NOLINTBEGIN(readability-avoid-nested-conditional-operator)
           const InputPtr array = source < kStreams ? params_.x
                                  : source == kHRow ? params_.previous.forward.h
                                                    : params_.backward.grad_y;
+          // NOLINTEND(readability-avoid-nested-conditional-operator)
           const unsigned source_row = source < kStreams ? token * kStreams + source : token;
           const T* first = array.as<T>() + (std::uint64_t{source_row} * width + column);
           HF_UNROLL
