@@ -3,6 +3,10 @@
 import copy
 import os
 import pickle
+import re
+import subprocess
+import sys
+from pathlib import Path
 from functools import partial
 
 import pandas as pd
@@ -177,3 +181,12 @@ def test_the_stock_model_s_quality_on_movielens():
     theirs, ours = hit_rate(host.STULayers), hit_rate(STULayers)
     assert theirs > 0.08
     assert ours == pytest.approx(theirs, abs=0.02)
+
+
+def test_the_example(tmp_path):
+    rows = (f"{i % 9}\t{i * 7 % 40}\t5\t{10**9 + 60 * i}\n" for i in range(200))
+    (tmp_path / "u.data").write_text("".join(rows))
+    program = Path(__file__).parents[2] / "examples/recommend/with_rectools.py"
+    line = [sys.executable, program, tmp_path / "u.data", "--epochs=1", "--length=16"]
+    printed = subprocess.check_output(line, text=True, timeout=600)
+    assert re.findall(r"(\w+): fit .* HR@10 [01]\.\d+", printed) == ["RecTools", "hyperfuse"]

@@ -120,6 +120,17 @@ def test_a_copy_uses_its_own_weights(model):
         assert_same_bits(each(text_for(model)).logits, expected)
 
 
+def test_a_pickle_of_format_1_names_the_forwards_elsewhere(model):
+    expected, stored = patch(model).eval()(text_for(model)).logits, pickle.dumps(model, protocol=2)
+    for name in (b"connection", b"head", b"layer"):
+        now = b"_transformers_forwards\n%s_forward\n" % name
+        assert now in stored
+        stored = stored.replace(now, b"transformers\n_%s_forward\n" % name)
+    loaded = pickle.loads(stored)
+    assert_same_bits(loaded(text_for(model)).logits, expected)
+    assert operators_run(unpatch(loaded)) == {}
+
+
 def test_a_hooked_norm_is_still_called(model):
     model.model.layers[1].input_layernorm.register_forward_hook(lambda _, __, y: 2 * y)
     expected = training_step(model)

@@ -1,0 +1,99 @@
+"""Fits RecTools' HSTUModel on the CPU, on its own layers and on ours."""
+
+import argparse
+import time
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import torch
+from pytorch_lightning import Trainer, seed_everything
+from rectools import Columns
+from rectools.dataset import Dataset
+from rectools.dataset.context import get_context
+from rectools.models import HSTUModel
+from rectools.models.nn.transformers import hstu as host
+
+from hyperfuse.integrations.rectools import STULayers
+from interactions import Histories, read_histories
+
+
+def as_table(histories: Histories) -> pd.DataFrame:
+    lengths = torch.tensor([len(each) for each in histories.items])
+    return pd.DataFrame(
+        {
+            Columns.User: torch.repeat_interleave(lengths).numpy(),
+            Columns.Item: torch.cat(histories.items).numpy(),
+            Columns.Datetime: pd.to_datetime(torch.cat(histories.times).numpy(), unit="s"),
+            Columns.Weight: 1.0,
+        }
+    )
+
+
+def quiet_trainer(epochs: int) -> Any:
+    off = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    return Trainer(max_epochs=epochs, accelerator="cpu", enable_model_summary=False, **off)
+
+
+def layer_seconds(model: Any) -> float:
+    """The layers' forward and backward over one epoch's batches: the least of three times."""
+    backbone, calls = model.torch_model.train(), []
+    layers = backbone.transformer_layers
+    keep = layers.register_forward_pre_hook(
+        lambda _, args, kwargs: calls.append((args, kwargs)), with_kwargs=True
+    )
+    with keep, torch.no_grad():
+        for batch in model.data_preparator.get_dataloader_train():
+            backbone.encode_sessions(batch, backbone.item_model.get_all_embeddings())
+
+    def epoch() -> float:
+        start = time.perf_counter()
+        for (x, *masks), kwargs in calls:
+            layers(x.detach().requires_grad_().clone(), *masks, **kwargs).backward(x)
+        return time.perf_counter() - start
+
+    return min(epoch() for _ in range(3))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "file", type=Path, help="MovieLens's ratings, or CSV with user, item and time"
+    )
+    parser.add_argument("--time-format", help="of the file's dates, such as %%d/%%m/%%Y")
+    parser.add_argument("--epochs", type=int, default=20)
+    parser.add_argument("--length", type=int, default=200, help="of a session")
+    parser.add_argument("--factors", type=int, default=50)
+    parser.add_argument("--heads", type=int, default=1)
+    args = parser.parse_args()
+    try:
+        log = as_table(read_histories(args.file, args.time_format))
+    except (OSError, ValueError) as error:
+        parser.error(f"{args.file}: {error}")
+    last = log.groupby(Columns.User).tail(1)
+    past = Dataset.construct(log.drop(last.index))
+
+    for name, kind in ("RecTools", host.STULayers), ("hyperfuse", STULayers):
+        seed_everything(0, verbose=False)
+        model = HSTUModel(
+            transformer_layers_type=kind,
+            session_max_len=args.length,
+            n_factors=args.factors,
+            n_heads=args.heads,
+            lr=0.01,
+            get_trainer_func=quiet_trainer,
+            get_trainer_func_kwargs={"epochs": args.epochs},
+            recommend_torch_device="cpu",
+        )
+        start = time.perf_counter()
+        model.fit(past)
+        seconds = time.perf_counter() - start
+        found = model.recommend(last[Columns.User], past, 10, True, context=get_context(last))
+        hit_rate = len(found.merge(last, on=Columns.UserItem)) / len(last)
+        print(
+            f"{name}: fit {seconds:.1f} s, layers {layer_seconds(model):.3f} s an epoch, HR@10 {hit_rate:.3f}"
+        )
+
+
+if __name__ == "__main__":
+    main()
