@@ -90,9 +90,8 @@ def main() -> None:
         seconds = time.perf_counter() - start
         found = model.recommend(last[Columns.User], past, 10, True, context=get_context(last))
         hit_rate = len(found.merge(last, on=Columns.UserItem)) / len(last)
-        print(
-            f"{name}: fit {seconds:.1f} s, layers {layer_seconds(model):.3f} s an epoch, HR@10 {hit_rate:.3f}"
-        )
+        layers = f"layers {layer_seconds(model):.3f} s an epoch"
+        print(f"{name}: fit {seconds:.1f} s, {layers}, HR@10 {hit_rate:.3f}")
 
 
 if __name__ == "__main__":

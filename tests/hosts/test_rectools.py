@@ -6,8 +6,8 @@ import pickle
 import re
 import subprocess
 import sys
-from pathlib import Path
 from functools import partial
+from pathlib import Path
 
 import pandas as pd
 import pytest

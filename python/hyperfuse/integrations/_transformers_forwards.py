@@ -182,8 +182,10 @@ def _keeps_streams_private(layer: Any) -> bool:
 def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own loop hands each layer's result straight to the next."""
     recorded = kwargs.get("output_hidden_states", model.config.output_hidden_states)
-    if recorded is None or recorded is False:
-        layers = list(model.layers)[: model.config.num_hidden_layers]
+    layers = list(model.layers)[: model.config.num_hidden_layers]
+    # Layers that are compiled one by one share their code only if they all do the same.
+    is_compiled = any(layer._compiled_call_impl is not None for layer in layers)
+    if (recorded is None or recorded is False) and not is_compiled:
         private = [_keeps_streams_private(layer) for layer in layers]
         deferring = tuple(
             layers[i]

@@ -77,7 +77,10 @@ def patch(model: _Model) -> _Model:
             name = own_class(module).__name__
             raise ValueError(f"model: expected a known formula in {path!r}, got {name}'s own")
     for _, module, forward in found:
-        setattr(module, _slot_of(module), partial(forward, module))
+        bound = partial(forward, module)
+        if forward is forwards.model_forward:  # Trainers choose a batch's columns by its signature.
+            vars(bound)["__wrapped__"] = type(module).forward.__get__(module)
+        setattr(module, _slot_of(module), bound)
     for module in model.modules():
         if "attn_hc" in module._modules and not _is_patched(module):
             falls_back(

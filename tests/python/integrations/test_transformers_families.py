@@ -1,6 +1,7 @@
 """`patch` on each family of models, and when it fuses steps across layers."""
 
 import copy
+import inspect
 import warnings
 from importlib import import_module
 
@@ -193,6 +194,20 @@ def test_the_patched_model_compiles_with_no_further_graph_break():
     compiled = torch.compile(patch(model), backend="aot_eager", fullgraph=True)
     found = compiled(text_for(model), use_cache=False).last_hidden_state
     assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_layers_compiled_one_by_one_finish_their_own_post():
+    model = patch(build("hy_v4"))
+    for layer in model.layers:
+        layer.compile()
+    with torch.compiler.set_stance("force_eager"):
+        assert posts_in_inference(model) == LAYERS
+
+
+def test_the_model_keeps_its_signature():
+    model = build("hy_v4")
+    expected = inspect.signature(model.forward)
+    assert inspect.signature(patch(model).forward) == expected
 
 
 def test_another_formula_is_refused_before_anything_is_patched(monkeypatch):
