@@ -22,7 +22,7 @@ HF_HOST_DEVICE constexpr int sums_stride(int streams) { return saved_size(stream
 // Sinkhorn's settings. `eps` is in every divisor. The softmax has it either added afterwards, or in
 // its divisor too.
 template <class Real>
-struct Iteration {
+struct Iteration {  // NOLINT(clang-analyzer-optin.performance.Padding): it is never stored.
   int iters;
   Real eps;
   bool eps_after_softmax;

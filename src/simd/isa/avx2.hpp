@@ -24,6 +24,7 @@ HF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmad
 HF_INLINE Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
 HF_INLINE Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
 
+// NOLINTNEXTLINE(misc-const-correctness): the assembly may write.
 HF_INLINE void keep_in_register(Floats& values) { asm("" : "+v"(values)); }
 
 // Returns the low halves of the 64-bit products.

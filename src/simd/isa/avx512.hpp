@@ -30,6 +30,7 @@ HF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmad
 HF_INLINE Floats min(Floats a, Floats b) { return _mm512_min_ps(a, b); }
 HF_INLINE Floats max(Floats a, Floats b) { return _mm512_max_ps(a, b); }
 
+// NOLINTNEXTLINE(misc-const-correctness): the assembly may write.
 HF_INLINE void keep_in_register(Floats& values) { asm("" : "+v"(values)); }
 HF_INLINE Words multiply_wide(Words values, std::uint32_t factor, Words& high) {
   const auto bits = reinterpret_cast<__m512i>(values);

@@ -24,6 +24,7 @@ HF_INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c
 HF_INLINE Floats min(Floats a, Floats b) { return a < b ? a : b; }
 HF_INLINE Floats max(Floats a, Floats b) { return a > b ? a : b; }
 
+// NOLINTNEXTLINE(misc-const-correctness): the assembly may write.
 HF_INLINE void keep_in_register(Floats& values) { asm("" : "+w"(values)); }
 
 HF_INLINE Words multiply_wide(Words values, std::uint32_t factor, Words& high) {
