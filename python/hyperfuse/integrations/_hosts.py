@@ -4,23 +4,16 @@ import re
 import warnings
 from functools import cache
 from importlib import import_module
-from typing import TypeVar
 
 import torch
 
+from hyperfuse._dynamo import assume_constant_result
 from hyperfuse._ops.library import active_backend
 
 _MOST_STREAMS = 8
 _MOST_SINKHORN_ITERS = 100
 
-_Function = TypeVar("_Function")
 _warned: set[tuple[str, str]] = set()
-
-
-def _run_when_traced(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without its slow import of Dynamo."""
-    vars(function)["_dynamo_marked_constant"] = True
-    return function
 
 
 def require(package: str, *, least: str, below: str) -> None:
@@ -34,7 +27,7 @@ def require(package: str, *, least: str, below: str) -> None:
         )
 
 
-@_run_when_traced
+@assume_constant_result
 def warn_once(host: str, reason: str) -> None:
     if (host, reason) not in _warned:
         _warned.add((host, reason))
@@ -52,7 +45,7 @@ def _has_backend(device: torch.device) -> bool:
     return True
 
 
-@_run_when_traced
+@assume_constant_result
 def why_not_on(device: torch.device) -> str:
     """Empty if there are kernels for it."""
     return "" if _has_backend(device) else f"there are no kernels for {device}"

@@ -44,8 +44,8 @@ def _weights(given: Arguments) -> tuple[Tensor, Tensor, Tensor]:
     return given["fn"], given["hc_scale"], given["hc_base"]
 
 
-def _settings(given: Arguments, streams: Tensor) -> dict[str, Any]:
-    _check(streams, given["sinkhorn_repeat"])
+def _settings(given: Arguments) -> dict[str, Any]:
+    _check(given["residual"], given["sinkhorn_repeat"])
     if given["hc_pre_eps"] != given["hc_sinkhorn_eps"]:
         raise Unsupported("the gate and Sinkhorn have different epsilons")
     return {
@@ -70,7 +70,7 @@ def _gate(given: Arguments) -> Tensor:
 
 def pre(given: Arguments) -> tuple[Tensor, ...]:
     x = given["residual"]
-    y, post, comb = mhc.pre(x, *_weights(given), **_settings(given, x))
+    y, post, comb = mhc.pre(x, *_weights(given), **_settings(given))
     return post.unsqueeze(-1), comb, y
 
 
@@ -87,14 +87,14 @@ def post(given: Arguments) -> Tensor:
 
 
 def post_pre(given: Arguments) -> tuple[Tensor, ...]:
-    settings = _settings(given, given["residual"])
+    settings = _settings(given)
     x_new, y, post, comb = mhc.post_pre(*_previous(given), *_weights(given), **settings)
     return x_new, post.unsqueeze(-1), comb, y
 
 
 def pre_shifted(given: Arguments) -> tuple[Tensor, ...]:
     x = given["residual"]
-    settings = _settings(given, x)
+    settings = _settings(given)
     if given["x"] is not None:
         raise Unsupported("the first layer projects its embedding, and not its streams")
     y, post, comb, next_gate = mhc.pre_shifted(x, _gate(given), *_weights(given), **settings)
@@ -102,7 +102,7 @@ def pre_shifted(given: Arguments) -> tuple[Tensor, ...]:
 
 
 def _post_pre_shifted(given: Arguments, h: str) -> tuple[Tensor, ...]:
-    settings = _settings(given, given["residual"])
+    settings = _settings(given)
     x_new, y, post, comb, next_gate = mhc.post_pre_shifted(
         *_previous(given, h), _gate(given), *_weights(given), **settings
     )

@@ -9,6 +9,7 @@ from torch.fx import Proxy
 
 from hyperfuse import hstu
 from hyperfuse._arguments import checked
+from hyperfuse._dynamo import assume_constant_result
 from hyperfuse._hooks import is_plain
 from hyperfuse._hstu_layer import draw_seed
 from hyperfuse.nn._checks import as_constants
@@ -41,13 +42,10 @@ _WEIGHTS = {
 _MATRICES = ("uvqk_weight", "uvqk_bias", "output_weight", "output_bias")
 
 
+# torch 2.10 and 2.11 trace that call as True in `torch.compile` too, so have it run instead.
+@assume_constant_result
 def _is_exporting() -> bool:
     return torch.compiler.is_exporting()
-
-
-# torch 2.10 and 2.11 trace that call as True in `torch.compile` too, so have it run instead. This
-# is what `assume_constant_result` does, without its slow import of Dynamo.
-_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def is_fused_layer_norm(norm: nn.Module, width: int) -> bool:
