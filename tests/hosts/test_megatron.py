@@ -54,6 +54,11 @@ def test_a_block_agrees(formula, add_bias_linear, size):
     assert operators_in(lambda: training_step(ours)).count("mhc_post") == 4
 
 
+def test_a_post_and_the_next_pre_share_one_backward():
+    operators = operators_in(lambda: training_step(block(OURS)))
+    assert (operators.count("mhc_pre_backward"), operators.count("mhc_post_backward")) == (4, 1)
+
+
 @each_formula
 def test_in_bf16_it_is_as_exact_as_the_host(formula):
     def narrowed(kind):

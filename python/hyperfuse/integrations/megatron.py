@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hyperfuse import mhc
+from hyperfuse.integrations import _fused_backward
 from hyperfuse.integrations._hosts import falls_back, require, why_not_mhc
 
 require("megatron.core", least="0.21", below="0.22")
@@ -52,8 +52,9 @@ class HyperConnectionModule(_host.HyperConnectionModule):
         return (*results, hidden_states) if return_residual else results
 
     def _pre(self, hidden_states: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        y, post, comb = mhc.pre(
-            hidden_states.unflatten(-1, (self.n, -1)),
+        y, post, comb = _fused_backward.pre(
+            hidden_states,
+            self.n,
             *weights,
             sinkhorn_iters=self.sinkhorn_iterations,
             eps=self.sinkhorn_eps,
@@ -81,7 +82,7 @@ class HyperConnectionModule(_host.HyperConnectionModule):
                 h_res, h_post = h_res.to(dtype), h_post.to(dtype)
             return super()._compute_write(h_res, original_residual, h_post, x, bias, **options)
         h = x.to(dtype) if bias is None else (x.to(dtype) + bias).to(dtype)
-        return mhc.post(h, original_residual.unflatten(-1, (self.n, -1)), h_post, h_res).flatten(-2)
+        return _fused_backward.post(h, original_residual, h_post, h_res)
 
 
 def patch(model: _Model) -> _Model:

@@ -1,0 +1,88 @@
+"""Gives `post` and the next `pre` the backward of `post_pre`, in a host that calls them apart.
+
+Apart, their backwards and the sum of the streams' two gradients move nearly twice the bytes. Each
+call leaves a note on a result, so a host that replaces that tensor gets the separate backwards.
+The streams are flat here: `[..., n d]`.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperfuse import mhc
+from hyperfuse._ops import mhc as _ops
+
+_POST_INPUTS = "_hyperfuse_post_inputs"  # On `x_new`.
+_RESIDUAL = "_hyperfuse_residual"  # On `comb`: the streams, and their alias for the next `post`.
+_WEIGHTS = ("fn", "scale", "base")
+_PREVIOUS = ("h", "x", "post", "comb")
+
+
+def _may_fuse() -> bool:
+    """Hooks on saved tensors would offload them twice, or find others when they recompute."""
+    return not (
+        torch.compiler.is_compiling()
+        or not torch.is_grad_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+    )
+
+
+def _is_gradient_read(x_new: Tensor) -> bool:
+    """By a hook, or perhaps by `autograd.grad` or `backward(inputs=...)`."""
+    is_partial = not torch.autograd._is_checkpoint_valid()
+    return bool(x_new._backward_hooks) or x_new.retains_grad or is_partial
+
+
+class _PreAfterPost(torch.autograd.Function):
+    """Its backward skips `x_new` and goes to `post`'s inputs, unless that gradient is read."""
+
+    @staticmethod
+    def forward(ctx: Any, settings: dict[str, Any], x_new: Tensor, *tensors: Tensor) -> Any:
+        named = dict(zip(_WEIGHTS + _PREVIOUS, tensors, strict=True))
+        weights = {name: named[name] for name in _WEIGHTS}
+        results = _ops.pre.call(x=x_new.view_as(named["x"]), **weights, **settings)
+        ctx.save_for_backward(results["saved"], x_new, *tensors)
+        ctx.settings = settings
+        return x_new.view_as(x_new), results["y"], results["post"], results["comb"]
+
+    @staticmethod
+    def backward(ctx: Any, grad_residual: Tensor, *grads: Tensor) -> Any:
+        saved, x_new, *tensors = ctx.saved_tensors
+        named = dict(zip(_WEIGHTS + _PREVIOUS, tensors, strict=True))
+        shape = named["x"].shape
+        arguments = dict(zip(("grad_y", "grad_post", "grad_comb"), grads, strict=True))
+        arguments |= {"saved": saved, "wants_fn": int(ctx.needs_input_grad[2]), **ctx.settings}
+        if _is_gradient_read(x_new):
+            weights = {name: named[name] for name in _WEIGHTS}
+            found = _ops.pre_backward.call(x=x_new.view(shape), **weights, **arguments)
+            grad_x_new = grad_residual + found.pop("grad_x").flatten(-2)
+        else:
+            later = grad_residual.reshape(shape)
+            found = _ops.pre_backward.call(grad_x_new=later, **named, **arguments)
+            grad_x_new = None
+        return None, grad_x_new, *(found.get(f"grad_{name}") for name in named)
+
+
+def pre(x: Tensor, streams: int, *weights: Tensor, **settings: Any) -> tuple[Tensor, ...]:
+    """Returns `y, post, comb`."""
+    previous = vars(x).pop(_POST_INPUTS, None) if _may_fuse() else None
+    # The fused backward recomputes `x`, so nothing may have changed it in place.
+    if previous is None or x._version > 0 or previous[1].shape[-2] != streams:
+        return mhc.pre(x.unflatten(-1, (streams, -1)), *weights, **settings)
+    residual, y, post, comb = _PreAfterPost.apply(settings, x, *weights, *previous)
+    vars(comb)[_RESIDUAL] = x, residual
+    return y, post, comb
+
+
+def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+    if may_fuse := _may_fuse():
+        source, residual = vars(comb).pop(_RESIDUAL, (None, None))
+        x = residual if x is source else x
+    inputs = h, x.unflatten(-1, (post.shape[-1], -1)), post, comb
+    # Not `flatten`: Megatron-Core replaces a layer's result if that is a view.
+    x_new: Tensor = torch.ops.aten._unsafe_view.default(mhc.post(*inputs), x.shape)
+    if may_fuse and x_new.requires_grad:
+        vars(x_new)[_POST_INPUTS] = inputs
+    return x_new
