@@ -23,6 +23,7 @@ import hyperfuse
 from helpers import assert_within
 from hyperfuse.integrations.rectools import STULayers, convert
 
+DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LENGTH, WIDTH = 40, 48
 LENGTHS = [40, 0, 1, 17, 33]
 
@@ -50,9 +51,10 @@ def training_step(module, dtype=torch.float32, present=None, hidden=None):
         present = torch.arange(LENGTH, 0, -1) <= torch.tensor(LENGTHS)[:, None]
     hidden = torch.ones(LENGTH, LENGTH).triu(1).bool() if hidden is None else hidden
     stamps = torch.randint(10**5, (len(LENGTHS), LENGTH + 1), generator=generator).cumsum(1)
+    x, grad, present, hidden, stamps = (t.to(DEVICE) for t in (x, grad, present, hidden, stamps))
     batch = {"x": present.long(), "unix_ts": 10**9 + stamps}
     x.requires_grad_()
-    result = module.to(dtype)(x.clone(), present.unsqueeze(-1), hidden, None, batch=batch)
+    result = module.to(DEVICE, dtype)(x.clone(), present.unsqueeze(-1), hidden, None, batch=batch)
     return [result, *torch.autograd.grad(result, [x, *module.parameters()], grad)]
 
 
@@ -64,28 +66,42 @@ def test_results_and_gradients_are_as_exact_as_the_host_s(by_time, by_position):
     truth = training_step(build(host.STULayers), torch.float64)
     for index, ways in enumerate(zip(ours, theirs, truth, strict=True)):
         assert_within(3 if index else 2, f"tensor {index}", *(each.detach() for each in ways))
-    assert "hstu_attention" in {
+    assert "hstu_layer_backward" in {
         each.operator for each in hyperfuse.explain(training_step, build(STULayers))
     }
 
 
 def test_under_autocast():
     truth = training_step(layers(host.STULayers), torch.float64)[0].detach()
-    with torch.autocast("cpu"):
+    with torch.autocast(DEVICE.type):
         ours, theirs = (
             training_step(layers(kind))[0].detach() for kind in (STULayers, host.STULayers)
         )
     assert_within(2, "result", ours, theirs, truth)
 
 
-@pytest.mark.parametrize("name", ["dropout_rate", "attn_dropout_rate"])
-def test_each_dropout_acts_in_training_alone(name):
-    for mode in (True, False):
-        ours, theirs = (
-            training_step(layers(kind, **{name: 1.0}).train(mode))[0]
-            for kind in (STULayers, host.STULayers)
-        )
-        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+@pytest.mark.parametrize("mode", [True, False])
+def test_dropout_acts_in_training_alone(mode):
+    ours, theirs = (
+        training_step(layers(kind, dropout_rate=1.0).train(mode))[0]
+        for kind in (STULayers, host.STULayers)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_attention_s_dropout_falls_back_in_training_alone():
+    ours, theirs = (layers(kind, attn_dropout_rate=1.0) for kind in (STULayers, host.STULayers))
+    with pytest.warns(UserWarning, match="attn_dropout_rate"):
+        torch.testing.assert_close(training_step(ours), training_step(theirs))
+    assert hyperfuse.explain(training_step, ours.eval())
+
+
+def test_a_weight_of_another_class_falls_back():
+    ours = layers(STULayers)
+    block = ours.stu_blocks[0]
+    block.uvqk_proj = type("Other", (torch.nn.Parameter,), {})(block.uvqk_proj.data)
+    with pytest.warns(UserWarning, match="quantised or sharded"):
+        torch.testing.assert_close(training_step(ours), training_step(layers(host.STULayers)))
 
 
 @pytest.mark.parametrize(

@@ -52,8 +52,8 @@ class _PreAfterPost(torch.autograd.Function):
         saved, x_new, *tensors = ctx.saved_tensors
         named = dict(zip(_WEIGHTS + _PREVIOUS, tensors, strict=True))
         shape = named["x"].shape
-        arguments = dict(zip(("grad_y", "grad_post", "grad_comb"), grads, strict=True))
-        arguments |= {"saved": saved, "wants_fn": int(ctx.needs_input_grad[2]), **ctx.settings}
+        arguments = {"saved": saved, "wants_fn": int(ctx.needs_input_grad[2]), **ctx.settings}
+        arguments.update(zip(("grad_y", "grad_post", "grad_comb"), grads, strict=True))
         if _is_gradient_read(x_new):
             weights = {name: named[name] for name in _WEIGHTS}
             found = _ops.pre_backward.call(x=x_new.view(shape), **weights, **arguments)

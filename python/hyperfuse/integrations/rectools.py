@@ -5,10 +5,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hyperfuse import hstu
 from hyperfuse._hooks import is_plain
+from hyperfuse._hstu_layer import draw_seed
+from hyperfuse._ops import hstu_layer as _ops
 from hyperfuse.integrations._hosts import falls_back, require, why_not_on
-from hyperfuse.nn._hstu_fused import is_fused_layer_norm
+from hyperfuse.nn._hstu_fused import autocast_dtype, is_fused_layer_norm
 
 require("rectools", least="0.19", below="0.20")
 
@@ -18,6 +19,10 @@ __all__ = ["STULayers", "convert"]
 
 _LARGEST_HEAD = 256
 _Model = TypeVar("_Model")
+
+
+def _rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
 
 
 def _why_not_block(block: Any) -> str:
@@ -38,6 +43,10 @@ def _why_not_block(block: Any) -> str:
         return "a part of a layer is hooked or replaced"
     if not all(is_fused_layer_norm(getattr(block, name), width) for name, width in widths.items()):
         return "a norm is hooked, replaced or over 4096 wide"
+    if any(type(weight) not in (Tensor, nn.Parameter) for weight in block.parameters()):
+        return "a weight is quantised or sharded"
+    if _rate(block.dropout_attn) > 0:
+        return "attn_dropout_rate is not 0"
     if max(block.attention_dim, block.linear_hidden_dim) > _LARGEST_HEAD:
         return f"the head size is over {_LARGEST_HEAD}"
     return ""
@@ -53,34 +62,43 @@ def _why_not_masks(present: Tensor, hidden: Tensor | None) -> str:
     return ""
 
 
-def _run_block(block: Any, x: Tensor, offsets: Tensor, times: dict[str, Any]) -> Tensor:
-    """The operators of `HSTULayer`, on RecTools' parameters."""
-    first, last, bias = block.norm_input, block.norm_attn_output, block.rel_attn
-    v_width, qk_width = block.n_heads * block.linear_hidden_dim, block.n_heads * block.attention_dim
-    normed = hstu.layer_norm(x, first.weight, first.bias, eps=first.eps)
-    u, vqk = (normed @ block.uvqk_proj).split([v_width, v_width + 2 * qk_width], 1)
-    v, q, k = (
-        each.unflatten(1, (block.n_heads, -1))
-        for each in hstu.silu(vqk).split([v_width, qk_width, qk_width], 1)
-    )
-    relative = hstu.RelativeBias(
-        time_weights=bias.time_weights if bias.relative_time_attention else None,
+def _step(
+    block: Any, x: Tensor, update: Tensor | None, offsets: Tensor, times: dict[str, Tensor]
+) -> tuple[Tensor, Tensor]:
+    """`HSTULayer`'s operator, on RecTools' weights. Returns `x + update`, and the next update."""
+    first, last, output = block.norm_input, block.norm_attn_output, block.output_mlp
+    bias, dropout = block.rel_attn, _rate(block.dropout_mlp)
+    matrices = {
+        "uvqk_weight": block.uvqk_proj.T,
+        "output_weight": output.weight,
+        "output_bias": output.bias,
+    }
+    if dtype := autocast_dtype(x):
+        matrices = {name: each.to(dtype) for name, each in matrices.items() if each is not None}
+    results = _ops.layer.call(
+        x=x,
+        update=update,
+        seq_offsets=offsets,
+        **matrices,
+        **({"time_weights": bias.time_weights, **times} if bias.relative_time_attention else {}),
         position_weights=bias.pos_weights if bias.relative_pos_attention else None,
-        **times,
-    )
-    attended = hstu.attention(
-        q, k, v, offsets, block.session_max_len, alpha=1.0, relative_bias=relative
-    )
-    gated = hstu.gated_norm(
-        block.dropout_attn(attended),
-        u,
-        last.weight,
-        last.bias,
+        input_norm_weight=first.weight,
+        input_norm_bias=first.bias,
+        input_norm_eps=first.eps,
+        output_norm_weight=last.weight,
+        output_norm_bias=last.bias,
         eps=last.eps,
-        dropout=block.dropout_mlp.p if block.dropout_mlp.training else 0.0,
+        dropout=dropout,
+        seed=draw_seed(dropout, x),
+        heads=block.n_heads,
+        qk_dim=block.attention_dim,
+        v_dim=block.linear_hidden_dim,
+        max_seq_len=block.session_max_len,
+        alpha=1.0,
+        silu_on_u_only=False,
+        recompute=not torch.is_grad_enabled(),
     )
-    x_new: Tensor = x + block.output_mlp(gated)
-    return x_new
+    return results["x_new"], results["next_update"]
 
 
 class STULayers(_host.STULayers):
@@ -110,11 +128,10 @@ class STULayers(_host.STULayers):
             times["timestamps"] = stamps[:, :-1].flatten()[rows]
             times["query_timestamps"] = stamps[:, 1:].flatten()[rows]
         padded = seqs.flatten(0, 1)
-        x = padded.index_select(0, rows)
+        x, update = padded.index_select(0, rows), None
         for block in self.stu_blocks:
-            x = _run_block(
-                block, x, offsets, times if block.rel_attn.relative_time_attention else {}
-            )
+            x, update = _step(block, x, update, offsets, times)
+        x = x if update is None else x + update
         return x.new_zeros(padded.shape).index_copy_(0, rows, x).view_as(seqs)
 
 
