@@ -42,6 +42,7 @@ def main() -> None:
         parser.error(f"hosts: expected some of {', '.join(HOSTS)}, got {', '.join(unknown)}")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
+    torch._dynamo.config.recompile_limit = 64  # Past it, a compiled setting would run eagerly.
     for host in args.hosts:
         sizes = Sizes(args.layers, args.tokens, args.width, device)
         for title, steps in import_module(f"{host}_steps").comparisons(sizes):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-STREAMS = 4
+STREAMS, EXPERTS = 4, 8
 
 Steps = dict[str, Callable[[], object]]  # By the name of the setting.
 Comparisons = Iterator[tuple[str, Steps]]

@@ -1,4 +1,4 @@
-"""DeepSeek-V4's default layers, but with 8 experts and a small vocabulary."""
+"""DeepSeek-V4's default layers, but with few experts and a small vocabulary."""
 
 import copy
 from functools import partial
@@ -9,7 +9,7 @@ import transformers
 from torch import Tensor, nn
 
 from hyperfuse.integrations.transformers import patch
-from steps import Comparisons, Sizes, both_steps
+from steps import EXPERTS, Comparisons, Sizes, both_steps
 
 PROMPT, NEW_TOKENS, VOCABULARY = 128, 8, 8192
 
@@ -34,11 +34,17 @@ class OnEmbeddings(nn.Module):
         return self.decoder(inputs_embeds=x, use_cache=False).last_hidden_state
 
 
+def with_compiled_layers(model: Any) -> Any:
+    for module in (*model.model.layers, model.model.hc_head):
+        module.compile(dynamic=False)
+    return model
+
+
 def comparisons(sizes: Sizes) -> Comparisons:
     config = transformers.DeepseekV4Config(
         hidden_size=sizes.width,
         num_hidden_layers=sizes.layers,
-        n_routed_experts=8,
+        n_routed_experts=EXPERTS,
         vocab_size=VOCABULARY,
     )
     factory: Any = transformers.AutoModelForCausalLM
@@ -55,19 +61,27 @@ def comparisons(sizes: Sizes) -> Comparisons:
         count = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
         model.eval().generate(text[:1, :PROMPT], **count, do_sample=False)
 
-    for title, step in ("training", train), (f"generating {NEW_TOKENS} tokens", generate):
-        yield f"whole model, {title}", {name: partial(step, each) for name, each in models.items()}
+    compiled = {
+        "compile": with_compiled_layers(copy.deepcopy(eager)),
+        "both": with_compiled_layers(patch(copy.deepcopy(eager))),
+    }
+    yield (
+        "whole model, training",
+        {name: partial(train, each) for name, each in (models | compiled).items()},
+    )
+    # Compiled layers would be compiled again for each new length of the cache.
+    yield (
+        f"whole model, generating {NEW_TOKENS} tokens",
+        {name: partial(generate, each) for name, each in models.items()},
+    )
 
     for model in models.values():
         model.model.norm = Passing()
         for layer in model.model.layers:
             layer.self_attn, layer.mlp = Passing(is_attention=True), Passing()
             layer.input_layernorm, layer.post_attention_layernorm = Passing(), Passing()
-    decoders = {name: each.model for name, each in models.items()}
-    decoders["compile"] = copy.deepcopy(eager.model)
-    for module in (*decoders["compile"].layers, decoders["compile"].hc_head):
-        module.compile(dynamic=False)
+    models["compile"] = with_compiled_layers(copy.deepcopy(eager))
     many, one = sizes.normal(*sizes.batch, sizes.width), sizes.normal(1, 1, sizes.width)
     yield from both_steps(
-        "mHC alone", {name: OnEmbeddings(each) for name, each in decoders.items()}, many, one
+        "mHC alone", {name: OnEmbeddings(each.model) for name, each in models.items()}, many, one
     )
