@@ -94,6 +94,8 @@ def test_attention_s_dropout_falls_back_in_training_alone():
     with pytest.warns(UserWarning, match="attn_dropout_rate"):
         torch.testing.assert_close(training_step(ours), training_step(theirs))
     assert hyperfuse.explain(training_step, ours.eval())
+    results = (training_step(each.eval())[0] for each in (ours, theirs))
+    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
 def test_a_weight_of_another_class_falls_back():

@@ -9,7 +9,12 @@ from hyperfuse._hooks import is_plain
 from hyperfuse._hstu_layer import draw_seed
 from hyperfuse._ops import hstu_layer as _ops
 from hyperfuse.integrations._hosts import falls_back, require, why_not_on
-from hyperfuse.nn._hstu_fused import autocast_dtype, is_fused_layer_norm
+from hyperfuse.nn._hstu_fused import (
+    autocast_dtype,
+    dropout_rate,
+    gate_settings,
+    is_fused_layer_norm,
+)
 
 require("rectools", least="0.19", below="0.20")
 
@@ -19,10 +24,6 @@ __all__ = ["STULayers", "convert"]
 
 _LARGEST_HEAD = 256
 _Model = TypeVar("_Model")
-
-
-def _rate(dropout: nn.Dropout) -> float:
-    return dropout.p if dropout.training else 0.0
 
 
 def _why_not_block(block: Any) -> str:
@@ -45,7 +46,7 @@ def _why_not_block(block: Any) -> str:
         return "a norm is hooked, replaced or over 4096 wide"
     if any(type(weight) not in (Tensor, nn.Parameter) for weight in block.parameters()):
         return "a weight is quantised or sharded"
-    if _rate(block.dropout_attn) > 0:
+    if dropout_rate(block.dropout_attn) > 0:
         return "attn_dropout_rate is not 0"
     if max(block.attention_dim, block.linear_hidden_dim) > _LARGEST_HEAD:
         return f"the head size is over {_LARGEST_HEAD}"
@@ -67,7 +68,7 @@ def _step(
 ) -> tuple[Tensor, Tensor]:
     """`HSTULayer`'s operator, on RecTools' weights. Returns `x + update`, and the next update."""
     first, last, output = block.norm_input, block.norm_attn_output, block.output_mlp
-    bias, dropout = block.rel_attn, _rate(block.dropout_mlp)
+    bias, dropout = block.rel_attn, dropout_rate(block.dropout_mlp)
     matrices = {
         "uvqk_weight": block.uvqk_proj.T,
         "output_weight": output.weight,
@@ -87,8 +88,7 @@ def _step(
         input_norm_eps=first.eps,
         output_norm_weight=last.weight,
         output_norm_bias=last.bias,
-        eps=last.eps,
-        dropout=dropout,
+        **gate_settings(last, concat=False, dropout=dropout),
         seed=draw_seed(dropout, x),
         heads=block.n_heads,
         qk_dim=block.attention_dim,

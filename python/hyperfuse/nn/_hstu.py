@@ -401,7 +401,7 @@ class HSTULayer(nn.Module):
             # A graph from `torch.fx` must still follow `train` and `eval`.
             drops = is_plain(dropout, nn.Dropout) and not isinstance(u, Proxy)
             settings = fused.gate_settings(
-                norm, self.concat_output, dropout.p if drops and dropout.training else 0.0
+                norm, self.concat_output, fused.dropout_rate(dropout) if drops else 0.0
             )
             gated = fused.gated_norm(attended, u, norm.weight, norm.bias, settings)
             return gated if drops else dropout(gated)

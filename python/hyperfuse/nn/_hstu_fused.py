@@ -58,6 +58,10 @@ def is_fused_output_norm(norm: nn.Module, heads: int, v_dim: int) -> bool:
     return is_fused_layer_norm(norm, heads * v_dim)
 
 
+def dropout_rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
 def gate_settings(norm: Any, concat: bool, dropout: float) -> dict[str, Any]:
     group_norm = isinstance(norm, nn.GroupNorm)
     return as_constants(
@@ -119,7 +123,7 @@ def whole_layer_arguments(
         }
     if tensors["uvqk_weight"].dtype != dtype or (update is not None and update.dtype != dtype):
         return None
-    gate = gate_settings(last, layer.concat_output, dropout.p if dropout.training else 0.0)
+    gate = gate_settings(last, layer.concat_output, dropout_rate(dropout))
     return {
         **tensors,
         **options,
