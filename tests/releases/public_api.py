@@ -12,6 +12,11 @@ import hyperfuse
 
 _COMMENT_OR_DIRECTIVE = re.compile(r"//.*|^#.*", re.MULTILINE)
 _SCOPE = re.compile(r"(?:template <[^>]*> )?(namespace|struct|class|enum class) ([\w:]+)")
+# The whole layer's operators, and the library's queries about itself.
+_NEVER_EXPORTED = re.compile(
+    r"hstu_(layer|layer_backward|paged_layer)(_dynamic)?"
+    r"|built_backends|active_backend|take_last_kernel|verbose_schema|saved_size"
+)
 
 
 def parameters(function):
@@ -49,8 +54,13 @@ def command_line():
 
 
 def operator_schemas():
-    schemas = torch._C._jit_get_all_schemas()
-    return dict(sorted((s.name, str(s)) for s in schemas if s.name.startswith("hyperfuse::")))
+    """Those that an exported program can hold."""
+    schemas = {each.name: str(each) for each in torch._C._jit_get_all_schemas()}
+    return {name: schemas[name] for name in sorted(schemas) if is_exportable(name)}
+
+
+def is_exportable(name):
+    return name.startswith("hyperfuse::") and not _NEVER_EXPORTED.fullmatch(name.split("::")[1])
 
 
 def cpp_declarations(texts):

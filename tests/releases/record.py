@@ -5,15 +5,18 @@
 
 import copy
 import json
+import pickle
 import shutil
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import torch
 from torch import nn
 
 import hyperfuse
+import models
 import public_api
 from hyperfuse import hstu, mhc
 
@@ -79,7 +82,8 @@ def record_modules(folder):
                 "results": module(*inputs),
             }
         )
-    unrecorded = {*hyperfuse.nn.__all__} - {"HSTUCache", *(row[0] for row in modules())}
+    caches = "HSTUCache", "PagedCache"
+    unrecorded = {*hyperfuse.nn.__all__} - {*caches, *(row[0] for row in modules())}
     assert not unrecorded, f"add {unrecorded} to modules()"
     torch.save(rows, folder / "modules.pt")
 
@@ -92,6 +96,68 @@ def record_cache(folder):
     stored = {"layer": layer, "cache": cache, "inputs": inputs}
     results = {"results": layer(*inputs, cache=after), "lengths": after.lengths}
     torch.save(stored | results, folder / "cache.pt")
+
+
+def trained_stack():
+    layers = [hyperfuse.nn.HSTULayer(DIM, 2, 4, 4, max_seq_len=6) for _ in range(2)]
+    return trained("HSTUStack", (layers,), {})
+
+
+def record_pages(folder):
+    """For each type of page: a pickle, a file, and the answer to the next request."""
+    rows = []
+    for name, dtype in (("fp32", torch.float32), ("fp8", torch.float8_e4m3fn)):
+        stack = trained_stack()
+        options = {"pages": 4, "page_size": 16, "dtype": dtype}
+        model = models.WithPages(stack, stack.new_cache(**options))
+        if name == "fp8":
+            for layer in model.cache.layers:
+                layer.k_scale.fill_(0.01)
+                layer.v_scale.fill_(0.02)
+        for _ in range(3):
+            models.serve(model, model.cache, history())
+        model.cache.save(folder / f"{name}.cache")
+        after, inputs = copy.deepcopy(model), history()
+        stored = {"file": f"{name}.cache", "options": options, "model": model, "inputs": inputs}
+        stored["lengths"] = model.cache.lengths(models.USERS)
+        rows.append(stored | {"results": models.serve(after, after.cache, inputs)})
+    torch.save(rows, folder / "pages.pt")
+
+
+def export(model, inputs, path):
+    program = torch.export.export(model, inputs)
+    for node in program.graph.nodes:
+        node.meta.pop("stack_trace", None)  # It holds this machine's paths.
+    torch.export.save(program, path)
+
+
+def record_cached_programs(folder):
+    """Exports and `torch.fx` graphs that hold a history, with the answer to the next request."""
+    layer, stack = trained(*hstu_layer()[:3]), trained_stack()
+    slots = models.WithSlots(layer, layer.new_cache(2, 12))
+    pages = models.WithPages(stack, stack.new_cache(4, 16))
+    slots(*history())
+    models.serve(pages, pages.cache, history())
+    rows = {}
+    with pages.cache.extend(models.USERS, models.COUNTS) as paging:
+        for name, model, further in (("slots", slots, ()), ("pages", pages, paging)):
+            inputs = (*history(), *(each.clone() for each in further))
+            export(model, inputs, folder / f"{name}.pt2")
+            graph = pickle.dumps(torch.fx.symbolic_trace(model))
+            results = model(*inputs[:3], *further)
+            rows[name] = {"graph": graph, "inputs": inputs, "results": results}
+    torch.save(rows, folder / "cached_programs.pt")
+
+
+@torch.no_grad()
+def record_pickles(folder):
+    """Models that no row of `modules` builds."""
+    layers = [hyperfuse.nn.HSTULayer(DIM, 2, 4, 4, max_seq_len=6) for _ in range(2)]
+    with_residuals = trained("HyperStack", (layers, DIM, 2), {})
+    pickled = with_residuals, torch.fx.symbolic_trace(EveryOperator())
+    inputs = history()
+    rows = [{"model": model, "inputs": inputs, "results": model(*inputs)} for model in pickled]
+    torch.save(rows, folder / "pickles.pt")
 
 
 class EveryOperator(nn.Module):
@@ -113,10 +179,7 @@ def record_programs(folder):
     model, inputs = EveryOperator(), history()
     for name, with_gradients in (("training", True), ("inference", False)):
         with torch.set_grad_enabled(with_gradients):
-            program = torch.export.export(model, inputs)
-        for node in program.graph.nodes:
-            node.meta.pop("stack_trace", None)  # It holds this machine's paths.
-        torch.export.save(program, folder / f"{name}.pt2")
+            export(model, inputs, folder / f"{name}.pt2")
     with torch.no_grad():
         torch.save({"inputs": inputs, "results": model(*inputs)}, folder / "programs.pt")
 
@@ -145,11 +208,23 @@ def record_api(checkout, folder):
 
 
 def main(checkout, folder):
-    folder.mkdir()
+    """The folder appears only when it is whole, since the tests take any for a release."""
+    if folder.exists():
+        sys.exit(f"{folder} is recorded already")
     torch.manual_seed(0)
-    record_api(checkout, folder)
-    for record in (record_modules, record_cache, record_programs, record_benchmark):
-        record(folder)
+    with tempfile.TemporaryDirectory() as temporary:
+        record_api(checkout, Path(temporary))
+        for record in (
+            record_modules,
+            record_cache,
+            record_pages,
+            record_programs,
+            record_cached_programs,
+            record_pickles,
+            record_benchmark,
+        ):
+            record(Path(temporary))
+        shutil.copytree(temporary, folder)
     print(f"Recorded {folder}")
 
 

@@ -1,6 +1,7 @@
 """What worked with a release still works. CMake builds and runs each release's C++ program."""
 
 import json
+import pickle
 from pathlib import Path
 
 import pytest
@@ -8,6 +9,7 @@ import torch
 from torch.testing import assert_close
 
 import hyperfuse
+import models
 import public_api
 from hyperfuse._bench.run import PEERS, show_saved
 
@@ -38,8 +40,20 @@ def broken(old, new, keeps):
     return [name for name in old if name not in new or not keeps(name, old[name], new[name])]
 
 
-def test_the_first_release_is_recorded():
-    assert (HERE / "0a08ec6/api.json").exists()
+def releases_with(name):
+    found = sorted(path.parent.name for path in HERE.glob(f"*/{name}"))
+    assert found
+    return pytest.mark.parametrize("release", found, indirect=True)
+
+
+def skip_if_exported_later(api):
+    if torch.__version__ < api["torch"]:
+        pytest.skip(f"needs torch {api['torch']}, which exported it, or later")
+
+
+@pytest.mark.parametrize("commit", ["0a08ec6", "7d8a5d5"])
+def test_each_release_is_recorded(commit):
+    assert (HERE / commit / "api.json").exists()
 
 
 def test_python_signatures(api):
@@ -54,7 +68,8 @@ def test_commands_and_flags(api):
 
 def test_operator_schemas(api):
     now = public_api.operator_schemas()
-    assert broken(api["schemas"], now, lambda _, *both: public_api.keeps_schema(*both)) == []
+    then = {name: text for name, text in api["schemas"].items() if public_api.is_exportable(name)}
+    assert broken(then, now, lambda _, *both: public_api.keeps_schema(*both)) == []
 
 
 @pytest.mark.skipif(not HEADERS, reason="needs the sources")
@@ -81,11 +96,42 @@ def test_a_pickled_layer_with_its_cache(release, device):
 
 @pytest.mark.parametrize("name", ["training", "inference"])
 def test_exported_programs(release, api, name):
-    if torch.__version__ < api["torch"]:
-        pytest.skip(f"needs torch {api['torch']}, which exported it, or later")
+    skip_if_exported_later(api)
     stored = load(release / "programs.pt", "cpu")
     program = torch.export.load(release / f"{name}.pt2").module()
     assert_same(program(*stored["inputs"]), stored["results"])
+
+
+@releases_with("pages.pt")
+@pytest.mark.parametrize("source", ["pickle", "file"])
+def test_pages(release, source, device):
+    for row in load(release / "pages.pt", device):
+        model = row["model"]
+        if source == "file":
+            model.cache = model.stack.new_cache(**row["options"] | {"pages": 6})
+            model.cache.load(release / row["file"])
+        assert model.cache.lengths(models.USERS) == row["lengths"]
+        assert_same(models.serve(model, model.cache, row["inputs"]), row["results"])
+
+
+@releases_with("cached_programs.pt")
+@pytest.mark.parametrize("name", ["slots", "pages"])
+@pytest.mark.parametrize("form", ["export", "fx"])
+def test_programs_that_hold_a_cache(release, api, name, form):
+    stored = load(release / "cached_programs.pt", "cpu")[name]
+    skip_if_exported_later(api)
+    if form == "export":
+        program = torch.export.load(release / f"{name}.pt2").module()
+    else:
+        program = pickle.loads(stored["graph"])
+    assert_same(program(*stored["inputs"]), stored["results"])
+
+
+@releases_with("pickles.pt")
+def test_other_pickles(release, api):
+    skip_if_exported_later(api)
+    for row in load(release / "pickles.pt", "cpu"):
+        assert_same(row["model"](*row["inputs"]), row["results"])
 
 
 def test_a_benchmark_record(release, capsys):
