@@ -134,9 +134,17 @@ class Layer {
 
   Output take_attended() { return temporaries_.take({rows(), args_.heads, args_.v_dim}); }
 
+  hstu::LayerNormArgs norm_args() const {
+    hstu::LayerNormArgs norm = args_.input_norm;
+    norm.seq_offsets = args_.attention.seq_offsets;
+    norm.seq_lengths = args_.attention.seq_lengths;
+    norm.num_targets = args_.attention.num_targets;
+    return norm;
+  }
+
   // Sets `x_new` if it is not null.
   Held normalise(MaybeTensor* x_new) {
-    hstu::LayerNormArgs norm = args_.input_norm;
+    hstu::LayerNormArgs norm = norm_args();
     norm.y = temporaries_.take(norm.x.sizes);
     norm.dtype = args_.uvqk_weight.dtype;
     norm.prenorm = x_new != nullptr;
@@ -174,6 +182,7 @@ class Layer {
 
   hstu::AttentionArgs attention_args(const Input& activated) const {
     hstu::AttentionArgs attention = args_.attention;
+    if (!args_.target_aware) attention.num_targets.reset();
     auto [v, q, k] = by_heads(activated);
     attention.v = std::move(v);
     attention.q = std::move(q);
@@ -221,7 +230,7 @@ class Backward {
   Results run() && {
     normed_ = args_.normed ? Held{*args_.normed} : layer_.normalise(nullptr);
     through_attention(through_gate());
-    hstu::LayerNormBackwardArgs norm{.forward = forward_.input_norm,
+    hstu::LayerNormBackwardArgs norm{.forward = layer_.norm_args(),
                                      .grad_x_new = args_.grad_x_new,
                                      .grad_weight = args_.grad_input_norm_weight,
                                      .grad_bias = args_.grad_input_norm_bias};
@@ -349,6 +358,9 @@ Results run(const PagedLayerArgs& args) {
     hstu::PagedAttentionArgs paged = args.paged;
     attention.q_offsets = std::exchange(attention.seq_offsets, {});
     paged.attention = std::move(attention);
+    paged.attention.num_targets = args.forward.attention.num_targets;
+    paged.target_aware = args.forward.target_aware;
+    paged.saturate = false;
     return Held::of(run(paged), paged.attention.out);
   });
 }

@@ -25,6 +25,7 @@ struct LayerArgs {
   std::optional<std::int64_t> kv_heads = std::nullopt;
   bool silu_on_u_only = false;
   bool recompute = false;
+  bool target_aware = true;  // If false, attention ignores `num_targets`.
 
   Output x_new = {}, next_update = {};
   // For the backward: with `recompute`, only the first.

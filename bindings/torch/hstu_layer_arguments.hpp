@@ -54,6 +54,7 @@ inline constexpr std::tuple kLayerArguments{
     Setting{"target_group_size", HF_MEMBER(attention.target_group_size)}.with(
         {.symbolic = true, .has_default = true}),
     added_tensor("key_ranges", HF_MEMBER(attention.key_ranges)),
+    Setting{"target_aware", HF_MEMBER(target_aware)}.with({.has_default = true}),
 };
 
 inline constexpr std::tuple kLayerSaved{table::Tensor{"saved_attended", HF_MEMBER(attended)},
@@ -79,7 +80,7 @@ inline constexpr auto kPagedLayer = table::make_operator<PagedLayerArgs>(
                optional_tensor("v_scale", HF_MEMBER(paged.v_scale)),
                table::Tensor{"page_table", HF_MEMBER(paged.page_table)},
                table::Tensor{"cached_lengths", HF_MEMBER(paged.cached_lengths)},
-               Setting{"target_aware", HF_MEMBER(paged.target_aware)}, kLayerArguments},
+               kLayerArguments},
     std::tuple{table::Tensor{"x_new", HF_MEMBER(forward.x_new)},
                table::Tensor{"next_update", HF_MEMBER(forward.next_update)}});
 

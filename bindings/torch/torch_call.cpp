@@ -132,6 +132,11 @@ std::vector<KernelChoice>& last_kernels() {
   return last;
 }
 
+std::atomic<std::int64_t>& appending_calls() {
+  static std::atomic<std::int64_t> count = 0;
+  return count;
+}
+
 void Results::add(const Output& member, MaybeTensor tensor) {
   if (tensor) tensors_.emplace_back(&member, std::move(*tensor));
 }

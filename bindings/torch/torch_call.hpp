@@ -4,6 +4,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <atomic>
 #include <new>
 #include <optional>
 #include <span>
@@ -41,6 +42,9 @@ Tensor allocate(Device device, DType dtype, const Shape& sizes);
 
 // The kernels of the last operator that this thread ran.
 std::vector<KernelChoice>& last_kernels();
+
+// How many calls have appended to pages, in any thread.
+std::atomic<std::int64_t>& appending_calls();
 
 // The tensors that stand for the outputs of an argument struct.
 class Results {
@@ -92,6 +96,7 @@ class TorchCall final : public Call {
 
 template <class Args>
 Results run(const Args& args) {
+  if constexpr (requires { args.append; }) appending_calls() += args.append ? 1 : 0;
   Results results;
   const TorchCall call(args, results);
   return results;

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 
+#include "hyperfuse/error_state.hpp"
 #include "hyperfuse/threads.hpp"
 
 namespace hyperfuse {
@@ -21,6 +22,8 @@ struct Context {
   bool allow_tf32 = false;
 
   ThreadPool* threads = nullptr;  // For the CPU; by default, `default_thread_pool()`.
+
+  ErrorState* errors = nullptr;  // For a GPU's bad values; by default, `default_error_state()`.
 };
 
 }  // namespace hyperfuse

@@ -87,6 +87,7 @@ struct PagedAttentionArgs {
   // targets. `page_table` is then one vector, in which `page_offsets` delimit the sequences.
   std::optional<Input> page_offsets = std::nullopt;       // [B + 1]
   std::optional<Input> last_page_lengths = std::nullopt;  // [B]
+  bool saturate = true;  // If false, a new value that is too large for FP8 is a bad value.
 };
 
 // Here timestamps may also be float32, and keep their fractions.

@@ -183,6 +183,7 @@ def paged_attention(
     target_group_size: int = 1,
     key_ranges: Tensor | None = None,
     target_aware: bool = True,
+    saturate: bool = True,
 ) -> Tensor:
     """The new rows of `attention` on sequences whose earlier items lie in pages. No gradient.
 
@@ -196,6 +197,7 @@ def paged_attention(
         timestamp_pages: int64 `[pages, page_size]`, the cached items' times, for a time bias.
         k_scale, v_scale: fp32 `[Hk]`. A value in FP8 pages stands for itself times this.
         target_aware: If False, `num_targets` decides only what is appended.
+        saturate: If False, a new value that is too large for FP8 pages is an error.
     """
     relative = _NO_RELATIVE_BIAS if relative_bias is None else relative_bias
     if torch._C._is_any_autocast_enabled():
@@ -229,6 +231,7 @@ def paged_attention(
         max_seq_len=max_seq_len,
         append=append,
         target_aware=target_aware,
+        saturate=saturate,
         alpha=alpha,
         causal=causal,
         max_attn_len=max_attn_len,

@@ -100,6 +100,7 @@ void Call::enqueue_zeros(OutputRows target, std::int64_t rows, std::int64_t widt
 
 void Call::run_queue(void* stream) const {
   const gpu::DeviceGuard guard(device_);
+  errors().check(stream);
   for (const Work& work : queue_) work(stream);
 }
 

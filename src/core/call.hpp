@@ -11,7 +11,9 @@
 #include <vector>
 
 #include "core/choose_kernel.hpp"
+#include "core/error_slot.hpp"
 #include "core/pointer.hpp"
+#include "hyperfuse/error_state.hpp"
 #include "hyperfuse/tensor.hpp"
 #include "hyperfuse/threads.hpp"
 
@@ -72,12 +74,19 @@ class Call {
   void enqueue_zeros(OutputPtr target, std::int64_t count, DType dtype);
   void enqueue_zeros(OutputRows target, std::int64_t rows, std::int64_t width, DType dtype);
 
+  // For a kernel to report a bad value to. It is empty on the CPU.
+  ErrorSink error_sink(RejectValue reject) const {
+    return on_gpu() ? ErrorSink{errors().slot(device_), reject} : ErrorSink{};
+  }
+
   // For queued work that takes long without using the threads.
   void check_interrupt() const { threads().check_interrupt(); }
 
  protected:
   virtual void* take_bytes(std::size_t bytes) = 0;
   virtual ThreadPool& threads() const { return default_thread_pool(); }
+  virtual ErrorState& errors() const { return default_error_state(); }
+  // Throws instead, if an earlier call's kernel has met a bad value.
   void run_queue(void* stream) const;
 
  private:

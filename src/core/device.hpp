@@ -56,6 +56,12 @@ void fill_zeros(void* target, std::size_t bytes, void* stream);
 void fill_zeros(void* target, std::size_t pitch, std::size_t row_bytes, std::size_t rows,
                 void* stream);
 
+// Host memory that every GPU's kernels can write at the same address. It works during a capture.
+void* allocate_mapped(std::size_t bytes);
+void free_mapped(void* data) noexcept;
+
+void wait_for(void* stream);
+
 // Waits for the stream.
 void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream);
 

@@ -38,6 +38,9 @@ class WorkspaceCall final : public CountingCall {
   ThreadPool& threads() const override {
     return context_.threads != nullptr ? *context_.threads : default_thread_pool();
   }
+  ErrorState& errors() const override {
+    return context_.errors != nullptr ? *context_.errors : default_error_state();
+  }
 
  private:
   Context context_;

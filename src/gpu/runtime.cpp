@@ -97,6 +97,20 @@ void fill_zeros(void* target, std::size_t pitch, std::size_t row_bytes, std::siz
   check(cudaMemset2DAsync(target, pitch, 0, row_bytes, rows, static_cast<cudaStream_t>(stream)));
 }
 
+void* allocate_mapped(std::size_t bytes) {
+  cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  void* data = nullptr;
+  const cudaError_t status = cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  check(cudaThreadExchangeStreamCaptureMode(&mode));
+  check(status);
+  return data;
+}
+
+void free_mapped(void* data) noexcept { cudaFreeHost(data); }
+
+void wait_for(void* stream) { check(cudaStreamSynchronize(static_cast<cudaStream_t>(stream))); }
+
 void copy_to_host(void* target, const void* source, std::size_t bytes, void* stream) {
   auto* const queue = static_cast<cudaStream_t>(stream);
   check(cudaMemcpyAsync(target, source, bytes, cudaMemcpyDeviceToHost, queue));

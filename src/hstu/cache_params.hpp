@@ -6,8 +6,7 @@
 #include <optional>
 
 #include "core/call.hpp"
-#include "hstu/formulas/seqlen.hpp"
-#include "hstu/formulas/timestamps.hpp"
+#include "hstu/admit_params.hpp"
 
 namespace hyperfuse::hstu {
 
@@ -21,6 +20,12 @@ struct CacheRowsArgs {
   std::int64_t rows = 0;
   std::int64_t capacity = 0;
   std::int64_t longest = 0;  // The longest sequence that attention's `bias` and `mask` cover.
+  // The parts of the model's checksum, and of the one that wrote the cached items. If they differ, a
+  // sequence that has any is bad, and loses them.
+  std::optional<Input> checksum = std::nullopt, writer = std::nullopt;
+  // Of the layer before: its `kept_lengths`, which this layer's must equal, and its Lookahead.
+  std::optional<Input> earlier_lengths = std::nullopt;
+  std::int64_t lookahead = 0;
   Output cache_rows = {};    // [rows]; B capacity, a spare row, for what belongs in no slot
   Output seq_lengths = {};   // [B], for attention; -1 for a bad sequence
   Output kept_lengths = {};  // [B], without the targets
@@ -34,6 +39,9 @@ struct CacheSlot {
   std::int64_t cached, begin, end, targets;
 
   HF_HOST_DEVICE std::int64_t length() const { return cached + (end - begin); }
+  HF_HOST_DEVICE std::int64_t kept() const {
+    return length() - targets > cached ? length() - targets : cached;
+  }
   HF_HOST_DEVICE bool are_targets_valid() const { return targets >= 0 && targets <= length(); }
 
   HF_HOST_DEVICE bool is_length_valid(std::int64_t capacity) const {
@@ -47,16 +55,31 @@ struct CacheRowsParams {
   Integers lengths, seq_offsets, num_targets;
   TimeVector timestamps, query_timestamps;
   std::int64_t *cache_rows, *seq_lengths, *kept_lengths, *times;
+  const std::int64_t *checksum, *writer;
+  Integers earlier_lengths;
+  Lookahead lookahead;
 
   HF_HOST_DEVICE CacheSlot slot(int index) const {
     return {lengths[index], seq_offsets[index], seq_offsets[index + 1],
             num_targets ? num_targets[index] : 0};
   }
 
-  // Its offsets must be valid. Its timestamps are not looked at.
-  HF_HOST_DEVICE bool fits(const CacheSlot& slot) const {
-    return slot.is_length_valid(capacity) && slot.length() <= capacity &&
-           slot.length() <= longest && slot.are_targets_valid();
+  // Thread `first` of `step` looks at its share. The offsets must be valid.
+  HF_HOST_DEVICE BadValue bad_slot(int index, bool is_stale, int first = 0, int step = 1) const {
+    const CacheSlot own = slot(index);
+    if (!own.is_length_valid(capacity)) return bad(Bad::slot_length, index, own.cached, capacity);
+    if (is_stale && own.cached > 0) return bad(Bad::slot_writer, index);
+    const std::int64_t length = own.length();
+    if (length > capacity) return bad(Bad::slot_capacity, index, length, capacity);
+    if (length > longest) return bad(Bad::max_seq_len, index, length, longest);
+    if (!own.are_targets_valid()) return bad(Bad::num_targets, index, own.targets, length);
+    if (changes_cached(lookahead, own.cached, own.end - own.begin, own.kept() - own.cached))
+      return bad(Bad::lookahead, index, own.cached);
+    if (earlier_lengths && earlier_lengths[index] != own.kept())
+      return bad(Bad::slot_lengths_differ, index, own.kept(), earlier_lengths[index]);
+    const BadValue found = bad_time(Bad::timestamps, timestamps, own.begin + first, own.end, step);
+    return found ? found
+                 : bad_time(Bad::query_timestamps, query_timestamps, own.begin + first, own.end, step);
   }
 
   HF_HOST_DEVICE std::int64_t spare_row() const { return sequences * capacity; }
@@ -70,10 +93,10 @@ struct CacheRowsParams {
     if (timestamps) times[row] = timestamps[row];
   }
 
-  HF_HOST_DEVICE void write_lengths(int index, const CacheSlot& slot, bool is_valid) const {
+  HF_HOST_DEVICE void write_lengths(int index, const CacheSlot& slot, bool is_valid,
+                                    bool is_stale) const {
     seq_lengths[index] = is_valid ? slot.length() : -1;
-    const bool grows = is_valid && slot.length() - slot.targets > slot.cached;
-    kept_lengths[index] = grows ? slot.length() - slot.targets : slot.cached;
+    kept_lengths[index] = is_valid ? slot.kept() : slot.cached * (is_stale ? 0 : 1);
   }
 };
 

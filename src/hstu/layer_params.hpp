@@ -7,6 +7,7 @@
 #include "core/call.hpp"
 #include "core/pointer.hpp"
 #include "hstu/formulas/dropout.hpp"
+#include "hstu/formulas/spare_rows.hpp"
 #include "hyperfuse/hstu_layer.hpp"
 
 namespace hyperfuse::hstu {
@@ -33,6 +34,7 @@ struct LayerNormParams {
   Norm norm;
   DType dtype, residual_dtype;
   InputRows x;
+  SpareRows spare = {};
   bool is_backward = false;
   // Forward only.
   InputRows update = {};

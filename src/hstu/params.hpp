@@ -1,10 +1,13 @@
 // A checked attention call as the back ends see it.
 #pragma once
 
+#include <cfloat>
+#include <cmath>
 #include <cstdint>
 
 #include "core/pointer.hpp"
 #include "core/portable.hpp"
+#include "hstu/formulas/bad_values.hpp"
 #include "hstu/formulas/key_ranges.hpp"
 #include "hstu/formulas/mask.hpp"
 #include "hstu/formulas/relative_bias.hpp"
@@ -54,9 +57,19 @@ struct Pages {
 struct PagedKv {
   DType dtype = DType::float32;  // Of `k` and `v`: the call's, or FP8.
   Pages k = {}, v = {}, timestamps = {};
+  bool saturate = true;  // Otherwise a new value that is too large for FP8 is a bad one.
 
   HF_HOST_DEVICE bool is_fp8() const { return dtype == DType::float8_e4m3fn; }
+
+  HF_HOST_DEVICE BadValue bad_scale(int head) const {
+    const auto is_valid = [](float scale) { return scale > 0 && scale <= FLT_MAX; };
+    if (!is_valid(k.scale(head))) return bad(Bad::k_scale, head, 0, 0, 0, k.scale(head));
+    return is_valid(v.scale(head)) ? BadValue{} : bad(Bad::v_scale, head, 0, 0, 0, v.scale(head));
+  }
 };
+
+// Whether it rounds to a finite value.
+HF_HOST_DEVICE bool fits_fp8(float value) { return std::fabs(value) <= 464; }
 
 // A dense bias or mask, [sequences, heads, queries, keys]; null if absent. A broadcast axis has
 // stride 0.

@@ -6,6 +6,7 @@
 
 #include "core/call.hpp"
 #include "core/dtype.hpp"
+#include "hstu/formulas/bad_values.hpp"
 #include "hstu/formulas/buckets.hpp"
 
 namespace hyperfuse::hstu {
@@ -19,6 +20,7 @@ struct EventPairs {
   const void* values;
   DType dtype;
   std::int64_t strides[3];
+  ErrorSink errors = {};
 
   HF_HOST_DEVICE int side() const { return size * repeat; }
 

@@ -29,6 +29,17 @@ def reraise(error: RuntimeError, arguments: dict[str, Any] | None = None) -> NoR
     raise error
 
 
+def check() -> None:
+    """Waits for the GPUs in use, and raises the ValueError of any bad value that a kernel has met."""
+    used = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    for gpu in filter(torch._C._cuda_hasPrimaryContext, used) if used else ():
+        torch.cuda.synchronize(gpu)
+    try:
+        ops.hstu_counters(-1)
+    except RuntimeError as error:
+        reraise(error)
+
+
 def may_check_values(tensor: Tensor) -> bool:
     """Whether to raise for its bad values, by the operators' own rule."""
     if torch.compiler.is_compiling() or type(tensor) is not Tensor:

@@ -1,17 +1,28 @@
 """Keys and values that an HSTU layer keeps between calls."""
 
+import threading
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import _disable_current_modes
+from typing_extensions import Self
 
 from hyperfuse._arguments import checked
+from hyperfuse._dynamo import assume_constant_result
 from hyperfuse._ops import hstu as _ops
-from hyperfuse.nn._checks import Device, check_count
+from hyperfuse._ops import hstu_cache as _cache_ops
+from hyperfuse.nn import _layer_chain as chains
+from hyperfuse.nn._cache_module import CacheModule
+from hyperfuse.nn._cached_call import finish
+from hyperfuse.nn._cached_model import NOTHING, UNKNOWN
+from hyperfuse.nn._checks import Device, check_count, is_exporting, zeros
 
 _BUFFERS = ("k", "v", "timestamps", "lengths", "offsets")
 _MOST_ROWS = 2**30
+_Maybe = Tensor | None
 
 
 class Identity:
@@ -26,16 +37,39 @@ class Identity:
 
 
 class _Claim:
-    """The token of the layer that uses a cache. A copied or loaded cache has none."""
+    """The layer and the thread that use a cache. A copied or loaded cache has neither."""
 
     def __init__(self) -> None:
         self.owner: weakref.ref[Tensor] | None = None
+        self.lock = threading.RLock()
+        # Tracing swaps the cache's own for fake ones.
+        self.buffers: dict[str, Any] = {}
+        self.key = id(self)
+        _claims[self.key] = self
+
+    def wipe_unused_rows(self) -> None:
+        """They hold targets, and the items of sequences whose lengths were set to 0."""
+        k, lengths = self.buffers["k"], self.buffers["lengths"]
+        with self.lock, _disable_current_modes():
+            places = torch.arange((len(k) - 1) // len(lengths), device=k.device)
+            is_unused = nn.functional.pad((places >= lengths[:, None]).flatten(), (0, 1), value=True)
+            for name in ("k", "v", "timestamps"):
+                rows = self.buffers[name].data
+                rows.view(len(rows), -1).masked_fill_(is_unused[:, None], 0)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Claim, ()
 
 
-class HSTUCache(nn.Module):
+_claims: weakref.WeakValueDictionary[int, _Claim] = weakref.WeakValueDictionary()
+
+
+@assume_constant_result
+def _wipe_before_export(key: int) -> None:
+    _claims[key].wipe_unused_rows()
+
+
+class HSTUCache(CacheModule):
     """One layer's history of each sequence, in a slot of `capacity` rows, from `new_cache`.
 
     Its tensors are buffers that stay out of the `state_dict`. No call replaces them, so a call can
@@ -45,6 +79,7 @@ class HSTUCache(nn.Module):
         lengths: int64 `[sequences]`, the rows in use. Set one to 0 to reuse its slot.
         offsets: `[sequences + 1]`, where the slots start.
         k, v, timestamps: The slots, and then one row that takes whatever belongs in none.
+        writer: The checksum of the layer that wrote them, in parts.
     """
 
     k: Tensor
@@ -52,6 +87,7 @@ class HSTUCache(nn.Module):
     timestamps: Tensor
     lengths: Tensor
     offsets: Tensor
+    writer: Tensor
 
     @checked
     def __init__(
@@ -64,6 +100,7 @@ class HSTUCache(nn.Module):
         *,
         device: Device = None,
         dtype: torch.dtype | None = None,
+        approximate: bool = False,
     ) -> None:
         super().__init__()
         check_count("sequences", sequences)
@@ -73,44 +110,66 @@ class HSTUCache(nn.Module):
         check_count("qk_dim", qk_dim, most=256)
         check_count("v_dim", v_dim, most=256)
         rows = sequences * capacity + 1
-        self.capacity = capacity
-        k = torch.zeros(rows, heads, qk_dim, device=device, dtype=dtype)
+        self.capacity, self.approximate = capacity, approximate
+        self._claim = _Claim()
         self._register_buffers(
-            k=k,
-            v=k.new_zeros(rows, heads, v_dim),
-            timestamps=k.new_zeros(rows, dtype=torch.int64),
-            lengths=k.new_empty(sequences, dtype=torch.int64),
-            offsets=k.new_empty(sequences + 1, dtype=torch.int64),
+            k=zeros((rows, heads, qk_dim), device, dtype),
+            v=zeros((rows, heads, v_dim), device, dtype),
+            timestamps=zeros((rows,), device, torch.int64),
+            lengths=zeros((sequences,), device, torch.int64),
+            offsets=zeros((sequences + 1,), device, torch.int64),
+            writer=zeros((_cache_ops.CHECKSUM_PARTS,), device, torch.int64),
         )
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
         """Empties every slot. A cache that `to_empty` has moved needs this."""
-        self._claim = _Claim()
-        self.lengths.zero_()
-        self.offsets.copy_(torch.arange(len(self.offsets), device=self.k.device) * self.capacity)
+        with self._claim.lock:
+            self._claim.owner = None
+            for buffer in self.buffers():
+                buffer.zero_()
+            self.offsets.copy_(torch.arange(len(self.offsets), device=self.k.device) * self.capacity)
+            self.writer[:1].fill_(UNKNOWN)
 
     def extra_repr(self) -> str:
         return f"sequences={len(self.lengths)}, capacity={self.capacity}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        self._claim.buffers = dict(self._buffers)
+        self._claim.wipe_unused_rows()
+        return super().__getstate__()  # type: ignore[no-untyped-call, no-any-return]
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_buffers" in state:
-            super().__setstate__(state)  # type: ignore[no-untyped-call]
-            return
-        # In format 1 a cache is a plain object.
-        super().__init__()
-        self._claim = _Claim()
-        self._register_buffers(**{name: state[name] for name in _BUFFERS})
-        vars(self).update({name: value for name, value in state.items() if name not in _BUFFERS})
+        if "_buffers" not in state:  # In format 1 a cache is a plain object.
+            plain = {name: value for name, value in state.items() if name not in _BUFFERS}
+            module = nn.Module()
+            for name in _BUFFERS:
+                module.register_buffer(name, state[name], persistent=False)
+            state = vars(module) | plain | {"_claim": _Claim()}
+        super().__setstate__({"approximate": False} | state)
+        if "writer" not in self._buffers:  # Nor does format 2 know it.
+            self._register_buffers(
+                writer=zeros((_cache_ops.CHECKSUM_PARTS,), self.k.device, torch.int64)
+            )
+            self.writer[:1].fill_(UNKNOWN)
+        self._claim.buffers = dict(self._buffers)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)
+        self._claim.buffers = dict(self._buffers)
+        return self
 
     def _register_buffers(self, **tensors: Tensor) -> None:
         for name, tensor in tensors.items():
             self.register_buffer(name, tensor, persistent=False)
+        self._claim.buffers = dict(self._buffers)
 
 
 def claim(cache: HSTUCache, layer: Identity, is_traced: bool) -> None:
     """Makes `layer` the cache's owner, unless the cache holds another living layer's items."""
     claimed = cache._claim
+    if torch.compiler.is_compiling() and is_exporting():
+        _wipe_before_export(claimed.key)
     owner = None if claimed.owner is None else claimed.owner()
     if owner is layer.token:
         return
@@ -133,15 +192,20 @@ def stage(
     bias: Tensor | None,
     mask: Tensor | None,
     max_seq_len: int,
-) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    x: Tensor | None = None,
+    weights: list[Tensor] | None = None,
+    seed: int = 0,
+) -> tuple[Tensor, Tensor, Tensor, _Maybe, _Maybe, _Maybe, _Maybe, _Maybe]:
     """Writes new items after the histories. Only unused rows change, until `commit`.
 
     Returns attention's `k, v, seq_offsets, timestamps, q_offsets, seq_lengths`, and then the
-    lengths to commit. The cache is None only in a graph from `torch.fx` that has it as an input.
+    lengths and the checksum to commit. `x`, `weights` and the hash `seed` of its settings are the
+    layer's. The cache is None only in a graph from `torch.fx` that has it as an input.
     """
     if cache is None:
-        return k, v, seq_offsets, timestamps, None, None, None
-    keys, values = cache.k, cache.v
+        return k, v, seq_offsets, timestamps, None, None, None, None
+    buffers: dict[str, Any] = cache._buffers
+    keys, values = buffers["k"], buffers["v"]
     if keys.device != k.device:
         raise ValueError(f"cache: expected one on {k.device}, got one on {keys.device}")
     if (k.shape[1:], v.shape[1:]) != (keys.shape[1:], values.shape[1:]):
@@ -149,8 +213,18 @@ def stage(
             f"cache: expected rows of {list(k.shape[1:])} and {list(v.shape[1:])}, "
             f"got {list(keys.shape[1:])} and {list(values.shape[1:])}"
         )
+    lengths, checksum, chain, lookahead = buffers["lengths"], None, None, NOTHING
+    if x is not None and weights is not None:
+        chain = chains.chain_before(x, lengths)
+        checksum = _cache_ops.checksum(lengths, weights, seed ^ (chain.options if chain else 0))
+        if not cache.approximate:
+            lookahead = chains.lookahead_before(chain, x, seq_offsets, weights[0])
     placed = _ops.cache_rows.call(
-        lengths=cache.lengths,
+        lengths=lengths,
+        checksum=checksum,
+        writer=buffers["writer"],
+        earlier_lengths=None if chain is None else chain.kept,
+        lookahead=lookahead,
         seq_offsets=seq_offsets,
         num_targets=num_targets,
         timestamps=timestamps,
@@ -164,15 +238,41 @@ def stage(
     values.index_put_(rows, v.detach().to(values.dtype))
     if timestamps is not None:
         timestamps = cache.timestamps.index_put_(rows, placed["times"])
-    lengths = placed["seq_lengths"], placed["kept_lengths"]
-    return keys, values, cache.offsets, timestamps, seq_offsets, *lengths
+    after = placed["seq_lengths"], placed["kept_lengths"], checksum
+    return keys, values, buffers["offsets"], timestamps, seq_offsets, *after
 
 
 @checked
-def commit(result: Tensor, lengths: Tensor | None, cache: HSTUCache | None) -> Tensor:
+def commit(
+    result: Tensor,
+    lengths: Tensor | None,
+    cache: HSTUCache | None,
+    checksum: Tensor | None = None,
+) -> Tensor:
     """Makes the staged items part of the histories, once the layer has its `result`."""
     if cache is None or lengths is None:
         return result
     result = result.detach()
-    cache.lengths.copy_(_ops.after(lengths, result) if torch.compiler.is_compiling() else lengths)
+    buffers: dict[str, Any] = cache._buffers
+    for name, value in (("lengths", lengths), ("writer", checksum)):
+        if value is not None:
+            buffers[name].copy_(_ops.after(value, result) if torch.compiler.is_compiling() else value)
+    return result
+
+
+@checked
+def hand_on(
+    result: Tensor,
+    x: Tensor,
+    weights: list[Tensor],
+    cache: HSTUCache | None,
+    step: tuple[Any, ...],
+    lookahead: int,
+    options: int,
+) -> Tensor:
+    """The call's result, with what the next layer needs. `step` is a `Step` without `lengths`."""
+    if cache is None:
+        return result
+    result = finish(result, x, weights)
+    chains.add_layer(result, x, weights[0], chains.Step(cache.lengths, *step), lookahead, options)
     return result

@@ -1,14 +1,15 @@
 """Checks that the layers share, worded as the operators' are."""
 
-from collections.abc import Sized
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Sequence, Sized
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from hyperfuse._arguments import checked
+from hyperfuse._dynamo import assume_constant_result
 
 Device = torch.device | str | int | None
 
@@ -17,6 +18,21 @@ def check_count(name: str, value: int, least: int = 1, most: int | None = None) 
     if value < least or (most is not None and value > most):
         expected = f"of at least {least}" if most is None else f"from {least} to {most}"
         raise ValueError(f"{name}: expected an integer {expected}, got {value!r}")
+
+
+# torch 2.10 and 2.11 trace that call as True in `torch.compile` too, so have it run instead.
+@assume_constant_result
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
+def refuse_while_traced(option: str, x: object) -> None:
+    """For an option of training that graphs from `torch.fx` and `torch.export` cannot hold."""
+    if isinstance(x, Proxy) or (torch.compiler.is_compiling() and is_exporting()):
+        raise ValueError(
+            f"{option}: expected it off, since neither torch.fx nor torch.export can recompute, got "
+            "it on. For inference, call eval() before tracing"
+        )
 
 
 def as_constants(settings: dict[str, Any]) -> dict[str, Any]:
@@ -29,9 +45,15 @@ def as_constants(settings: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def without_gradients() -> AbstractContextManager[None]:
-    """An exported graph cannot change buffers under `no_grad`, so there the caller detaches."""
-    return nullcontext() if torch.compiler.is_compiling() else torch.no_grad()
+def zeros(sizes: Sequence[int], device: Device, dtype: torch.dtype | None) -> Tensor:
+    """A buffer for use in any mode. The CPU's allocator has no error of its own for a large one."""
+    try:
+        with torch.inference_mode(False):
+            return torch.zeros(sizes, device=device, dtype=dtype)
+    except RuntimeError as error:
+        if "can't allocate memory" in str(error):
+            raise torch.OutOfMemoryError(f"CPU out of memory. {error}") from None
+        raise
 
 
 @checked

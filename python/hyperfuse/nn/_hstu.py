@@ -15,14 +15,17 @@ from hyperfuse._arguments import checked
 from hyperfuse._hooks import is_plain
 from hyperfuse._nested import forward_nested, is_nested
 from hyperfuse._ops import hstu_layer as _ops
+from hyperfuse.nn import _cached_model as model
 from hyperfuse.nn import _hstu_fused as fused
-from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, stage
+from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, hand_on, stage
+from hyperfuse.nn._cached_call import check_no_dropout, without_dropout, without_gradients
+from hyperfuse.nn._layer_chain import undo_earlier_layers
 from hyperfuse.nn._checks import (
     Device,
     as_constants,
     check_count,
     without_further,
-    without_gradients,
+    refuse_while_traced,
 )
 from hyperfuse.nn._layer_pages import PAGE_ARGUMENTS, LayerPages, page_arguments
 from hyperfuse.nn._stu import STU_NAMES, stu_arguments
@@ -99,6 +102,7 @@ class HSTULayer(nn.Module):
         self.bucket_divisor, self.target_aware = bucket_divisor, target_aware
         self.kv_heads, self.recompute = kv_heads, recompute
         self._identity = Identity()
+        self._casts_weights = False  # To the rows' type, as the layers of `from_stu` do.
         self._settings: dict[str, Any] = {
             "max_seq_len": max_seq_len,
             "alpha": alpha,
@@ -129,8 +133,9 @@ class HSTULayer(nn.Module):
         self.reset_parameters()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Pickles of format 1 lack these."""
+        """Pickles of formats 1 and 2 lack some of these."""
         state = {"target_aware": True, "recompute": False, "_identity": Identity()} | state
+        state.setdefault("_casts_weights", False)
         state.setdefault("kv_heads", state["heads"])
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
@@ -159,7 +164,7 @@ class HSTULayer(nn.Module):
 
         Args:
             cache: `x` holds only new items, which follow the cached ones. All but the targets are
-                added to the cache. The result has no gradient.
+                added to the cache. A backward through the call raises.
             options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
         """
         if is_nested(x):
@@ -177,14 +182,14 @@ class HSTULayer(nn.Module):
                 x, update = self._paged_step(x, None, *batch, options, cache)
                 return (x + update).detach()
 
-        _refuse_with_cache(options, "q_offsets", "seq_lengths")
-        if isinstance(cache, HSTUCache):
-            claim(cache, self._identity, isinstance(x, Proxy) or torch.compiler.is_compiling())
-        with without_gradients():
-            options = self._attention_options(*batch, options)
-            x, u, vqk = self._project(x, None)
-            attended, kept_lengths = self._attend(vqk, options, cache)
-            return commit(x + self.output(self._gate(attended, u)), kept_lengths, cache)
+        if isinstance(x, Proxy) or torch.compiler.is_compiling() or not isinstance(cache, HSTUCache):
+            return self._forward_with_slots(x, batch, options, cache, is_traced=True)
+        with cache._claim.lock:
+            try:
+                return self._forward_with_slots(x, batch, options, cache, is_traced=False)
+            except BaseException:
+                undo_earlier_layers(x)
+                raise
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
@@ -194,13 +199,17 @@ class HSTULayer(nn.Module):
 
     @checked
     def new_cache(
-        self, sequences: int, capacity: int, dtype: torch.dtype | None = None
+        self, sequences: int, capacity: int, dtype: torch.dtype | None = None, *, approximate: bool = False
     ) -> HSTUCache:
-        """An empty one. `capacity` counts a history's targets too. Under autocast, give `dtype`."""
+        """An empty one. `capacity` counts a history's targets too. Under autocast, give `dtype`.
+
+        Args:
+            approximate: Lets a history grow although that changes the results of earlier layers.
+        """
         weight = self.uvqk.weight
         sizes = (self.kv_heads, self.qk_dim, self.v_dim)
         return HSTUCache(
-            sequences, capacity, *sizes, device=weight.device, dtype=dtype or weight.dtype
+            sequences, capacity, *sizes, device=weight.device, dtype=dtype or weight.dtype, approximate=approximate
         )
 
     @classmethod
@@ -209,6 +218,7 @@ class HSTULayer(nn.Module):
         options = stu_arguments(layer)
         sizes = [options.pop(name) for name in ("dim", "heads", "qk_dim", "v_dim")]
         copy = cls(*sizes, max_seq_len=max_seq_len, recompute=recompute, **options)
+        copy._casts_weights = True
         copy.load_stu_state_dict(layer.state_dict())
         return copy.train(layer.training)
 
@@ -234,6 +244,8 @@ class HSTULayer(nn.Module):
             x, options = without_further(x, "options", options), {}
         if "relative_bias" in options:
             raise ValueError("relative_bias: expected none, since the layer has its own, got one")
+        if options.get("q_offsets") is not None or options.get("q_lengths") is not None:
+            raise ValueError("q_offsets: expected none, since each row of x is a query, got a value")
         return x, options
 
     def _check_suits_weights(self, x: Tensor) -> None:
@@ -247,6 +259,7 @@ class HSTULayer(nn.Module):
             raise ValueError(f"x: expected a tensor on {weight.device}, got one on {x.device}")
         if (
             type(weight) is nn.Parameter
+            and not self._casts_weights
             and not x.is_meta
             and not torch.is_autocast_enabled(x.device.type)
         ):
@@ -259,9 +272,25 @@ class HSTULayer(nn.Module):
         query_timestamps: Tensor | None,
         options: dict[str, Any],
     ) -> dict[str, Any]:
+        if "max_seq_len" in options:
+            self._check_scale_is_known(options)
         settings = as_constants(self._settings | {"bucket_divisor": self.bucket_divisor})
         times = {"timestamps": timestamps, "query_timestamps": query_timestamps}
         return settings | options | times | {"seq_offsets": seq_offsets}
+
+    def _check_scale_is_known(self, options: dict[str, Any]) -> None:
+        """A call's `max_seq_len` gives the size of its `bias` or `mask`, and not the scale."""
+        own = self._settings["max_seq_len"]
+        if (
+            all(options.get(name) is None for name in ("bias", "mask"))
+            and "scale" not in options
+            and self._settings["scale"] == 1 / own
+            and (isinstance(options["max_seq_len"], Proxy) or options["max_seq_len"] != own)
+        ):
+            raise ValueError(
+                f"max_seq_len: expected the layer's {own}, which set its scale, or else a `scale` "
+                f"too, got {options['max_seq_len']}"
+            )
 
     def _step(
         self,
@@ -277,18 +306,18 @@ class HSTULayer(nn.Module):
         So a stack adds each residual within the next layer's norm.
         """
         options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
-        if not self.target_aware:
-            options.pop("num_targets", None)
         if self._keeps_attention() and (
             arguments := fused.whole_layer_arguments(self, x, update, options)
         ):
-            results = _ops.layer.call(**arguments)
+            results = _ops.layer.call(**arguments, target_aware=self.target_aware)
             return results["x_new"], results["next_update"]
+        if self.recompute and self.training:
+            refuse_while_traced("recompute", x)
         if self.recompute and fused.can_checkpoint(x):
             x = x if update is None else x + update
             return x, checkpoint(partial(self._update_of, options=options), x, use_reentrant=False)
-        x, u, vqk = self._project(x, update)
-        return x, self.output(self._gate(self._attend(vqk, options, None)[0], u))
+        x, u, vqk = self._project(x, update, options)
+        return x, self._output(self._attend(*self._by_heads(vqk), options), u)
 
     def _paged_step(
         self,
@@ -303,7 +332,8 @@ class HSTULayer(nn.Module):
         """`_step` on new items. The options include `page_table` and `cached_lengths`."""
         if not self._keeps_attention():
             raise ValueError("cache: expected none, since a layer replaces `attention`, got pages")
-        _refuse_with_cache(options, "q_offsets", "seq_lengths", "bias", "mask")
+        _refuse_with_cache(options, "seq_lengths", "bias", "mask")
+        x = self._without_dropout(x, cache)
         options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
         # A compiler gains nothing from the whole layer's operator, which only saves host time.
         if not torch.compiler.is_compiling() and (
@@ -314,7 +344,7 @@ class HSTULayer(nn.Module):
             )
             results = _ops.paged_layer.call(**arguments, target_aware=self.target_aware)
             return results["x_new"], results["next_update"]
-        x, u, vqk = self._project(x, update)
+        x, u, vqk = self._project(x, update, options)
         q, k, v = self._by_heads(vqk)
         for name in ("q_offsets", "seq_lengths", "bias", "mask"):
             options.pop(name, None)
@@ -322,30 +352,30 @@ class HSTULayer(nn.Module):
         options["q_offsets"] = _checked_offsets(options.pop("seq_offsets"))
         relative = self._relative_bias(options.pop("timestamps"), options)
         attended = hstu.paged_attention(
-            q, k, v, relative_bias=relative, target_aware=self.target_aware, **options
+            q, k, v, relative_bias=relative, target_aware=self.target_aware, saturate=False, **options
         )
-        return x, self.output(self._gate(attended, u))
+        return x, self._output(attended, u)
 
     def _keeps_attention(self) -> bool:
         return type(self).attention is HSTULayer.attention and "attention" not in self.__dict__
 
     def _update_of(self, x: Tensor, options: dict[str, Any]) -> Tensor:
-        _, u, vqk = self._project(x, None)
-        update: Tensor = self.output(self._gate(self._attend(vqk, options, None)[0], u))
-        return update
+        _, u, vqk = self._project(x, None, options)
+        return self._output(self._attend(*self._by_heads(vqk), options), u)
 
-    def _project(self, x: Tensor, update: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(self, x: Tensor, update: Tensor | None, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
         """`x + update`; `u` before its SiLU; and `v, q, k` side by side."""
         norm = self.input_norm
+        batch = options["seq_offsets"], options.get("seq_lengths"), options.get("num_targets")
         if fused.is_fused_layer_norm(norm, self.dim):
             eps = as_constants({"eps": norm.eps})["eps"]
             normed, x = fused.input_norm(
-                x, update, norm.weight, norm.bias, eps, is_plain(self.uvqk, nn.Linear)
+                x, update, norm.weight, norm.bias, eps, is_plain(self.uvqk, nn.Linear), *batch
             )
         else:
             x = x if update is None else x + update
-            normed = norm(x)
-        u, vqk = self.uvqk(normed).split([self.heads * self.v_dim, sum(self._vqk_widths())], 1)
+            normed = norm(fused.with_finite_spare_rows(x, *batch))
+        u, vqk = self._linear(self.uvqk, normed).split([self.heads * self.v_dim, sum(self._vqk_widths())], 1)
         return x, u, vqk if self.silu_on_u_only else hstu.silu(vqk)
 
     def _vqk_widths(self) -> list[int]:
@@ -369,31 +399,67 @@ class HSTULayer(nn.Module):
             options.pop("bucket_divisor"),
         )
 
-    def _attend(
-        self, vqk: Tensor, options: dict[str, Any], cache: HSTUCache | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """Attention's result, and the cache's lengths to commit."""
-        q, k, v = self._by_heads(vqk)
-        options, kept_lengths = dict(options), None
-        seq_offsets, timestamps = options.pop("seq_offsets"), options.pop("timestamps")
-        if cache is not None:
-            k, v, seq_offsets, timestamps, q_offsets, seq_lengths, kept_lengths = stage(
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, options: dict[str, Any]) -> Tensor:
+        options = dict(options)
+        if not self.target_aware:
+            options.pop("num_targets", None)
+        seq_offsets = options.pop("seq_offsets")
+        relative = self._relative_bias(options.pop("timestamps"), options)
+        return self.attention(q, k, v, seq_offsets, relative_bias=relative, **options)
+
+    def _forward_with_slots(
+        self,
+        x: Tensor,
+        batch: tuple[Tensor | None, Tensor | None, Tensor | None],
+        options: dict[str, Any],
+        cache: Any,
+        is_traced: bool,
+    ) -> Tensor:
+        _refuse_with_cache(options, "seq_lengths")
+        if isinstance(cache, HSTUCache):
+            claim(cache, self._identity, is_traced)
+        x = self._without_dropout(x, cache)
+        weights = model.weights_of(self)
+        for_later = model.lookahead_of(self, options), model.hash_of(model.overrides_of(self, options))
+        with without_gradients():
+            options = self._attention_options(*batch, options)
+            _, u, vqk = self._project(x, None, options)
+            q, k, v = self._by_heads(vqk)
+            k, v, slots, times, q_offsets, seq_lengths, kept, checksum = stage(
                 k,
                 v,
-                seq_offsets,
-                timestamps,
+                options["seq_offsets"],
+                options["timestamps"],
                 cache=cache,
                 query_timestamps=options["query_timestamps"],
                 num_targets=options.get("num_targets"),
                 bias=options.get("bias"),
                 mask=options.get("mask"),
                 max_seq_len=options["max_seq_len"],
+                x=x,
+                weights=weights,
+                seed=model.hash_of(model.settings_of(self)),
             )
+            options |= {"seq_offsets": slots, "timestamps": times}
             options |= {"q_offsets": q_offsets, "seq_lengths": seq_lengths}
-        if not self.target_aware:
-            options.pop("num_targets", None)
-        relative = self._relative_bias(timestamps, options)
-        return self.attention(q, k, v, seq_offsets, relative_bias=relative, **options), kept_lengths
+            result = x + self._output(self._attend(q, k, v, options), u)
+            result = commit(result, kept, cache, checksum)
+        return hand_on(result, x, weights, cache, (seq_lengths, q_offsets, kept), *for_later)
+
+    def _without_dropout(self, x: Tensor, cache: Any) -> Tensor:
+        if isinstance(x, Proxy):
+            return without_dropout(x, self.dropout, cache)
+        check_no_dropout(self._modules["dropout"])
+        return x
+
+    def _linear(self, linear: nn.Linear, x: Tensor) -> Tensor:
+        if self._casts_weights and is_plain(linear, nn.Linear):
+            return fused.linear_as(x, linear.weight, linear.bias)
+        result: Tensor = linear(x)
+        return result
+
+    def _output(self, attended: Tensor, u: Tensor) -> Tensor:
+        return self._linear(self.output, self._gate(attended, u))
 
     def _gate(self, attended: Tensor, u: Tensor) -> Tensor:
         norm, dropout = self.output_norm, self.dropout

@@ -9,10 +9,10 @@ from torch.fx import Proxy
 
 from hyperfuse import hstu
 from hyperfuse._arguments import checked
-from hyperfuse._dynamo import assume_constant_result
 from hyperfuse._hooks import is_plain
 from hyperfuse._hstu_layer import draw_seed
-from hyperfuse.nn._checks import as_constants
+from hyperfuse._ops import hstu_layer as _ops
+from hyperfuse.nn._checks import as_constants, is_exporting
 
 _WIDEST_NORM = 4096  # That the operators take.
 _TENSORS = (Tensor, nn.Parameter)
@@ -40,12 +40,6 @@ _WEIGHTS = {
     for kind in ("weight", "bias")
 } | {name: ("", name) for name in ("time_weights", "position_weights")}
 _MATRICES = ("uvqk_weight", "uvqk_bias", "output_weight", "output_bias")
-
-
-# torch 2.10 and 2.11 trace that call as True in `torch.compile` too, so have it run instead.
-@assume_constant_result
-def _is_exporting() -> bool:
-    return torch.compiler.is_exporting()
 
 
 def is_fused_layer_norm(norm: nn.Module, width: int) -> bool:
@@ -94,7 +88,7 @@ def whole_layer_arguments(
         and is_fused_output_norm(last, layer.heads, layer.v_dim)
         and is_plain(dropout, nn.Dropout)
         and is_plain(modules["output"], nn.Linear)
-        and not _is_exporting()  # Stored programs get the public operators only.
+        and not is_exporting()  # Stored programs get the public operators only.
     ):
         return None
     for name, value in options.items():
@@ -118,6 +112,7 @@ def whole_layer_arguments(
         if (cast := autocast_dtype(x)) is None:
             return None
         dtype = cast
+    if layer._casts_weights or torch._C._is_any_autocast_enabled():
         tensors |= {
             name: tensors[name].to(dtype) for name in _MATRICES if tensors[name] is not None
         }
@@ -140,7 +135,7 @@ def whole_layer_arguments(
 
 
 def can_checkpoint(x: Tensor) -> bool:
-    if isinstance(x, Proxy) or not torch.is_grad_enabled() or _is_exporting():
+    if isinstance(x, Proxy) or not torch.is_grad_enabled() or is_exporting():
         return False
     return torch.compiler.is_compiling() or not torch._C._are_functorch_transforms_active()
 
@@ -153,14 +148,47 @@ def input_norm(
     bias: Tensor | None,
     eps: float,
     may_cast: bool,
+    seq_offsets: Tensor | None = None,
+    seq_lengths: Tensor | None = None,
+    num_targets: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The norm of `x + update`, and that sum. With `may_cast` the norm has autocast's type."""
     dtype = (autocast_dtype(x) if may_cast else None) or x.dtype
-    if update is not None and update.dtype == dtype:
-        return hstu.add_layer_norm(x, update, weight, bias, eps=eps)
-    if update is not None:
-        return input_norm(x + update, None, weight, bias, eps, may_cast)
-    return hstu.layer_norm(x, weight, bias, eps=eps, dtype=dtype), x
+    if update is not None and update.dtype != dtype:
+        x, update = x + update, None
+        dtype = (autocast_dtype(x) if may_cast else None) or x.dtype
+    results = _ops.layer_norm.call(
+        x=x,
+        update=update,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        dtype=_ops.dtype_number(dtype) if update is None else None,
+        seq_offsets=seq_offsets,
+        seq_lengths=seq_lengths,
+        num_targets=num_targets,
+    )
+    return results["y"], x if update is None else results["x_new"]
+
+
+@checked
+def with_finite_spare_rows(
+    x: Tensor, seq_offsets: Tensor, seq_lengths: Tensor | None, num_targets: Tensor | None
+) -> Tensor:
+    """For a norm that is not ours: zeros for a row of padding or a target that is not finite."""
+    counts = [each for each in (seq_lengths, num_targets) if each is not None]
+    if seq_offsets.dim() != 1 or any(each.shape != seq_offsets[1:].shape for each in counts):
+        return x  # Attention names the argument.
+    ends = seq_offsets[1:] if seq_lengths is None else seq_offsets[:-1] + seq_lengths
+    ends = torch.cat([ends.new_zeros(1), ends if num_targets is None else ends - num_targets, ends.new_zeros(1)])
+    rows = torch.arange(x.shape[0], device=x.device)
+    is_spare = rows >= ends[torch.searchsorted(seq_offsets.contiguous(), rows, right=True)]
+    return x.masked_fill((is_spare & ~x.isfinite().all(1))[:, None], 0)
+
+
+@checked
+def linear_as(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
 
 
 @checked

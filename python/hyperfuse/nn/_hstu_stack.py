@@ -11,9 +11,10 @@ from torch.fx import Proxy
 from hyperfuse._arguments import checked
 from hyperfuse._hooks import is_intercepted
 from hyperfuse._nested import forward_nested, is_nested
-from hyperfuse.nn._checks import without_further, without_gradients
+from hyperfuse.nn._cached_call import without_gradients
+from hyperfuse.nn._checks import without_further
 from hyperfuse.nn._hstu import HSTULayer
-from hyperfuse.nn._paged_cache import PagedCache, check_new_counts, check_serves
+from hyperfuse.nn._paged_cache import PagedCache, begin_call, check_serves, end_call
 
 
 class HSTUStack(nn.Module):
@@ -52,15 +53,17 @@ class HSTUStack(nn.Module):
         *,
         dtype: torch.dtype | None = None,
         max_pages_per_user: int | None = None,
+        approximate: bool = False,
     ) -> PagedCache:
         """An empty one, in which every layer has `pages` pages of `page_size` items.
 
         Args:
             dtype: By default the weights'. Under autocast give its type. May be `float8_e4m3fn`.
             max_pages_per_user: Also fixes the page table's width, as a CUDA graph needs.
+            approximate: Lets a history grow although its later items would change the cached ones.
         """
         return PagedCache(
-            self, pages, page_size, dtype=dtype, max_pages_per_user=max_pages_per_user
+            self, pages, page_size, dtype=dtype, max_pages_per_user=max_pages_per_user, approximate=approximate
         )
 
     def forward(
@@ -93,10 +96,12 @@ class HSTUStack(nn.Module):
             name = "page_table" if table is None else "cached_lengths"
             raise ValueError(f"{name}: expected a tensor from the cache's extend, got None")
         check_serves(cache, self)
-        check_new_counts(cache, lengths, seq_offsets, options.get("num_targets"))
+        counts = options.get("num_targets"), options.get("num_contexts")
+        lengths = begin_call(x, *batch, table, lengths, *counts, cache, options)
         options |= {"page_table": table, "cached_lengths": lengths}
         with without_gradients():
-            return self._run(x, batch, options, cache.layers).detach()
+            result = self._run(x, batch, options, cache.layers).detach()
+        return end_call(result, x, table, cache)
 
     def _run(
         self,

@@ -7,13 +7,20 @@ import torch
 from torch import Tensor, nn
 
 from hyperfuse._arguments import checked
+from hyperfuse.nn._cache_module import CacheModule
+from hyperfuse.nn._checks import zeros
 
 FP8 = torch.float8_e4m3fn
 # `paged_attention`'s names for what `page_arguments` returns.
 PAGE_ARGUMENTS = ("k_pages", "v_pages", "timestamp_pages", "k_scale", "v_scale")
 
+# A scale that `choose_scales` chose has this mantissa, which tells it from a user's in any copy.
+_MANTISSA, _CHOSEN = 2**23 - 1, 0xA5A5
+_CHOSEN_ONE = 1 + _CHOSEN / 2**23
+_LARGEST = 448 / 1.05  # FP8's, less room for the projection's rounding.
 
-class LayerPages(nn.Module):
+
+class LayerPages(CacheModule):
     """Buffers named as `paged_attention`'s arguments. Rows are padded, so that they are aligned."""
 
     k_pages: Tensor
@@ -30,28 +37,72 @@ class LayerPages(nn.Module):
         unit = 16 if dtype == FP8 else 8
 
         def add(name: str, is_needed: bool, kind: torch.dtype, *sizes: int) -> None:
-            buffer = torch.empty(sizes, device=weight.device, dtype=kind) if is_needed else None
+            buffer = zeros(sizes, weight.device, kind) if is_needed else None
             self.register_buffer(name, buffer, persistent=False)
 
         for name, size in (("k", self.qk_dim), ("v", self.v_dim)):
             add(f"{name}_pages", True, dtype, pages, page_size, layer.kv_heads, size + -size % unit)
             add(f"{name}_scale", dtype == FP8, torch.float32, layer.kv_heads)
         add("timestamp_pages", layer.time_weights is not None, torch.int64, pages, page_size)
-        self.reset_parameters()
+        for scale in self.scales():
+            scale.fill_(_CHOSEN_ONE)
 
-    def reset_parameters(self) -> None:
-        for name, buffer in self.named_buffers():
-            buffer.fill_(name.endswith("_scale"))
+    def pools(self) -> list[Tensor]:
+        own = self._buffers
+        pools = own["k_pages"], own["v_pages"], own["timestamp_pages"]
+        return [each for each in pools if each is not None]
 
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "LayerPages":
-        """`to(dtype)` leaves FP8 pages and their scales as they are."""
+    def scales(self) -> list[Tensor]:
+        scales = self._buffers["k_scale"], self._buffers["v_scale"]
+        return [each for each in scales if each is not None]
 
-        def move(tensor: Tensor) -> Tensor:
-            probe = fn(tensor.new_empty(0))
-            return fn(tensor) if probe.dtype == tensor.dtype else tensor.to(probe.device)
+    def choose_scales(self, layer: Any) -> None:
+        """Sets those that no user gave, so that nothing can saturate. It does not synchronise."""
+        if not self.scales() or self.k_pages.is_meta:
+            return
+        bounds = _bounds(layer)
+        for scale, bound in zip(self.scales(), bounds or (None, None), strict=True):
+            # Without a bound it is negative, so that a call asks for the user's.
+            power: Any = -1
+            if bound is not None:
+                least = (bound.to(scale.device) / _LARGEST).nan_to_num(1).clamp(2**-100, 2**100)
+                power = least.log2().ceil().exp2()
+            is_chosen = scale.view(torch.int32) & _MANTISSA == _CHOSEN
+            scale.copy_(torch.where(is_chosen, power * _CHOSEN_ONE, scale))
 
-        super()._apply(move if self.k_pages.dtype == FP8 else fn, recurse)  # type: ignore[no-untyped-call]
-        return self
+    def _converted(self, tensor: Tensor, fn: Callable[[Tensor], Tensor]) -> Tensor:
+        """`to(dtype)` leaves FP8 pages as they are, and `to_empty` their scales."""
+        if self.k_pages.dtype != FP8:
+            return fn(tensor)
+        probe = fn(tensor.new_empty(0))
+        if tensor.dim() > 1 and probe.dtype == tensor.dtype:
+            return fn(tensor)
+        if tensor.is_meta and tensor.dim() == 1:
+            return torch.full_like(tensor, _CHOSEN_ONE, device=probe.device)
+        return tensor.to(probe.device)
+
+
+@torch.no_grad()
+def _bounds(layer: Any) -> tuple[Tensor, Tensor] | None:
+    """Of each head's keys and values, for any input.
+
+    A standardised row has length at most sqrt(dim), and SiLU makes nothing larger. A typical value
+    is sqrt(dim) times smaller than its bound, which FP8's exponent covers with room to spare.
+    """
+    norm, linear = layer.input_norm, layer.uvqk
+    if type(norm) is not nn.LayerNorm or type(linear) is not nn.Linear or linear.weight.is_meta:
+        return None
+
+    def whole(weight: Any, otherwise: float = 0) -> Any:
+        if weight is None:
+            return otherwise
+        return (weight.full_tensor() if hasattr(weight, "full_tensor") else weight).float()
+
+    weight = whole(linear.weight)
+    spread = torch.linalg.vector_norm(weight * whole(norm.weight, 1), dim=1) * layer.dim**0.5
+    bound = spread + ((weight * whole(norm.bias)).sum(1) + whole(linear.bias)).abs()
+    v, _, k = bound[layer.heads * layer.v_dim :].split(layer._vqk_widths())
+    return k.view(layer.kv_heads, -1).amax(1), v.view(layer.kv_heads, -1).amax(1)
 
 
 @checked

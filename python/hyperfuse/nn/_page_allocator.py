@@ -1,10 +1,10 @@
 """Which user has which pages. No step's time depends on the number of users kept."""
 
 from collections import Counter, OrderedDict
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 User = int | str
 # A user's items, and the numbers of the pages that hold them as int32. Bytes join quickly into a
@@ -20,85 +20,111 @@ def _numbered(begin: int, end: int) -> bytes:
 
 
 class PageAllocator:
+    """A page leaves one list before it enters the next, so no interrupt can give it two owners.
+
+    Attributes:
+        histories: The least recently used first.
+        dirty: The free pages that still hold their last owner's items.
+    """
+
     def __init__(self, pages: int, page_size: int, most_per_user: int) -> None:
         self.pages, self.page_size, self.most_per_user = pages, page_size, most_per_user
-        self.is_extending = False
         self.reset()
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """A copy made during `extend` does not get that block's end."""
-        vars(self).update(state)
-        self._give_back()
+        """A copy made between `reserve` and `commit` does not get the reserved pages."""
+        vars(self).update({"dirty": b""} | state)
+        vars(self).pop("is_extending", None)  # Format 2 has it.
+        self.release()
+
+    def __copy__(self) -> "PageAllocator":
+        copy = PageAllocator.__new__(PageAllocator)
+        vars(copy).update(vars(self), histories=self.histories.copy(), free=self.free.copy())
+        return copy
 
     def reset(self, users: Iterable[tuple[User, int]] = ()) -> None:
         """These users, with these lengths, get the first pages in turn."""
-        self.check_is_idle()
-        self.histories: OrderedDict[User, History] = OrderedDict()  # Least recently used first.
+        histories: OrderedDict[User, History] = OrderedDict()
         numbers, used = _numbered(0, self.pages), 0
         for user, length in users:
             end = used + self.pages_for(length) * ENTRY_BYTES
-            self.histories[user], used = (length, numbers[used:end]), end
-        self.free = bytearray(numbers[used:])
-        self._taken = b""  # By the open `extend`.
-
-    def check_is_idle(self) -> None:
-        if self.is_extending:
-            raise ValueError("cache: expected one outside any `extend` block, got one inside")
+            histories[user], used = (length, numbers[used:end]), end
+        self.histories, self.free = histories, bytearray(numbers[used:])
+        self._taken = self.dirty = b""
 
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def length_of(self, user: User) -> int:
-        return self.histories.get(user, _NO_HISTORY)[0]
+    def histories_of(self, users: Iterable[User]) -> list[History]:
+        get = self.histories.get
+        return [get(user, _NO_HISTORY) for user in users]
 
-    def drop(self, user: User) -> None:
-        self.check_is_idle()
-        self.free += self.histories.pop(user, _NO_HISTORY)[1]
+    def truncate(self, user: User, length: int) -> None:
+        """To 0, it drops the user."""
+        pages, end = self.histories.get(user, _NO_HISTORY)[1], self.pages_for(length) * ENTRY_BYTES
+        if length:
+            self.histories[user] = length, pages[:end]
+        else:
+            self.histories.pop(user, None)
+        self._free(pages[end:])
 
-    @contextmanager
-    def extend(
-        self, users: Sequence[User], counts: Sequence[int]
-    ) -> Iterator[tuple[list[int], list[bytes], bytes]]:
-        """Yields the users' lengths so far, all their pages, and the new pages alone."""
-        self.check_is_idle()
+    def used_pages(self) -> NDArray[np.int32]:
+        """In the users' order."""
+        return np.frombuffer(bytearray().join(row for _, row in self.histories.values()), np.int32)
+
+    def first_pages(self) -> NDArray[np.int32]:
+        firsts = (row[:ENTRY_BYTES] for _, row in self.histories.values())
+        return np.frombuffer(bytearray().join(firsts), np.int32)
+
+    def reserve(
+        self, users: Sequence[User], before: list[History], totals: list[int]
+    ) -> list[bytes]:
+        """Each user's pages, once it has so many items. It evicts others, or changes nothing."""
         histories, size = self.histories, self.page_size
-        before = [histories.get(user, _NO_HISTORY) for user in users]
-        totals = [length + count for (length, _), count in zip(before, counts, strict=True)]
         needs = [-(-total // size) * ENTRY_BYTES for total in totals]
-        self._check_fits(users, counts, needs)
-        needed = sum(needs) - sum([len(pages) for _, pages in before])
-        self.is_extending = True
-        try:
-            for user, (length, _) in zip(users, before, strict=True):
-                if length:
-                    histories.move_to_end(user)
-            while len(self.free) < needed:
-                self.free += histories.popitem(last=False)[1][1]
-            taken = self._taken = bytes(self.free[:needed])
-            del self.free[:needed]
-            rows, used = [], 0
-            for (_, pages), need in zip(before, needs, strict=True):
-                end = used + need - len(pages)
-                rows.append(pages + taken[used:end])
-                used = end
-            yield [length for length, _ in before], rows, taken
-            after = zip(users, totals, rows, strict=True)
-            histories.update([(user, (total, pages)) for user, total, pages in after if total])
-            self._taken = b""
-        finally:
-            self._give_back()
+        self._check_fits(users, before, totals, needs)
+        rows = [pages for _, pages in before]
+        needed = sum(needs) - sum(map(len, rows))
+        for user, pages in zip(users, rows, strict=True):
+            if pages:
+                histories.move_to_end(user)
+        evicted, available = [], len(self.free)
+        while available < needed:
+            evicted.append(histories.popitem(last=False)[1][1])
+            available += len(evicted[-1])
+        self._free(b"".join(evicted))
+        taken = bytes(self.free[:needed])
+        del self.free[:needed]
+        self._taken, used = taken, 0
+        for index, need in enumerate(needs if needed else ()):
+            if more := need - len(rows[index]):
+                rows[index] += taken[used : used + more]
+                used += more
+        return rows
 
-    def _give_back(self) -> None:
-        self.free += self._taken
-        self._taken, self.is_extending = b"", False
+    def commit(self, users: Sequence[User], totals: list[int], rows: list[bytes]) -> None:
+        self._taken = b""
+        after = zip(users, totals, rows, strict=True)
+        self.histories.update([(user, (total, pages)) for user, total, pages in after if total])
 
-    def _check_fits(self, users: Sequence[User], counts: Sequence[int], needs: list[int]) -> None:
+    def release(self) -> None:
+        """Frees what was reserved and not committed."""
+        taken, self._taken = self._taken, b""
+        self._free(taken)
+
+    def _free(self, pages: bytes) -> None:
+        self.dirty += pages
+        self.free += pages
+
+    def _check_fits(
+        self, users: Sequence[User], before: list[History], totals: list[int], needs: list[int]
+    ) -> None:
         """`needs` are in bytes of page numbers."""
         by_user = dict(zip(users, needs, strict=True))
         if len(by_user) < len(users):
             times = Counter(users)
-            for user, count in zip(users, counts, strict=True):
-                if count and times[user] > 1:
+            for user, (length, _), total in zip(users, before, totals, strict=True):
+                if total > length and times[user] > 1:
                     raise ValueError(
                         "users: expected a user with new items once, "
                         f"got {user!r} {times[user]} times"

@@ -1,7 +1,7 @@
 """The keys and values of many users, in pages that a stack's layers share out alike."""
 
-from array import array
-from collections.abc import Iterable, Iterator
+import copy
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from os import PathLike
@@ -9,14 +9,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from typing_extensions import Self
 
 from hyperfuse._arguments import checked
-from hyperfuse._ops.library import may_check_values
+from hyperfuse._ops import hstu_cache as _ops
+from hyperfuse.nn import _cached_model as model
 from hyperfuse.nn import _paged_cache_file as cache_file
+from hyperfuse.nn._cached_call import finish
 from hyperfuse.nn._checks import check_count
-from hyperfuse.nn._hstu import HSTULayer
 from hyperfuse.nn._layer_pages import FP8, LayerPages
+from hyperfuse.nn._page_access import PageAccess
 from hyperfuse.nn._page_allocator import ENTRY_BYTES, PageAllocator, User
+from hyperfuse.nn._page_pool import Epoch, PagePool, layers_of, seed_of
 
 _PAGE_SIZES = (16, 32, 64, 128, 256)
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, FP8)
@@ -24,19 +29,16 @@ _MOST = 2**30  # Pages, and items of one user.
 
 
 class _Use:
-    """Whom a cache serves. This class keeps the stack from being a submodule."""
+    """Where a pickle of format 2 has the stack."""
 
-    def __init__(self, stack: nn.Module) -> None:
-        self.stack = stack
-        # The open block's `cached_lengths` and `new_counts`.
-        self.block: tuple[Tensor, list[int]] | None = None
+    stack: nn.Module
 
 
 class PagedCache(nn.Module):
     """The histories of an `HSTUStack`'s recent users, from its `new_cache`.
 
     Its tensors are buffers that stay out of the `state_dict`. No call replaces them, so a call can
-    be captured in a CUDA graph.
+    be captured in a CUDA graph. Any thread may use it.
 
     Attributes:
         layers: Each layer's `k_pages`, `v_pages`, `timestamp_pages`, `k_scale` and `v_scale`.
@@ -51,6 +53,7 @@ class PagedCache(nn.Module):
         *,
         dtype: torch.dtype | None = None,
         max_pages_per_user: int | None = None,
+        approximate: bool = False,
     ) -> None:
         super().__init__()
         check_count("pages", pages, most=_MOST)
@@ -62,134 +65,217 @@ class PagedCache(nn.Module):
         if max_pages_per_user is not None:
             check_count("max_pages_per_user", max_pages_per_user, most=most)
         self.pages, self.page_size, self.max_pages_per_user = pages, page_size, max_pages_per_user
-        self.layers = nn.ModuleList(
-            LayerPages(layer, pages, page_size, dtype) for layer in _layers_of(stack)
-        )
-        self._allocator = PageAllocator(pages, page_size, max_pages_per_user or most)
-        self._use = _Use(stack)
+        self.approximate = approximate
+        layers = [LayerPages(layer, pages, page_size, dtype) for layer in layers_of(stack)]
+        self.layers = nn.ModuleList(layers)
+        allocator = PageAllocator(pages, page_size, max_pages_per_user or most)
+        self._start(PagePool(stack, layers, allocator), Epoch())
+        self._pool.choose_scales()
 
     @property
     def free_pages(self) -> int:
-        return len(self._allocator.free) // ENTRY_BYTES
+        return len(self._pool.allocator.free) // ENTRY_BYTES
 
     def lengths(self, users: Iterable[User]) -> list[int]:
-        """The items kept of each: 0 for one who is new or was evicted."""
-        return list(map(self._allocator.length_of, _listed("users", users, str)))
+        """The items kept of each: 0 for one who is new or evicted, or if the model has changed."""
+        return self._access.lengths(_listed("users", users, str))
 
     @contextmanager
     def extend(
-        self, users: Iterable[User], new_counts: Iterable[int]
+        self,
+        users: Iterable[User],
+        new_counts: Iterable[int],
+        *,
+        lengths: Iterable[int] | None = None,
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Makes room for each user's new items, and yields `page_table, cached_lengths`.
 
-        It evicts the least recently used users outside this batch. The lengths advance if the block
-        ends without an exception. `new_counts` leave out the targets.
+        It evicts the least recently used users outside this batch. The lengths advance if the stack
+        has stored the items, and the block ends without an exception.
+
+        Args:
+            new_counts: They leave out the targets.
+            lengths: The items that the new ones follow. It raises if the cache has others. By
+                default they are what `lengths` last told this thread.
         """
-        users, counts = _listed("users", users, str), _listed("new_counts", new_counts, int)
-        if len(counts) != len(users):
-            raise ValueError(f"new_counts: expected {len(users)}, one a user, got {len(counts)}")
-        if min(counts, default=0) < 0:
-            raise ValueError(f"new_counts: expected at least 0, got {min(counts)}")
-        with self._allocator.extend(users, counts) as (lengths, rows, new_pages):
-            page_table, cached_lengths = self._upload(lengths, rows, new_pages)
-            self._use.block = cached_lengths, counts
+        users = _listed("users", users, str)
+        counts = _one_each("new_counts", new_counts, len(users))
+        told = None if lengths is None else _one_each("lengths", lengths, len(users))
+        access, has_ended_well = self._access, False
+        with access.lock:
+            access.check_is_idle()
             try:
-                yield page_table, cached_lengths
+                yield access.open(users, counts, told)
+                has_ended_well = True
             finally:
-                self._use.block = None
+                access.close(has_ended_well)
 
     def drop(self, user: User) -> None:
-        """Frees a user's pages, if it has any."""
-        self._allocator.drop(_listed("user", [user], str)[0])
+        """Frees a user's pages, if it has any, and wipes them."""
+        users = _listed("user", [user], str)
+        with self._access.alone() as pool:
+            pool.allocator.truncate(users[0], 0)
+            pool.clear_dirty()
+            self._access.told.forget(users)
 
     def reset_parameters(self) -> None:
-        """Drops every user, and sets the scales to 1. A cache needs it after `to_empty`."""
-        self._allocator.reset()
-        for layer in self.layers:
-            layer.reset_parameters()  # type: ignore[operator]
+        """Drops every user. A cache needs it after `to_empty`."""
+        with self._access.alone() as pool:
+            pool.empty()
+            pool.choose_scales()
+            self._access.told.forget()
 
     @checked
     def save(self, path: str | PathLike[str]) -> None:
         """Writes the users and their pages. An earlier file is replaced only by a whole one."""
-        cache_file.save(path, self._allocator, dict(self.named_buffers()), self._fingerprint())
+        with self._access.alone() as pool:
+            cache_file.save(path, pool)
 
     @checked
     def load(self, path: str | PathLike[str]) -> None:
-        """Replaces the users by those saved from the same weights, or changes nothing."""
-        cache_file.load(path, self._allocator, dict(self.named_buffers()), self._fingerprint())
+        """Replaces the users by those saved from the same model, or changes nothing."""
+        with self._access.alone() as pool:
+            cache_file.load(path, pool)
+            self._access.told.forget()
 
     def extra_repr(self) -> str:
         return f"pages={self.pages}, page_size={self.page_size}"
 
-    def _fingerprint(self) -> str:
-        return cache_file.fingerprint(_layers_of(self._use.stack))
+    def __copy__(self) -> Self:
+        """It shares the pages, and so must share all that is known of them."""
+        twin = type(self).__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
 
-    def _upload(self, lengths: list[int], rows: list[bytes], new: bytes) -> tuple[Tensor, Tensor]:
-        count = len(rows)
-        width = self.max_pages_per_user or max(map(len, rows), default=0) // ENTRY_BYTES or 1
-        # Each part starts on 16 bytes, which compiled graphs assume of their inputs.
-        table = b"".join([row.ljust(width * ENTRY_BYTES, b"\xff") for row in rows])
-        start = len(table) + -len(table) % 16 or 16
-        packed = bytearray().join([table.ljust(start), array("i", lengths), new])
-        values: Tensor = self._modules["layers"]._modules["0"]._buffers["v_pages"]  # type: ignore[union-attr, assignment]
-        entries = torch.frombuffer(packed, dtype=torch.int32)
-        if values.is_cuda:  # From pinned memory a copy does not wait for the stream.
-            entries = entries.pin_memory()
-        entries = entries.to(values.device, non_blocking=True, copy=True)
-        start //= ENTRY_BYTES
-        if new:
-            # These bits are NaN in every type. So a user whose items never get stored reads NaN,
-            # and not the items of the pages' last owner.
-            values.view(torch.int32).index_fill_(0, entries[start + count :].long(), -1)
-        return entries.as_strided((count, width), (width, 1)), entries[start : start + count]
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = memo[id(self)] = type(self).__new__(type(self))
+        with self._access.lock:
+            twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle reads the pages after this returns. The epoch comes last, to show a change."""
+        state: dict[str, Any] = super().__getstate__()  # type: ignore[no-untyped-call]
+        access = state.pop("_access")
+        with access.lock:
+            access.settle()
+            state["_pool"] = self._pool.snapshot()
+            return state | {"_epochs": (int(access.epoch.count), access.epoch)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        state = dict(state)
+        pool, epochs = state.pop("_pool", None), state.pop("_epochs", None)
+        if pool is None:
+            return self._migrate(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        self._start(pool, Epoch())
+        self._access.copied_at = epochs
+        return None
+
+    def _migrate(self, state: dict[str, Any]) -> None:
+        """From format 2, which does not say who wrote the pages."""
+        stack, allocator = state.pop("_use").stack, state.pop("_allocator")
+        super().__setstate__(state | {"approximate": False})  # type: ignore[no-untyped-call]
+        pool = PagePool(stack, list(self.layers), allocator)  # type: ignore[arg-type]
+        self._start(pool, Epoch())
+        if not pool.records.is_meta:
+            # A stack that holds its own cache is not yet whole here.
+            pool.record_users(pool.checksum() if vars(stack) else model.UNKNOWN, model.UNKNOWN)
+            pool.clear_unused()
+
+    def _start(self, pool: PagePool, epoch: Epoch) -> None:
+        width = self.max_pages_per_user and min(self.max_pages_per_user, self.pages)
+        self._pool, self._access = pool, PageAccess(pool, epoch, width)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        with self._access.lock:
+            self._access.settle()
+            pool, before = self._pool, self._pool.first_tensor()
+            super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+            if (pages := pool.first_tensor()) is not before:
+                with torch.inference_mode(False):
+                    # `to_empty` loses the items, and so must lose the users.
+                    probe = torch.arange(64, device=before.device) * 2**40 + 1
+                    is_kept = not (before.is_meta or pages.is_meta) and torch.equal(
+                        fn(probe).cpu(), probe.cpu()
+                    )
+                    records = pool.records
+                    pool.records = (
+                        records.to(pages.device)
+                        if is_kept
+                        else torch.empty_like(records, device=pages.device)
+                    )
+                if not is_kept:
+                    pool.empty()
+                self._access.moved()
+        return self
 
 
 def check_serves(cache: PagedCache, stack: nn.Module) -> None:
     """A copy of the cache's stack, such as one from another pickle, takes the cache over."""
-    use = cache._use
-    if use.stack is stack:
+    pool = cache._pool
+    if pool.stack is stack:
         return
-    if torch.compiler.is_compiling() or cache._fingerprint() != cache_file.fingerprint(
-        _layers_of(stack)
+    if torch.compiler.is_compiling() or (
+        cache_file.fingerprint(pool.stack) != cache_file.fingerprint(stack)
     ):
         raise ValueError("cache: expected one from this stack's new_cache, got another model's")
-    use.stack = stack
+    pool.stack = stack
 
 
-def check_new_counts(
-    cache: PagedCache, cached_lengths: object, offsets: object, targets: object
-) -> None:
-    """That a call brings the items which `extend` was told of. Attention checks the rest."""
-    if not isinstance(offsets, Tensor) or not may_check_values(offsets):
-        return
-    block = cache._use.block
-    if block is None or block[0] is not cached_lengths or offsets.shape != (len(block[1]) + 1,):
-        return
-    counts = offsets.diff()
-    if targets is not None:
-        if not isinstance(targets, Tensor) or targets.shape != counts.shape:
-            return
-        counts = counts - targets.to(counts.device)
-    for index, (got, promised) in enumerate(zip(counts.tolist(), block[1], strict=True)):
-        if got != promised:
-            raise ValueError(
-                f"seq_offsets: expected new_counts' {promised} items beside the targets in "
-                f"sequence {index}, got {got}"
-            )
+@checked
+def begin_call(
+    x: Tensor,
+    seq_offsets: Tensor,
+    timestamps: Tensor | None,
+    query_timestamps: Tensor | None,
+    page_table: Tensor,
+    cached_lengths: Tensor,
+    num_targets: Tensor | None,
+    num_contexts: Tensor | None,
+    cache: PagedCache,
+    options: dict[str, Any],
+) -> Tensor:
+    """The `cached_lengths` for the layers, if this model may make this call now."""
+    stack, pages = cache._pool.stack, cache._pool.layers
+    layers = layers_of(stack)
+    # The last layer's attention shapes no keys.
+    lookahead, overrides = model.NOTHING, ()
+    for layer in layers[:-1]:
+        overrides += model.overrides_of(layer, options)  # type: ignore[assignment]
+        if not cache.approximate:
+            lookahead = max(lookahead, model.lookahead_of(layer, options))
+    weights = model.weights_of(stack)
+    for each in pages:
+        weights += each.scales()
+    has_times = any(each._buffers["timestamp_pages"] is not None for each in pages)
+    times = (timestamps, query_timestamps) if has_times else (None, None)
+    batch = page_table, cached_lengths, seq_offsets, num_targets, num_contexts, *times
+    numbers = x.shape[0], cache.page_size, seed_of(layers), model.hash_of(overrides), lookahead
+    if torch.compiler.is_compiling() or isinstance(x, FakeTensor) or x.is_meta:
+        weights = [each.detach() for each in weights]
+        admitted: Tensor = _ops.begin_call(*batch, weights, *numbers, cache._pool.own_tensors())
+        return admitted
+    if cache._access.block is not None:
+        cache._pool.move_home()
+    return cache._access.admit((*batch, weights, *numbers))
 
 
-def _layers_of(stack: nn.Module) -> list[HSTULayer]:
-    """Looks inside wrappers."""
-    entries = getattr(stack, "layers", None)
-    if not isinstance(entries, nn.ModuleList):
-        raise ValueError(f"stack: expected an HSTUStack, got {type(stack).__name__}")
-    layers = []
-    for entry in entries:
-        inner = [module for module in entry.modules() if isinstance(module, HSTULayer)]
-        if len(inner) != 1:
-            raise ValueError(f"stack: expected HSTULayers for a cache, got {type(entry).__name__}")
-        layers += inner
-    return layers
+@checked
+def end_call(result: Tensor, x: Tensor, page_table: Tensor, cache: PagedCache) -> Tensor:
+    if not torch.compiler.is_compiling() and not isinstance(page_table, FakeTensor):
+        cache._access.finish(page_table)
+    has_backward = torch.is_grad_enabled() or torch.compiler.is_compiling()
+    return finish(result, x, model.weights_of(cache._pool.stack) if has_backward else (), page_table)
+
+
+def _one_each(name: str, values: Any, users: int) -> list[int]:
+    counts = _listed(name, values, int)
+    if len(counts) != users:
+        raise ValueError(f"{name}: expected {users}, one a user, got {len(counts)}")
+    if min(counts, default=0) < 0:
+        raise ValueError(f"{name}: expected at least 0, got {min(counts)}")
+    return counts
 
 
 def _listed(name: str, values: Any, other: type) -> list[Any]:

@@ -2,6 +2,7 @@
 // that is too large for one task is split twice, by keys for dK and dV and by queries for dQ. That
 // takes seven GEMMs, and gives the same bits. So are all sequences if heads share a key head.
 #include <algorithm>
+#include <span>
 
 #include "hstu/backends.hpp"
 #include "hstu/cpu/tasks.hpp"
@@ -23,6 +24,25 @@ WorkTile whole(const Sequence& sequence) {
   return {sequence, queries_of(sequence), {0, sequence.length}, {.grad_q = true, .grad_kv = true}};
 }
 
+// For each key tile of a sequence, the runs of blocks of queries whose key ranges reach it.
+using QueriesByTile = std::vector<std::vector<Range>>;
+
+QueriesByTile queries_by_tile(const Job& job, const Sequence& sequence) {
+  QueriesByTile by_tile(ceil_div(sequence.length, kKeyTile));
+  const HeadTiles tiles(job, sequence, job.heads_of(0), {});
+  const Range all = queries_of(sequence);
+  for (int first = all.begin; first < all.end; first += job.gemm.block_rows) {
+    const Range block = all.within({first, first + job.gemm.block_rows});
+    for (int key = tiles.tile_from(0, block); key < sequence.length;
+         key = tiles.tile_from(key + kKeyTile, block)) {
+      std::vector<Range>& runs = by_tile[key / kKeyTile];
+      if (runs.empty() || runs.back().end < block.begin) runs.push_back(block);
+      runs.back().end = block.end;
+    }
+  }
+  return by_tile;
+}
+
 class Backward {
  public:
   explicit Backward(const Job& job)
@@ -37,7 +57,13 @@ class Backward {
     for (const Sequence& sequence : sequences) {
       cost_per_thread +=
           cost_of(problem_, whole(sequence)) * job.groups() / job.machine.threads.size();
-      longest_ = larger(longest_, sequence.length);
+      longest_ = larger(longest_, sequence.length - smaller(sequence.first_query, 0));
+    }
+    if (problem_.key_ranges) {
+      queries_by_tile_.resize(problem_.batch.sequences);
+      parallel_tasks(job.machine.threads, std::ssize(sequences), [&](std::int64_t i) {
+        queries_by_tile_[sequences[i].index] = queries_by_tile(job, sequences[i]);
+      });
     }
     const int step = queries_per_work_tile(job, sequences);
     for (const Sequence& sequence : sequences)
@@ -117,9 +143,11 @@ class Backward {
       const Tile grad_v = zeros_in(sums.grad_v, wanted.grad_kv ? v_width : 0, kKeyTile);
       for (int sharer = 0; sharer < sharers; ++sharer) {
         tiles.set_heads({heads.begin + sharer, heads.end + sharer});
-        tiles.for_each_block(key, work.queries, [&](Range block, int head) {
-          add_block(grad_k, grad_v, block, head);
-        });
+        for (const Range queries : queries_to_visit(work, key)) {
+          tiles.for_each_block(key, queries, [&](Range block, int head) {
+            add_block(grad_k, grad_v, block, head);
+          });
+        }
       }
       if (!wanted.grad_kv) continue;
       const Range keys = work.keys.within({key, key + kKeyTile});
@@ -128,6 +156,12 @@ class Backward {
       grad_v_.store(transposed(grad_v.block(v_width, keys.size())), work.sequence, kv_heads, keys);
     }
     if (wanted.grad_q) grad_q_.store(grad_q, work.sequence, heads, work.queries, alpha);
+  }
+
+  // A task for dK and dV has all the queries, and trying them on every tile takes quadratic time.
+  std::span<const Range> queries_to_visit(const WorkTile& work, int key) const {
+    if (!problem_.key_ranges || !work.wanted.grad_kv) return {&work.queries, 1};
+    return queries_by_tile_[work.sequence.index][key / kKeyTile];
   }
 
   Tile transposed(const simd::Block& block) const {
@@ -140,6 +174,7 @@ class Backward {
   const AttentionParams& problem_;
   Result grad_q_, grad_k_, grad_v_;
   std::vector<WorkTile> work_tiles_;
+  std::vector<QueriesByTile> queries_by_tile_;  // By sequence, with key ranges.
   int longest_ = 0;
 };
 

@@ -17,10 +17,12 @@ namespace hyperfuse::hstu {
 
 inline constexpr int kMaxLastBucket = 1024;
 
-// a - b, computed exactly and then rounded. The gap is its absolute value.
+// a - b, computed exactly and then rounded. The gap is its absolute value, and at most 2^63.
 HF_HOST_DEVICE float time_between(std::int64_t a, std::int64_t b) {
-  return static_cast<float>(
-      static_cast<std::int64_t>(static_cast<std::uint64_t>(a) - static_cast<std::uint64_t>(b)));
+  const auto wrapped =
+      static_cast<std::int64_t>(static_cast<std::uint64_t>(a) - static_cast<std::uint64_t>(b));
+  const auto rounded = static_cast<float>(wrapped);
+  return ((a ^ b) & (a ^ wrapped)) < 0 ? std::copysign(0x1p63F, -rounded) : rounded;
 }
 
 HF_HOST_DEVICE float time_between(double a, double b) {

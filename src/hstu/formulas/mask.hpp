@@ -64,7 +64,9 @@ struct MaskSettings {
 // The ranges of one position are exact, except where a window or the context meets groups. They are
 // then supersets, `has_exact_ranges` is false, and `sees` decides.
 //
-// Ranges passed in must be non-empty and inside the sequence.
+// Queries beyond the number of keys have negative positions, and ids below the context's.
+//
+// Ranges passed in must be non-empty and inside the sequence. Those of queries may start before it.
 class Visibility {
  public:
   HF_HOST_DEVICE Visibility(const MaskSettings& settings, const Sequence& sequence)
@@ -72,7 +74,7 @@ class Visibility {
         has_groups_(settings.target_group.divisor() > 1 && sequence.targets > 1),
         group_(settings.target_group),
         length_(sequence.length),
-        window_(settings.window > 0 ? settings.window : sequence.length),
+        window_(settings.window > 0 ? settings.window : kNoWindow),
         context_(sequence.context),
         first_id_(larger(sequence.context - 1, 0)),
         history_(sequence.length - sequence.targets) {
@@ -92,7 +94,7 @@ class Visibility {
     int distance = id_of(query) + query_place - (id_of(key) + key_place);
     if (!causal_ && distance < 0) distance = -distance;
     return query == key || (distance > 0 && distance <= reach(query)) ||
-           (query < context_ && id_of(key) < history_);
+           (query >= 0 && query < context_ && id_of(key) < history_);
   }
 
   // The keys that any of the queries sees. For several queries it is a superset.
@@ -101,9 +103,9 @@ class Visibility {
     const int last_of_history = smaller(last, history_ - 1);
     int end = causal_ ? last_of_history + 1 : after(last_of_history, reach(last_of_history));
     if (queries.begin >= history_) end = history_;
-    if (queries.begin < context_) end = larger(end, history_);
-    const Range own{group_begin(queries.begin), causal_ ? queries.end : group_end(last)};
-    return {{{before(queries.begin, reach(last)), end}, own, {}}};
+    if (last >= 0 && larger(queries.begin, 0) < context_) end = larger(end, history_);
+    const Range own{larger(group_begin(queries.begin), 0), causal_ ? queries.end : group_end(last)};
+    return {{{larger(before(queries.begin, reach(last)), 0), end}, own, {}}};
   }
 
   // The same for the queries that see any of the keys.
@@ -123,7 +125,7 @@ class Visibility {
     if (queries.end > exact_until()) return {};
     const int first = queries.begin;
     const int end = causal_ ? first + 1 : after(first, reach(first));
-    return {before(queries.end - 1, reach(first)),
+    return {larger(before(queries.end - 1, reach(first)), 0),
             smaller(end, queries.end > history_ ? history_ : exact_until())};
   }
 
@@ -143,6 +145,8 @@ class Visibility {
   HF_HOST_DEVICE int context() const { return context_; }
 
  private:
+  static constexpr int kNoWindow = kMaxCount;
+
   // The ranges are exact for pairs of positions before this one.
   HF_HOST_DEVICE int exact_until() const {
     if (!has_groups_) return length_;
@@ -164,11 +168,11 @@ class Visibility {
   }
 
   HF_HOST_DEVICE int id_of(int position) const {
-    return smaller(larger(position, first_id_), history_);
+    return smaller(larger(position, first_id_), history_) + smaller(position, 0);
   }
 
-  HF_HOST_DEVICE int start_of(int id) const { return id <= first_id_ ? 0 : id; }
-  HF_HOST_DEVICE int reach(int query) const { return query >= tail_ ? length_ : window_; }
+  HF_HOST_DEVICE int start_of(int id) const { return id <= first_id_ ? id - first_id_ : id; }
+  HF_HOST_DEVICE int reach(int query) const { return query >= tail_ ? kNoWindow : window_; }
 
   // The bounds of the positions whose ids are within `distance` of this position's.
   HF_HOST_DEVICE int before(int position, int distance) const {
@@ -177,7 +181,8 @@ class Visibility {
 
   HF_HOST_DEVICE int after(int position, int distance) const {
     const int id = id_of(position);
-    return distance >= history_ - id ? length_ : id + distance + 1;
+    if (distance >= history_ - id) return length_;
+    return id + distance + 1 - (id + distance < first_id_ ? first_id_ : 0);
   }
 
   bool causal_, has_groups_;

@@ -11,7 +11,7 @@ struct Sequence {
   int index;
   int length;
   int targets;
-  int first_query;  // The first position that has a row of q.
+  int first_query;  // The first position that has a row of q. It is negative if q has more rows.
   // Position plus offset is the row of k or of q.
   int k_row_offset, q_row_offset;
   int context = 0;
@@ -94,7 +94,7 @@ struct Batch {
     sequence.first_query = q_offsets ? static_cast<int>(length - queries) : 0;
     sequence.k_row_offset = static_cast<int>(begin);
     sequence.q_row_offset = static_cast<int>(query_begin - sequence.first_query);
-    if (sequence.first_query < 0) return SequenceError::queries;
+    if (sequence.first_query < 0 && longest < kMaxCount) return SequenceError::queries;
     if (targets < 0 || targets > length) return SequenceError::targets;
     return length > longest ? SequenceError::too_long : SequenceError::none;
   }
@@ -115,7 +115,6 @@ struct Batch {
     sequence.targets = num_targets ? static_cast<int>(targets) : 0;
     sequence.first_query = sequence.length - static_cast<int>(queries);
     sequence.k_row_offset = sequence.q_row_offset = static_cast<int>(begin - sequence.first_query);
-    if (sequence.first_query < 0) return SequenceError::queries;
     const bool fits = page_table.pages_for(stored(sequence)) <= page_table.width;
     return fits ? SequenceError::none : SequenceError::too_long;
   }

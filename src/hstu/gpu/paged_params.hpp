@@ -85,6 +85,7 @@ struct PagedParams {
   bool* is_bad;               // By sequence: a page number or a timestamp is, so its rows are NaN.
   // Whether the pages can be copied in units of 16 bytes, and their strides in bytes fit 32 bits.
   bool has_aligned_pages;
+  ErrorSink errors;
 };
 
 // Queues the one kernel that comes before the mainloop. It schedules, checks the values, and writes

@@ -10,27 +10,26 @@ namespace {
 using namespace scheduler;
 
 // A warp checks what `Batch::read` does not.
-HF_DEVICE bool has_bad_entries(const AttentionParams& problem, const Sequence& sequence) {
-  const PageTable& table = problem.batch.page_table;
+HF_DEVICE bool has_bad_entries(const PagedParams& params, const Sequence& sequence) {
+  const AttentionParams& problem = params.problem;
   const RelativeBiasParams& relative = problem.relative;
-  const int pages = table.pages_for(problem.batch.stored(sequence));
-  bool is_bad = false;
-  for (int number = gpu::lane_index(); number < pages; number += gpu::kWarpSize) {
-    is_bad |= !table.is_in_pool(table.page(sequence.index, number));
-  }
-  for (int position = sequence.first_query + gpu::lane_index();
-       relative.has_floating_times() && position < sequence.length; position += gpu::kWarpSize) {
-    const int row = sequence.q_row_offset + position;
-    is_bad |= !relative.timestamps.is_valid(row) || !relative.query_timestamps.is_valid(row);
-  }
-  return gpu::warp_any(is_bad);
+  const bool has_times = relative.has_floating_times();
+  BadValue found = bad_entry(problem.batch, sequence, has_times ? relative.timestamps : TimeVector{},
+                             has_times ? relative.query_timestamps : TimeVector{},
+                             gpu::lane_index(), gpu::kWarpSize);
+  HF_NO_UNROLL
+  for (int head = gpu::lane_index(); problem.pages.is_fp8() && !found && head < problem.kv_heads;
+       head += gpu::kWarpSize)
+    found = problem.pages.bad_scale(head);
+  params.errors.report(found);
+  return gpu::warp_any(static_cast<bool>(found));
 }
 
 HF_DEVICE void prepare_sequence(const PagedParams& params, const PaddedResult& out, int index) {
   const AttentionParams& problem = params.problem;
   Sequence sequence{};
   if (problem.batch.read_as<true>(index, sequence) != SequenceError::none) return;
-  const bool is_bad = has_bad_entries(problem, sequence);
+  const bool is_bad = has_bad_entries(params, sequence);
   params.is_bad[index] = is_bad;
   for (int position = sequence.first_query; is_bad && position < sequence.length; ++position) {
     fill_row(out, sequence.q_row_offset + position, static_cast<std::uint16_t>(Filling::nan));
@@ -51,7 +50,8 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::pdl_wait_and_trigger();
   const Batch& batch = params.problem.batch;
   if (blockIdx.x == 0) return list_tiles<true>(batch, params.tiling, params.schedule, {}, 0);
-  if (blockIdx.x <= kPaddingBlocks) return fill_rows_without_tiles<true>(batch, false, out, {});
+  if (blockIdx.x <= kPaddingBlocks) 
+    return fill_rows_without_tiles<true>(batch, false, out, {}, params.errors);
   const auto threads = static_cast<int>((gridDim.x - 1 - kPaddingBlocks) * kThreads);
   const auto thread = static_cast<int>((blockIdx.x - 1 - kPaddingBlocks) * kThreads + threadIdx.x);
   // From the last thread down, since the first have the first sequences.
@@ -120,7 +120,8 @@ PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim
       .entry_stride = batch.page_table.entries.stride * batch.page_table.entries.bytes(),
       .is_bad = call.scratch<bool>(batch.sequences),
       .has_aligned_pages = has_aligned_rows(pages.k, problem.qk_size, pages.dtype) &&
-                           has_aligned_rows(pages.v, problem.v_size, pages.dtype)};
+                           has_aligned_rows(pages.v, problem.v_size, pages.dtype),
+      .errors = call.error_sink(reject_value)};
   const int bytes = size_of(problem.dtype);
   const PaddedResult out{{problem.out.first, problem.out.stride * bytes},
                          problem.out.stride * bytes};

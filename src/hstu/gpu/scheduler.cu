@@ -7,10 +7,11 @@ namespace {
 
 using namespace scheduler;
 
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     schedule_kernel(const __grid_constant__ Batch batch, const Tiling tiling,
                     const Schedule schedule, const ShortSequences short_sequences,
-                    int interleaved_tiles, const PaddedResult one, const PaddedResult other) {
+                    int interleaved_tiles, const PaddedResult one, const PaddedResult other,
+                    const ErrorSink errors) {
   // A KV pass's scheduler follows a kernel of the dQ pass, which has waited for the inputs and
   // writes other memory.
   if (!tiling.is_kv_pass) ptx::pdl_wait();
@@ -18,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
   if (blockIdx.x == 0) {
     list_tiles<false>(batch, tiling, schedule, short_sequences, interleaved_tiles);
   } else {
-    fill_rows_without_tiles<false>(batch, tiling.is_kv_pass, one, other);
+    fill_rows_without_tiles<false>(batch, tiling.is_kv_pass, one, other, errors);
   }
   ptx::pdl_wait();
 }
@@ -44,7 +45,7 @@ Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedR
   const int interleaved_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), heads);
   gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
       call, schedule_kernel, batch, tiling, schedule, short_sequences, interleaved_tiles, one,
-      other);
+      other, call.error_sink(reject_value));
   if (problem.key_ranges) enqueue_block_masks(problem, tiling, schedule, call);
   return schedule;
 }

@@ -1,5 +1,5 @@
 // The two jobs of a scheduling kernel. Block 0 sorts the sequences by tile count, with a counting
-// sort. The other blocks write the result rows that get no tile: zeros for padding, and NaN for a
+// sort. The other blocks write the result rows that get no tile: zeros for padding and for queries without keys, and NaN for a
 // bad sequence.
 #pragma once
 
@@ -164,10 +164,27 @@ HF_DEVICE void fill_rows(const PaddedResult& result, std::int64_t begin, std::in
   fill_units(result, begin, end, static_cast<std::uint16_t>(bits));
 }
 
+// By one block. As on the CPU, offsets come before all else, and then the first sequence.
+HF_DEVICE void report_bad_sequence(const Batch& batch, const auto& error_of, ErrorSink errors) {
+  __shared__ unsigned first;
+  if (threadIdx.x == 0) first = UINT_MAX;
+  __syncthreads();
+  HF_NO_UNROLL
+  for (auto index = static_cast<int>(threadIdx.x); index < batch.sequences; index += kThreads) {
+    const SequenceError error = error_of(index);
+    if (error != SequenceError::none)
+      atomicMin(&first, index + (error == SequenceError::offsets ? 0 : kMaxCount));
+  }
+  __syncthreads();
+  Sequence sequence{};
+  if (threadIdx.x == 0 && first != UINT_MAX)
+    errors.report(bad_sequence(batch, static_cast<int>(first % kMaxCount), sequence));
+}
+
 // Each padding block reads every sequence for itself, so that none waits for another.
 template <bool kIsPaged>
 HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, const PaddedResult& one,
-                                       const PaddedResult& other) {
+                                       const PaddedResult& other, ErrorSink errors) {
   const Integers offsets = is_kv_pass ? batch.seq_offsets : batch.query_offsets();
   const int rows = is_kv_pass ? batch.key_rows : batch.query_rows;
   const auto fill = [&](std::int64_t begin, std::int64_t end, Filling filling) {
@@ -175,9 +192,13 @@ HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, cons
     fill_rows(one, begin, end, filling);
     fill_rows(other, begin, end, filling);
   };
+  bool has_no_keys = false;  // Whether the sequence last read has queries alone.
   const auto error_of = [&](int index) {
     Sequence sequence{};
-    return index < batch.sequences ? batch.read_as<kIsPaged>(index, sequence) : SequenceError::none;
+    const SequenceError error =
+        index < batch.sequences ? batch.read_as<kIsPaged>(index, sequence) : SequenceError::none;
+    has_no_keys = !is_kv_pass && sequence.length == 0 && sequence.first_query < 0;
+    return error;
   };
   const int thread = static_cast<int>(threadIdx.x);
   const std::int64_t used_from = offsets[0];
@@ -186,10 +207,12 @@ HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, cons
   bool has_bad_offsets = false;
   for (int index = thread; index < batch.sequences; index += kThreads) {
     const SequenceError error = error_of(index);
-    has_error |= error != SequenceError::none;
+    has_error |= error != SequenceError::none || has_no_keys;
     has_bad_offsets |= error == SequenceError::offsets;
   }
   has_error = __syncthreads_or(has_error ? 1 : 0) != 0;
+  if (has_error && blockIdx.x == 1) [[unlikely]]
+    report_bad_sequence(batch, error_of, errors);
   if (has_error && __syncthreads_or(has_bad_offsets ? 1 : 0) != 0) {
     return fill(0, rows, Filling::nan);
   }
@@ -197,9 +220,11 @@ HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, cons
   fill(used_until, rows, Filling::zero);
   for (int first = 0; has_error && first < batch.sequences; first += gpu::kWarpSize) {
     const bool is_bad = error_of(first + gpu::lane_index()) != SequenceError::none;
-    for (unsigned bad = gpu::ballot(is_bad); bad != 0; bad &= bad - 1) {
-      const int index = first + __ffs(static_cast<int>(bad)) - 1;
-      fill(offsets[index], offsets[index + 1], Filling::nan);
+    const unsigned bad_lanes = gpu::ballot(is_bad);
+    for (unsigned left = gpu::ballot(is_bad || has_no_keys); left != 0; left &= left - 1) {
+      const int lane = __ffs(static_cast<int>(left)) - 1;
+      fill(offsets[first + lane], offsets[first + lane + 1],
+           (bad_lanes >> lane & 1U) != 0 ? Filling::nan : Filling::zero);
     }
   }
 }

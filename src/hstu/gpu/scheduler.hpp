@@ -29,7 +29,7 @@ struct Tiling {
   int split_queries;  // Split-KV applies to sequences with at most this many queries.
 
   HF_HOST_DEVICE int count(const Sequence& sequence) const {
-    if (sequence.first_query == sequence.length) return 0;
+    if (sequence.first_query == sequence.length || sequence.length == 0) return 0;
     if (is_split(sequence)) return num_splits(sequence, split_queries);
     return ceil_div(sequence.length - (is_kv_pass ? 0 : sequence.first_query), rows);
   }

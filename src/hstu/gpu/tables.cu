@@ -20,17 +20,18 @@ __global__ void __launch_bounds__(kThreads)
 
 // A block for each sequence. A target count of -1 makes the scheduler treat it as a bad one.
 __global__ void __launch_bounds__(kThreads)
-    check_times_kernel(const __grid_constant__ AttentionParams problem, int* num_targets) {
+    check_times_kernel(const __grid_constant__ AttentionParams problem, int* num_targets,
+                       const ErrorSink errors) {
   ptx::pdl_wait_and_trigger();
   const RelativeBiasParams& relative = problem.relative;
   Sequence sequence{};
-  bool is_valid = problem.batch.read(static_cast<int>(blockIdx.x), sequence) == SequenceError::none;
-  for (auto i = static_cast<int>(threadIdx.x); is_valid && i < sequence.length; i += kThreads) {
-    is_valid =
-        relative.timestamps.is_valid(sequence.k_row_offset + i) &&
-        (i < sequence.first_query || relative.query_timestamps.is_valid(sequence.q_row_offset + i));
+  BadValue found = bad_sequence(problem.batch, static_cast<int>(blockIdx.x), sequence);
+  if (!found) {
+    found = bad_entry(problem.batch, sequence, relative.timestamps, relative.query_timestamps,
+                      static_cast<int>(threadIdx.x), kThreads);
   }
-  is_valid = __syncthreads_and(is_valid ? 1 : 0) != 0;
+  errors.report(found);
+  const bool is_valid = __syncthreads_or(found.kind) == 0;
   if (threadIdx.x == 0) num_targets[blockIdx.x] = is_valid ? sequence.targets : -1;
 }
 
@@ -79,7 +80,7 @@ GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call) {
   if (relative.has_floating_times()) {
     int* num_targets = call.scratch<int>(problem.batch.sequences);
     gpu::Launch{.blocks = problem.batch.sequences, .threads = kThreads}.enqueue(
-        call, check_times_kernel, checked, num_targets);
+        call, check_times_kernel, checked, num_targets, call.error_sink(reject_value));
     problem.batch.num_targets = {.data = num_targets, .stride = 1, .is_int64 = false};
   }
   RelativeTables& tables = problem.tables;

@@ -117,7 +117,8 @@ constexpr auto paged_attention_operator(std::string_view name, bool appends) {
               kSymbolic),
           Setting{"contextual_seq_len", HF_MEMBER(attention.contextual_seq_len)}.with(kSymbolic),
           Setting{"target_group_size", HF_MEMBER(attention.target_group_size)}.with(kSymbolic),
-          Setting{"bucket_divisor", HF_MEMBER(attention.relative_bias.bucket_divisor)}},
+          Setting{"bucket_divisor", HF_MEMBER(attention.relative_bias.bucket_divisor)},
+          Setting{"saturate", HF_MEMBER(saturate)}.with({.has_default = true})},
       std::tuple{Tensor{"out", HF_MEMBER(attention.out)}});
 }
 
@@ -161,7 +162,11 @@ inline constexpr auto kCacheRows = make_operator<CacheRowsArgs>(
                optional_tensor("query_timestamps", HF_MEMBER(query_timestamps)),
                Setting{"rows", HF_MEMBER(rows)}.with({.symbolic = true}),
                Setting{"capacity", HF_MEMBER(capacity)}.with({.symbolic = true}),
-               Setting{"longest", HF_MEMBER(longest)}.with({.symbolic = true})},
+               Setting{"longest", HF_MEMBER(longest)}.with({.symbolic = true}),
+               added_tensor("checksum", HF_MEMBER(checksum)),
+               added_tensor("writer", HF_MEMBER(writer)),
+               added_tensor("earlier_lengths", HF_MEMBER(earlier_lengths)),
+               Setting{"lookahead", HF_MEMBER(lookahead)}.with({.has_default = true})},
     std::tuple{Tensor{"cache_rows", HF_MEMBER(cache_rows)},
                Tensor{"seq_lengths", HF_MEMBER(seq_lengths)},
                Tensor{"kept_lengths", HF_MEMBER(kept_lengths)},

@@ -27,8 +27,7 @@ bool has_no_pairs(const AttentionParams& problem) {
 // Also queues the check of the values.
 AttentionParams start(const auto& args, Call& call) {
   const AttentionParams problem = problem_of(args, call);
-  call.enqueue(
-      std::bind_front(check_attention_values, problem.batch, problem.relative, call.device()));
+  call.enqueue(std::bind_front(check_attention_values, problem, call.device()));
   return problem;
 }
 

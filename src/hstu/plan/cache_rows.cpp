@@ -2,6 +2,7 @@
 #include <functional>
 
 #include "core/check.hpp"
+#include "core/layout.hpp"
 #include "hstu/cache_params.hpp"
 #include "hstu/plan/attention_inputs.hpp"
 #include "hstu/plan/check_values.hpp"
@@ -17,9 +18,17 @@ void plan(const CacheRowsArgs& args, Call& call) {
   const std::int64_t count = sizes[0];
   check_range("capacity", args.capacity, 1, kMaxCount);
   check_range("rows", args.rows, 0, kMaxCount);
+  check_range("lookahead", args.lookahead, 0, static_cast<int>(Lookahead::all_later_rows));
   call.run_on(device);
   const auto result = [&](std::string_view name, const Output& member, std::int64_t size) {
     return call.output(name, member, DType::int64, "", {size}).as<std::int64_t>();
+  };
+  const auto parts = [&](std::string_view name, const std::optional<Input>& given) {
+    if (!args.checksum || !args.writer) return static_cast<const std::int64_t*>(nullptr);
+    Check(name, *given, device)
+        .dtype({DType::int64})
+        .shape_if(given->sizes == Shape{kChecksumParts} && is_contiguous(*given), "[128]");
+    return static_cast<const std::int64_t*>(given->data);
   };
   const CacheRowsParams problem{
       .sequences = static_cast<int>(count),
@@ -36,7 +45,11 @@ void plan(const CacheRowsArgs& args, Call& call) {
       .cache_rows = result("cache_rows", args.cache_rows, args.rows),
       .seq_lengths = result("seq_lengths", args.seq_lengths, count),
       .kept_lengths = result("kept_lengths", args.kept_lengths, count),
-      .times = args.timestamps ? result("times", args.times, args.rows) : nullptr};
+      .times = args.timestamps ? result("times", args.times, args.rows) : nullptr,
+      .checksum = parts("checksum", args.checksum),
+      .writer = parts("writer", args.writer),
+      .earlier_lengths = integers_of("earlier_lengths", args.earlier_lengths, device, "[B]", count),
+      .lookahead = static_cast<Lookahead>(args.lookahead)};
   call.enqueue(std::bind_front(check_cache_values, problem, device));
   call.choose(
       {.backend = call.on_gpu() ? Backend::cuda : Backend::reference, .kernel = "cache_rows"});

@@ -7,7 +7,7 @@
 
 namespace hyperfuse::hstu {
 
-void check_attention_values(Batch batch, RelativeBiasParams relative, Device device, void* stream);
+void check_attention_values(const AttentionParams& problem, Device device, void* stream);
 void check_cache_values(CacheRowsParams problem, Device device, void* stream);
 
 }  // namespace hyperfuse::hstu

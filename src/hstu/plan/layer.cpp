@@ -6,6 +6,7 @@
 #include "core/layout.hpp"
 #include "hstu/layer_params.hpp"
 #include "hstu/params.hpp"
+#include "hstu/plan/attention_inputs.hpp"
 #include "hstu/plan/outputs.hpp"
 #include "operators.hpp"
 
@@ -74,6 +75,19 @@ void add_weight_gradients(Norm& norm, const Args& args, Call& call) {
   norm.grad_bias = optional_gradient("grad_bias", args.grad_bias, args.forward.bias, is_zero, call);
 }
 
+SpareRows spare_rows_of(const LayerNormArgs& args) {
+  if (!args.seq_offsets) return {};
+  const Device device = args.x.device;
+  const Shape& sizes = args.seq_offsets->sizes;
+  Check("seq_offsets", *args.seq_offsets, device)
+      .shape_if(sizes.size() == 1 && sizes[0] >= 1 && sizes[0] <= kMaxCount, "[B + 1]");
+  const std::int64_t count = sizes[0] - 1;
+  return {static_cast<int>(count),
+          integers_of("seq_offsets", args.seq_offsets, device, "[B + 1]", count + 1),
+          integers_of("seq_lengths", args.seq_lengths, device, "[B]", count),
+          integers_of("num_targets", args.num_targets, device, "[B]", count)};
+}
+
 LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
   const Input& x = args.x;
   begin_with_matrix("x", x, call);
@@ -82,7 +96,7 @@ LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
                 "[total, dim] with dim from 1 to 4096");
   Norm norm{.rows = x.sizes[0], .groups = 1, .size = static_cast<int>(x.sizes[1])};
   add_weights(norm, args, "[dim]", call);
-  return {.norm = norm, .dtype = x.dtype, .residual_dtype = x.dtype, .x = call.rows(x)};
+  return {.norm = norm, .dtype = x.dtype, .residual_dtype = x.dtype, .x = call.rows(x), .spare = spare_rows_of(args)};
 }
 
 Dropout dropout_of(const GatedNormArgs& args, Device device) {

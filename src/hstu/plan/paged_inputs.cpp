@@ -69,7 +69,8 @@ PagedKv paged_kv_of(const PagedAttentionArgs& args, const AttentionParams& probl
       .shape("[pages, page_size, Hk, Dv]", with_tail(sizes, 1, {problem.v_size}));
   PagedKv pages{.dtype = k_pages.dtype,
                 .k = pages_of("k_pages", args.k_pages, args.append),
-                .v = pages_of("v_pages", args.v_pages, args.append)};
+                .v = pages_of("v_pages", args.v_pages, args.append),
+                .saturate = args.saturate};
   add_scales(pages.k, "k_scale", args.k_scale, args.k_pages);
   add_scales(pages.v, "v_scale", args.v_scale, args.v_pages);
 

@@ -18,8 +18,7 @@ constexpr std::string_view kBiasAxes = "[layers, B, repeat S, repeat S]";
 
 // Queues a check that `holds` is true of every value.
 template <class Holds>
-void check_each(std::string_view argument, const Input& tensor, const std::string& expected,
-                Holds holds, Call& call) {
+void check_each(Bad kind, const Input& tensor, std::int64_t limit, Holds holds, Call& call) {
   call.enqueue([=](void* stream) {
     if (!may_check_values(tensor.device, stream)) return;
     const HostValues values(tensor, stream);
@@ -28,7 +27,8 @@ void check_each(std::string_view argument, const Input& tensor, const std::strin
       for (std::int64_t i = 0, count = element_count(tensor.sizes); i < count; ++i) {
         const T value = static_cast<const T*>(values.data())[index.offset(i)];
         if (holds(value)) continue;
-        reject(argument, expected, std::to_string(value) + " at element " + std::to_string(i));
+        const auto integer = static_cast<std::int64_t>(std::is_integral_v<T> ? value : 0);
+        reject_value(bad(kind, i, integer, limit, 0, static_cast<double>(value)));
       }
     });
   });
@@ -44,7 +44,7 @@ EventPairs pairs_of(const Input& timestamps, std::int64_t repeat, Call& call) {
                 "[B, S] with repeat S at most 2^24");
   if (timestamps.dtype == float32 || timestamps.dtype == float64) {
     const auto is_finite = [](auto value) { return std::isfinite(value); };
-    check_each("timestamps", timestamps, "finite values", is_finite, call);
+    check_each(Bad::event_time, timestamps, 0, is_finite, call);
   }
   return {.sequences = sizes[0],
           .size = static_cast<int>(sizes[1]),
@@ -52,7 +52,8 @@ EventPairs pairs_of(const Input& timestamps, std::int64_t repeat, Call& call) {
           .are_given = false,
           .values = timestamps.data,
           .dtype = timestamps.dtype,
-          .strides = {stride_of(timestamps, 0), stride_of(timestamps, 1), 0}};
+          .strides = {stride_of(timestamps, 0), stride_of(timestamps, 1), 0},
+          .errors = call.error_sink(reject_value)};
 }
 
 Buckets buckets_of(const TimeBiasArgs& args) {
@@ -171,7 +172,7 @@ void plan(const SumByBucketArgs& args, Call& call) {
       .dtype({DType::int32, DType::int64})
       .shape("[B, S, S]", {sizes[1], size, size});
   const auto in_range = [count = args.count](auto bucket) { return bucket >= 0 && bucket < count; };
-  check_each("buckets", given, "0 to " + std::to_string(args.count - 1), in_range, call);
+  check_each(Bad::bucket, given, args.count - 1, in_range, call);
   const EventPairs pairs{
       .sequences = sizes[1],
       .size = static_cast<int>(size),
@@ -179,7 +180,8 @@ void plan(const SumByBucketArgs& args, Call& call) {
       .are_given = true,
       .values = given.data,
       .dtype = given.dtype,
-      .strides = {stride_of(given, 0), stride_of(given, 1), stride_of(given, 2)}};
+      .strides = {stride_of(given, 0), stride_of(given, 1), stride_of(given, 2)},
+      .errors = call.error_sink(reject_value)};
   Buckets buckets;
   buckets.scale.last = static_cast<int>(args.count - 1);
   const OutputPtr sums =

@@ -16,7 +16,9 @@ void store_item(const AttentionParams& problem, const HeadRows& rows, const Page
       for (int i = 0; i < width; ++i) {
         // The quotient is rounded to fp32, as on a GPU.
         const auto value = static_cast<float>(static_cast<double>(values[i]));
-        stored[i * pages.column_stride] = Float8(value / pages.scale(head));
+        const float scaled = value / pages.scale(head);
+        stored[i * pages.column_stride] =
+            Float8(problem.pages.saturate || fits_fp8(scaled) ? scaled : NAN);
       }
     } else {
       T* stored = pages.at<T>(table, sequence.index, position, head);

@@ -9,7 +9,7 @@ void run(const CacheRowsParams& problem, Call& call) {
       const CacheSlot slot = problem.slot(index);
       for (; row < slot.begin; ++row) problem.write_row(row, problem.spare_row());
       for (; row < slot.end; ++row) problem.write_row(row, problem.cache_row(index, slot, row));
-      problem.write_lengths(index, slot, true);
+      problem.write_lengths(index, slot, true, false);
     }
     for (; row < problem.rows; ++row) problem.write_row(row, problem.spare_row());
   });

@@ -45,13 +45,17 @@ class Normaliser {
   explicit Normaliser(const Norm& norm)
       : norm_(norm), grad_weight_(norm.weight_count()), grad_bias_(norm.weight_count()) {}
 
-  Values forward(const Values& x, int group) {
+  Values forward(const Values& x, int group, const SpareRows& spare = {}, std::int64_t row = 0) {
     group_ = group;
     standard_ = x;
     const double mean = mean_of([&](int i) { return x[i]; });
     for (double& value : standard_) value -= mean;
     rstd_ = math::rsqrt(mean_of([&](int i) { return standard_[i] * standard_[i]; }) +
                         norm_.eps.as<double>());
+    if (!(rstd_ > 0) && spare.holds(row)) {
+      standard_.assign(norm_.size, 0);
+      rstd_ = 0;
+    }
     Values y(norm_.size);
     for (int i = 0; i < norm_.size; ++i) {
       standard_[i] *= rstd_;
@@ -107,7 +111,7 @@ void run_group(const LayerNormParams& params, Normaliser& normaliser, std::int64
     write(params.x_new, params.residual_dtype, place, x);
     x = read({params.x_new.first.in(), params.x_new.stride}, params.residual_dtype, place);
   }
-  const Values y = normaliser.forward(x, group);
+  const Values y = normaliser.forward(x, group, params.spare, row);
   if (!params.is_backward) return write(params.y, params.dtype, place, y);
   Values grad_x = read(params.grad_x_new, params.residual_dtype, place);
   normaliser.add_backward(read(params.grad_y, params.dtype, place), grad_x);

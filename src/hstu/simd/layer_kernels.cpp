@@ -64,6 +64,15 @@ class Normaliser {
     rstd_ = 1 / std::sqrt(variance + eps_);
   }
 
+  HF_INLINE bool is_finite() const { return rstd_ > 0; }
+
+  // Takes the group for zeros that have no gradient.
+  HF_INLINE void clear() {
+    for (int column = 0; column < round_up(size_, kPair); column += kLanes)
+      centred_.set(column, Floats{});
+    rstd_ = 0;
+  }
+
   HF_INLINE Floats normed(std::int64_t column) const {
     return multiply_add(standard(column), weight(column), load(columns_.bias + first_ + column));
   }
@@ -130,6 +139,7 @@ void layer_norm_as(const hstu::LayerNormParams& params, NormColumns columns, Ran
                   size * sizeof(Residual));
     }
     normaliser.measure(x, 0);
+    if (!normaliser.is_finite() && params.spare.holds(row)) normaliser.clear();
     if (!params.is_backward) {
       write(params.y.at<T>(row), size, [&](auto at) { return normaliser.normed(at); });
       continue;

@@ -4,6 +4,17 @@
 namespace hyperfuse::hstu::sm80 {
 namespace {
 
+template <class Threads>
+HF_DEVICE float standardise(Threads& team, typename Threads::Values& x, std::int64_t row,
+                            const SpareRows& spare) {
+  const float rstd = team.standardise(x, row);
+  if (rstd > 0 || !team.exists(row) || !spare.holds(row)) [[likely]]
+    return rstd;
+  HF_UNROLL
+  for (int i = 0; i < Threads::kValues; ++i) x[i] = 0;
+  return 0;
+}
+
 template <class T, class Residual, bool kIsWhole>
 __global__ void __launch_bounds__(kMaxTeam<Residual>)
     layer_norm_kernel(const __grid_constant__ LayerNormParams params, const Teams teams) {
@@ -36,7 +47,7 @@ __global__ void __launch_bounds__(kMaxTeam<Residual>)
       }
       team.template store<Residual>(params.x_new, row, 0, [&](int i) { return x[i]; });
     }
-    team.standardise(x, row);
+    standardise(team, x, row, params.spare);
     team.template store<T>(params.y, row, 0, [&](int i) { return fmaf(x[i], weight[i], bias[i]); });
   });
 }
@@ -61,7 +72,7 @@ __global__ void __launch_bounds__(kMaxTeam<Residual>)
       standard[i] = x[i];
       grad[i] = grad_y[i];
     }
-    const float rstd = team.standardise(standard, row);
+    const float rstd = standardise(team, standard, row, params.spare);
     team.backward(grad, standard, rstd, weight, sums);
     team.template store<Residual>(params.grad_x, row, 0,
                                   [&](int i) { return grad[i] + grad_x_new[i]; });

@@ -23,6 +23,10 @@ HF_DEVICE int bucket_of(const EventPairs& pairs, BucketScale scale, const float*
   if constexpr (std::is_floating_point_v<Time>) {
     if (!isfinite(pairs.time<Time>(sequence, row)) ||
         !isfinite(pairs.time<Time>(sequence, column))) {
+      if (row == column) {
+        pairs.errors.report(bad(Bad::event_time, sequence * pairs.size + row, 0, 0, 0,
+                                pairs.time<Time>(sequence, row)));
+      }
       return scale.last + 1;
     }
   }

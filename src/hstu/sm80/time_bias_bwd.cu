@@ -131,6 +131,10 @@ __global__ void __launch_bounds__(kMostWarps* gpu::kWarpSize, kBlocksPerMultipro
     const std::int64_t bucket = pairs.are_given ? pairs.given<Time>(run.sequence, run.row, column)
                                                 : bucket_of<Time>(pairs, buckets.scale, edges,
                                                                   run.sequence, run.row, column);
+    if (pairs.are_given && (bucket < 0 || bucket >= count)) [[unlikely]] {
+      const std::int64_t element = (run.sequence * pairs.size + run.row) * pairs.size + column;
+      pairs.errors.report(bad(Bad::bucket, element, bucket, count - 1));
+    }
     const bool counts =
         run.column + gpu::lane_index() < pairs.size && bucket >= 0 && bucket < count;
     add_to_table(tables + warp * count, counts ? static_cast<int>(bucket) : kNoBucket,

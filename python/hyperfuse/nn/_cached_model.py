@@ -1,0 +1,123 @@
+"""What a cache must know of a model: the weights and settings that decide its keys and values."""
+
+import hashlib
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+
+from hyperfuse._dynamo import assume_constant_result
+
+# What would change a layer's results for the items that it has seen already. These are the numbers
+# of the C++ `Lookahead`.
+NOTHING, LATER_ITEMS, ALL_LATER_ROWS = 0, 1, 2
+
+# The checksum of items from a release that kept none. It matches any.
+UNKNOWN = -1
+
+_OVERRIDES = (
+    "alpha",
+    "scale",
+    "causal",
+    "max_attn_len",
+    "min_full_attn_seq_len",
+    "contextual_seq_len",
+    "bucket_divisor",
+)
+_PLAIN = (nn.Parameter, Tensor)
+
+
+def weights_of(module: nn.Module) -> list[Tensor]:
+    """Its parameters' own memory, several times as fast as `parameters` finds them."""
+    weights: list[Any] = []
+    for weight in module._parameters.values():
+        if type(weight) in _PLAIN:
+            weights.append(weight)
+        elif weight is not None:
+            weights += _inner_tensors(weight)
+    for inner in module._modules.values():
+        if inner is not None and (inner._parameters or inner._modules):
+            weights += weights_of(inner)
+    return weights
+
+
+def _inner_tensors(tensor: Any) -> list[Tensor]:
+    """Of a sharded or a quantised one."""
+    if hasattr(tensor, "to_local"):
+        return [tensor.to_local()]
+    if not hasattr(tensor, "__tensor_flatten__"):
+        return [tensor]
+    parts = (getattr(tensor, name) for name in tensor.__tensor_flatten__()[0])
+    return [each for part in parts for each in _inner_tensors(part)]
+
+
+def settings_of(layer: Any) -> tuple[float, ...]:
+    first, last = layer._modules["input_norm"], layer._modules["output_norm"]
+    return (
+        layer.heads,
+        layer.kv_heads,
+        layer.qk_dim,
+        layer.v_dim,
+        layer.silu_on_u_only,
+        layer.concat_output,
+        layer.target_aware,
+        layer.bucket_divisor,
+        vars(first).get("eps", 0),
+        vars(last).get("eps", 0),
+        vars(last).get("num_groups", 0),
+        *layer._settings.values(),
+    )
+
+
+def overrides_of(layer: Any, options: dict[str, Any]) -> tuple[float, ...]:
+    """How a call's options differ from the layer's own. It is empty if they do not."""
+    found: tuple[float, ...] = () if options.get("num_contexts") is None else (-1,)
+    for number, name in enumerate(_OVERRIDES):
+        value = options.get(name)
+        if value is None or isinstance(value, Tensor):
+            continue
+        if value != layer._settings.get(name, layer.bucket_divisor):
+            found += (number, value)
+    return found
+
+
+def lookahead_of(layer: Any, options: dict[str, Any]) -> int:
+    settings = layer._settings | options
+    if not settings["causal"]:
+        return ALL_LATER_ROWS
+    has_context = settings["contextual_seq_len"] or settings.get("num_contexts") is not None
+    if not (has_context or (settings["min_full_attn_seq_len"] and settings["max_attn_len"])):
+        return NOTHING
+    return LATER_ITEMS if layer.target_aware else ALL_LATER_ROWS
+
+
+def hash_of(numbers: tuple[float, ...]) -> int:
+    """The same in every process, and 0 for none."""
+    if torch.compiler.is_compiling():
+        return _constant_hash(*[guard_scalar(number) for number in numbers])
+    return _hash(numbers)
+
+
+@assume_constant_result
+def _constant_hash(*numbers: float) -> int:
+    return _hash(numbers)
+
+
+@lru_cache(256)
+def _hash(numbers: tuple[float, ...]) -> int:
+    digest = hashlib.blake2b(np.array(numbers, np.float64).tobytes(), digest_size=7).digest()
+    return int.from_bytes(digest, "little") if numbers else 0
+
+
+def fingerprint(layers: Iterable[tuple[Sequence[float], Iterable[Tensor]]]) -> str:
+    """A SHA-256 of each layer's settings and weights."""
+    digest = hashlib.sha256()
+    for settings, weights in layers:
+        digest.update(np.array(settings, np.float64).tobytes())
+        for weight in weights:
+            digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,142 @@
+// What can be wrong with the values in a call's tensors. The CPU looks before it runs a call. A GPU
+// looks where a kernel has met something, so both give one message.
+#pragma once
+
+#include "core/error_slot.hpp"
+#include "hstu/formulas/seqlen.hpp"
+#include "hstu/formulas/timestamps.hpp"
+
+namespace hyperfuse::hstu {
+
+// plan/reject_value.cpp shows which numbers each one has.
+enum class Bad : std::uint8_t {
+  seq_offsets = 1,
+  q_offsets,
+  page_offsets,
+  offsets_of_x,
+  seq_lengths,
+  q_lengths,
+  cached_lengths,
+  last_page_lengths,
+  surplus_queries,
+  num_targets,
+  num_contexts,
+  max_seq_len,
+  table_width,
+  page,
+  timestamps,
+  query_timestamps,
+  event_time,
+  bucket,
+  k_scale,
+  v_scale,
+  k_saturates,
+  v_saturates,
+  slot_length,
+  slot_capacity,
+  slot_writer,
+  slot_lengths_differ,
+  no_block,
+  other_block,
+  new_counts,
+  not_stored,
+  writer,
+  options,
+  lookahead
+};
+
+// Throws its message.
+[[noreturn]] void reject_value(const BadValue& bad);
+
+HF_HOST_DEVICE BadValue bad(Bad kind, std::int64_t index, std::int64_t got = 0,
+                            std::int64_t limit = 0, std::int64_t other = 0, double real = 0) {
+  return {static_cast<int>(kind), index, got, limit, other, real};
+}
+
+// Of the two offsets of one sequence.
+HF_HOST_DEVICE BadValue bad_offsets(Bad kind, const Integers& offsets, int index,
+                                    std::int64_t rows) {
+  const std::int64_t begin = offsets[index];
+  const std::int64_t end = offsets[index + 1];
+  if (are_valid_offsets(begin, end, rows)) return {};
+  if (begin < 0 || begin > rows) return bad(kind, index, begin, rows, begin);
+  return bad(kind, index + 1, end, rows, begin);
+}
+
+HF_HOST_DEVICE BadValue bad_offsets(const Batch& batch, int index) {
+  const PageTable& table = batch.page_table;
+  BadValue found{};
+  if (!table) found = bad_offsets(Bad::seq_offsets, batch.seq_offsets, index, batch.key_rows);
+  if (table.offsets) found = bad_offsets(Bad::page_offsets, table.offsets, index, table.width);
+  return found ? found
+               : bad_offsets(Bad::q_offsets, batch.query_offsets(), index, batch.query_rows);
+}
+
+HF_HOST_DEVICE BadValue bad_length(const Batch& batch, int index) {
+  const PageTable& table = batch.page_table;
+  if (table.offsets) return bad(Bad::last_page_lengths, index, table.last_page_lengths[index]);
+  if (table) return bad(Bad::cached_lengths, index, table.cached_lengths[index]);
+  return bad(Bad::seq_lengths, index, batch.seq_lengths[index],
+             batch.seq_offsets[index + 1] - batch.seq_offsets[index]);
+}
+
+// What `Batch::read` refuses. If that is nothing, it fills `sequence`.
+HF_HOST_DEVICE BadValue bad_sequence(const Batch& batch, int index, Sequence& sequence) {
+  if (const BadValue found = bad_offsets(batch, index)) return found;
+  const PageTable& table = batch.page_table;
+  switch (batch.read(index, sequence)) {
+    case SequenceError::length:
+      return bad_length(batch, index);
+    case SequenceError::query_length:
+      return bad(Bad::q_lengths, index, batch.q_lengths[index],
+                 batch.q_offsets[index + 1] - batch.q_offsets[index]);
+    case SequenceError::queries:
+      return bad(Bad::surplus_queries, index, sequence.length - sequence.first_query,
+                 sequence.length);
+    case SequenceError::targets:
+      return bad(Bad::num_targets, index, table ? table.targets(index) : batch.num_targets[index],
+                 sequence.length);
+    case SequenceError::context:
+      return bad(Bad::num_contexts, index, batch.num_contexts[index]);
+    case SequenceError::too_long:
+      if (!table) return bad(Bad::max_seq_len, index, sequence.length, batch.longest);
+      return bad(Bad::table_width, index, batch.stored(sequence), table.width,
+                 table.pages_for(batch.stored(sequence)));
+    case SequenceError::offsets:
+    case SequenceError::none:
+      break;
+  }
+  return {};
+}
+
+// Of the rows from `begin` to `end`, in steps that let a GPU's threads share them.
+HF_HOST_DEVICE BadValue bad_time(Bad kind, const TimeVector& times, std::int64_t begin,
+                                 std::int64_t end, int step = 1) {
+  HF_NO_UNROLL
+  for (std::int64_t row = begin; times.is_floating() && row < end; row += step) {
+    if (!times.is_valid(row)) return bad(kind, row, 0, 0, 0, times.stored<double>(row));
+  }
+  return {};
+}
+
+// Thread `first` of `step` looks at its share of a valid sequence's pages and new timestamps.
+HF_HOST_DEVICE BadValue bad_entry(const Batch& batch, const Sequence& sequence,
+                                  const TimeVector& timestamps, const TimeVector& query_timestamps,
+                                  int first = 0, int step = 1) {
+  const PageTable& table = batch.page_table;
+  const int pages = table ? table.pages_for(batch.stored(sequence)) : 0;
+  for (int number = first; number < pages; number += step) {
+    const std::int64_t page = table.page(sequence.index, number);
+    if (!table.is_in_pool(page)) return bad(Bad::page, sequence.index, page, table.pages, number);
+  }
+  const int keys = sequence.k_row_offset;
+  const int queries = sequence.q_row_offset;
+  const BadValue of_keys =
+      bad_time(Bad::timestamps, timestamps, keys + (table ? sequence.first_query : 0) + first,
+               keys + sequence.length, step);
+  return of_keys ? of_keys
+                 : bad_time(Bad::query_timestamps, query_timestamps,
+                            queries + sequence.first_query + first, queries + sequence.length, step);
+}
+
+}  // namespace hyperfuse::hstu

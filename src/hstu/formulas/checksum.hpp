@@ -1,0 +1,44 @@
+// A checksum of a model's weights that is the same on every device and takes one pass: the sum, over
+// their 64-bit words, of the product of the word's halves, each plus a key of its place (NH hash).
+#pragma once
+
+#include <cstdint>
+
+#include "core/portable.hpp"
+
+namespace hyperfuse::hstu {
+
+// A checksum is kept as so many terms, so that a GPU's blocks need not wait for each other.
+inline constexpr int kChecksumParts = 128;
+
+// Stands for the checksum of items from a release that kept none.
+inline constexpr std::int64_t kUnknownWriter = -1;
+
+HF_HOST_DEVICE bool matches(std::int64_t recorded, std::int64_t present) {
+  return recorded == present || recorded == kUnknownWriter;
+}
+
+// `tensor` is its number in the model, and `word` counts from its start.
+HF_HOST_DEVICE std::uint64_t checksum_term(std::uint32_t low, std::uint32_t high, int tensor,
+                                           std::int64_t word) {
+  const auto place = static_cast<std::uint32_t>(word) + 0x632BE5ABU * (tensor + 1U);
+  return std::uint64_t{low + place * 0x9E3779B1U} * (high + place * 0x85EBCA77U);
+}
+
+// Of a word at any address, which zeros complete if the tensor ends in it.
+HF_HOST_DEVICE std::uint64_t checksum_term_at(const void* data, std::int64_t bytes, int tensor,
+                                              std::int64_t word) {
+  std::uint64_t bits = 0;
+  for (int i = 0; i < 8 && 8 * word + i < bytes; ++i)
+    bits |= std::uint64_t{static_cast<const std::uint8_t*>(data)[8 * word + i]} << (8 * i);
+  return checksum_term(bits, bits >> 32U, tensor, word);
+}
+
+// Of the parts from `first` on, in steps that let a GPU's threads share them.
+HF_HOST_DEVICE std::uint64_t sum_of_parts(const std::int64_t* parts, int first = 0, int step = 1) {
+  std::uint64_t sum = 0;
+  for (int i = first; i < kChecksumParts; i += step) sum += parts[i];
+  return sum;
+}
+
+}  // namespace hyperfuse::hstu

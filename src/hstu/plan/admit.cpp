@@ -1,0 +1,101 @@
+// Checks and dispatch of the operators in hstu/admit_params.hpp.
+#include <bit>
+
+#include "core/check.hpp"
+#include "core/layout.hpp"
+#include "hstu/admit_params.hpp"
+#include "hstu/plan/attention_inputs.hpp"
+
+namespace hyperfuse::hstu {
+namespace {
+
+void begin(Device device, std::string_view kernel, Call& call) {
+  call.run_on(device);
+  call.choose({.backend = call.on_gpu() ? Backend::cuda : Backend::reference, .kernel = kernel});
+}
+
+void enqueue_checksum(const ChecksumArgs& args, std::int64_t* parts, Call& call) {
+  if (!call.on_gpu()) return reference::checksum(args.tensors, args.seed, parts, call);
+  if constexpr (kCudaBuilt) sm80::checksum(args.tensors, args.seed, parts, call);
+}
+
+void dispatch(const auto& problem, Call& call) {
+  if (!call.on_gpu()) return reference::run(problem, call);
+  if constexpr (kCudaBuilt) sm80::run(problem, call);
+}
+
+Batch batch_of(const AdmitArgs& args, Device device) {
+  const Shape& offsets = args.seq_offsets.sizes;
+  Check("seq_offsets", args.seq_offsets, device)
+      .shape_if(offsets.size() == 1 && offsets[0] >= 1 && offsets[0] <= kMaxCount, "[B + 1]");
+  const std::int64_t count = offsets[0] - 1;
+  const Input& table = args.page_table;
+  Check("page_table", table, device)
+      .dtype({DType::int32, DType::int64})
+      .shape_if(table.sizes.size() == 2 && table.sizes[0] == count,
+                "[B, pages of a sequence] with B = " + std::to_string(count));
+  check_range("rows", args.rows, 0, kMaxCount);
+  check_range("page_size", args.page_size, kMinPageSize, kMaxPageSize);
+  const Integers targets = integers_of("num_targets", args.num_targets, device, "[B]", count);
+  return {.sequences = static_cast<int>(count),
+          .key_rows = static_cast<int>(args.rows),
+          .query_rows = static_cast<int>(args.rows),
+          .longest = kMaxCount,
+          .seq_offsets = integers_of("seq_offsets", args.seq_offsets, device, "[B + 1]", count + 1),
+          .q_offsets = {},
+          .seq_lengths = {},
+          .num_targets = targets,
+          .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count),
+          .page_table = {
+              .log2_page_size = std::countr_zero(static_cast<unsigned>(args.page_size)),
+              .pages = static_cast<int>(args.records ? args.records->sizes[0] : kMaxCount),
+              .entries = {table.data, stride_of(table, 1), table.dtype == DType::int64},
+              .sequence_stride = stride_of(table, 0),
+              .width = table.sizes[1],
+              .cached_lengths =
+                  integers_of("cached_lengths", args.cached_lengths, device, "[B]", count),
+              .num_targets = targets,
+              .append = true}};
+}
+
+}  // namespace
+
+void plan(const ChecksumArgs& args, Call& call) {
+  begin(args.device, "checksum", call);
+  const OutputPtr parts = call.output("parts", args.parts, DType::int64, "", {kChecksumParts});
+  enqueue_checksum(args, parts.as<std::int64_t>(), call);
+}
+
+void plan(const ClearPagesArgs& args, Call& call) {
+  Check("numbers", args.numbers, args.numbers.device)
+      .dtype({DType::int32})
+      .shape_if(args.numbers.sizes.size() == 1 && is_contiguous(args.numbers), "[pages]");
+  begin(args.numbers.device, "clear_pages", call);
+  if (args.numbers.sizes[0] > 0) dispatch(args, call);
+}
+
+void plan(const AdmitArgs& args, Call& call) {
+  const Device device = args.model.device;
+  const Batch batch = batch_of(args, device);
+  check_range("lookahead", args.lookahead, 0, static_cast<int>(Lookahead::all_later_rows));
+  begin(device, "admit", call);
+  auto* const checksum = call.scratch<std::int64_t>(args.records ? kChecksumParts : 0);
+  if (args.records) enqueue_checksum(args.model, checksum, call);
+  const void* block = args.block && args.records ? args.block->data : nullptr;
+  const AdmitParams problem{
+      .batch = batch,
+      .timestamps = times_of("timestamps", args.timestamps, device, "[rows of x]", args.rows),
+      .query_timestamps =
+          times_of("query_timestamps", args.query_timestamps, device, "[rows of x]", args.rows),
+      .checksum = checksum,
+      .options = args.options,
+      .lookahead = static_cast<Lookahead>(args.lookahead),
+      .records = args.records ? static_cast<Record*>(args.records->data) : nullptr,
+      .block = args.is_address ? nullptr : static_cast<const Block*>(block),
+      .block_at = args.is_address ? static_cast<const Block* const*>(block) : nullptr,
+      .admitted =
+          call.output("admitted", args.admitted, DType::int32, "", {batch.sequences}).as<int>()};
+  dispatch(problem, call);
+}
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,71 @@
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "core/parallel.hpp"
+#include "hstu/admit_params.hpp"
+
+namespace hyperfuse::hstu::reference {
+namespace {
+
+std::uint64_t sum_of_words(Bytes bytes, int tensor, Range64 words) {
+  const auto* data = static_cast<const std::byte*>(bytes.data);
+  std::uint64_t sum = 0;
+  for (std::int64_t word = words.begin; word < words.end; ++word) {
+    std::uint32_t halves[2];
+    std::memcpy(halves, data + sizeof(halves) * word, sizeof(halves));
+    sum += checksum_term(halves[0], halves[1], tensor, word);
+  }
+  return sum;
+}
+
+}  // namespace
+
+void checksum(std::span<const Bytes> tensors, std::int64_t seed, std::int64_t* parts, Call& call) {
+  call.enqueue_threaded([=](ThreadPool& threads) {
+    std::atomic<std::uint64_t> sum = seed;
+    for (int tensor = 0; tensor < std::ssize(tensors); ++tensor) {
+      const Bytes bytes = tensors[tensor];
+      const std::int64_t whole = bytes.count / 8;
+      parallel_for(threads, whole, 2,
+                   [&](Range64 words) { sum += sum_of_words(bytes, tensor, words); });
+      if (8 * whole < bytes.count) sum += checksum_term_at(bytes.data, bytes.count, tensor, whole);
+    }
+    std::fill_n(parts, kChecksumParts, 0);
+    parts[0] = static_cast<std::int64_t>(sum);
+  });
+}
+
+void run(const ClearPagesArgs& args, Call& call) {
+  call.enqueue([&args](void* /*stream*/) {
+    const std::span numbers(static_cast<const int*>(args.numbers.data), args.numbers.sizes[0]);
+    for (const Bytes& first : args.first_pages) {
+      for (const int page : numbers) {
+        if (page >= 0 && page < args.pages)
+          std::memset(static_cast<std::byte*>(first.data) + page * first.count, 0, first.count);
+      }
+    }
+  });
+}
+
+void run(const AdmitParams& problem, Call& call) {
+  call.enqueue([problem](void* /*stream*/) {
+    const Batch& batch = problem.batch;
+    const Block* open = problem.open_block();
+    const auto writer =
+        static_cast<std::int64_t>(problem.records != nullptr ? sum_of_parts(problem.checksum) : 0);
+    for (int index = 0; index < batch.sequences; ++index) {
+      const BadValue found =
+          bad_offsets(Bad::offsets_of_x, batch.seq_offsets, index, batch.query_rows);
+      if (found) reject_value(found);
+    }
+    for (int index = 0; index < problem.count(open); ++index) {
+      if (const BadValue found = problem.bad_sequence(open, index, writer, 0, 1))
+        reject_value(found);
+    }
+    for (int index = 0; index < problem.count(open); ++index)
+      problem.write(open, index, writer, false);
+  });
+}
+
+}  // namespace hyperfuse::hstu::reference
