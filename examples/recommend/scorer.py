@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, pad
 
-from interactions import Histories, read_histories
+from interactions import Histories, add_log_options, read_histories
 from recommender import LONGEST, TEMPERATURE, Batch, Recommender
 
 CANDIDATES = 200
@@ -29,10 +29,17 @@ class Request(NamedTuple):
 
 
 class Scorer(nn.Module):
+    queries: Tensor
+
     def __init__(self, model: Recommender, pages: int) -> None:
         super().__init__()
         self.model = model
         self.cache = model.stack.new_cache(pages, PAGE_SIZE, max_pages_per_user=PAGES_PER_USER)
+        # Each user's last result, by first page, for a request with nothing new. A user without
+        # pages has page -1, and so the last row.
+        weight = model.items.weight
+        self.register_buffer("queries", weight.new_full((pages + 1, weight.shape[1]), torch.nan), False)
+        self._cached: dict[int, int] = {}  # A hash of the rows that each user has sent.
 
     def forward(
         self,
@@ -53,19 +60,26 @@ class Scorer(nn.Module):
             page_table=page_table,
             cached_lengths=cached_lengths,
         )
-        queries = normalize(out[offsets[1:] - 1]) / TEMPERATURE
+        first_pages, is_new = page_table[:, 0].long(), offsets.diff()[:, None] > 0
+        last = normalize(pad(out, (0, 0, 1, 0))[offsets[1:]]) / TEMPERATURE
+        queries = torch.where(is_new, last, self.queries[first_pages])
+        self.queries[first_pages] = queries.detach()
         return (normalize(items(candidates), dim=2) * queries[:, None]).sum(2)
 
     def answer(self, request: Request, score: Callable[..., Tensor]) -> tuple[Tensor, bool]:
         """The scores, and whether the user was cached. `score` stands for `forward`."""
-        if request.starts_afresh:
-            self.cache.drop(request.user)
         (known,) = self.cache.lengths([request.user])
+        # As when an earlier request comes again.
+        differs = self._cached.get(request.user) != hash(request.history[:known].tobytes())
+        if request.starts_afresh or differs:
+            self.cache.drop(request.user)
+            known = 0
         rows = torch.from_numpy(request.history[known:])
         offsets, candidates = torch.tensor([0, len(rows)]), torch.from_numpy(request.candidates)
         with self.cache.extend([request.user], [len(rows)]) as (page_table, cached_lengths):
             scores = score(rows, offsets, candidates[None], page_table, cached_lengths)
-            return scores[0].cpu(), known > 0
+        self._cached[request.user] = hash(request.history.tobytes())
+        return scores[0].cpu(), known > 0
 
     def recompute(self, request: Request) -> Tensor:
         """Without the cache, as in evaluation."""
@@ -96,7 +110,7 @@ def requests(histories: Histories) -> Iterator[Request]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="the log that the model was trained on")
     parser.add_argument("weights", type=Path, help="from train.py --save")
-    parser.add_argument("--time-format", help="of the file's dates, such as %%d/%%m/%%Y")
+    add_log_options(parser)
     parser.add_argument("--pages", type=int, default=100, help=f"of {PAGE_SIZE} items each")
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], help="default: the GPU if there is one"
@@ -107,7 +121,7 @@ def load(parser: argparse.ArgumentParser, args: argparse.Namespace) -> tuple[Sco
     if args.pages < PAGES_PER_USER:
         parser.error(f"--pages: expected at least one user's {PAGES_PER_USER}, got {args.pages}")
     try:
-        histories = read_histories(args.file, args.time_format)
+        histories = read_histories(args.file, args.time_format, args.columns)
     except (OSError, ValueError) as error:
         parser.error(f"{args.file}: {error}")
     model = Recommender(histories.item_count, LONGEST)

@@ -12,7 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
-from interactions import Histories, read_histories
+from interactions import Histories, add_log_options, read_histories
 from recommender import LONGEST, Batch, Recommender, make_batch
 
 TOP = 10
@@ -105,7 +105,7 @@ def main() -> None:
     parser.add_argument(
         "file", type=Path, help="MovieLens's ratings, or CSV with user, item and time"
     )
-    parser.add_argument("--time-format", help="of the file's dates, such as %%d/%%m/%%Y")
+    add_log_options(parser)
     parser.add_argument("--epochs", type=int, default=40)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--plain", action="store_true", help="use PyTorch's operators, to compare")
@@ -128,7 +128,7 @@ def main() -> None:
     if args.save and args.save.resolve() == args.curve.resolve():
         parser.error(f"--save: expected another file than --curve's, got {args.save}")
     try:
-        histories = read_histories(args.file, args.time_format)
+        histories = read_histories(args.file, args.time_format, args.columns)
     except (OSError, ValueError) as error:
         parser.error(f"{args.file}: {error}")
 

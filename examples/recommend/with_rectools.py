@@ -15,7 +15,7 @@ from rectools.models import HSTUModel
 from rectools.models.nn.transformers import hstu as host
 
 from hyperfuse.integrations.rectools import STULayers
-from interactions import Histories, read_histories
+from interactions import Histories, add_log_options, read_histories
 
 
 def as_table(histories: Histories) -> pd.DataFrame:
@@ -60,14 +60,14 @@ def main() -> None:
     parser.add_argument(
         "file", type=Path, help="MovieLens's ratings, or CSV with user, item and time"
     )
-    parser.add_argument("--time-format", help="of the file's dates, such as %%d/%%m/%%Y")
+    add_log_options(parser)
     parser.add_argument("--epochs", type=int, default=20)
     parser.add_argument("--length", type=int, default=200, help="of a session")
     parser.add_argument("--factors", type=int, default=50)
     parser.add_argument("--heads", type=int, default=1)
     args = parser.parse_args()
     try:
-        log = as_table(read_histories(args.file, args.time_format))
+        log = as_table(read_histories(args.file, args.time_format, args.columns))
     except (OSError, ValueError) as error:
         parser.error(f"{args.file}: {error}")
     last = log.groupby(Columns.User).tail(1)

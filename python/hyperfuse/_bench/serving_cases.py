@@ -1,6 +1,7 @@
 """New items against kept histories, in bf16."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import count
@@ -178,6 +179,7 @@ class CachedLayer(Case):
     def _contender(self, is_paged: bool) -> Contender:
         stack_on = cache(self._stack)
         calls: dict[int, Callable[[], Tensor]] = {}  # By input.
+        blocks = ExitStack()  # They stay open while the calls are timed.
 
         def prepare(x: Tensor, times: Tensor) -> tuple[Tensor, ...]:
             stack, n = stack_on(x.device), self.length
@@ -186,7 +188,8 @@ class CachedLayer(Case):
                 pages = stack.new_cache(-(-n // _PAGE_SIZE), _PAGE_SIZE)
                 with pages.extend([0], [n]) as (table, lengths):
                     stack(*history, cache=pages, page_table=table, cached_lengths=lengths)
-                model = partial(stack, cache=pages, page_table=table, cached_lengths=lengths + n)
+                table, lengths = blocks.enter_context(pages.extend([0], [0]))
+                model = partial(stack, cache=pages, page_table=table, cached_lengths=lengths)
             else:
                 layer = stack.layers[0]
                 model = partial(layer, cache=layer.new_cache(1, len(x)))  # type: ignore[operator]
@@ -195,7 +198,7 @@ class CachedLayer(Case):
             calls[id(x)] = partial(model, x[n:], offsets, times[n:], num_targets=offsets[1:])
             return (x,)
 
-        return Contender(lambda x: calls[id(x)](), prepare)
+        return Contender(torch.no_grad()(lambda x: calls[id(x)]()), prepare)
 
 
 class Extend(Case):
@@ -224,18 +227,27 @@ class Extend(Case):
         return {"hyperfuse": partial(_extender, 10**6), "thousand": partial(_extender, 1000)}
 
 
+def _mark_stored(pages: PagedCache) -> None:
+    """In place of the stack's call, which is not part of this time."""
+    if (block := pages._access.block) is not None:
+        block.is_stored = True
+
+
 def _extender(kept: int) -> Contender:
     @cache
     def full_cache(device: torch.device) -> PagedCache:
         pages = HSTUStack([HSTULayer(8, 1, 8, 8)]).to(device, _DTYPE).new_cache(4 * kept, 16)
         with pages.extend(range(kept), [50] * kept):
-            return pages
+            _mark_stored(pages)
+        return pages
 
     firsts, counts = count(kept - 32, 32), [20] * 32 + [50] * 32
 
     def run(like: Tensor) -> Tensor:
         first = next(firsts)
-        with full_cache(like.device).extend(range(first, first + 64), counts) as (_, lengths):
-            return lengths
+        pages = full_cache(like.device)
+        with pages.extend(range(first, first + 64), counts) as (_, lengths):
+            _mark_stored(pages)
+        return lengths
 
     return Contender(run)

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from hyperfuse import mhc
 from hyperfuse._ops import mhc as _ops
@@ -22,7 +23,7 @@ _PREVIOUS = ("h", "x", "post", "comb")
 def _may_fuse() -> bool:
     """Hooks on saved tensors would offload them twice, or find others when they recompute."""
     return not (
-        torch.compiler.is_compiling()
+        is_compiling()
         or not torch.is_grad_enabled()
         or torch._C._are_functorch_transforms_active()
         or torch._C._autograd._top_saved_tensors_default_hooks(True)
@@ -67,22 +68,26 @@ class _PreAfterPost(torch.autograd.Function):
 
 def pre(x: Tensor, streams: int, *weights: Tensor, **settings: Any) -> tuple[Tensor, ...]:
     """Returns `y, post, comb`."""
-    previous = vars(x).pop(_POST_INPUTS, None) if _may_fuse() else None
-    # The fused backward recomputes `x`, so nothing may have changed it in place.
-    if previous is None or x._version > 0 or previous[1].shape[-2] != streams:
+    previous: Any
+    node, previous = (None, None) if is_compiling() else vars(x).pop(_POST_INPUTS, (None, None))
+    # The fused backward recomputes `x` and skips its node. So nothing may have changed it in place,
+    # nor given it another node, as a reentrant checkpoint does to its results.
+    is_from_post = previous is not None and x.grad_fn is node and x._version == 0
+    if not (is_from_post and _may_fuse()) or previous[1].shape[-2] != streams:
         return mhc.pre(x.unflatten(-1, (streams, -1)), *weights, **settings)
     residual, y, post, comb = _PreAfterPost.apply(settings, x, *weights, *previous)
-    vars(comb)[_RESIDUAL] = x, residual
+    vars(comb)[_RESIDUAL] = x, x.grad_fn, residual
     return y, post, comb
 
 
 def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
-    if may_fuse := _may_fuse():
-        source, residual = vars(comb).pop(_RESIDUAL, (None, None))
-        x = residual if x is source else x
+    may_fuse = _may_fuse()
+    if not is_compiling():
+        source, node, residual = vars(comb).pop(_RESIDUAL, (None, None, None))
+        x = residual if may_fuse and x is source and x.grad_fn is node else x
     inputs = h, x.unflatten(-1, (post.shape[-1], -1)), post, comb
     # Not `flatten`: Megatron-Core replaces a layer's result if that is a view.
     x_new: Tensor = torch.ops.aten._unsafe_view.default(mhc.post(*inputs), x.shape)
     if may_fuse and x_new.requires_grad:
-        vars(x_new)[_POST_INPUTS] = inputs
+        vars(x_new)[_POST_INPUTS] = x_new.grad_fn, inputs
     return x_new

@@ -6,18 +6,18 @@ provides them.
 
 import inspect
 from collections.abc import Callable
-from functools import partial
+from functools import cache
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from hyperfuse import mhc
+from hyperfuse._dynamo import assume_constant_result
 from hyperfuse._hooks import is_hooked, is_intercepted
+from hyperfuse.integrations._patched_class import forward_of, set_forward
 
 # The keyword by which a model names the layers that leave their last `post` to the next.
 _DEFERRING = "hyperfuse_deferring"
-_CACHES = ("cache", "past_key_values")  # In later and in earlier versions.
 
 
 class _Streams(NamedTuple):
@@ -82,7 +82,8 @@ def _connect(connection: nn.Module, norm: Any, streams: _Streams) -> tuple[Tenso
 
     They are one step, unless something depends on a module's own arguments or results.
     """
-    is_watched = is_hooked(connection)
+    # An adapter's wrapper is not patched itself, and may pass on only the streams.
+    is_watched = is_hooked(connection) or forward_of(connection) is not connection_forward
     if is_watched:
         streams = _Streams(streams.finished())
     x, arguments = streams.x, streams[:1] if streams.h is None else streams
@@ -108,7 +109,7 @@ def _attend_indexed(layer: Any, y: Tensor, kwargs: dict[str, Any]) -> tuple[Any,
         h, _, topk_indices = layer.self_attn(hidden_states=y, **kwargs)
         return h, topk_indices
     unused = ("position_ids", "use_cache", "position_embeddings", "prev_topk_indices")
-    names = {"past_key_values": "cache_params"} if _is_earlier_layer(layer) else {}
+    names = {"past_key_values": "cache_params"}  # Versions with a `cache` pass that on as it is.
     kwargs = {names.get(name, name): value for name, value in kwargs.items() if name not in unused}
     return layer.self_attn(hidden_states=y, **kwargs), None
 
@@ -126,18 +127,29 @@ def family_of(layer: nn.Module) -> str:
     return next((kind.__name__ for kind in type(layer).__mro__ if kind.__name__ in FAMILIES), "")
 
 
-def _is_earlier_layer(layer: nn.Module) -> bool:
-    """Earlier versions checkpoint in `__call__`, and later ones in `forward`."""
-    return type(layer).__call__ is not nn.Module.__call__
+@assume_constant_result
+def parameters_of(kind: Any) -> tuple[str, ...]:
+    """Of a layer's `forward`, after the streams."""
+    return _parameters_of(kind)
 
 
-def _is_checkpointed(layer: Any) -> bool:
-    return bool(layer.gradient_checkpointing and layer.training and torch.is_grad_enabled())
+@cache
+def _parameters_of(kind: Any) -> tuple[str, ...]:
+    parameters = list(inspect.signature(kind.forward).parameters.values())[2:]
+    return tuple(each.name for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD)
 
 
-def _run_layer(layer: Any, streams: Tensor | _Streams, defers: bool = False, **kwargs: Any) -> Any:
+def run_layer(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
+    """The host checkpoints it as it does its own."""
+    defers = any(layer is each for each in kwargs.pop(_DEFERRING, ()))
+    names = parameters_of(type(layer))
+    if args:
+        inspect.signature(type(layer).forward).bind(layer, hidden_states, *args, **kwargs)
+        kwargs |= dict(zip(names, args, strict=False))
+    if "cache" in names and "past_key_values" in kwargs:  # The host takes its former name too.
+        kwargs.setdefault("cache", kwargs.pop("past_key_values"))
     attend = FAMILIES[family_of(layer)]
-    streams = streams if isinstance(streams, _Streams) else _Streams(streams)
+    streams = hidden_states if isinstance(hidden_states, _Streams) else _Streams(hidden_states)
     y, streams = _connect(layer.attn_hc, layer.input_layernorm, streams)
     h, *others = attend(
         layer,
@@ -153,21 +165,6 @@ def _run_layer(layer: Any, streams: Tensor | _Streams, defers: bool = False, **k
     return (result, *others) if others else result
 
 
-def layer_forward(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-    defers = any(layer is each for each in kwargs.pop(_DEFERRING, ()))
-    if args:
-        signature = inspect.signature(type(layer).forward)
-        signature.bind(layer, hidden_states, *args, **kwargs)
-        kwargs |= dict(zip(list(signature.parameters)[2:], args, strict=False))
-    if _is_earlier_layer(layer) or not _is_checkpointed(layer):
-        return _run_layer(layer, hidden_states, defers, **kwargs)
-    # The second run would append to a cache again.
-    kwargs |= {name: None for name in _CACHES if name in kwargs}
-    if kwargs.get("use_cache"):
-        kwargs["use_cache"] = False
-    return layer._gradient_checkpointing_func(partial(_run_layer, layer, **kwargs), hidden_states)
-
-
 def _keeps_streams_private(layer: Any) -> bool:
     """Whether nothing but the layer itself sees its argument and its result.
 
@@ -175,11 +172,16 @@ def _keeps_streams_private(layer: Any) -> bool:
     """
     hooks = (hook.__module__ for hook in layer._forward_hooks.values() if inspect.isfunction(hook))
     idle = sum(module == "transformers.utils.output_capturing" for module in hooks)
-    is_patched = getattr(vars(layer).get("forward"), "func", None) is layer_forward
-    return is_patched and not is_hooked(layer, idle) and not _is_checkpointed(layer)
+    is_patched = forward_of(layer) is run_layer and "forward" not in vars(layer)
+    is_checkpointed = layer.gradient_checkpointing and layer.training
+    return is_patched and not is_hooked(layer, idle) and not is_checkpointed
 
 
-def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+def _device_of(connection: nn.Module) -> Any:
+    return getattr(getattr(connection, "fn", None), "device", None)
+
+
+def run_model(model: Any, *args: Any, **kwargs: Any) -> Any:
     """The model's own loop hands each layer's result straight to the next."""
     recorded = kwargs.get("output_hidden_states", model.config.output_hidden_states)
     layers = list(model.layers)[: model.config.num_hidden_layers]
@@ -192,8 +194,22 @@ def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
             for i in range(len(layers) - 1)
             if private[i]
             and private[i + 1]
-            and layers[i].ffn_hc.fn.device == layers[i + 1].attn_hc.fn.device
+            and sum(layer is layers[i] for layer in layers) == 1
+            and _device_of(layers[i].ffn_hc) == _device_of(layers[i + 1].attn_hc)
         )
         if deferring:
             kwargs[_DEFERRING] = deferring
+    return model.host_class.forward(model, *args, **kwargs)
+
+
+# Pickles of formats 1 and 2 have these two on the instances. Their first call migrates the module.
+def layer_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    for connection in (layer.attn_hc, layer.ffn_hc):
+        set_forward(connection, connection_forward)
+    set_forward(layer, run_layer)
+    return type(layer).forward(layer, *args, **kwargs)
+
+
+def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
+    set_forward(model, run_model)
     return type(model).forward(model, *args, **kwargs)

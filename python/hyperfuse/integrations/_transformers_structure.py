@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from hyperfuse.integrations import _transformers_forwards as forwards
+from hyperfuse.integrations._patched_class import own_class, set_forward
 
 _WIDTH = 8  # Of the stand-ins.
 _LAYER_PARTS = {
@@ -22,7 +23,9 @@ _LAYER_PARTS = {
 
 
 def _has(module: nn.Module, *names: str) -> bool:
-    return all(hasattr(module, name) for name in names)
+    """An adapter's wrapper answers for the module inside it, so the first must be its own."""
+    is_own = names[0] in vars(module) or names[0] in module._modules
+    return is_own and all(hasattr(module, name) for name in names)
 
 
 def forward_for(module: nn.Module) -> Callable[..., Any] | None:
@@ -32,38 +35,33 @@ def forward_for(module: nn.Module) -> Callable[..., Any] | None:
     if _has(module, "hc_mult", "input_norm", "eps", "hc_fn", "hc_scale", "hc_base"):
         return forwards.head_forward
     if forwards.family_of(module):
-        return forwards.layer_forward
+        return forwards.run_layer
     layers = module._modules.get("layers")
     if _has(module, "hc_head", "config") and isinstance(layers, nn.ModuleList):
-        return forwards.model_forward if any(map(forwards.family_of, layers)) else None
+        return forwards.run_model if any(map(forwards.family_of, layers)) else None
     return None
-
-
-def own_class(module: nn.Module) -> type[nn.Module]:
-    """The class that has its `forward`."""
-    return next(
-        kind for kind in type(module).__mro__ if "forward" in vars(kind) and not _is_wrapper(kind)
-    )
-
-
-def _is_wrapper(kind: Any) -> bool:
-    """Later versions give every subclass of a layer a `forward` that wraps the inherited one."""
-    is_generated = kind.forward.__code__.co_name == "forward_with_checkpointing"
-    return is_generated and kind.forward.__wrapped__ is super(kind, kind).forward
 
 
 class _Sublayer(nn.Module):
     def __init__(self, results: int) -> None:
         super().__init__()
         self.results = results
+        self.keywords: dict[str, str] = {}  # Those of the last call that `agrees` made up.
 
-    def forward(self, hidden_states: Tensor, **_: Any) -> Any:
+    def forward(self, hidden_states: Tensor, **kwargs: Any) -> Any:
+        self.keywords = {name: value for name, value in kwargs.items() if isinstance(value, str)}
         h = hidden_states.tanh()
         return h if self.results == 1 else (h, *[None] * (self.results - 1))
 
 
+def _inner(module: nn.Module) -> nn.Module:
+    """Itself, unless it is an adapter's wrapper of a module that we patch."""
+    return next(filter(forward_for, module.modules()), module)
+
+
 def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
     """Of the same class and settings, with small weights on the CPU and with no hooks."""
+    module = _inner(module)
     copy: Any = object.__new__(own_class(module))
     nn.Module.__init__(copy)
     settings = vars(module).items()
@@ -74,7 +72,9 @@ def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
             columns = [module.hc_mult * _WIDTH] if name.endswith("fn") else []
             setattr(copy, name, draw(_WIDTH if name == "weight" else len(weight), *columns))
     for name, child in module.named_children():
-        is_foreign = name.endswith("layernorm") and not forwards.is_own_norm(child, module.attn_hc)
+        if name == "parametrizations":
+            continue
+        is_foreign = name.endswith("layernorm") and not forwards.is_own_norm(child, _inner(module.attn_hc))
         if name == "self_attn":
             is_linear = getattr(module, "block_type", None) == "linear_attention"
             is_deepseek = forwards.family_of(module) == "DeepseekV4DecoderLayer"
@@ -87,10 +87,10 @@ def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
 
 @torch.no_grad()
 def agrees(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether `forward` gives the results of the module's own, on a small stand-in."""
-    if forward is forwards.model_forward:
+    """Whether `forward` gives the module's own results, and its sublayers the same keywords."""
+    if forward is forwards.run_model:
         return True
-    is_layer = forward is forwards.layer_forward
+    is_layer = forward is forwards.run_layer
     if is_layer and module._modules.keys() != _LAYER_PARTS:
         return False
     generator = torch.Generator("cpu").manual_seed(0)
@@ -99,11 +99,16 @@ def agrees(module: nn.Module, forward: Callable[..., Any]) -> bool:
         copy = _stand_in(module, draw)
         connections = [copy.attn_hc, copy.ffn_hc] if is_layer else []
         x = draw(1, 3, (copy.attn_hc if is_layer else copy).hc_mult, _WIDTH)
-        theirs = tree_leaves(copy.forward(x))
+        names = (*forwards.parameters_of(type(copy)), "further") if is_layer else ()
+        keywords = {name: name for name in names}
+        sublayers = [each for each in copy.children() if isinstance(each, _Sublayer)]
+        theirs = tree_leaves(copy.forward(x, **keywords))
+        given = [each.keywords for each in sublayers]
         for each in connections:
-            each.forward = partial(forwards.connection_forward, each)
-        ours = tree_leaves(forward(copy, x))
-    return len(ours) == len(theirs) and all(
+            set_forward(each, forwards.connection_forward)
+        ours = tree_leaves(forward(copy, x, **keywords))
+    is_passed_on = given == [each.keywords for each in sublayers]
+    return is_passed_on and len(ours) == len(theirs) and all(
         a is b or (a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3))
         for a, b in zip(ours, theirs, strict=True)
     )

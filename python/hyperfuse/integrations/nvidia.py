@@ -73,6 +73,11 @@ def hstu_attn_varlen_func(
     for name, value in paging.items():
         if (value is None) != (kv_cache is None):
             raise ValueError(f"{name}: expected it together with kv_cache, got only one of the two")
+    if page_offsets is not None and last_page_lens is not None and page_offsets.dim() == 1:
+        # Their CUDA graphs size these for the largest batch.
+        page_offsets = page_offsets[: cu_seqlens_q.numel()]
+        last_page_lens = last_page_lens[: cu_seqlens_q.numel() - 1] if last_page_lens.dim() else last_page_lens
+        paging |= {"page_offsets": page_offsets, "last_page_lens": last_page_lens}
     _check_counts(
         q,
         {"cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k, "page_offsets": page_offsets},
@@ -130,8 +135,9 @@ def _checked_window(window: Sequence[int], **causal_only: Tensor | None) -> tupl
 
 
 def _check_settings(queries: int, keys: int, scaling_seqlen: int, quant_mode: int | None) -> None:
-    if not 0 <= queries <= keys:
-        raise ValueError(f"max_seqlen_q: expected 0 to max_seqlen_k's {keys}, got {queries}")
+    for name, longest in (("max_seqlen_q", queries), ("max_seqlen_k", keys)):
+        if longest < 0:
+            raise ValueError(f"{name}: expected at least 0, got {longest}")
     if scaling_seqlen < 1 and scaling_seqlen != -1:
         raise ValueError(f"scaling_seqlen: expected -1 or at least 1, got {scaling_seqlen}")
     if quant_mode not in (None, -1):

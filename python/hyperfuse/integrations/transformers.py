@@ -1,17 +1,17 @@
 """Runs the mHC steps of a model from Hugging Face's transformers on hyperfuse.
 
-Only the modules' `forward` is replaced. Their classes, parameters and hooks stay.
+Only the modules' `forward` is replaced, in a subclass. Their parameters and hooks stay.
 """
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 from torch import nn
 
 from hyperfuse.integrations import _transformers_forwards as forwards
 from hyperfuse.integrations._hosts import falls_back, require, why_not_mhc
-from hyperfuse.integrations._transformers_structure import agrees, forward_for, own_class
+from hyperfuse.integrations._patched_class import forward_of, own_class, set_forward
+from hyperfuse.integrations._transformers_structure import agrees, forward_for
 
 __all__ = ["patch", "unpatch"]
 
@@ -29,15 +29,20 @@ def _slot_of(module: nn.Module) -> str:
     return "_old_forward" if "_old_forward" in vars(module) else "forward"
 
 
-def _is_patched(module: nn.Module) -> bool:
+def _is_of_pickle(module: nn.Module) -> bool:
+    """Formats 1 and 2 have our `forward` on the instance."""
     forward = getattr(vars(module).get(_slot_of(module)), "func", None)
     return getattr(forward, "__module__", None) == forwards.__name__
+
+
+def _is_patched(module: nn.Module) -> bool:
+    return forward_of(module) is not None or _is_of_pickle(module)
 
 
 def _has_own_forward(module: nn.Module) -> bool:
     bound = getattr(getattr(module, _slot_of(module)), "__func__", None)
     is_own = own_class(module).__module__.startswith("transformers.")
-    return is_own and (bound is type(module).forward or _is_patched(module))
+    return is_own and (bound is type(module).forward or (bound is None and _is_of_pickle(module)))
 
 
 def _find(model: Any) -> list[tuple[str, Any, Callable[..., Any]]]:
@@ -60,7 +65,7 @@ def patch(model: _Model) -> _Model:
     require(_HOST, least="5.17", below="6")
     # Another loop might need the streams between the layers.
     found = [
-        each for each in found if each[2] is not forwards.model_forward or _has_own_forward(each[1])
+        each for each in found if each[2] is not forwards.run_model or _has_own_forward(each[1])
     ]
     for path, module, _ in found:
         if not _has_own_forward(module):
@@ -77,10 +82,7 @@ def patch(model: _Model) -> _Model:
             name = own_class(module).__name__
             raise ValueError(f"model: expected a known formula in {path!r}, got {name}'s own")
     for _, module, forward in found:
-        bound = partial(forward, module)
-        if forward is forwards.model_forward:  # Trainers choose a batch's columns by its signature.
-            vars(bound)["__wrapped__"] = type(module).forward.__get__(module)
-        setattr(module, _slot_of(module), bound)
+        set_forward(module, forward)
     for module in model.modules():
         if "attn_hc" in module._modules and not _is_patched(module):
             falls_back(
@@ -94,8 +96,9 @@ def unpatch(model: _Model) -> _Model:
     if not isinstance(model, nn.Module):
         raise ValueError(f"model: expected a module, got {type(model).__name__}")
     for module in filter(_is_patched, model.modules()):
-        if _slot_of(module) == "forward":
-            del module.forward
-        else:
-            vars(module)["_old_forward"] = type(module).forward.__get__(module)
+        # Someone may have put another `forward` around ours since.
+        kept = {} if _is_of_pickle(module) else dict(vars(module))
+        set_forward(module, None)
+        if "forward" in kept:
+            module.forward = kept["forward"]
     return model

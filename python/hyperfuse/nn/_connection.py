@@ -60,8 +60,10 @@ class _Projection(nn.Module):
     @torch.no_grad()
     def reset_parameters(self) -> None:
         nn.init.normal_(self.fn, std=self.fn.shape[1] ** -0.5)
-        self.scale.fill_(_FIRST_SCALES[self.init])
-        self.base.copy_(like_parameter(self._first_base(), self.base))
+        nn.init.constant_(self.scale, _FIRST_SCALES[self.init])
+        # transformers guards `nn.init` for weights that it has loaded, and that has no copy.
+        if not getattr(self.base, "_is_hf_initialized", False):
+            self.base.copy_(like_parameter(self._first_base(), self.base))
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, streams={self.streams}"
@@ -181,7 +183,21 @@ class HyperHead(_Projection):
 
     def forward(self, x: Tensor) -> Tensor:
         settings = as_constants({"eps": self.eps, "norm_eps": self.norm_eps})
-        return mhc.head(x, self.fn, self.scale, self.base, **settings)
+        return mhc.head(x, _unrounded("fn", self.fn), self.scale, self.base, **settings)
+
+
+def _check_unrounded(name: str, tensor: Tensor) -> None:
+    if tensor.dtype in (torch.bfloat16, torch.float16):
+        raise ValueError(
+            f"{name}: expected float32, got {tensor.dtype}, as when a mixed-precision policy rounds "
+            "it. Shard the model with hyperfuse.distributed.shard"
+        )
+
+
+@checked
+def _unrounded(name: str, tensor: Tensor) -> Tensor:
+    _check_unrounded(name, tensor)
+    return tensor
 
 
 @checked
@@ -196,6 +212,9 @@ def _connect(
     settings: dict[str, Any],
 ) -> tuple[Tensor, ...]:
     """Picks the form. Under `torch.fx`, which arguments are None may be known only at run time."""
+    for name, tensor in (("fn", weights[0]), ("post", post), ("comb", comb), ("gate", gate)):
+        if tensor is not None:
+            _check_unrounded(name, tensor)
     if shifted == (gate is None):
         expected, got = ("a tensor", "none") if shifted else ("none", "a tensor")
         raise ValueError(f"gate: expected {expected}, since shifted={shifted}, got {got}")

@@ -11,23 +11,38 @@ from torch.utils.checkpoint import checkpoint
 
 from hyperfuse import mhc
 from hyperfuse._arguments import checked
-from hyperfuse.nn._checks import Device, check_count, without_further
+from hyperfuse.nn._checks import Device, check_count, refuse_while_traced, without_further
 from hyperfuse.nn._connection import HyperConnection, HyperHead
+from hyperfuse.nn._hstu import HSTULayer
+from hyperfuse.nn._hstu_stack import HSTUStack
+from hyperfuse.nn._recomputation import run_unless_caching
+
+_WHOLE_BLOCKS = (
+    HSTULayer,
+    HSTUStack,
+    nn.TransformerEncoderLayer,
+    nn.TransformerDecoderLayer,
+    nn.TransformerEncoder,
+    nn.TransformerDecoder,
+)
 
 
 class HyperStack(nn.Module):
     """Runs `sublayers`, each from `[..., dim]` to `[..., dim]`, with a fused step between them.
 
     A new stack is close to `x = x + sublayer(x)` for each; with `init="identity"` it is that.
-    So a sublayer must not add its own residual.
 
     Args:
         checkpoint_every: Keeps the activations only every so many sublayers; 0 keeps all.
         streams_in, streams_out: For a stage of a pipeline, takes or returns `[..., streams, dim]`.
             In the shifted form the gate follows, as the second argument or result.
         shifted: DeepSeek-V4.1's form, in which each collapse uses the previous step's gate.
+        whole_blocks: Whether the sublayers add their own input, which the stack then removes. It
+            must be given for an `HSTULayer` or one of PyTorch's transformer layers.
         settings: For each `HyperConnection`, such as `out_norm=True`.
     """
+
+    whole_blocks = False  # Pickles of formats 1 and 2 lack it.
 
     @checked
     def __init__(
@@ -40,6 +55,7 @@ class HyperStack(nn.Module):
         streams_in: bool = False,
         streams_out: bool = False,
         shifted: bool = False,
+        whole_blocks: bool | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **settings: Any,
@@ -50,6 +66,12 @@ class HyperStack(nn.Module):
         for each in modules:
             if not isinstance(each, nn.Module):
                 raise ValueError(f"sublayers: expected modules, got a {type(each).__name__}")
+            if whole_blocks is None and _is_whole_block(each):
+                raise ValueError(
+                    f"whole_blocks: expected True, since a {type(each).__name__} adds its own input "
+                    "(or False, to add it twice), got None"
+                )
+        self.whole_blocks = bool(whole_blocks)
         self.sublayers = nn.ModuleList(modules)
         if not self.sublayers:
             raise ValueError("sublayers: expected at least one, got none")
@@ -82,16 +104,23 @@ class HyperStack(nn.Module):
             args, kwargs = (), {}
         x, gate = _enter(x, gate, self.dim, self.streams, self.streams_in, self.shifted)
         state: tuple[Any, ...] = x, None, None, None, gate if self.shifted else None
-        # A graph from `torch.fx` has no place for checkpoints.
+        if self.checkpoint_every > 0 and self.training:
+            refuse_while_traced("checkpoint_every", x)
         checkpoints = (
             self.checkpoint_every > 0 and torch.is_grad_enabled() and isinstance(x, Tensor)
         )
         step = self.checkpoint_every if checkpoints else len(self.sublayers)
         for first in range(0, len(self.sublayers), step):
-            run = partial(
-                self._run, range(first, min(first + step, len(self.sublayers))), args, kwargs
-            )
-            state = checkpoint(run, *state, use_reentrant=False) if checkpoints else run(*state)
+            indices = range(first, min(first + step, len(self.sublayers)))
+            run = partial(self._run, indices, args, kwargs)
+            if not checkpoints:
+                state = run(*state)
+            elif torch.compiler.is_compiling():
+                state = checkpoint(run, *state, use_reentrant=False)
+            else:
+                run_once = partial(checkpoint, run, *state, use_reentrant=False)
+                sublayers = [self.sublayers[index] for index in indices]
+                state = run_unless_caching(run_once, sublayers, (args, kwargs))
         return self._leave(*state)
 
     def _run(
@@ -106,6 +135,7 @@ class HyperStack(nn.Module):
             y, post, comb = results[:3]
             gate = results[3] if self.shifted else None
             h = _sublayer_result(self.sublayers[index](y, *args, **kwargs), x)
+            h = h - y if self.whole_blocks else h
         return x, h, post, comb, gate
 
     def _leave(self, x: Tensor, h: Tensor, post: Tensor, comb: Tensor, gate: Tensor) -> Any:
@@ -113,6 +143,14 @@ class HyperStack(nn.Module):
         if self.streams_out:
             return (x, gate) if self.shifted else x
         return mhc.collapse(x, gate) if self.head is None else self.head(x)
+
+
+def _is_whole_block(module: nn.Module) -> bool:
+    """Looks inside PyTorch's own wrappers, which add and remove nothing."""
+    if isinstance(module, _WHOLE_BLOCKS):
+        return True
+    inner = list(module.children())
+    return type(module).__module__.startswith("torch.") and bool(inner) and all(map(_is_whole_block, inner))
 
 
 @checked

@@ -24,7 +24,15 @@ def stu_arguments(layer: Any) -> dict[str, Any]:
     """Of the `HSTULayer` that computes the same."""
     if not hasattr(layer, "_uvqk_weight"):
         raise ValueError(f"layer: expected a STULayer, got {type(layer).__name__}")
+    # These three are TorchEasyRec's.
+    if any(windows := [getattr(layer, name, 0) for name in ("_sla_k1", "_sla_k2")]):
+        raise ValueError(
+            f"layer: expected one without semi-local attention, got sla_k1, sla_k2 = {windows}. "
+            "Keep that layer, and give it hyperfuse.integrations.generative_recommenders.hstu_mha"
+        )
+    divisor = getattr(layer, "_scaling_seqlen", -1)
     return STU_OPTIONS | {
+        "scale": None if divisor == -1 else 1 / divisor,
         "dim": layer._embedding_dim,
         "heads": layer._num_heads,
         "qk_dim": layer._attention_dim,

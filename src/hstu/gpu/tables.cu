@@ -19,7 +19,7 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 // A block for each sequence. A target count of -1 makes the scheduler treat it as a bad one.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 1)
     check_times_kernel(const __grid_constant__ AttentionParams problem, int* num_targets,
                        const ErrorSink errors) {
   ptx::pdl_wait_and_trigger();
