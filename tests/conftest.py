@@ -5,7 +5,9 @@ from collections import Counter
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from torch.utils._python_dispatch import TorchDispatchMode
 
+import hyperfuse
 from hyperfuse._ops.library import active_backend, default_device
 from hyperfuse._samples import Sampler
 from kernel_log import KernelLog
@@ -81,6 +83,35 @@ def kernels(monkeypatch):
 @pytest.fixture
 def sampler(device):
     return Sampler(device)
+
+
+@pytest.fixture(autouse=True)
+def _no_bad_value_is_left():
+    yield
+    hyperfuse.check()
+
+
+class _Reports(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.messages = []
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **kwargs or {})
+        try:
+            if function.namespace == "hyperfuse":
+                hyperfuse.check()
+        except ValueError as error:
+            self.messages.append(str(error))
+        return result
+
+
+@pytest.fixture
+def reports():
+    """Takes the message of each bad value on a GPU, so that a test can go on to look at the NaNs."""
+    with _Reports() as mode:
+        yield mode.messages
+    assert mode.messages
 
 
 def pytest_terminal_summary(terminalreporter):

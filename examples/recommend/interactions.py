@@ -42,9 +42,7 @@ class Histories:
 
 def add_log_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--time-format", help="of the file's dates, such as %%d/%%m/%%Y")
-    parser.add_argument(
-        "--columns", metavar="USER,ITEM,TIME", help="by name, or by number from 1"
-    )
+    parser.add_argument("--columns", metavar="USER,ITEM,TIME", help="by name, or by number from 1")
 
 
 def _as_dates(texts: "pd.Series[str]", time_format: str) -> "pd.Series[pd.Timestamp]":
@@ -108,7 +106,9 @@ def read_histories(
         if (is_missing := table[role].str.lower().isin(MISSING)).any():
             line = is_missing.idxmax()
             got = table[role][line]
-            raise ValueError(f"line {line}: expected the {role}, got {repr(got) if got else 'nothing'}")
+            raise ValueError(
+                f"line {line}: expected the {role}, got {repr(got) if got else 'nothing'}"
+            )
     if is_open_ended and len(table) > 1:
         _check_is_not_cut_off(table["time"])
     table = table[table.groupby("user")["item"].transform("size") >= SHORTEST]

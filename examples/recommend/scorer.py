@@ -38,7 +38,9 @@ class Scorer(nn.Module):
         # Each user's last result, by first page, for a request with nothing new. A user without
         # pages has page -1, and so the last row.
         weight = model.items.weight
-        self.register_buffer("queries", weight.new_full((pages + 1, weight.shape[1]), torch.nan), False)
+        self.register_buffer(
+            "queries", weight.new_full((pages + 1, weight.shape[1]), torch.nan), False
+        )
         self._cached: dict[int, int] = {}  # A hash of the rows that each user has sent.
 
     def forward(

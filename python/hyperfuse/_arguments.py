@@ -115,6 +115,8 @@ def _fast_test(value: str, allowed: _Types, classes: dict[str, type]) -> str:
             return f"{value} is None"
         if kind is Tensor:
             return f"isinstance({value}, _Tensor) and not {value}.is_meta"
+        if kind is float:
+            return f"type({value}) is float or type({value}) is int"
         if kind in _NUMBERS:
             return f"type({value}) is {kind.__name__}"
         classes[f"_{kind.__name__}"] = kind
@@ -156,14 +158,14 @@ def _converted(name: str, value: Any, allowed: _Types) -> Any:
 def _holds_one_number(value: object) -> bool:
     if isinstance(value, Tensor):
         return value.numel() == 1 and not value.is_meta and not value.requires_grad
-    return isinstance(value, np.generic | np.ndarray) and value.size == 1
+    return isinstance(value, (np.ndarray, np.generic)) and value.size == 1
 
 
 def _describe(value: object) -> str:
     if isinstance(value, Tensor):
         gradient = " that requires a gradient" if value.requires_grad else ""
         return f"a {value.dtype} tensor {list(value.shape)} on {value.device}{gradient}"
-    is_short = value is None or isinstance(value, int | float | np.generic)
+    is_short = value is None or isinstance(value, (int, float, np.generic))
     return repr(value) if is_short else type(value).__name__
 
 

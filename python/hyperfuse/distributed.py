@@ -49,7 +49,9 @@ def shard(model: _Model, mesh: "DeviceMesh", dtype: torch.dtype = torch.bfloat16
 
 def _members(module: nn.Module) -> Iterator[nn.Module]:
     for child in module.children():
-        is_member = isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward
+        is_member = (
+            isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward
+        )
         yield from [child] if is_member else _members(child)
 
 
@@ -67,7 +69,7 @@ def _fully_shard(
     module: Any, mesh: "DeviceMesh", dtype: torch.dtype, wide: set[int], casts_inputs: bool
 ) -> None:
     """`wide` are the ids of the weights that keep their type."""
-    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # noqa: PLC0415
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = partial(MixedPrecisionPolicy, dtype, torch.float32, cast_forward_inputs=casts_inputs)
     own = [weight for weight in module.parameters() if id(weight) in wide]

@@ -68,8 +68,8 @@ struct PagedKv {
   }
 };
 
-// Whether it rounds to a finite value.
-HF_HOST_DEVICE bool fits_fp8(float value) { return std::fabs(value) <= 464; }
+// Up to 464 a value rounds to FP8's largest. NaN stays NaN.
+HF_HOST_DEVICE bool saturates_fp8(float value) { return std::fabs(value) > 464; }
 
 // A dense bias or mask, [sequences, heads, queries, keys]; null if absent. A broadcast axis has
 // stride 0.

@@ -23,6 +23,7 @@ from megatron_blocks import (
     perturbed,
     training_step,
 )
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import hyperfuse
 from helpers import BF16, assert_within
@@ -83,14 +84,40 @@ def test_in_bf16_it_is_as_exact_as_the_host(formula):
             "mhc_recompute_layer_num": 1,
         },
         {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
+        {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2},
+        {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1},
+        {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp"]},
     ],
-    ids=["mhc", "mhc by layer", "full"],
+    ids=["mhc", "mhc by layer", "full", "full in twos", "block", "sublayers"],
 )
-def test_recomputation(recompute):
-    ours = block(OURS, **recompute)
-    assert_same_step(training_step(ours), training_step(block(THEIRS)))
+@pytest.mark.parametrize("add_bias_linear", [False, True])
+def test_recomputation(recompute, add_bias_linear):
+    ours = block(OURS, add_bias_linear=add_bias_linear, **recompute)
+    theirs = block(THEIRS, add_bias_linear=add_bias_linear)
+    assert_same_step(training_step(ours), training_step(theirs))
     operators = operators_in(lambda: training_step(ours))
-    assert sum(name in ("mhc_pre", "mhc_pre_inference") for name in operators) == 8
+    repeated = {"block": 2}.get(
+        recompute.get("recompute_method"), 4 * ("mlp" not in str(recompute))
+    )
+    assert sum(name in ("mhc_pre", "mhc_pre_inference") for name in operators) == 4 + repeated
+
+
+@torch.no_grad()
+def test_inference_frees_each_sublayer_s_streams():
+    def most_alive(kind):
+        model, seen, counts = block(kind, add_bias_linear=True), [], []
+
+        def note(_module, inputs):
+            seen.append(StorageWeakRef(inputs[0].untyped_storage()))
+            counts.append(sum(not each.expired() for each in seen))
+
+        for module in model.modules():
+            if isinstance(module, THEIRS):
+                module.register_forward_pre_hook(note)
+        model(torch.randn(5, 2, WIDTH, device=DEVICE), attention_mask=None)
+        return max(counts)
+
+    assert most_alive(OURS) <= most_alive(THEIRS)
 
 
 def test_a_manager_may_discard_the_results():

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.symbolic_shapes import has_static_value
+from torch.fx.experimental.symbolic_shapes import guard_or_true, has_static_value
 
 
 def define_dynamic(overload: Any, run: Callable[..., Any], registry: torch.library.Library) -> str:
@@ -40,6 +40,6 @@ def needs_dynamic(
     for name in float_names:
         value, default = arguments[name], defaults[name]
         is_symbolic = value is not None and not has_static_value(value)
-        if is_symbolic and (default is None or value != default):
+        if is_symbolic and (default is None or guard_or_true(value != default)):
             return True
     return False

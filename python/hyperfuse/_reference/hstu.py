@@ -9,6 +9,19 @@ from torch.nn.functional import silu
 from hyperfuse.hstu import RelativeBias
 
 
+def query_positions(positions: Tensor, first_query: int) -> Tensor:
+    """They are negative for the queries beyond the number of keys."""
+    return torch.arange(first_query, len(positions), device=positions.device)
+
+
+def time_between(later: Tensor, earlier: Tensor) -> Tensor:
+    """Their difference, which saturates for integers."""
+    difference = later - earlier
+    if difference.is_floating_point():
+        return difference
+    return difference.masked_fill((later ^ earlier) & (later ^ difference) < 0, 2**63 - 1)
+
+
 def visible(
     positions: Tensor,
     first_query: int = 0,
@@ -21,18 +34,21 @@ def visible(
     target_group_size: int = 1,
 ) -> Tensor:
     """Bool `[queries, keys]`, from one sequence's `arange`."""
-    shift = max(contextual_seq_len - 1, 0)
-    ids, top = (positions - shift).clamp(min=0), len(positions) - shift
-    past_history = positions - (len(positions) - (targets or 0))
-    if targets is not None:
-        top -= targets
-        ids = ids.clamp(max=top) + past_history.clamp(min=0) % target_group_size
-    query_ids = ids[first_query:, None]
+    shift, history = max(contextual_seq_len - 1, 0), len(positions) - (targets or 0)
+    queries = query_positions(positions, first_query)[:, None]
+    top = len(positions) - shift - (targets or 0)
+
+    def id_of(places: Tensor) -> Tensor:
+        ids = (places - shift).clamp(min=0)
+        if targets is not None:
+            ids = ids.clamp(max=top) + (places - history).clamp(min=0) % target_group_size
+        return ids + places.clamp(max=0)
+
+    ids, query_ids = id_of(positions), id_of(queries)
     distance = query_ids - ids if causal else (query_ids - ids).abs()
-    seen = (positions[first_query:, None] == positions) | (distance > 0)
+    seen = (queries == positions) | (distance > 0)
     if targets and target_group_size > 1:
-        groups = past_history // target_group_size
-        query_groups = groups[first_query:, None]
+        groups, query_groups = ((x - history) // target_group_size for x in (positions, queries))
         seen &= (query_groups < 0) | (groups < 0) | (query_groups == groups)
     if max_attn_len > 0:
         in_tail = (query_ids >= top - min_full_attn_seq_len) & (min_full_attn_seq_len > 0)
@@ -53,7 +69,9 @@ def time_buckets(
     timestamps: Tensor, *, num_buckets: int = 128, bucket_divisor: float = 0.301
 ) -> Tensor:
     times = timestamps.double() if timestamps.is_floating_point() else timestamps.long()
-    return bucket(times[:, :, None] - times[:, None], num_buckets, bucket_divisor).int()
+    return bucket(
+        time_between(times[:, :, None], times[:, None]), num_buckets, bucket_divisor
+    ).int()
 
 
 def time_bias(
@@ -128,11 +146,14 @@ def attention(
             times, now, between = relative_bias.timestamps, relative_bias.query_timestamps, None
             if times is not None:
                 now = times[keys][first:] if now is None else now[queries]
-                between = now[:, None].floor().long() - times[keys].floor().long()
+                between = time_between(now[:, None].floor().long(), times[keys].floor().long())
             history = lengths[b] - (targets[b] or 0)
             in_group = (positions - history).clamp(min=0) % masks.get("target_group_size", 1)
             places = positions.clamp(max=history) + in_group
-            scores = sum(_relative(relative_bias, between, places - places[first:, None]), scores)
+            of_queries = torch.cat(
+                [query_positions(positions[:0], min(first, 0)), places[max(first, 0) :]]
+            )
+            scores = sum(_relative(relative_bias, between, places - of_queries[:, None]), scores)
         weights = silu(scores)
         if mask is not None:
             weights = weights * entries(mask)

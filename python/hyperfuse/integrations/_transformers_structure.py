@@ -74,7 +74,9 @@ def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
     for name, child in module.named_children():
         if name == "parametrizations":
             continue
-        is_foreign = name.endswith("layernorm") and not forwards.is_own_norm(child, _inner(module.attn_hc))
+        is_foreign = name.endswith("layernorm") and not forwards.is_own_norm(
+            child, _inner(module.attn_hc)
+        )
         if name == "self_attn":
             is_linear = getattr(module, "block_type", None) == "linear_attention"
             is_deepseek = forwards.family_of(module) == "DeepseekV4DecoderLayer"
@@ -108,7 +110,11 @@ def agrees(module: nn.Module, forward: Callable[..., Any]) -> bool:
             set_forward(each, forwards.connection_forward)
         ours = tree_leaves(forward(copy, x, **keywords))
     is_passed_on = given == [each.keywords for each in sublayers]
-    return is_passed_on and len(ours) == len(theirs) and all(
-        a is b or (a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3))
-        for a, b in zip(ours, theirs, strict=True)
+    return (
+        is_passed_on
+        and len(ours) == len(theirs)
+        and all(
+            a is b or (a.shape == b.shape and torch.allclose(a, b, rtol=1e-3, atol=1e-3))
+            for a, b in zip(ours, theirs, strict=True)
+        )
     )

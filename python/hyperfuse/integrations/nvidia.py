@@ -76,7 +76,9 @@ def hstu_attn_varlen_func(
     if page_offsets is not None and last_page_lens is not None and page_offsets.dim() == 1:
         # Their CUDA graphs size these for the largest batch.
         page_offsets = page_offsets[: cu_seqlens_q.numel()]
-        last_page_lens = last_page_lens[: cu_seqlens_q.numel() - 1] if last_page_lens.dim() else last_page_lens
+        last_page_lens = (
+            last_page_lens[: cu_seqlens_q.numel() - 1] if last_page_lens.dim() else last_page_lens
+        )
         paging |= {"page_offsets": page_offsets, "last_page_lens": last_page_lens}
     _check_counts(
         q,

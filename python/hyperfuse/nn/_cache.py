@@ -52,7 +52,9 @@ class _Claim:
         k, lengths = self.buffers["k"], self.buffers["lengths"]
         with self.lock, _disable_current_modes():
             places = torch.arange((len(k) - 1) // len(lengths), device=k.device)
-            is_unused = nn.functional.pad((places >= lengths[:, None]).flatten(), (0, 1), value=True)
+            is_unused = nn.functional.pad(
+                (places >= lengths[:, None]).flatten(), (0, 1), value=True
+            )
             for name in ("k", "v", "timestamps"):
                 rows = self.buffers[name].data
                 rows.view(len(rows), -1).masked_fill_(is_unused[:, None], 0)
@@ -128,7 +130,9 @@ class HSTUCache(CacheModule):
             self._claim.owner = None
             for buffer in self.buffers():
                 buffer.zero_()
-            self.offsets.copy_(torch.arange(len(self.offsets), device=self.k.device) * self.capacity)
+            self.offsets.copy_(
+                torch.arange(len(self.offsets), device=self.k.device) * self.capacity
+            )
             self.writer[:1].fill_(UNKNOWN)
 
     def extra_repr(self) -> str:
@@ -256,7 +260,9 @@ def commit(
     buffers: dict[str, Any] = cache._buffers
     for name, value in (("lengths", lengths), ("writer", checksum)):
         if value is not None:
-            buffers[name].copy_(_ops.after(value, result) if torch.compiler.is_compiling() else value)
+            buffers[name].copy_(
+                _ops.after(value, result) if torch.compiler.is_compiling() else value
+            )
     return result
 
 

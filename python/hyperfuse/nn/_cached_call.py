@@ -41,7 +41,9 @@ class _NoBackward(torch.autograd.Function):
     backward = staticmethod(_ops.raise_no_backward)
 
 
-def finish(result: Tensor, x: Tensor, weights: Sequence[Tensor], page_table: Tensor | None = None) -> Tensor:
+def finish(
+    result: Tensor, x: Tensor, weights: Sequence[Tensor], page_table: Tensor | None = None
+) -> Tensor:
     """`result`, with a backward that raises if it would have reached `x` or one of the `weights`.
 
     In a graph it also tells the cache of `page_table` that every layer has run.

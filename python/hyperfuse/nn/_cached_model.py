@@ -119,5 +119,7 @@ def fingerprint(layers: Iterable[tuple[Sequence[float], Iterable[Tensor]]]) -> s
     for settings, weights in layers:
         digest.update(np.array(settings, np.float64).tobytes())
         for weight in weights:
-            digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+            digest.update(
+                weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data
+            )
     return digest.hexdigest()

@@ -19,14 +19,14 @@ from hyperfuse.nn import _cached_model as model
 from hyperfuse.nn import _hstu_fused as fused
 from hyperfuse.nn._cache import HSTUCache, Identity, claim, commit, hand_on, stage
 from hyperfuse.nn._cached_call import check_no_dropout, without_dropout, without_gradients
-from hyperfuse.nn._layer_chain import undo_earlier_layers
 from hyperfuse.nn._checks import (
     Device,
     as_constants,
     check_count,
-    without_further,
     refuse_while_traced,
+    without_further,
 )
+from hyperfuse.nn._layer_chain import undo_earlier_layers
 from hyperfuse.nn._layer_pages import PAGE_ARGUMENTS, LayerPages, page_arguments
 from hyperfuse.nn._stu import STU_NAMES, stu_arguments
 
@@ -182,7 +182,11 @@ class HSTULayer(nn.Module):
                 x, update = self._paged_step(x, None, *batch, options, cache)
                 return (x + update).detach()
 
-        if isinstance(x, Proxy) or torch.compiler.is_compiling() or not isinstance(cache, HSTUCache):
+        if (
+            isinstance(x, Proxy)
+            or torch.compiler.is_compiling()
+            or not isinstance(cache, HSTUCache)
+        ):
             return self._forward_with_slots(x, batch, options, cache, is_traced=True)
         with cache._claim.lock:
             try:
@@ -199,7 +203,12 @@ class HSTULayer(nn.Module):
 
     @checked
     def new_cache(
-        self, sequences: int, capacity: int, dtype: torch.dtype | None = None, *, approximate: bool = False
+        self,
+        sequences: int,
+        capacity: int,
+        dtype: torch.dtype | None = None,
+        *,
+        approximate: bool = False,
     ) -> HSTUCache:
         """An empty one. `capacity` counts a history's targets too. Under autocast, give `dtype`.
 
@@ -209,7 +218,12 @@ class HSTULayer(nn.Module):
         weight = self.uvqk.weight
         sizes = (self.kv_heads, self.qk_dim, self.v_dim)
         return HSTUCache(
-            sequences, capacity, *sizes, device=weight.device, dtype=dtype or weight.dtype, approximate=approximate
+            sequences,
+            capacity,
+            *sizes,
+            device=weight.device,
+            dtype=dtype or weight.dtype,
+            approximate=approximate,
         )
 
     @classmethod
@@ -245,7 +259,9 @@ class HSTULayer(nn.Module):
         if "relative_bias" in options:
             raise ValueError("relative_bias: expected none, since the layer has its own, got one")
         if options.get("q_offsets") is not None or options.get("q_lengths") is not None:
-            raise ValueError("q_offsets: expected none, since each row of x is a query, got a value")
+            raise ValueError(
+                "q_offsets: expected none, since each row of x is a query, got a value"
+            )
         return x, options
 
     def _check_suits_weights(self, x: Tensor) -> None:
@@ -352,7 +368,13 @@ class HSTULayer(nn.Module):
         options["q_offsets"] = _checked_offsets(options.pop("seq_offsets"))
         relative = self._relative_bias(options.pop("timestamps"), options)
         attended = hstu.paged_attention(
-            q, k, v, relative_bias=relative, target_aware=self.target_aware, saturate=False, **options
+            q,
+            k,
+            v,
+            relative_bias=relative,
+            target_aware=self.target_aware,
+            saturate=False,
+            **options,
         )
         return x, self._output(attended, u)
 
@@ -363,7 +385,9 @@ class HSTULayer(nn.Module):
         _, u, vqk = self._project(x, None, options)
         return self._output(self._attend(*self._by_heads(vqk), options), u)
 
-    def _project(self, x: Tensor, update: Tensor | None, options: dict[str, Any]) -> tuple[Tensor, Tensor, Tensor]:
+    def _project(
+        self, x: Tensor, update: Tensor | None, options: dict[str, Any]
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """`x + update`; `u` before its SiLU; and `v, q, k` side by side."""
         norm = self.input_norm
         batch = options["seq_offsets"], options.get("seq_lengths"), options.get("num_targets")
@@ -375,7 +399,9 @@ class HSTULayer(nn.Module):
         else:
             x = x if update is None else x + update
             normed = norm(fused.with_finite_spare_rows(x, *batch))
-        u, vqk = self._linear(self.uvqk, normed).split([self.heads * self.v_dim, sum(self._vqk_widths())], 1)
+        u, vqk = self._linear(self.uvqk, normed).split(
+            [self.heads * self.v_dim, sum(self._vqk_widths())], 1
+        )
         return x, u, vqk if self.silu_on_u_only else hstu.silu(vqk)
 
     def _vqk_widths(self) -> list[int]:
@@ -420,7 +446,10 @@ class HSTULayer(nn.Module):
             claim(cache, self._identity, is_traced)
         x = self._without_dropout(x, cache)
         weights = model.weights_of(self)
-        for_later = model.lookahead_of(self, options), model.hash_of(model.overrides_of(self, options))
+        for_later = (
+            model.lookahead_of(self, options),
+            model.hash_of(model.overrides_of(self, options)),
+        )
         with without_gradients():
             options = self._attention_options(*batch, options)
             _, u, vqk = self._project(x, None, options)

@@ -180,7 +180,9 @@ def with_finite_spare_rows(
     if seq_offsets.dim() != 1 or any(each.shape != seq_offsets[1:].shape for each in counts):
         return x  # Attention names the argument.
     ends = seq_offsets[1:] if seq_lengths is None else seq_offsets[:-1] + seq_lengths
-    ends = torch.cat([ends.new_zeros(1), ends if num_targets is None else ends - num_targets, ends.new_zeros(1)])
+    ends = torch.cat(
+        [ends.new_zeros(1), ends if num_targets is None else ends - num_targets, ends.new_zeros(1)]
+    )
     rows = torch.arange(x.shape[0], device=x.device)
     is_spare = rows >= ends[torch.searchsorted(seq_offsets.contiguous(), rows, right=True)]
     return x.masked_fill((is_spare & ~x.isfinite().all(1))[:, None], 0)

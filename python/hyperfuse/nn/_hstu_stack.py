@@ -63,7 +63,12 @@ class HSTUStack(nn.Module):
             approximate: Lets a history grow although its later items would change the cached ones.
         """
         return PagedCache(
-            self, pages, page_size, dtype=dtype, max_pages_per_user=max_pages_per_user, approximate=approximate
+            self,
+            pages,
+            page_size,
+            dtype=dtype,
+            max_pages_per_user=max_pages_per_user,
+            approximate=approximate,
         )
 
     def forward(

@@ -24,7 +24,9 @@ class Step(NamedTuple):
     kept: Tensor
 
     def before(self) -> Tensor:
-        return torch.where(self.seq_lengths < 0, self.kept, self.seq_lengths - self.seq_offsets.diff())
+        return torch.where(
+            self.seq_lengths < 0, self.kept, self.seq_lengths - self.seq_offsets.diff()
+        )
 
 
 class Chain(NamedTuple):
@@ -59,7 +61,11 @@ def lookahead_before(chain: Chain | None, x: Tensor, seq_offsets: Tensor, weight
         return NOTHING
     last_x, last_offsets, last_weight = (each() for each in _last.tensors)
     is_next = last_offsets is seq_offsets and last_x is not x
-    return _last.lookahead if is_next and last_weight is not None and last_weight is not weight else NOTHING
+    return (
+        _last.lookahead
+        if is_next and last_weight is not None and last_weight is not weight
+        else NOTHING
+    )
 
 
 def add_layer(

@@ -109,7 +109,9 @@ class PageAccess:
             before = pool.allocator.histories_of(users)
             lengths = [length for length, _ in before]
         if told != lengths:
-            user, expected, got = next(x for x in zip(users, told, lengths, strict=True) if x[1] != x[2])
+            user, expected, got = next(
+                x for x in zip(users, told, lengths, strict=True) if x[1] != x[2]
+            )
             raise ValueError(
                 f"users: expected {user!r} to have {expected} items still, got {got}: it was "
                 "evicted or extended meanwhile, or its items were not stored. Ask `lengths` again"
@@ -239,7 +241,10 @@ class PageAccess:
         if block.is_stored is None and not self._captured:
             # A program that has no `hstu_begin_call` may have stored the items elsewhere. Its
             # caller must not go on as if they were kept.
-            if has_ended_well and _ops.counters(-1 if self._gpu is None else self._gpu)[1] != self._appends:
+            if (
+                has_ended_well
+                and _ops.counters(-1 if self._gpu is None else self._gpu)[1] != self._appends
+            ):
                 self.told.add(block.users, block.totals)
         elif block.page_table is not None:
             kept = [index for index, length in enumerate(block.lengths) if length]
@@ -327,5 +332,7 @@ for _key in ("CPU", "CUDA"):
     registry.impl("hstu_begin_call", _begin_call, _key)
     registry.impl("hstu_end_call", _end_call, _key)
 os.register_at_fork(
-    before=_everyone_lock.acquire, after_in_parent=_everyone_lock.release, after_in_child=_after_fork
+    before=_everyone_lock.acquire,
+    after_in_parent=_everyone_lock.release,
+    after_in_child=_after_fork,
 )

@@ -64,7 +64,9 @@ ForkingPickler.register(Epoch, lambda epoch: (Epoch, (epoch.count.clone(),)))
 
 
 class PagePool:
-    def __init__(self, stack: nn.Module, layers: list[LayerPages], allocator: PageAllocator) -> None:
+    def __init__(
+        self, stack: nn.Module, layers: list[LayerPages], allocator: PageAllocator
+    ) -> None:
         self.stack, self.layers, self.allocator = stack, layers, allocator
         self.records = zeros((allocator.pages, 3), layers[0].k_pages.device, torch.int64)
         # The pages and scales of the loaded program that holds the items in place of `layers`.

@@ -266,7 +266,9 @@ def end_call(result: Tensor, x: Tensor, page_table: Tensor, cache: PagedCache) -
     if not torch.compiler.is_compiling() and not isinstance(page_table, FakeTensor):
         cache._access.finish(page_table)
     has_backward = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    return finish(result, x, model.weights_of(cache._pool.stack) if has_backward else (), page_table)
+    return finish(
+        result, x, model.weights_of(cache._pool.stack) if has_backward else (), page_table
+    )
 
 
 def _one_each(name: str, values: Any, users: int) -> list[int]:

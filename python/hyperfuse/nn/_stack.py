@@ -150,7 +150,11 @@ def _is_whole_block(module: nn.Module) -> bool:
     if isinstance(module, _WHOLE_BLOCKS):
         return True
     inner = list(module.children())
-    return type(module).__module__.startswith("torch.") and bool(inner) and all(map(_is_whole_block, inner))
+    return (
+        type(module).__module__.startswith("torch.")
+        and bool(inner)
+        and all(map(_is_whole_block, inner))
+    )
 
 
 @checked

@@ -139,7 +139,9 @@ def _create_locked(path: Path) -> IO[bytes]:
     """Waits for a living writer of that file."""
     while True:
         try:
-            file: IO[bytes] = os.fdopen(os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb")
+            file: IO[bytes] = os.fdopen(
+                os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb"
+            )
         except FileExistsError:
             with suppress(FileNotFoundError):
                 with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as left:

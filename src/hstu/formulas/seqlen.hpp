@@ -37,6 +37,8 @@ struct Batch {
   int context = 0;  // Without `num_contexts`.
   // With pages, `seq_offsets` delimit only the new rows, which q and k share.
   PageTable page_table = {};
+  // Whether a query needs a key at its position, for a row of `bias` or `mask`, or for its time.
+  bool needs_own_key = false;
 
   HF_HOST_DEVICE const Integers& query_offsets() const {
     return q_offsets ? q_offsets : seq_offsets;
@@ -94,7 +96,7 @@ struct Batch {
     sequence.first_query = q_offsets ? static_cast<int>(length - queries) : 0;
     sequence.k_row_offset = static_cast<int>(begin);
     sequence.q_row_offset = static_cast<int>(query_begin - sequence.first_query);
-    if (sequence.first_query < 0 && longest < kMaxCount) return SequenceError::queries;
+    if (sequence.first_query < 0 && needs_own_key) return SequenceError::queries;
     if (targets < 0 || targets > length) return SequenceError::targets;
     return length > longest ? SequenceError::too_long : SequenceError::none;
   }

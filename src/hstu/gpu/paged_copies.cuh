@@ -273,15 +273,8 @@ class PagedCopies {
       auto* stored = row_in<gpu::fp8>(pages, position, kv_head_);
       const float scale = pages.scale(kv_head_);
       HF_NO_UNROLL
-      for (int i = first; i < end; ++i) {
-        const auto value = static_cast<float>(values[i]);
-        const bool is_kept = problem_.pages.saturate || fits_fp8(value / scale);
-        stored[i * pages.column_stride] = gpu::fp8(is_kept ? value / scale : NAN);
-        if (!is_kept && isfinite(value)) [[unlikely]] {
-          const bool is_key = &pages == &problem_.pages.k;
-          params_.errors.report(bad(is_key ? Bad::k_saturates : Bad::v_saturates, kv_head_));
-        }
-      }
+      for (int i = first; i < end; ++i)
+        stored[i * pages.column_stride] = gpu::fp8(static_cast<float>(values[i]) / scale);
       return;
     }
     T* stored = row_in<T>(pages, position, kv_head_);

@@ -62,6 +62,50 @@ __global__ void __launch_bounds__(kThreads, 1)
     prepare_sequence(params, out, index);
 }
 
+// A block takes a share of one sequence's new rows, and a warp one head's row at a time. The mainloop
+// has no registers for this.
+template <class T>
+__global__ void __launch_bounds__(kThreads, 1)
+    check_saturation_kernel(const __grid_constant__ PagedParams params, const PaddedResult out,
+                            int shares) {
+  constexpr int kWarps = kThreads / gpu::kWarpSize;
+  ptx::pdl_wait_and_trigger();
+  const AttentionParams& problem = params.problem;
+  const auto index = static_cast<int>(blockIdx.x / shares);
+  Sequence sequence{};
+  if (problem.batch.read_as<true>(index, sequence) != SequenceError::none) return;
+  BadValue found{};
+  const auto check = [&](Bad kind, const T* values, int width, float scale, int head) {
+    for (int i = gpu::lane_index(); i < width; i += gpu::kWarpSize) {
+      if (saturates_fp8(static_cast<float>(values[i]) / scale)) found = bad(kind, head);
+    }
+  };
+  const int count = (problem.batch.stored(sequence) - sequence.first_query) * problem.kv_heads;
+  for (int i = static_cast<int>(blockIdx.x % shares) * kWarps + gpu::warp_index(); i < count;
+       i += shares * kWarps) {
+    const int row = sequence.k_row_offset + sequence.first_query + params.kv_heads.quotient(i);
+    const int head = params.kv_heads.remainder(i);
+    const PagedKv& pages = problem.pages;
+    check(Bad::k_saturates, problem.k.at<T>(row, head), problem.qk_size, pages.k.scale(head), head);
+    check(Bad::v_saturates, problem.v.at<T>(row, head), problem.v_size, pages.v.scale(head), head);
+  }
+  params.errors.report(found);
+  if (__syncthreads_or(found.kind) == 0) return;
+  params.is_bad[index] = true;
+  for (int position = sequence.first_query + gpu::warp_index(); position < sequence.length;
+       position += kWarps)
+    fill_row(out, sequence.q_row_offset + position, static_cast<std::uint16_t>(Filling::nan));
+}
+
+void enqueue_saturation_check(const PagedParams& params, const PaddedResult& out, Call& call) {
+  const int sequences = params.problem.batch.sequences;
+  const int shares = std::max(gpu::multiprocessors(call.device()) / sequences, 1);
+  gpu::with_device_type(params.problem.dtype, [&]<class T>() {
+    gpu::Launch{.blocks = std::int64_t{sequences} * shares, .threads = kThreads}.enqueue(
+        call, check_saturation_kernel<T>, params, out, shares);
+  });
+}
+
 bool has_aligned_rows(const Pages& pages, int width, DType dtype) {
   const std::int64_t strides = pages.page_stride | pages.row_stride | pages.head_stride;
   const auto fits = [&](std::int64_t stride) {
@@ -129,6 +173,8 @@ PagedParams plan_paged(const AttentionParams& checked, int block_m, int head_dim
                                ceil_div(batch.sequences, kThreads / gpu::kWarpSize));
   gpu::Launch{.blocks = 1 + kPaddingBlocks + std::min(further, kPaddingBlocks), .threads = kThreads}
       .enqueue(call, paged_schedule_kernel, params, inputs, out);
+  if (pages.is_fp8() && !pages.saturate && batch.page_table.append)
+    enqueue_saturation_check(params, out, call);
   return params;
 }
 

@@ -5,6 +5,7 @@
 #include "core/layout.hpp"
 #include "hstu/admit_params.hpp"
 #include "hstu/plan/attention_inputs.hpp"
+#include "hstu/plan/check_values.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -96,6 +97,7 @@ void plan(const AdmitArgs& args, Call& call) {
       .admitted =
           call.output("admitted", args.admitted, DType::int32, "", {batch.sequences}).as<int>()};
   dispatch(problem, call);
+  enqueue_gpu_check(call);
 }
 
 }  // namespace hyperfuse::hstu

@@ -72,6 +72,7 @@ void plan_forward(const AttentionArgs& args, AttentionParams problem, Call& call
   }
   choose_and_dispatch(problem, call);
   if (problem.batch.page_table.append && !call.on_gpu()) reference::append(problem, call);
+  if (problem.pages.is_fp8()) enqueue_gpu_check(call);
 }
 
 }  // namespace

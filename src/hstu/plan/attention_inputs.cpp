@@ -63,7 +63,8 @@ Batch batch_of(const AttentionArgs& args, std::string_view offsets_name) {
           .seq_lengths = integers_of("seq_lengths", args.seq_lengths, device, "[B]", count),
           .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count),
           .q_lengths = integers_of("q_lengths", args.q_lengths, device, "[B]", count),
-          .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count)};
+          .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count),
+          .needs_own_key = args.bias || args.mask || (args.relative_bias.time_weights && !args.relative_bias.query_timestamps)};
 }
 
 KeyRanges key_ranges_of(const AttentionArgs& args) {

@@ -55,6 +55,7 @@ void plan(const CacheRowsArgs& args, Call& call) {
       {.backend = call.on_gpu() ? Backend::cuda : Backend::reference, .kernel = "cache_rows"});
   if (!call.on_gpu()) return reference::run(problem, call);
   if constexpr (kCudaBuilt) sm80::run(problem, call);
+  enqueue_gpu_check(call);
 }
 
 }  // namespace hyperfuse::hstu

@@ -1,8 +1,8 @@
 #include "hstu/plan/check_values.hpp"
 
-#include <cmath>
 #include <vector>
 
+#include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/host_values.hpp"
 
@@ -62,7 +62,7 @@ void check_saturation(const AttentionParams& problem, const Sequence& sequence, 
       const T* values = rows.at<T>(sequence.k_row_offset + position, head);
       for (int i = 0; i < width; ++i) {
         const auto value = static_cast<float>(static_cast<double>(values[i]));
-        if (std::isfinite(value) && !fits_fp8(value / pages.scale(head))) check(bad(kind, head));
+        if (saturates_fp8(value / pages.scale(head))) check(bad(kind, head));
       }
     }
   }
@@ -106,6 +106,17 @@ void check_attention_values(const AttentionParams& problem, Device device, void*
     check(bad_entry(batch, sequence, relative.timestamps, relative.query_timestamps));
   }
   if (device.kind == DeviceKind::cpu && problem.pages.is_fp8()) check_fp8(problem);
+}
+
+void enqueue_gpu_check([[maybe_unused]] Call& call) {
+  if constexpr (kCudaBuilt) {
+    if (!call.on_gpu()) return;
+    call.enqueue([device = call.device()](void* stream) {
+      if (!may_check_values(device, stream)) return;
+      gpu::wait_for(stream);
+      default_error_state().check(stream);
+    });
+  }
 }
 
 void check_cache_values(CacheRowsParams problem, Device device, void* stream) {

@@ -10,4 +10,7 @@ namespace hyperfuse::hstu {
 void check_attention_values(const AttentionParams& problem, Device device, void* stream);
 void check_cache_values(CacheRowsParams problem, Device device, void* stream);
 
+// With HYPERFUSE_CHECK, waits for what only the queued kernels can find.
+void enqueue_gpu_check(Call& call);
+
 }  // namespace hyperfuse::hstu

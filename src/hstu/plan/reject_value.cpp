@@ -46,7 +46,7 @@ void reject_value(const BadValue& bad) {
     case Bad::surplus_queries:
       reject("q_offsets",
              "at most as many queries as the " + limit +
-                 " items, since bias and mask have no rows for more",
+                 " items, since there is a bias, a mask, or a time bias without query_timestamps",
              got + in_sequence);
     case Bad::num_targets:
       reject("num_targets", "0 to the " + limit + " items of its sequence", entry);

@@ -16,9 +16,7 @@ void store_item(const AttentionParams& problem, const HeadRows& rows, const Page
       for (int i = 0; i < width; ++i) {
         // The quotient is rounded to fp32, as on a GPU.
         const auto value = static_cast<float>(static_cast<double>(values[i]));
-        const float scaled = value / pages.scale(head);
-        stored[i * pages.column_stride] =
-            Float8(problem.pages.saturate || fits_fp8(scaled) ? scaled : NAN);
+        stored[i * pages.column_stride] = Float8(value / pages.scale(head));
       }
     } else {
       T* stored = pages.at<T>(table, sequence.index, position, head);

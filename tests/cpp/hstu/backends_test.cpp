@@ -140,15 +140,26 @@ TEST_P(HstuBackends, UncheckedBadValuesStayInBounds) {
   const auto [backend, dtype] = GetParam();
   if (!is_for_gpu(backend)) GTEST_SKIP() << "the CPU always checks";
   for (const Shape& offsets : {Shape{0, 20, 50}, {0, 20, 54}, {-9, 20, 1 << 30}}) {
+    ErrorState of_forward;
+    ErrorState of_backward;
     const auto program = [&](Tensors& t, DType type) {
       hstu::AttentionArgs forward = attention_args(t, type, {0, 20, 50}, {0, 20, 50}, 9, 16);
       forward.seq_offsets = t.integers(offsets);
       forward.num_targets = t.integers({0, 31});
-      t.run(hstu::attention_backward, after_forward(t, forward));
+      // The forward's kernels report to a state of their own, so that the backward is not refused.
+      t.errors = &of_forward;
+      const hstu::AttentionBackwardArgs backward = after_forward(t, forward);
+      t.errors = &of_backward;
+      t.run(hstu::attention_backward, backward);
     };
     for (const Values& result : results_of(program, backend, dtype, 1)) {
       EXPECT_EQ(std::isnan(result.numbers.front()), offsets.back() != 50);
     }
+    for (ErrorState* errors : {&of_forward, &of_backward}) {
+      EXPECT_THROW(errors->check(), std::invalid_argument);
+      EXPECT_NO_THROW(errors->check());
+    }
+    EXPECT_NO_THROW(default_error_state().check());
   }
 }
 

@@ -60,9 +60,11 @@ class Tensors {
     const std::size_t bytes = workspace_bytes(args);
     Guarded workspace(bytes, device_);
     function(args,
-             {.workspace = workspace.address(), .workspace_bytes = bytes, .threads = threads_});
+             {.workspace = workspace.address(), .workspace_bytes = bytes, .threads = threads_, .errors = errors});
     workspace.check_guards();
   }
+
+  ErrorState* errors = nullptr;  // For the next calls.
 
   std::vector<Values> results() {
     std::vector<Values> all;

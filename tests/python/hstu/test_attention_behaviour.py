@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 import torch
+from torch.testing import assert_close
 
-from attention_helpers import AttentionCall, each_head_size, sample_call
-from helpers import BF16, FP16, assert_same_bits, each_dtype, each_layout, rows_of
+from attention_helpers import AttentionCall, each_head_size, sample_call, with_relative_bias
+from helpers import BF16, FP16, FP32, assert_same_bits, each_dtype, each_layout, rows_of
 from hyperfuse import hstu
 from hyperfuse._samples import Sampler
 
@@ -149,7 +150,7 @@ BAD_VALUES = [
     ("seq_offsets", [2**62, -(2**62), 0], "at index 0"),
     ("q_offsets", [0, 10, 21], "20 rows of q, got 21 at index 2"),
     ("q_offsets", [10, 0, 20], "got 0 at index 1, after 10"),
-    ("q_offsets", [0, 5, 20], "queries as the 12 items, got 15 in sequence 1"),
+    ("q_offsets", [0, 5, 20], "queries as the 12 items, since .*, got 15 in sequence 1"),
     ("seq_lengths", [151, 12], "150 rows of its slot, got 151 at index 0"),
     ("seq_lengths", [140, -(2**32) + 12], "got -4294967284 at index 1"),
     ("num_targets", [3, 13], "12 items of its sequence, got 13 at index 1"),
@@ -187,6 +188,7 @@ def test_bad_values_raise_when_checked(sampler, argument, values, message, monke
 
 
 @pytest.mark.parametrize(("row", "spoiled"), [*zip(BAD_VALUES, SPOILED, strict=True)])
+@pytest.mark.usefixtures("reports")
 def test_unchecked_bad_values_spoil_only_their_sequence(gpu, row, spoiled):
     good, bad = good_and_bad(Sampler(gpu), *row[:2])
     before, results = good.run(), bad.run()
@@ -205,6 +207,7 @@ def test_unchecked_bad_values_spoil_only_their_sequence(gpu, row, spoiled):
 
 @each_dtype
 @pytest.mark.parametrize("queries", [None, [1] * 1100], ids=["whole", "cached"])
+@pytest.mark.usefixtures("reports")
 def test_unchecked_bad_counts_among_many_sequences(gpu, dtype, queries):
     lengths = [2100, 2100, *[3] * 1098]
     good = sample_call(
@@ -220,12 +223,14 @@ def test_unchecked_bad_counts_among_many_sequences(gpu, dtype, queries):
         assert_same_bits(result[~rows], clean[~rows])
 
 
+@pytest.mark.usefixtures("reports")
 def test_unchecked_bad_offsets_leave_no_split_sequence_unwritten(gpu):
     call = sample_call(Sampler(gpu), [2100, 9], 2, (64, 64), BF16, queries=[4, 4])
     assert call.replaced(q_offsets=torch.tensor([0, 4, 9], device=gpu)).run()[0].isnan().all()
 
 
 @pytest.mark.parametrize("q_offsets", [None, list(range(80))], ids=["whole", "cached"])
+@pytest.mark.usefixtures("reports")
 def test_unchecked_sequences_that_overlap_do_no_harm(gpu, q_offsets):
     """Each is valid alone, and together they are more work than the schedule has room for."""
     q, k, v, good = Sampler(gpu).attention_inputs([3000], 2, 64, 64, BF16)
@@ -256,3 +261,50 @@ def test_sequences_of_over_a_thousand_tiles(gpu):
             scores = k[seen, 0].double() @ q[row, 0].double() * 0.1
             truth = torch.nn.functional.silu(scores) @ v[seen, 0].double() / 100
             assert (out[row, 0] - truth).abs().max() <= 2**-6 * truth.abs().max()
+
+
+@pytest.mark.parametrize(("argument", "values", "message"), BAD_VALUES)
+def test_the_next_call_raises_the_cpu_s_error(gpu, argument, values, message):
+    good, bad = good_and_bad(Sampler(gpu), argument, values)
+    with pytest.raises(ValueError, match=message) as on_cpu:
+        bad.map(torch.Tensor.cpu).run()
+    out = hstu.attention(**with_relative_bias(bad.arguments))
+    assert out.isnan().any()
+    with pytest.raises(ValueError, match="An earlier call on the GPU caused this") as later:
+        hstu.silu(out.flatten(1))
+    assert str(later.value).startswith(str(on_cpu.value))
+    good.assert_accurate()
+
+
+@causal_or_not
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"max_attn_len": 70, "min_full_attn_seq_len": 30, "targets": [1, 0, 5, 0, 2]},
+        {"contextual_seq_len": 3, "max_attn_len": 9, "targets": [1, 0, 5, 0, 2]},
+        {"buckets": 128, "positions": 200, "query_clock": True, "kv_heads": 1},
+        {"positions": 9, "targets": [2, 0, 6, 0, 4], "target_group_size": 2},
+        {"ranges": 2, "scale": "rows"},
+    ],
+    ids=str,
+)
+@pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+def test_more_queries_than_keys(sampler, causal, options, dtype):
+    lengths, queries = [3, 0, 150, 40, 20], [9, 5, 400, 7, 300]
+    call = sample_call(
+        sampler, lengths, 2, (64, 64), dtype, queries=queries, causal=causal, **options
+    )
+    call.assert_accurate()
+
+
+def test_surplus_queries_see_every_key_or_none(sampler):
+    q, k, v = sampler.normal(9, 2, 32), sampler.normal(3, 2, 32), sampler.normal(3, 2, 32)
+    offsets = torch.tensor([[0, 3], [0, 9]], device=q.device)
+    full, causal = (
+        hstu.attention(q, k, v, offsets[0], 3, q_offsets=offsets[1], causal=each)
+        for each in (False, True)
+    )
+    weights = torch.nn.functional.silu(torch.einsum("ihd,jhd->hij", q, k)) / 3
+    assert_close(full, torch.einsum("hij,jhd->ihd", weights, v), rtol=1e-3, atol=1e-3)
+    assert_close(causal, torch.einsum("hij,jhd->ihd", weights.tril(-6), v), rtol=1e-3, atol=1e-3)

@@ -67,6 +67,7 @@ def test_unseen_entries_are_ignored_and_get_a_gradient_of_zero(hopper, options):
 
 
 @pytest.mark.parametrize("fault", ["targets", "offsets"])
+@pytest.mark.usefixtures("reports")
 def test_a_bad_sequence_gets_a_gradient_of_zero(hopper, fault):
     call = new_call(hopper, targets=[0] * 6)
     expected = call.run()[-1]

@@ -62,6 +62,7 @@ def test_tensors_that_were_nested_apart(sampler):
     assert_close(out.values(), hstu.attention(*rows, q.offsets(), 5, relative_bias=bias))
 
 
+@pytest.mark.usefixtures("reports")
 def test_unchecked_other_sequences_give_nan(gpu):
     q, v = from_list(Sampler(gpu), 5, 3), from_list(Sampler(gpu), 3, 5)
     assert hstu.attention(q, q, v, None, 5).values().isnan().all()

@@ -143,6 +143,7 @@ def test_a_wrong_argument_is_named(sampler, monkeypatch, name, change):
         hstu.attention(**given | change(given))
 
 
+@pytest.mark.usefixtures("reports")
 def test_unchecked_a_negative_context_spoils_only_its_own_sequence(gpu):
     call = sample_call(Sampler(gpu), [300, 40], 2, (32, 32), BF16, contexts=[2, 3])
     bad = call.replaced(num_contexts=torch.tensor([2, -1], device=gpu))

@@ -201,6 +201,7 @@ def test_a_bad_value_raises_and_nothing_is_written(sampler, monkeypatch, kind):
 
 @pytest.mark.parametrize("kind", BAD_VALUES)
 @pytest.mark.parametrize("dtype", [BF16, FP32], ids=str)
+@pytest.mark.usefixtures("reports")
 def test_unchecked_it_spoils_only_its_own_sequence(gpu, kind, dtype):
     call, good = (small_call(Sampler(gpu), dtype) for _ in range(2))
     expected, wanted = good.run(), call.pages()
@@ -212,6 +213,7 @@ def test_unchecked_it_spoils_only_its_own_sequence(gpu, kind, dtype):
     assert_same_bits((out[20:], *call.pages()), (expected[20:], *wanted))
 
 
+@pytest.mark.usefixtures("reports")
 def test_unchecked_bad_offsets_store_nothing(gpu):
     call = small_call(Sampler(gpu))
     before = call.pages()

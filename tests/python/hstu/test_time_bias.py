@@ -190,6 +190,7 @@ def test_compiles_once_for_all_sizes(sampler):
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.usefixtures("reports")
 def test_an_unchecked_timestamp_that_is_not_finite_spoils_only_its_pairs(gpu, dtype, value):
     sampler = Sampler(gpu)
     weights, times = sampler.normal(129, 3, dtype=dtype), sampler.timestamps(2, 8).double()
@@ -202,3 +203,14 @@ def test_an_unchecked_timestamp_that_is_not_finite_spoils_only_its_pairs(gpu, dt
     assert_same_bits(hstu.time_buckets(times), buckets.masked_fill(is_bad, -1))
     (gradient,) = torch.autograd.grad(bias.sum(), weights)
     assert gradient.float().sum(0).tolist() == [int((~is_bad).sum())] * 3
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_gap_past_int64_is_in_the_last_bucket(sampler, dtype):
+    times = torch.tensor([-(2**63), 2**63 - 1], device=sampler.device)
+    assert hstu.time_buckets(times[None]).tolist() == [[[0, 128], [128, 0]]]
+    q = torch.zeros(2, 1, 64, dtype=dtype, device=sampler.device)
+    bias = hstu.RelativeBias(torch.eye(129, device=q.device)[128] * 20, times)
+    offsets = torch.tensor([0, 2], device=q.device)
+    out = hstu.attention(q, q, q + 1, offsets, 1, causal=False, relative_bias=bias)
+    assert out[:, 0, 0].tolist() == pytest.approx([20, 20], rel=1e-2)

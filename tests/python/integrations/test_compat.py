@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from helpers import BF16, FP32, assert_same_bits, each_dtype, gradients
+from helpers import BF16, FP32, assert_same_bits, each_dtype, gradients, reported
 from hyperfuse import _reference, compat, hstu, mhc
 from hyperfuse._samples import in_float64
 
@@ -86,7 +86,9 @@ def test_rab_time_with_a_bucket_out_of_range(sampler, bucket, monkeypatch):
     grad = torch.ones(1, 1, 4, 4, device=sampler.device)
     buckets = torch.tensor([0, 0, bucket, 0], device=sampler.device)
     if sampler.device.type == "cuda":
-        assert compat.rab_time_backward_triton(grad, buckets).tolist() == [[12] + [0] * 127]
+        with reported(f"buckets: expected 0 to 127, got {bucket} at element 2"):
+            sums = compat.rab_time_backward_triton(grad, buckets)
+        assert sums.tolist() == [[12] + [0] * 127]
         monkeypatch.setenv("HYPERFUSE_CHECK", "1")
     with pytest.raises(ValueError, match=f"buckets: expected 0 to 127, got {bucket} at element 2"):
         compat.rab_time_backward_triton(grad, buckets)

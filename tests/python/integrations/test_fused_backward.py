@@ -144,3 +144,19 @@ def test_the_streams_are_freed_without_the_collector(leaves, runs_backward):
         assert [each() for each in storages] == [None] * 3
     finally:
         gc.enable()
+
+
+def test_a_reentrant_checkpoint_whose_host_writes_with_gradients(leaves):
+    """Its result is the very tensor that `post` gave, with another node."""
+
+    def step(calls):
+        x, *weights = leaves
+
+        def layer(x):
+            y, post, comb = calls.pre(x, N, *weights, **SETTINGS)
+            with torch.enable_grad():
+                return calls.post(y.sin() + weights[2].sum(), x, post, comb)
+
+        sublayer(calls, checkpoint(layer, x, use_reentrant=True), *weights).cos().sum().backward()
+
+    assert_as_apart(step, leaves)

@@ -12,6 +12,7 @@ from helpers import FP32, assert_same_bits
 from hyperfuse import _reference
 from hyperfuse.integrations import generative_recommenders as ours
 from hyperfuse.nn import HSTULayer
+from hyperfuse.nn._stu import STU_NAMES, STU_OPTIONS
 
 LENGTHS = [70, 9, 33]
 OPTIONS = [
@@ -159,3 +160,43 @@ def test_their_weights_load_without_their_code():
     assert_same_bits(
         (layer.output.weight.T, layer.uvqk.bias), (state["_output_weight"], state["_uvqk_beta"])
     )
+
+
+def stand_in_for_stu(**settings):
+    layer = torch.nn.Module()
+    source = HSTULayer(20, 2, 8, 12, **STU_OPTIONS)
+    for theirs_name, name in STU_NAMES.items():
+        weight = torch.randn_like(source.get_parameter(name)).t() * 0.3
+        layer.register_parameter(theirs_name, torch.nn.Parameter(weight))
+    own = {
+        "embedding_dim": 20, "num_heads": 2, "attention_dim": 8, "hidden_dim": 12, "causal": True,
+        "attn_alpha": 0.3, "output_dropout_ratio": 0.0, "max_attn_len": 0, "target_aware": True,
+        "contextual_seq_len": 0, "use_group_norm": False,
+    }  # fmt: skip
+    vars(layer).update({f"_{name}": value for name, value in (own | settings).items()})
+    return layer
+
+
+def test_torcheasyrec_s_settings_are_obeyed_or_refused():
+    layer, x, offsets = (
+        stand_in_for_stu(scaling_seqlen=2048),
+        torch.randn(9, 20),
+        torch.tensor([0, 9]),
+    )
+    scaled = HSTULayer.from_stu(layer, 20)(x, offsets)
+    layer._scaling_seqlen = -1
+    assert torch.equal(scaled, HSTULayer.from_stu(layer, 20)(x, offsets, scale=1 / 2048))
+    with pytest.raises(ValueError, match=r"^layer: expected one without semi-local attention"):
+        HSTULayer.from_stu(stand_in_for_stu(sla_k1=4, sla_k2=2), 20)
+
+
+@pytest.mark.parametrize("is_hooked", [False, True], ids=["whole", "by parts"])
+def test_a_converted_layer_casts_its_weights_to_the_rows_type(sampler, is_hooked):
+    layer = HSTULayer.from_stu(stand_in_for_stu(), 20).to(sampler.device)
+    if is_hooked:
+        layer.dropout.register_forward_hook(lambda *_: None)
+    x, offsets = sampler.normal(9, 20), torch.tensor([0, 9], device=sampler.device)
+    out = layer(x.bfloat16(), offsets)
+    assert_close(out, layer(x, offsets).bfloat16(), rtol=0.05, atol=0.1)
+    out.sum().backward()
+    assert {weight.grad.dtype for weight in layer.parameters()} == {torch.float32}

@@ -197,6 +197,7 @@ def test_a_wrong_argument_gets_its_own_name(name, change, rab_heads):
 
 
 @pytest.mark.parametrize("rab_heads", [0, 1])
+@pytest.mark.usefixtures("reports")
 def test_unchecked_a_bad_page_spoils_only_its_own_sequence(gpu, rab_heads):
     given = with_pages(sample(Sampler(gpu), queries=QUERIES, rab_heads=rab_heads, **TARGETS))
     expected = hstu_attn_varlen_func(**given)
@@ -229,3 +230,21 @@ def test_torcheasyrec_s_arguments(sampler):
     q, k, v = (each[:150] for each in rows[:3])
     delta = delta_hstu_mha(152, 0.2, q[-5:], k, v, rows[3][:2], scaling_seqlen=70)
     assert_close(delta, hstu_mha(70, 0.2, q, k, v, rows[3][:2])[-5:])
+
+
+@pytest.mark.parametrize("queries", [2, 9], ids=["usual", "more queries than keys"])
+def test_page_arrays_may_be_sized_for_a_larger_batch(sampler, queries):
+    def integers(*values):
+        return torch.tensor(values, dtype=torch.int32, device=sampler.device)
+
+    q, k, v = sampler.normal(3, queries, 2, 32)
+    cache = sampler.normal(2, 2, 32, 2, 32)
+    arguments = q, k, v, integers(0, queries), integers(0, 5), None, None, queries, 5
+    options = {"num_targets": integers(1), "window_size": (-1, 0)}
+    out = hstu_attn_varlen_func(
+        *arguments, **options, kv_cache=cache, page_ids=integers(1, 0),
+        page_offsets=integers(0, 1, 1), last_page_lens=integers(4, 0),
+    )  # fmt: skip
+    keys, values = (torch.cat([cache[1, i, :4], x[-1:]]) for i, x in enumerate((k, v)))
+    weights = torch.nn.functional.silu(torch.einsum("ihd,jhd->hij", q, keys)).tril(5 - queries)
+    assert_close(out, torch.einsum("hij,jhd->ihd", weights, values) / queries, rtol=1e-3, atol=1e-3)

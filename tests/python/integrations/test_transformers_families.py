@@ -167,6 +167,27 @@ def test_checkpointed_layers_run_again(model, use_reentrant):
     assert len(calls) == 2
 
 
+@pytest.mark.parametrize("use_reentrant", [False, True])
+@torch.no_grad()
+def test_checkpointed_layers_without_gradients(model, use_reentrant):
+    model.train().gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    expected = model(text_for(model)).last_hidden_state
+    assert_close(patch(model)(text_for(model)).last_hidden_state, expected, rtol=1e-3, atol=1e-3)
+
+
+def test_a_keyword_that_a_sublayer_would_not_get_is_noticed(monkeypatch):
+    model = build("deepseek_v4")
+    kind = type(model.layers[0])
+    own = kind.forward
+    monkeypatch.setattr(
+        kind,
+        "forward",
+        lambda self, x, further=None, **kwargs: own(self, x, renamed=further, **kwargs),
+    )
+    with pytest.raises(ValueError, match="expected a known formula"):
+        patch(model)
+
+
 def test_a_layer_on_its_own_takes_its_arguments_by_position():
     model, seen = build("hy_v4").eval(), {}
     layer = model.layers[0]

@@ -1,8 +1,12 @@
 """`patch` on the real DeepseekV4ForCausalLM, from a small configuration."""
 
 import copy
+import gc
 import pickle
+import re
 import warnings
+import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -11,6 +15,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from helpers import BF16, assert_same_bits
+from hyperfuse.integrations import _transformers_forwards as forwards
 from hyperfuse.integrations.transformers import patch, unpatch
 
 transformers = pytest.importorskip("transformers")
@@ -120,15 +125,81 @@ def test_a_copy_uses_its_own_weights(model):
         assert_same_bits(each(text_for(model)).logits, expected)
 
 
-def test_a_pickle_of_format_1_names_the_forwards_elsewhere(model):
-    expected, stored = patch(model).eval()(text_for(model)).logits, pickle.dumps(model, protocol=2)
-    for name in (b"connection", b"head", b"layer"):
+@pytest.mark.parametrize("release_format", [1, 2])
+def test_an_earlier_pickle_has_the_forwards_on_its_instances(model, release_format):
+    expected = patch(copy.deepcopy(model)).eval()(text_for(model)).logits
+    model.model.forward = partial(forwards.model_forward, model.model)
+    for name, module in model.eval().named_modules():
+        for pattern, forward in (
+            ("_hc", "connection"),
+            ("hc_head", "head"),
+            (r"layers\.\d", "layer"),
+        ):
+            if re.search(f"{pattern}$", name):
+                module.forward = partial(getattr(forwards, f"{forward}_forward"), module)
+    stored = pickle.dumps(model, protocol=2)
+    for name in (b"connection", b"head", b"layer") if release_format == 1 else ():
         now = b"_transformers_forwards\n%s_forward\n" % name
         assert now in stored
         stored = stored.replace(now, b"transformers\n_%s_forward\n" % name)
     loaded = pickle.loads(stored)
+    assert_close(loaded(text_for(model)).logits, expected, rtol=1e-4, atol=1e-4)
     assert_same_bits(loaded(text_for(model)).logits, expected)
-    assert operators_run(unpatch(loaded)) == {}
+    assert operators_run(unpatch(loaded)) == operators_run(unpatch(pickle.loads(stored))) == {}
+
+
+def test_a_replica_runs_its_own_weights(model):
+    connection = patch(model).model.layers[0].attn_hc
+    x = torch.randn(1, 3, connection.hc_mult, model.config.hidden_size, device=model.device)
+    replica = connection._replicate_for_data_parallel()
+    for name, weight in connection.named_parameters():
+        setattr(replica, name, weight.detach() * 0)
+    assert (replica(x)[0] == 1).all()
+    assert (connection(x)[0] != 1).any()
+
+
+def test_a_deleted_model_is_freed_at_once(model):
+    twin = patch(copy.deepcopy(model))
+    weight = weakref.ref(twin.model.layers[0].attn_hc.fn)
+    gc.disable()
+    try:
+        del twin
+        assert weight() is None
+    finally:
+        gc.enable()
+
+
+def test_a_layer_that_is_used_twice(model):
+    model.model.layers[-1] = model.model.layers[-2]
+    expected = model.eval()(text_for(model), use_cache=False).logits
+    assert_close(
+        patch(model)(text_for(model), use_cache=False).logits, expected, rtol=1e-3, atol=1e-3
+    )
+
+
+@pytest.mark.parametrize("patches_first", [False, True])
+@pytest.mark.parametrize(
+    "options",
+    [{"modules_to_save": ["attn_hc", "hc_head"]}, {"target_parameters": ["attn_hc.fn"]}],
+    ids=str,
+)
+def test_adapters_on_the_connections(model, options, patches_first):
+    peft = pytest.importorskip("peft")
+
+    def adapted(model):
+        torch.manual_seed(0)
+        config = peft.LoraConfig(target_modules=["q_a_proj"], init_lora_weights=False, **options)
+        return peft.get_peft_model(model, config)
+
+    def step(model):
+        loss = model(input_ids=text_for(model), use_cache=False).logits.sin().mean()
+        trained = [each for each in model.parameters() if each.requires_grad]
+        return loss, torch.autograd.grad(loss, trained, allow_unused=True)
+
+    expected = step(adapted(copy.deepcopy(model)))
+    ours = adapted(patch(model)) if patches_first else patch(adapted(model))
+    assert_close(step(ours), expected, rtol=1e-3, atol=1e-4)
+    assert operators_run(ours)["hyperfuse::mhc_pre_inference"] == 2 * LAYERS
 
 
 def test_a_hooked_norm_is_still_called(model):

@@ -194,3 +194,15 @@ def test_other_operators_past_32_bit_offsets(gpu, name, shape, dtype):
         return result[-1:], gradients(operator, [tensor, *weights], [result])[0][-1:]
 
     assert_same_bits(of_last(first), of_last(first[-1:]))
+
+
+@pytest.mark.parametrize("d", [24, 1024])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_squares_that_overflow_give_no_wrong_coefficients(sampler, d, dtype):
+    """The CPU may sum them in float64, and is then right."""
+    x, *weights = sampler.mhc_inputs("pre", 70, 4, d, dtype)
+    exact = mhc.pre(x, *weights)[1]
+    x[3] *= 2.0**70
+    post = mhc.pre(x, *weights)[1]
+    assert post[3].isnan().all() or torch.allclose(post[3], exact[3], atol=1e-3)
+    assert torch.equal(post[4:], exact[4:])

@@ -11,7 +11,7 @@ from torch import nn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
-from helpers import BF16, FP32, assert_same_bits
+from helpers import BF16, FP32, assert_same_bits, reported
 from hyperfuse._ops.hstu import after, cache_rows
 from hyperfuse._samples import Sampler
 from hyperfuse.nn import HSTULayer
@@ -50,6 +50,7 @@ def slots_of(cache):
 
 
 @pytest.mark.parametrize("dtype", [FP32, BF16], ids=str)
+@pytest.mark.usefixtures("reports")
 def test_a_full_slot_spoils_only_its_own_sequence(gpu, dtype):
     model, roomy = (Served(capacity).to(gpu, dtype) for capacity in (8, 20))
     first, second = (new_items(gpu, 2, 5, seed, dtype) for seed in (0, 1))
@@ -110,6 +111,7 @@ def test_a_checked_bad_value_changes_nothing(device, argument, value, message, m
 
 
 @pytest.mark.parametrize(("argument", "value"), [row[:2] for row in BAD_VALUES])
+@pytest.mark.usefixtures("reports")
 def test_an_unchecked_bad_value_gives_nan_and_stores_nothing(gpu, argument, value):
     good, cache, bad_call = good_and_bad(gpu, argument, value)
     before, lengths = slots_of(cache), cache.lengths.tolist()
@@ -289,7 +291,6 @@ def test_calls_in_a_row_of_a_deployed_model(best_device, deployment, tmp_path):
     deployed = DEPLOYMENTS[deployment](Served().to(best_device).eval(), call(3, 2, 0, 0), tmp_path)
     for inputs in (call(3, 2, 0, 0), call(4, 3, 3, 0), call(1, 5, 0, 5)):
         result = deployed(*inputs)
-        assert not result.requires_grad or deployment == "decomposed"  # That drops `detach`.
         assert_close(result, eager(*inputs), rtol=1e-4, atol=1e-4)
 
 
@@ -300,8 +301,9 @@ def test_a_full_slot_in_a_cuda_graph(gpu):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
         result = model(*inputs)
-    for _ in range(2):
+    graph.replay()
+    assert_close(result, eager(*inputs))
+    with reported("cache: expected room for 10 items in sequence 1"):
         graph.replay()
-        assert_close(result, eager(*inputs), equal_nan=True)
     assert result.isnan().any(1).tolist() == [False] * 2 + [True] * 5
     assert model.lengths() == [[4, 5]] * 2

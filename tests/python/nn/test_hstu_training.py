@@ -17,7 +17,7 @@ import hyperfuse
 from helpers import BF16, FP16, FP32, assert_same_bits, assert_within
 from hyperfuse import _reference, hstu
 from hyperfuse._samples import Sampler
-from hyperfuse.nn import HSTULayer, HSTUStack
+from hyperfuse.nn import HSTULayer, HSTUStack, HyperStack
 from hyperfuse.nn._stu import STU_OPTIONS
 
 D = 24
@@ -458,3 +458,61 @@ def test_a_stack_stores_its_layers_and_nothing_else():
 def test_errors(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("route", ["whole", "recomputed", "by parts", "another norm"])
+@pytest.mark.parametrize("value", [torch.nan, torch.inf])
+def test_padding_reaches_no_gradient(sampler, route, value):
+    torch.manual_seed(0)
+    options = {"affine_norms": True, "uvqk_bias": True, "recompute": route == "recomputed"}
+    stack = HSTUStack(HSTULayer(16, 2, 8, 8, **options) for _ in range(2)).to(sampler.device)
+    for layer in stack.layers:
+        hooked = {"by parts": layer.uvqk, "another norm": layer.input_norm}.get(route)
+        hooked and hooked.register_forward_hook(lambda *_: None)
+    x, times = sampler.normal(32, 16), sampler.timestamps(32)
+    x[21:] = value
+    offsets = torch.tensor([0, 9, 21], device=sampler.device)
+    padded, alone = (
+        torch.autograd.grad(
+            stack(x[:n], offsets, times[:n])[:21].sin().sum(), [*stack.parameters()]
+        )
+        for n in (32, 21)
+    )
+    torch.testing.assert_close(padded, alone, rtol=1e-3, atol=1e-4)
+
+
+def test_an_item_of_a_history_that_is_nan_is_not_hidden(sampler):
+    x = sampler.normal(4, 16).index_fill(0, torch.tensor(1, device=sampler.device), torch.nan)
+    offsets = torch.tensor([0, 4], device=sampler.device)
+    assert HSTULayer(16, 2, 8, 8).to(x.device)(x, offsets, sampler.timestamps(4))[1:].isnan().all()
+
+
+def test_a_keyword_is_obeyed_or_refused():
+    layer, x, offsets = (
+        HSTULayer(16, 2, 8, 8, time_bias=False),
+        torch.randn(4, 16),
+        torch.tensor([0, 4]),
+    )
+    with pytest.raises(ValueError, match=r"^q_offsets: expected none"):
+        layer(x, offsets, q_offsets=torch.tensor([0, 2]))
+    with pytest.raises(ValueError, match=r"^max_seq_len: expected the layer's 1024"):
+        layer(x, offsets, max_seq_len=9)
+    assert torch.equal(layer(x, offsets, max_seq_len=9, scale=0.5), layer(x, offsets, scale=0.5))
+
+
+@pytest.mark.parametrize(
+    "trace", [torch.export.export, lambda module, _: torch.fx.symbolic_trace(module)]
+)
+def test_a_tracer_refuses_to_drop_recomputation(trace):
+    x = torch.randn(4, 16)
+    for name, module, inputs in (
+        (
+            "recompute",
+            HSTULayer(16, 2, 8, 8, time_bias=False, recompute=True),
+            (x, torch.tensor([0, 4])),
+        ),
+        ("checkpoint_every", HyperStack([torch.nn.Tanh()], 16, checkpoint_every=1), (x,)),
+    ):
+        with pytest.raises(ValueError, match=f"^{name}: expected it off"):
+            trace(module, inputs)
+        trace(module.eval(), inputs)

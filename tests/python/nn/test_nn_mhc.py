@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 from helpers import BF16, FP16, FP32, assert_same_bits
 from hyperfuse import _reference, mhc
-from hyperfuse.nn import HyperConnection, HyperHead, HyperStack
+from hyperfuse.nn import HSTULayer, HyperConnection, HyperHead, HyperStack
 
 D = 48
 shifted_or_not = pytest.mark.parametrize("shifted", [False, True], ids=["plain", "shifted"])
@@ -272,3 +272,61 @@ def test_an_identity_stack_s_streams_part(sampler, optimizer, mix_streams):
 def test_an_impossible_init_is_refused(options, message):
     with pytest.raises(ValueError, match=message):
         new_stack(**options)
+
+
+def test_whole_blocks_lose_their_own_residual():
+    torch.manual_seed(0)
+    blocks = [nn.TransformerEncoderLayer(16, 2, 8, 0.0, norm_first=True) for _ in range(2)]
+    for sublayers in (blocks, [nn.Sequential(*blocks)], [HSTULayer(16, 2, 8, 8)]):
+        with pytest.raises(ValueError, match=r"^whole_blocks: expected True"):
+            HyperStack(sublayers, 16)
+    x, stack = torch.randn(5, 16), HyperStack(blocks, 16, whole_blocks=True, init="identity")
+    torch.testing.assert_close(stack(x), nn.Sequential(*blocks)(x), rtol=1e-4, atol=1e-4)
+
+
+def test_what_a_policy_has_rounded_is_refused():
+    connection, head, x = HyperConnection(16), HyperHead(16), torch.randn(3, 4, 16).bfloat16()
+    y, post, comb = connection(x)
+    calls = [
+        lambda: connection(x, y, post.bfloat16(), comb),
+        lambda: connection(x, y, post, comb.half()),
+    ]
+    for each in (connection, head):
+        weights = {name: weight.bfloat16() for name, weight in each.named_parameters()}
+        calls.append(
+            lambda each=each, weights=weights: torch.func.functional_call(each, weights, x)
+        )
+    for call in calls:
+        with pytest.raises(ValueError, match=r"expected float32.*hyperfuse\.distributed\.shard"):
+            call()
+
+
+@pytest.mark.parametrize("is_argument", [True, False])
+def test_a_sublayer_with_a_cache_is_not_recomputed(is_argument):
+    class Attention(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.cache = []
+
+        def forward(self, y, past=None):
+            (self.cache if past is None else past["keys"]).append(y.sin())
+            return y.cos()
+
+    stack, past = HyperStack([Attention()], 16, checkpoint_every=1), {"keys": []}
+    arguments = torch.randn(3, 16), *[past] * is_argument
+    with torch.no_grad():
+        stack(*arguments)
+    with pytest.raises(ValueError, match=r"^checkpoint_every: expected 0 for sublayers that add"):
+        stack(*arguments)
+
+
+def test_initialising_keeps_what_transformers_has_loaded():
+    initialization = pytest.importorskip("transformers.initialization")
+    connection = HyperConnection(16)
+    for weight in (connection.scale, connection.base):
+        nn.init.constant_(weight, 7)._is_hf_initialized = True
+    nn.init.zeros_(connection.fn)
+    with initialization.guard_torch_init_functions():
+        connection.reset_parameters()
+    assert connection.fn.all()
+    assert {*connection.scale.tolist(), *connection.base.tolist()} == {7}

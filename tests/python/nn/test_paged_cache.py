@@ -1,93 +1,20 @@
-"""PagedCache: its users and pages, what failures leave, its file, and how it is deployed."""
+"""PagedCache: its users and pages, what failures leave, and how it is deployed."""
 
 import copy
 import pickle
 import random
-from itertools import accumulate
 
 import numpy as np
 import pytest
 import torch
-from torch import nn
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
-from helpers import BF16, FP32, assert_same_bits, by_speed
+from helpers import BF16, FP32, assert_same_bits, by_speed, reported
 from hyperfuse._samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack
-from paged_helpers import FP8, as_bytes
-
-D = 16
-
-
-def new_stack(device="cpu", seed=0, **options):
-    torch.manual_seed(seed)
-    layers = (
-        HSTULayer(D, 2, 8, 8, max_seq_len=30, **options),
-        HSTULayer(D, 4, 5, 6, kv_heads=2, **options),
-    )
-    stack = HSTUStack(layers)
-    for weight in stack.parameters():
-        nn.init.normal_(weight, std=0.3)
-    return stack.to(device).eval()
-
-
-class Service:
-    """A stack with a cache, and every item that each user has ever sent."""
-
-    def __init__(self, stack, pages=8, **options):
-        self.stack, self.cache = stack, stack.new_cache(pages, 16, **options)
-        weight = next(stack.parameters())
-        self.sampler, self.dtype, self.items = Sampler(weight.device), weight.dtype, {}
-
-    def integers(self, values):
-        return torch.tensor(values, dtype=torch.int64, device=self.sampler.device)
-
-    def packed(self, parts):
-        x, times = map(torch.cat, zip(*parts, strict=True))
-        return x, self.integers([0, *accumulate(len(rows) for rows, _ in parts)]), times
-
-    def request(self, users, counts, targets=None, then=lambda: None, serve=None):
-        """The cached result, and that of recomputing."""
-        targets = targets or [0] * len(users)
-        sizes = [sum(pair) for pair in zip(counts, targets, strict=True)]
-        new = [
-            (self.sampler.normal(n, D, dtype=self.dtype), self.sampler.timestamps(n)) for n in sizes
-        ]
-        whole = []
-        for user, length, part in zip(users, self.cache.lengths(users), new, strict=True):
-            earlier = self.items.get(user, part)
-            whole.append([torch.cat([a[:length], b]) for a, b in zip(earlier, part, strict=True)])
-        options = {"num_targets": self.integers(targets)}
-        with self.cache.extend(users, counts) as (table, lengths):
-            paging = {"page_table": table, "cached_lengths": lengths}
-            if serve is None:
-                out = self.stack(*self.packed(new), **options, cache=self.cache, **paging)
-            else:
-                out = serve(*self.packed(new), *options.values(), table, lengths)
-            then()
-        self.items |= dict(zip(users, whole, strict=True))
-        with torch.no_grad():
-            parts = self.stack(*self.packed(whole), **options).split([len(x) for x, _ in whole])
-        return out, torch.cat([part[len(part) - n :] for part, n in zip(parts, sizes, strict=True)])
-
-    def check(self, *arguments, **options):
-        assert_close(*self.request(*arguments, **options), rtol=1e-3, atol=1e-3)
-
-    def assert_each_page_has_one_owner(self):
-        allocator = self.cache._allocator
-        owned = [pages for _, pages in allocator.histories.values()]
-        numbers = np.frombuffer(b"".join([allocator.free, *owned]), np.int32)
-        assert sorted(numbers) == list(range(self.cache.pages))
-
-    def state(self):
-        allocator = self.cache._allocator
-        contents = [as_bytes(buffer).tolist() for buffer in self.cache.buffers()]
-        return [*allocator.histories.items()], bytes(allocator.free), contents
-
-
-def fail():
-    raise KeyboardInterrupt
+from paged_helpers import FP8
+from paged_service import DEPLOYMENTS, D, Served, Service, fail, new_stack
 
 
 def test_thousands_of_mixed_operations(device, tmp_path):
@@ -202,13 +129,13 @@ def test_nothing_else_changes_the_users_within_a_block(tmp_path):
     service.check([1], [5])
 
 
-def test_items_that_never_came_are_nan_and_not_another_user_s(device):
+def test_a_block_that_stores_nothing_advances_nothing(device):
     service = Service(new_stack(device), pages=2)
     service.check(["first"], [32])
     with service.cache.extend(["second"], [20]):
         pass
-    service.items["second"] = service.items["first"]
-    assert service.request(["second"], [1])[0].isnan().all()
+    assert service.cache.lengths(["first", "second"]) == [0, 0]
+    service.check(["second"], [20])
 
 
 def call_with(service, stack=None, rows=3, **changes):
@@ -229,7 +156,10 @@ def call_with(service, stack=None, rows=3, **changes):
         ({"rows": 2}, "seq_offsets: expected new_counts' 3 items beside the targets in sequence 0"),
         ({"num_targets": torch.tensor([1])}, "seq_offsets: expected new_counts' 3 items"),
         ({"mask": torch.ones(1, 1, 30, 30)}, "mask: expected none with this cache"),
-        ({"page_table": torch.tensor([[8]])}, "page_table: expected numbers of the 8 pages"),
+        (
+            {"page_table": torch.tensor([[8]])},
+            "page_table: expected the pages and cached_lengths that",
+        ),
     ],
 )
 def test_a_wrong_call_harms_nobody(changes, message):
@@ -290,126 +220,6 @@ def test_it_stays_out_of_the_checkpoint_and_goes_with_copies():
     assert original[1].lengths(["a"]) == [3]
 
 
-def test_a_file_opens_in_a_larger_pool_after_a_restart(device, tmp_path):
-    service = Service(new_stack(device))
-    service.check([2**70, "\udc80é", 3], [20, 3, 40])
-    service.cache.drop(2**70)
-    service.cache.save(str(tmp_path / "cache"))
-    service.stack = new_stack(device)
-    service.cache = service.stack.new_cache(20, 16)
-    service.cache.load(tmp_path / "cache")
-    assert service.cache.lengths([2**70, "\udc80é", 3]) == [0, 3, 40]
-    service.check([3, "\udc80é"], [9, 9])
-
-
-def rewritten(**changes):
-    def change(path):
-        torch.save(torch.load(path) | changes, path)
-
-    return change
-
-
-def with_a_flipped_bit(path):
-    data = bytearray(path.read_bytes())
-    start = data.index(torch.load(path)["buffers"]["layers.0.k_pages"].numpy().tobytes())
-    data[start] ^= 1
-    path.write_bytes(data)
-
-
-def saved_by(stack, pages=8, page_size=16, count=5, **options):
-    def change(path):
-        cache = stack.new_cache(pages, page_size, **options)
-        with cache.extend([1], [count]):
-            pass
-        cache.save(path)
-
-    return change
-
-
-BAD_FILES = {
-    "empty": (lambda path: path.write_bytes(b""), "a whole file"),
-    "cut off": (lambda path: path.write_bytes(path.read_bytes()[:-30]), "a whole file"),
-    "damaged": (with_a_flipped_bit, "a whole file.*is damaged"),
-    "a checkpoint": (lambda path: torch.save(new_stack().state_dict(), path), ".*something else"),
-    "a pickled cache": (lambda path: torch.save(new_stack().new_cache(1), path), "a whole file"),
-    "a later version": (rewritten(version=2), ".*it has version 2"),
-    "a user twice": (rewritten(users="[[1, 16], [1, 16]]"), ".*not valid"),
-    "too few pages": (rewritten(users="[[1, 99]]"), ".*do not match"),
-    "another model": (saved_by(new_stack(seed=1)), "a cache of this model"),
-    "another page size": (saved_by(new_stack(), page_size=32), r"this cache's .*\[16, 2, 8\], got"),
-    "another type": (saved_by(new_stack(), dtype=BF16), "this cache's .*float32.*got .*bfloat16"),
-    "too large": (saved_by(new_stack(), pages=9, count=9 * 16), "at most 8 pages"),
-}
-
-
-@pytest.mark.parametrize("kind", BAD_FILES)
-def test_a_bad_file_is_refused_and_changes_nothing(tmp_path, kind):
-    service, path, (spoil, message) = Service(new_stack()), tmp_path / "cache", BAD_FILES[kind]
-    service.check([1], [20])
-    service.cache.save(path)
-    service.check([2], [20])
-    spoil(path)
-    before = service.state()
-    with pytest.raises(ValueError, match=f"^path: expected {message}"):
-        service.cache.load(path)
-    assert service.state() == before
-
-
-def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
-    def fill_the_disk(_, file):
-        file.write(b"half")
-        raise OSError("No space left on device")
-
-    cache, path = new_stack().new_cache(2), tmp_path / "cache"
-    cache.save(path)
-    earlier = path.read_bytes()
-    monkeypatch.setattr(torch, "save", fill_the_disk)
-    with pytest.raises(OSError, match="No space"):
-        cache.save(path)
-    assert {each: each.read_bytes() for each in tmp_path.iterdir()} == {path: earlier}
-
-
-class Served(nn.Module):
-    def __init__(self, service):
-        super().__init__()
-        self.stack, self.cache = service.stack, service.cache
-
-    def forward(self, x, offsets, times, targets, table, lengths):
-        paging = {"cache": self.cache, "page_table": table, "cached_lengths": lengths}
-        return self.stack(x, offsets, times, num_targets=targets, **paging)
-
-
-def exported(model, strict=False):
-    device = model.cache.layers[0].k_pages.device
-    counts = torch.tensor([0, 4, 9, *[0] * 12], device=device)
-    table, lengths = counts[3:11].int().view(2, 4), counts[11:13].int()
-    inputs = torch.zeros(9, D, device=device), counts[:3], counts[3:12], counts[13:], table, lengths
-    total = {0: torch.export.Dim("total")}
-    shapes = total, None, total, None, None, None
-    inputs = tuple(each.clone() for each in inputs)
-    return torch.export.export(model, inputs, dynamic_shapes=shapes, strict=strict)
-
-
-def ahead_of_time(model, folder):
-    path = str(folder / "model.pt2")
-    torch._inductor.aoti_compile_and_package(exported(model), package_path=path)
-    return torch._inductor.aoti_load_package(path)
-
-
-def saved_and_loaded(model, folder):
-    torch.export.save(exported(model), folder / "model.pt2")
-    return torch.export.load(folder / "model.pt2").module()
-
-
-DEPLOYMENTS = {
-    "fx": lambda model, _: torch.fx.symbolic_trace(model),
-    "compile": lambda model, _: torch.compile(model, fullgraph=True, dynamic=True),
-    "export": saved_and_loaded,
-    "strict export": lambda model, _: exported(model, strict=True).module(),
-    "AOTInductor": ahead_of_time,
-}
-
-
 @pytest.mark.large
 @pytest.mark.parametrize("deployment", DEPLOYMENTS)
 def test_calls_in_a_row_of_a_deployed_model(best_device, deployment, tmp_path):
@@ -448,16 +258,41 @@ def test_one_cuda_graph_serves_every_request_without_synchronising(gpu):
 
 
 @pytest.mark.large
-def test_a_cached_layer_is_eight_kernels(hopper):
-    stack = HSTUStack([HSTULayer(512, 8, 64, 64)]).to(hopper, BF16).eval()
+def test_a_cached_layer_is_eight_kernels_and_a_call_two_more(hopper):
+    stack = HSTUStack([HSTULayer(512, 8, 64, 64) for _ in range(2)]).to(hopper, BF16).eval()
     cache, sampler = stack.new_cache(100), Sampler(hopper)
-    counts = torch.tensor([0, 100, 100, 3000], device=hopper)
-    inputs = sampler.normal(100, 512, dtype=BF16), counts[:2], sampler.timestamps(100)
-    paging = {"page_table": torch.arange(100, device=hopper)[None], "cached_lengths": counts[3:]}
-    expected = stack(*inputs, num_targets=counts[2:3], cache=cache, **paging)
-    with profile(activities=[ProfilerActivity.CUDA]) as trace:
-        out = stack(*inputs, num_targets=counts[2:3], cache=cache, **paging)
-        torch.cuda.synchronize()
+    offsets = torch.tensor([0, 100], device=hopper)
+    inputs = sampler.normal(100, 512, dtype=BF16), offsets, sampler.timestamps(100)
+    with cache.extend([0], [100]) as (table, lengths):
+        paging = {"cache": cache, "page_table": table, "cached_lengths": lengths}
+        expected = stack(*inputs, **paging)
+        with profile(activities=[ProfilerActivity.CUDA]) as trace:
+            out = stack(*inputs, **paging)
+            torch.cuda.synchronize()
     kernels = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
-    assert 0 < len(kernels) <= 8, kernels
+    assert 0 < len(kernels) <= 2 * 8 + 2, kernels
     assert_same_bits(out, expected)
+
+
+@pytest.mark.large
+def test_a_cuda_graph_stores_only_inside_a_block_and_a_skipped_replay_is_found(gpu):
+    service = Service(new_stack(gpu), pages=1, max_pages_per_user=1)
+    x, times = service.sampler.normal(4, D), service.sampler.timestamps(4)
+    counts = [service.integers(each) for each in ([0, 0], [0], [[0]], [0])]
+    model, graph = Served(service), torch.cuda.CUDAGraph()
+    model(x, counts[0], times, *counts[1:])
+    with torch.cuda.graph(graph):
+        out = model(x, counts[0], times, *counts[1:])
+    service.check(["b"], [9])
+    counts[0][1] = 4
+    with reported("^page_table: expected one from the cache's open"):
+        graph.replay()
+    assert out.isnan().all()
+    service.check(["b"], [1])
+    with service.cache.extend(["c"], [4]):
+        pass
+    counts[3][0] = 4
+    with reported("^cached_lengths: expected at most the 0"), service.cache.extend(["c"], [4]):
+        graph.replay()
+    assert out.isnan().all()
+    assert service.cache.lengths(["c"]) == [0]

@@ -4,10 +4,11 @@ import copy
 import itertools
 import traceback
 
+import pytest
 import torch
 from torch import distributed, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.testing import assert_close
@@ -15,8 +16,9 @@ from torch.testing import assert_close
 from helpers import BF16, FP32, STEPS, gradients, sample_grads
 from hyperfuse import mhc
 from hyperfuse._samples import Sampler, as_tuple, tensor_names
+from hyperfuse.distributed import shard
 from hyperfuse.nn import HSTULayer, HSTUStack, HyperConnection, HyperStack
-from manual import examples, run_example
+from paged_service import Served, Service, new_stack
 
 D = 32
 SHARES = {"even": [[20, 7], [13]], "idle": [[20, 7, 13], []]}
@@ -28,7 +30,7 @@ class Model(nn.Module):
     def __init__(self, **options):
         super().__init__()
         layers = [HSTULayer(D, 2, 8, 8, max_seq_len=20) for _ in range(3)]
-        self.stack = HyperStack(layers, D, out_norm=True, **options)
+        self.stack = HyperStack(layers, D, out_norm=True, whole_blocks=True, **options)
 
     def forward(self, x, offsets, times):
         return self.stack(x, offsets, times).float().sin().sum()
@@ -50,10 +52,6 @@ def batch_of(shares, ranks):
     offsets = torch.tensor([0, *itertools.chain(*(shares[rank] for rank in ranks))]).cumsum(0)
     rows = slice(first, first + int(offsets[-1]))
     return x[rows], offsets, times[rows]
-
-
-# The manual's recipe.
-shard = run_example(*examples("distributed.md", "python"))["shard"]
 
 
 def whole(tensor):
@@ -112,6 +110,56 @@ def check_fsdp_from_meta(mesh):
         module.reset_parameters()
     assert_close(whole(model.stack.connections[1].base), HyperConnection(D).base)
     assert model(*batch_of(SHARES["even"], [mesh.get_rank()])).isfinite()
+
+
+def check_collectives(mesh, has_head):
+    class Plain(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.sublayers = nn.ModuleList(nn.Linear(D, D) for _ in range(3))
+
+        def forward(self, x):
+            for sublayer in self.sublayers:
+                x = x + sublayer(x)
+            return x
+
+    counts = []
+    for stack in (Plain(), HyperStack(Plain().sublayers, D)):
+        model = shard(nn.Sequential(stack, *[nn.Linear(D, D)] * has_head), mesh)
+        with CommDebugMode() as communication:
+            model(torch.randn(5, D)).sum().backward()
+        counts.append(communication.get_total_counts())
+    assert 0 < counts[1] <= counts[0]
+
+
+def check_a_policy_that_rounds(mesh):
+    policy = MixedPrecisionPolicy(param_dtype=BF16)
+    with pytest.raises(ValueError, match=r"hyperfuse\.distributed\.shard"):
+        fully_shard(HyperConnection(D), mesh=mesh, mp_policy=policy)(torch.randn(3, 4, D))
+
+
+def check_ddp_leaves_caches_alone(mesh, comes_later):
+    service = Service(new_stack())
+    service.sampler = Sampler("cpu", mesh.get_rank())
+    model = Served(service)
+    if comes_later:
+        del model.cache
+    wrapped = nn.parallel.DistributedDataParallel(model)
+    model.cache, layer = service.cache, service.stack.layers[0]
+    model.slots = layer.new_cache(1, 9)
+    with torch.no_grad():
+        layer(
+            *service.packed(
+                [(torch.randn(1 + mesh.get_rank(), 16), torch.arange(1 + mesh.get_rank()))]
+            ),
+            cache=model.slots,
+        )
+    for _ in range(3):
+        wrapped.require_forward_param_sync = True
+        with torch.no_grad():
+            service.check([mesh.get_rank()], [5], serve=wrapped)
+    assert service.cache.lengths([mesh.get_rank()]) == [15]
+    assert model.slots.lengths.tolist() == [1 + mesh.get_rank()]
 
 
 def check_dtensor(mesh, name):
@@ -174,6 +222,11 @@ CHECKS = {
         )
     },
     "fsdp-bf16": (check_fsdp_in_bf16, [], {}),
+    "fsdp-collectives": (check_collectives, [False], {}),
+    "fsdp-collectives with a head": (check_collectives, [True], {}),
+    "fsdp-rounding": (check_a_policy_that_rounds, [], {}),
+    "ddp-caches": (check_ddp_leaves_caches_alone, [False], {}),
+    "ddp-caches that come later": (check_ddp_leaves_caches_alone, [True], {}),
     "fsdp-meta": (check_fsdp_from_meta, [], {}),
     **{f"dtensor-{name}": (check_dtensor, [name], {}) for name in mhc.__all__},
     "dtensor-others": (check_dtensor_with_frozen_fn_and_other_shardings, [], {}),

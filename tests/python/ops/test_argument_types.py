@@ -11,6 +11,7 @@ from attention_helpers import with_relative_bias
 from helpers import FP32, assert_same_bits
 from hyperfuse import hstu, mhc
 from hyperfuse._samples import Sampler, as_tuple
+from hyperfuse.integrations.generative_recommenders import hstu_mha
 from hyperfuse.integrations.transformers import patch, unpatch
 from hyperfuse.nn import HSTULayer, HyperConnection, HyperHead, HyperStack
 from public_calls import (
@@ -246,3 +247,31 @@ def test_an_integer_serves_as_a_float_or_a_flag():
     inputs = Sampler("cpu").mhc_inputs("pre", 3, 4, D, FP32)
     assert_same_bits(mhc.pre(*inputs, post_mult=3), mhc.pre(*inputs, post_mult=3.0))
     assert_same_bits(expected_of("attention", causal=0), expected_of("attention", causal=False))
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "number",
+    [lambda _: 1, lambda _: 1 / np.sqrt(16), lambda _: np.float32(0.5), lambda x: x.new_ones(())],
+    ids=["int", "computed by NumPy", "float32", "tensor"],
+)
+@pytest.mark.parametrize("is_input", [False, True])
+def test_any_number_compiles_to_one_graph(best_device, number, is_input):
+    torch.compiler.reset()
+    sampler = Sampler(best_device)
+    q, k, v, offsets = sampler.attention_inputs([5, 9], 2, 16, 16, torch.float32)
+    x, *weights = sampler.mhc_inputs("pre", 3, 4, 16, torch.float32)
+
+    def model(q, given):
+        value = given if is_input else number(q)
+        return (
+            hstu.attention(q, k, v, offsets, offsets.diff().max(), alpha=value),
+            hstu_mha(np.int64(9), value, q, k, v, offsets, causal=1, dropout_pr=0),
+            mhc.pre(x, *weights, post_mult=value)[1],
+        )
+
+    results = []
+    for each in (model, torch.compile(model, fullgraph=True, backend="aot_eager")):
+        found = each(q.requires_grad_(), number(q))
+        results.append((found, torch.autograd.grad(found[0].sum(), q)))
+    torch.testing.assert_close(*results)

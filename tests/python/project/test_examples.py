@@ -1,5 +1,7 @@
 """The programs in examples/."""
 
+import gzip
+import io
 import os
 import random
 import re
@@ -9,6 +11,7 @@ from datetime import datetime, timezone
 from importlib import import_module
 from pathlib import Path
 
+import pandas as pd
 import pytest
 import torch
 from torch.testing import assert_close
@@ -80,6 +83,11 @@ def test_every_layout_gives_the_same_histories(recommend, tmp_path, kind):
         ("1,2,,1700000000\n" + "1,2,5,1700000000\n" * 3, "got '1,2,,1700000000'"),
         (CSV, "expected a user with at least 3 items"),
         ("user,item,date,time\n", r"expected one time column, got \['date', 'time'\]"),
+        ("user,item,date,ts\n", r"expected one time column, got \['date', 'ts'\]. Give --columns"),
+        (lines("A{},B0{},5.0,{}"), "Give --columns USER,ITEM,TIME"),
+        (CSV + "1,1,5\nNA,2,6\n", "line 3: expected the user, got 'NA'"),
+        (CSV + lines("{},{},{}")[:-3], "as if the file were cut off"),
+        (CSV + lines("{},{},{}", "%Y-%m-%d %H:%M:%S")[:-4], "as if the file were cut off"),
         (CSV + "1,1,5\n\n1,,6\n", "line 4: expected the item, got nothing"),
         (CSV + "1,1,5\n1,2,6\n1,3,soon\n", "line 4: expected Unix seconds or a date.*got 'soon'"),
         (CSV + "1,1,45010.5\n" * 3, "got a spreadsheet's day, '45010.5'"),
@@ -91,6 +99,64 @@ def test_a_bad_file_gets_a_message(recommend, tmp_path, text, message):
     path.write_text(text)
     with pytest.raises(ValueError, match=message):
         recommend("interactions").read_histories(path)
+
+
+PUBLISHED = {
+    "amazon2014.csv": (lines("A{},B0{},5.0,{}"), "1,2,4"),
+    "amazon2018.csv": (lines("B0{1},A{0},5.0,{2}"), "2,1,4"),
+    "amazon.json": (
+        lines(
+            '{{"reviewerID": "A{}", "asin": "0{}", "reviewTime": "09 9, 2001", "unixReviewTime": {}}}'
+        ),
+        None,
+    ),
+    "amazon.jsonl.gz": (
+        lines('{{"asin": "x", "parent_asin": "{1}", "user_id": "{0}", "timestamp": {2}000}}'),
+        "user_id,parent_asin,timestamp",
+    ),
+    "kuairand.csv": (
+        "user_id,video_id,date,hourmin,time_ms\n" + lines("{},{},20010909,0,{}123"),
+        None,
+    ),
+    "retailrocket.csv.gz": (
+        "timestamp,visitorid,event,itemid\n" + lines("{2}000,{0},view,{1}"),
+        None,
+    ),
+    "by name.csv": ("Report\nwho,what,when\n" + lines("{},{},{}"), "Who, what,3"),
+    "by number.csv": ("who,what,when\n" + lines("{},{},{}"), "1,2,3"),
+    "log.parquet": (CSV + lines("{},{},{}"), None),
+    "dates.parquet": (CSV + lines("{},{},{}", "%Y-%m-%d %H:%M:%S"), None),
+}
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+def test_data_sets_as_they_are_published(recommend, tmp_path, name):
+    path, (text, columns) = tmp_path / name, PUBLISHED[name]
+    if path.suffix == ".parquet":
+        pd.read_csv(io.StringIO(text), parse_dates=["time"] * ("dates" in name)).to_parquet(path)
+    else:
+        path.write_bytes(gzip.compress(text.encode()) if path.suffix == ".gz" else text.encode())
+    histories = recommend("interactions").read_histories(path, columns=columns)
+    assert [items.tolist() for items in histories.items] == [[1, 2, 0], [1, 3, 2]]
+    assert histories.times[1].tolist() == [1000000000, 1000000060, 1000003600]
+
+
+def test_a_request_that_comes_again_gets_its_own_scores(recommend):
+    module = recommend("scorer")
+    items = [torch.arange(9) + user for user in range(2)]
+    histories = recommend("interactions").Histories(items, [each * 60 for each in items], 50)
+    scorer = module.Scorer(module.Recommender(50, module.LONGEST), 20).eval().requires_grad_(False)
+    requests = [*module.requests(histories)]
+    for request in (*requests[:9], requests[8], requests[2], *requests[7:]):
+        assert_close(
+            scorer.answer(request, scorer)[0], scorer.recompute(request), atol=1e-3, rtol=0
+        )
+    last = requests[-1]
+    new = last._replace(user=7, history=last.history[:3])
+    with scorer.cache.extend([7, last.user], [3, 0]) as paging:
+        candidates = torch.from_numpy(last.candidates).expand(2, -1)
+        scores = scorer(torch.from_numpy(new.history), torch.tensor([0, 3, 3]), candidates, *paging)
+    assert_close([*scores], [*map(scorer.recompute, (new, last))], atol=1e-3, rtol=0)
 
 
 def test_only_evaluation_sees_the_last_item(recommend):

@@ -1,9 +1,11 @@
 import math
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import pytest
 import torch
 
+import hyperfuse
 from hyperfuse import _reference, mhc
 from hyperfuse._ops.library import active_backend
 from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names
@@ -178,3 +180,14 @@ def transposed(tensor):
 
 LAYOUTS = [misaligned, spread, padded, transposed]
 each_layout = pytest.mark.parametrize("layout", LAYOUTS)
+
+
+@contextmanager
+def reported(message):
+    """A bad value in the block raises this: at once on the CPU, and on a GPU by the next `check`."""
+    with pytest.raises((ValueError, RuntimeError), match=message):  # noqa: PT012
+        yield
+        hyperfuse.check()
+    # The calls after it in the block may have met the same.
+    with suppress(ValueError):
+        hyperfuse.check()
