@@ -108,7 +108,7 @@ class _Reports(TorchDispatchMode):
 
 @pytest.fixture
 def reports():
-    """Takes the message of each bad value on a GPU, so that a test can go on to look at the NaNs."""
+    """Takes the message of each bad value on a GPU, so that a test can look at the NaNs."""
     with _Reports() as mode:
         yield mode.messages
     assert mode.messages

@@ -121,8 +121,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(hyperfuse, library) {
   const std::string call(kCall);
   library.def("hstu_checksum(Tensor like, Tensor[] weights, int seed) -> Tensor");
   library.def("hstu_clear_pages(Tensor(a!)[] pools, Tensor numbers) -> ()");
-  library.def(("hstu_admit(" + call + "Tensor(a!)? records, Tensor? block, bool is_address) -> Tensor")
-                  .c_str());
+  library.def(
+      ("hstu_admit(" + call + "Tensor(a!)? records, Tensor? block, bool is_address) -> Tensor")
+          .c_str());
   library.def(("hstu_begin_call(" + call + "Tensor[] pages) -> Tensor").c_str());
   library.def("hstu_end_call(Tensor result, Tensor[] inputs, Tensor? page_table) -> Tensor");
   library.def("hstu_counters(int gpu) -> (int, int)");

@@ -79,8 +79,7 @@ inline constexpr auto kPagedLayer = table::make_operator<PagedLayerArgs>(
                optional_tensor("k_scale", HF_MEMBER(paged.k_scale)),
                optional_tensor("v_scale", HF_MEMBER(paged.v_scale)),
                table::Tensor{"page_table", HF_MEMBER(paged.page_table)},
-               table::Tensor{"cached_lengths", HF_MEMBER(paged.cached_lengths)},
-               kLayerArguments},
+               table::Tensor{"cached_lengths", HF_MEMBER(paged.cached_lengths)}, kLayerArguments},
     std::tuple{table::Tensor{"x_new", HF_MEMBER(forward.x_new)},
                table::Tensor{"next_update", HF_MEMBER(forward.next_update)}});
 

@@ -91,8 +91,8 @@ def _check_is_not_cut_off(texts: "pd.Series[str]") -> None:
         is_short = bool(others.str.match(r"\d{4}").all()) and len(last) < others.str.len().min()
     if is_short:
         raise ValueError(
-            f"line {texts.index[-1]}: expected a time like the others, got {last!r}, as if the file "
-            "were cut off. If it is whole, end that line"
+            f"line {texts.index[-1]}: expected a time like the others, got {last!r}, as if the "
+            "file were cut off. If it is whole, end that line"
         )
 
 

@@ -30,8 +30,9 @@ struct LayerNormArgs {
   // Of y; by default that of `update`, or else of x. Only a float32 x allows another, narrower one.
   std::optional<DType> dtype = std::nullopt;
   bool prenorm = false;  // Without an update, `x_new` then gets a copy of x.
-  // A batch, as attention takes it. If a row of its padding or one of its targets is not finite, its
-  // `y` is that of a row of zeros and no gradient passes its norm, so that it reaches no other row.
+  // A batch, as attention takes it. If a row of its padding or one of its targets is not finite,
+  // its `y` is that of a row of zeros and no gradient passes its norm, so that it reaches no other
+  // row.
   std::optional<Input> seq_offsets = std::nullopt;
   std::optional<Input> seq_lengths = std::nullopt;
   std::optional<Input> num_targets = std::nullopt;

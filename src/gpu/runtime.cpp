@@ -101,7 +101,8 @@ void* allocate_mapped(std::size_t bytes) {
   cudaStreamCaptureMode mode = cudaStreamCaptureModeRelaxed;
   check(cudaThreadExchangeStreamCaptureMode(&mode));
   void* data = nullptr;
-  const cudaError_t status = cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
+  const cudaError_t status =
+      cudaHostAlloc(&data, bytes, cudaHostAllocPortable | cudaHostAllocMapped);
   check(cudaThreadExchangeStreamCaptureMode(&mode));
   check(status);
   return data;

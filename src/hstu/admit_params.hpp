@@ -75,7 +75,9 @@ struct Block {
   HF_HOST_DEVICE int page(int user, int number) const {
     return entries()[sizeof(Block) / sizeof(int) + std::int64_t{user} * width + number];
   }
-  HF_HOST_DEVICE int before(int user) const { return user < users ? entries()[lengths_at + user] : 0; }
+  HF_HOST_DEVICE int before(int user) const {
+    return user < users ? entries()[lengths_at + user] : 0;
+  }
   HF_HOST_DEVICE int after(int user) const {
     return user < users ? entries()[lengths_at + users + user] : 0;
   }

@@ -20,8 +20,8 @@ struct CacheRowsArgs {
   std::int64_t rows = 0;
   std::int64_t capacity = 0;
   std::int64_t longest = 0;  // The longest sequence that attention's `bias` and `mask` cover.
-  // The parts of the model's checksum, and of the one that wrote the cached items. If they differ, a
-  // sequence that has any is bad, and loses them.
+  // The parts of the model's checksum, and of the one that wrote the cached items. If they differ,
+  // a sequence that has any is bad, and loses them.
   std::optional<Input> checksum = std::nullopt, writer = std::nullopt;
   // Of the layer before: its `kept_lengths`, which this layer's must equal, and its Lookahead.
   std::optional<Input> earlier_lengths = std::nullopt;
@@ -79,7 +79,8 @@ struct CacheRowsParams {
       return bad(Bad::slot_lengths_differ, index, own.kept(), earlier_lengths[index]);
     const BadValue found = bad_time(Bad::timestamps, timestamps, own.begin + first, own.end, step);
     return found ? found
-                 : bad_time(Bad::query_timestamps, query_timestamps, own.begin + first, own.end, step);
+                 : bad_time(Bad::query_timestamps, query_timestamps, own.begin + first, own.end,
+                            step);
   }
 
   HF_HOST_DEVICE std::int64_t spare_row() const { return sequences * capacity; }

@@ -39,7 +39,7 @@ begin_call, end_call = ops.hstu_begin_call.default, ops.hstu_end_call.default
 
 
 def checksum(like: Tensor, tensors: list[Tensor], seed: int) -> Tensor:
-    """An int64 vector on `like`'s device, whose sum is the checksum of the tensors that are there."""
+    """An int64 vector on `like`'s device, whose sum is the checksum of the tensors there."""
     if torch.compiler.is_compiling() or type(like) is not Tensor or like.is_meta:
         return _checksum(like, [each.detach() for each in tensors], seed)  # type: ignore[no-any-return]
     return _checksum_now(like, tensors, seed)  # type: ignore[no-any-return]

@@ -30,8 +30,8 @@ def refuse_while_traced(option: str, x: object) -> None:
     """For an option of training that graphs from `torch.fx` and `torch.export` cannot hold."""
     if isinstance(x, Proxy) or (torch.compiler.is_compiling() and is_exporting()):
         raise ValueError(
-            f"{option}: expected it off, since neither torch.fx nor torch.export can recompute, got "
-            "it on. For inference, call eval() before tracing"
+            f"{option}: expected it off, since neither torch.fx nor torch.export can recompute, "
+            "got it on. For inference, call eval() before tracing"
         )
 
 

@@ -189,8 +189,8 @@ class HyperHead(_Projection):
 def _check_unrounded(name: str, tensor: Tensor) -> None:
     if tensor.dtype in (torch.bfloat16, torch.float16):
         raise ValueError(
-            f"{name}: expected float32, got {tensor.dtype}, as when a mixed-precision policy rounds "
-            "it. Shard the model with hyperfuse.distributed.shard"
+            f"{name}: expected float32, got {tensor.dtype}, as when a mixed-precision policy "
+            "rounds it. Shard the model with hyperfuse.distributed.shard"
         )
 
 

@@ -299,7 +299,7 @@ def _access_for(page_table: Tensor, pages: Tensor) -> PageAccess | None:
 
 
 def _begin_call(*arguments: Any) -> Tensor:
-    """A graph's tensors are all that lead to its cache. With none, the table is the caller's own."""
+    """A graph's tensors are all that lead to its cache. With none, the table is the caller's."""
     *of_admit, pages = arguments
     access = _access_for(of_admit[0], pages[0])
     if access is None:

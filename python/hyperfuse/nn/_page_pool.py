@@ -51,7 +51,7 @@ def seed_of(layers: list[HSTULayer]) -> int:
 
 
 class Epoch:
-    """Counts changes of pages' owners. It is a tensor, which a pickle reads as late as the pages."""
+    """Counts changes of pages' owners in a tensor, which a pickle reads as late as the pages."""
 
     def __init__(self, count: Tensor | None = None) -> None:
         self.count = zeros((1,), "cpu", torch.int64) if count is None else count

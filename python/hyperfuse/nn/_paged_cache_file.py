@@ -95,7 +95,7 @@ def load(path: FilePath, pool: PagePool) -> None:
 
 @contextmanager
 def _undoing(pool: PagePool) -> Iterator[None]:
-    """Empties the pool, and puts its users back after an exception. They wait in a nameless file."""
+    """Takes the users out, and puts them back after an exception, from a nameless file."""
     allocator, tensors = pool.allocator, (pool.records, *pool.tensors())
     used = torch.from_numpy(allocator.used_pages()).long()
     with tempfile.TemporaryFile() as earlier:

@@ -1,4 +1,4 @@
-"""Refuses to recompute sublayers that keep a cache, since their second run would add to it again."""
+"""Refuses to recompute sublayers that keep a cache, which a second run would add to again."""
 
 from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
@@ -39,7 +39,7 @@ def _caches_of(sublayers: Iterable[nn.Module]) -> list[Any]:
 
 
 def run_unless_caching(run: Callable[[], Any], sublayers: list[nn.Module], arguments: Any) -> Any:
-    """Raises if `run` changes a tensor in the sublayers' further `arguments`, or in their caches."""
+    """Raises if `run` changes a tensor in the sublayers' further `arguments` or their caches."""
     before = list(_contents((arguments, _caches_of(sublayers)), set()))
     result = run()
     after = list(_contents((arguments, _caches_of(sublayers)), set()))

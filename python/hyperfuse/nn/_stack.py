@@ -68,8 +68,8 @@ class HyperStack(nn.Module):
                 raise ValueError(f"sublayers: expected modules, got a {type(each).__name__}")
             if whole_blocks is None and _is_whole_block(each):
                 raise ValueError(
-                    f"whole_blocks: expected True, since a {type(each).__name__} adds its own input "
-                    "(or False, to add it twice), got None"
+                    f"whole_blocks: expected True, since a {type(each).__name__} adds its own "
+                    "input (or False, to add it twice), got None"
                 )
         self.whole_blocks = bool(whole_blocks)
         self.sublayers = nn.ModuleList(modules)

@@ -143,16 +143,19 @@ def _create_locked(path: Path) -> IO[bytes]:
                 os.open(path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600), "wb"
             )
         except FileExistsError:
-            with suppress(FileNotFoundError):
-                with os.fdopen(os.open(path, os.O_RDONLY | os.O_NOFOLLOW), "rb") as left:
-                    fcntl.flock(left, fcntl.LOCK_EX)
-                    if _is_named(left, path):
-                        path.unlink()
+            with suppress(FileNotFoundError), open(path, "rb", opener=_not_following) as left:
+                fcntl.flock(left, fcntl.LOCK_EX)
+                if _is_named(left, path):
+                    path.unlink()
             continue
         fcntl.flock(file, fcntl.LOCK_EX)
         if _is_named(file, path):
             return file
         file.close()
+
+
+def _not_following(path: str, flags: int) -> int:
+    return os.open(path, flags | os.O_NOFOLLOW)
 
 
 def _is_named(file: IO[bytes], path: Path) -> bool:

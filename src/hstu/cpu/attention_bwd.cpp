@@ -144,9 +144,8 @@ class Backward {
       for (int sharer = 0; sharer < sharers; ++sharer) {
         tiles.set_heads({heads.begin + sharer, heads.end + sharer});
         for (const Range queries : queries_to_visit(work, key)) {
-          tiles.for_each_block(key, queries, [&](Range block, int head) {
-            add_block(grad_k, grad_v, block, head);
-          });
+          tiles.for_each_block(
+              key, queries, [&](Range block, int head) { add_block(grad_k, grad_v, block, head); });
         }
       }
       if (!wanted.grad_kv) continue;

@@ -134,9 +134,10 @@ HF_HOST_DEVICE BadValue bad_entry(const Batch& batch, const Sequence& sequence,
   const BadValue of_keys =
       bad_time(Bad::timestamps, timestamps, keys + (table ? sequence.first_query : 0) + first,
                keys + sequence.length, step);
-  return of_keys ? of_keys
-                 : bad_time(Bad::query_timestamps, query_timestamps,
-                            queries + sequence.first_query + first, queries + sequence.length, step);
+  return of_keys
+             ? of_keys
+             : bad_time(Bad::query_timestamps, query_timestamps,
+                        queries + sequence.first_query + first, queries + sequence.length, step);
 }
 
 }  // namespace hyperfuse::hstu

@@ -1,5 +1,6 @@
-// A checksum of a model's weights that is the same on every device and takes one pass: the sum, over
-// their 64-bit words, of the product of the word's halves, each plus a key of its place (NH hash).
+// A checksum of a model's weights that is the same on every device and takes one pass: the sum,
+// over their 64-bit words, of the product of the word's halves, each plus a key of its place (NH
+// hash).
 #pragma once
 
 #include <cstdint>

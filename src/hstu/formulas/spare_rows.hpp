@@ -1,5 +1,5 @@
-// The rows of a layer's input that no other row's result needs: padding and targets. The products of
-// attention and of the weights' gradients still multiply them by 0, which does not stop a NaN.
+// The rows of a layer's input that no other row's result needs: padding and targets. The products
+// of attention and of the weights' gradients still multiply them by 0, which does not stop a NaN.
 #pragma once
 
 #include "hstu/formulas/integers.hpp"
@@ -21,8 +21,9 @@ struct SpareRows {
       (seq_offsets[middle] <= row ? index : end) = middle;
     }
     const auto place = static_cast<std::uint64_t>(row) - seq_offsets[index];
-    const auto length = seq_lengths ? static_cast<std::uint64_t>(seq_lengths[index])
-                                    : static_cast<std::uint64_t>(seq_offsets[index + 1]) - seq_offsets[index];
+    const auto length =
+        seq_lengths ? static_cast<std::uint64_t>(seq_lengths[index])
+                    : static_cast<std::uint64_t>(seq_offsets[index + 1]) - seq_offsets[index];
     return place + (num_targets ? num_targets[index] : 0) >= length;
   }
 };

@@ -14,9 +14,9 @@ HF_DEVICE bool has_bad_entries(const PagedParams& params, const Sequence& sequen
   const AttentionParams& problem = params.problem;
   const RelativeBiasParams& relative = problem.relative;
   const bool has_times = relative.has_floating_times();
-  BadValue found = bad_entry(problem.batch, sequence, has_times ? relative.timestamps : TimeVector{},
-                             has_times ? relative.query_timestamps : TimeVector{},
-                             gpu::lane_index(), gpu::kWarpSize);
+  BadValue found = bad_entry(
+      problem.batch, sequence, has_times ? relative.timestamps : TimeVector{},
+      has_times ? relative.query_timestamps : TimeVector{}, gpu::lane_index(), gpu::kWarpSize);
   HF_NO_UNROLL
   for (int head = gpu::lane_index(); problem.pages.is_fp8() && !found && head < problem.kv_heads;
        head += gpu::kWarpSize)
@@ -50,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::pdl_wait_and_trigger();
   const Batch& batch = params.problem.batch;
   if (blockIdx.x == 0) return list_tiles<true>(batch, params.tiling, params.schedule, {}, 0);
-  if (blockIdx.x <= kPaddingBlocks) 
+  if (blockIdx.x <= kPaddingBlocks)
     return fill_rows_without_tiles<true>(batch, false, out, {}, params.errors);
   const auto threads = static_cast<int>((gridDim.x - 1 - kPaddingBlocks) * kThreads);
   const auto thread = static_cast<int>((blockIdx.x - 1 - kPaddingBlocks) * kThreads + threadIdx.x);
@@ -62,8 +62,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     prepare_sequence(params, out, index);
 }
 
-// A block takes a share of one sequence's new rows, and a warp one head's row at a time. The mainloop
-// has no registers for this.
+// A block takes a share of one sequence's new rows, and a warp one head's row at a time. The
+// mainloop has no registers for this.
 template <class T>
 __global__ void __launch_bounds__(kThreads, 1)
     check_saturation_kernel(const __grid_constant__ PagedParams params, const PaddedResult out,

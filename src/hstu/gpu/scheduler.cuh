@@ -1,6 +1,6 @@
 // The two jobs of a scheduling kernel. Block 0 sorts the sequences by tile count, with a counting
-// sort. The other blocks write the result rows that get no tile: zeros for padding and for queries without keys, and NaN for a
-// bad sequence.
+// sort. The other blocks write the result rows that get no tile: zeros for padding and for queries
+// without keys, and NaN for a bad sequence.
 #pragma once
 
 #include "gpu/launch.cuh"

@@ -38,25 +38,25 @@ Batch batch_of(const AdmitArgs& args, Device device) {
   check_range("rows", args.rows, 0, kMaxCount);
   check_range("page_size", args.page_size, kMinPageSize, kMaxPageSize);
   const Integers targets = integers_of("num_targets", args.num_targets, device, "[B]", count);
-  return {.sequences = static_cast<int>(count),
-          .key_rows = static_cast<int>(args.rows),
-          .query_rows = static_cast<int>(args.rows),
-          .longest = kMaxCount,
-          .seq_offsets = integers_of("seq_offsets", args.seq_offsets, device, "[B + 1]", count + 1),
-          .q_offsets = {},
-          .seq_lengths = {},
-          .num_targets = targets,
-          .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count),
-          .page_table = {
-              .log2_page_size = std::countr_zero(static_cast<unsigned>(args.page_size)),
-              .pages = static_cast<int>(args.records ? args.records->sizes[0] : kMaxCount),
-              .entries = {table.data, stride_of(table, 1), table.dtype == DType::int64},
-              .sequence_stride = stride_of(table, 0),
-              .width = table.sizes[1],
-              .cached_lengths =
-                  integers_of("cached_lengths", args.cached_lengths, device, "[B]", count),
-              .num_targets = targets,
-              .append = true}};
+  return {
+      .sequences = static_cast<int>(count),
+      .key_rows = static_cast<int>(args.rows),
+      .query_rows = static_cast<int>(args.rows),
+      .longest = kMaxCount,
+      .seq_offsets = integers_of("seq_offsets", args.seq_offsets, device, "[B + 1]", count + 1),
+      .q_offsets = {},
+      .seq_lengths = {},
+      .num_targets = targets,
+      .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count),
+      .page_table = {.log2_page_size = std::countr_zero(static_cast<unsigned>(args.page_size)),
+                     .pages = static_cast<int>(args.records ? args.records->sizes[0] : kMaxCount),
+                     .entries = {table.data, stride_of(table, 1), table.dtype == DType::int64},
+                     .sequence_stride = stride_of(table, 0),
+                     .width = table.sizes[1],
+                     .cached_lengths =
+                         integers_of("cached_lengths", args.cached_lengths, device, "[B]", count),
+                     .num_targets = targets,
+                     .append = true}};
 }
 
 }  // namespace

@@ -54,17 +54,19 @@ Batch batch_of(const AttentionArgs& args, std::string_view offsets_name) {
     reject("q_offsets", "a tensor, since there are q_lengths", "none");
   }
   const std::int64_t count = offsets[0] - 1;
-  return {.sequences = static_cast<int>(count),
-          .key_rows = static_cast<int>(args.k.sizes[0]),
-          .query_rows = static_cast<int>(args.q.sizes[0]),
-          .longest = args.bias || args.mask ? args.max_seq_len : kMaxCount,
-          .seq_offsets = integers_of(offsets_name, args.seq_offsets, device, "[B + 1]", count + 1),
-          .q_offsets = integers_of("q_offsets", args.q_offsets, device, "[B + 1]", count + 1),
-          .seq_lengths = integers_of("seq_lengths", args.seq_lengths, device, "[B]", count),
-          .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count),
-          .q_lengths = integers_of("q_lengths", args.q_lengths, device, "[B]", count),
-          .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count),
-          .needs_own_key = args.bias || args.mask || (args.relative_bias.time_weights && !args.relative_bias.query_timestamps)};
+  return {
+      .sequences = static_cast<int>(count),
+      .key_rows = static_cast<int>(args.k.sizes[0]),
+      .query_rows = static_cast<int>(args.q.sizes[0]),
+      .longest = args.bias || args.mask ? args.max_seq_len : kMaxCount,
+      .seq_offsets = integers_of(offsets_name, args.seq_offsets, device, "[B + 1]", count + 1),
+      .q_offsets = integers_of("q_offsets", args.q_offsets, device, "[B + 1]", count + 1),
+      .seq_lengths = integers_of("seq_lengths", args.seq_lengths, device, "[B]", count),
+      .num_targets = integers_of("num_targets", args.num_targets, device, "[B]", count),
+      .q_lengths = integers_of("q_lengths", args.q_lengths, device, "[B]", count),
+      .num_contexts = integers_of("num_contexts", args.num_contexts, device, "[B]", count),
+      .needs_own_key = args.bias || args.mask ||
+                       (args.relative_bias.time_weights && !args.relative_bias.query_timestamps)};
 }
 
 KeyRanges key_ranges_of(const AttentionArgs& args) {

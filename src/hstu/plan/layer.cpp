@@ -96,7 +96,11 @@ LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
                 "[total, dim] with dim from 1 to 4096");
   Norm norm{.rows = x.sizes[0], .groups = 1, .size = static_cast<int>(x.sizes[1])};
   add_weights(norm, args, "[dim]", call);
-  return {.norm = norm, .dtype = x.dtype, .residual_dtype = x.dtype, .x = call.rows(x), .spare = spare_rows_of(args)};
+  return {.norm = norm,
+          .dtype = x.dtype,
+          .residual_dtype = x.dtype,
+          .x = call.rows(x),
+          .spare = spare_rows_of(args)};
 }
 
 Dropout dropout_of(const GatedNormArgs& args, Device device) {

@@ -17,7 +17,11 @@ inline constexpr std::tuple kWeightGradients{optional_tensor("grad_weight", HF_M
 
 inline constexpr auto kLayerNormArguments = std::tuple_cat(
     std::tuple{Tensor{"x", HF_MEMBER(x)}, optional_tensor("update", HF_MEMBER(update))},
-    kWeightArguments, std::tuple{Setting{"dtype", HF_MEMBER(dtype)}, added_tensor("seq_offsets", HF_MEMBER(seq_offsets)), added_tensor("seq_lengths", HF_MEMBER(seq_lengths)), added_tensor("num_targets", HF_MEMBER(num_targets))});
+    kWeightArguments,
+    std::tuple{Setting{"dtype", HF_MEMBER(dtype)},
+               added_tensor("seq_offsets", HF_MEMBER(seq_offsets)),
+               added_tensor("seq_lengths", HF_MEMBER(seq_lengths)),
+               added_tensor("num_targets", HF_MEMBER(num_targets))});
 
 inline constexpr auto kLayerNorm = make_operator<LayerNormArgs>(
     "hstu_layer_norm", kLayerNormArguments,

@@ -42,7 +42,8 @@ void reject_value(const BadValue& bad) {
     case Bad::cached_lengths:
       reject("cached_lengths", "at least 0, and a sequence of at most 2^30 items", entry);
     case Bad::last_page_lengths:
-      reject("last_page_lengths", "0 to the page size, and a sequence of at most 2^30 items", entry);
+      reject("last_page_lengths", "0 to the page size, and a sequence of at most 2^30 items",
+             entry);
     case Bad::surplus_queries:
       reject("q_offsets",
              "at most as many queries as the " + limit +
@@ -70,9 +71,10 @@ void reject_value(const BadValue& bad) {
       reject("buckets", "0 to " + limit, got + " at element " + to_string(bad.index));
     case Bad::k_scale:
     case Bad::v_scale:
-      reject(kind == Bad::k_scale ? "k_scale" : "v_scale", "positive and finite values",
-             real + in_head +
-                 (bad.real < 0 ? ". A cache has its own only for a plain input_norm and uvqk" : ""));
+      reject(
+          kind == Bad::k_scale ? "k_scale" : "v_scale", "positive and finite values",
+          real + in_head +
+              (bad.real < 0 ? ". A cache has its own only for a plain input_norm and uvqk" : ""));
     case Bad::k_saturates:
     case Bad::v_saturates:
       reject(kind == Bad::k_saturates ? "k_scale" : "v_scale",
@@ -101,7 +103,8 @@ void reject_value(const BadValue& bad) {
       reject("page_table", "the pages and cached_lengths that the open `extend` block gave",
              "others" + in_sequence);
     case Bad::new_counts:
-      reject("seq_offsets", "new_counts' " + limit + " items beside the targets" + in_sequence, got);
+      reject("seq_offsets", "new_counts' " + limit + " items beside the targets" + in_sequence,
+             got);
     case Bad::not_stored:
       reject("cached_lengths", "at most the " + limit + " items that every layer stored",
              got + in_sequence + ". Ask the cache's `lengths` again");

@@ -173,15 +173,14 @@ void plan(const SumByBucketArgs& args, Call& call) {
       .shape("[B, S, S]", {sizes[1], size, size});
   const auto in_range = [count = args.count](auto bucket) { return bucket >= 0 && bucket < count; };
   check_each(Bad::bucket, given, args.count - 1, in_range, call);
-  const EventPairs pairs{
-      .sequences = sizes[1],
-      .size = static_cast<int>(size),
-      .repeat = static_cast<int>(args.repeat),
-      .are_given = true,
-      .values = given.data,
-      .dtype = given.dtype,
-      .strides = {stride_of(given, 0), stride_of(given, 1), stride_of(given, 2)},
-      .errors = call.error_sink(reject_value)};
+  const EventPairs pairs{.sequences = sizes[1],
+                         .size = static_cast<int>(size),
+                         .repeat = static_cast<int>(args.repeat),
+                         .are_given = true,
+                         .values = given.data,
+                         .dtype = given.dtype,
+                         .strides = {stride_of(given, 0), stride_of(given, 1), stride_of(given, 2)},
+                         .errors = call.error_sink(reject_value)};
   Buckets buckets;
   buckets.scale.last = static_cast<int>(args.count - 1);
   const OutputPtr sums =

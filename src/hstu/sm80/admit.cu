@@ -131,8 +131,8 @@ void run(const ClearPagesArgs& args, Call& call) {
 }
 
 void run(const AdmitParams& problem, Call& call) {
-  const int blocks = std::clamp(ceil_div(problem.batch.sequences, kWarps), 1,
-                                gpu::multiprocessors(call.device()));
+  const int blocks =
+      std::clamp(ceil_div(problem.batch.sequences, kWarps), 1, gpu::multiprocessors(call.device()));
   gpu::Launch{.blocks = blocks, .threads = kThreads}.enqueue(call, admit_kernel, problem,
                                                              call.error_sink(reject_value));
 }

@@ -43,7 +43,10 @@ __global__ void __launch_bounds__(kThreads)
   if (has_rows) write_spare_rows(problem, problem.seq_offsets[problem.sequences], problem.rows);
   for (auto index = static_cast<int>(blockIdx.x); index < problem.sequences; index += gridDim.x) {
     const CacheSlot slot = problem.slot(index);
-    const bool is_valid = has_rows && has_none(problem.bad_slot(index, is_stale, static_cast<int>(threadIdx.x), kThreads), errors);
+    const bool is_valid =
+        has_rows &&
+        has_none(problem.bad_slot(index, is_stale, static_cast<int>(threadIdx.x), kThreads),
+                 errors);
     if (threadIdx.x == 0) problem.write_lengths(index, slot, is_valid, is_stale);
     if (!has_rows) continue;
     for (std::int64_t row = slot.begin + threadIdx.x; row < slot.end; row += kThreads) {

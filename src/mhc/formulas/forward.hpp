@@ -19,8 +19,8 @@ HF_FORMULA Real unless_overflowed(Real squares, Real factor) {
 template <class Real>
 HF_FORMULA Real inverse_rms(Real squares, std::int64_t count, Scalar eps) {
   const Real reciprocal = math::reciprocal(static_cast<Real>(count));
-  return unless_overflowed(squares,
-                           math::rsqrt(math::multiply_add(squares, reciprocal, eps.as<Real>())));
+  return unless_overflowed<Real>(
+      squares, math::rsqrt(math::multiply_add(squares, reciprocal, eps.as<Real>())));
 }
 
 // What a token's dot products with `fn` are multiplied by.
@@ -28,7 +28,8 @@ template <class Real>
 HF_FORMULA Real norm_factor(const PreParams& pre, Real squares, std::int64_t count) {
   if (pre.norm_eps_inside_sqrt) return inverse_rms(squares, count, pre.norm_eps);
   const Real mean = squares * math::reciprocal(static_cast<Real>(count));
-  return unless_overflowed(squares, math::reciprocal(math::sqrt(mean) + pre.norm_eps.as<Real>()));
+  return unless_overflowed<Real>(squares,
+                                 math::reciprocal(math::sqrt(mean) + pre.norm_eps.as<Real>()));
 }
 
 // `dot` is a row of `fn` times the token.

@@ -59,8 +59,10 @@ class Tensors {
   void run(void (*function)(const Args&, const Context&), const Args& args) {
     const std::size_t bytes = workspace_bytes(args);
     Guarded workspace(bytes, device_);
-    function(args,
-             {.workspace = workspace.address(), .workspace_bytes = bytes, .threads = threads_, .errors = errors});
+    function(args, {.workspace = workspace.address(),
+                    .workspace_bytes = bytes,
+                    .threads = threads_,
+                    .errors = errors});
     workspace.check_guards();
   }
 

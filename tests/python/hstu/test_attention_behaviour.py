@@ -5,7 +5,13 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from attention_helpers import AttentionCall, each_head_size, sample_call, with_relative_bias
+from attention_helpers import (
+    AttentionCall,
+    causal_or_not,
+    each_head_size,
+    sample_call,
+    with_relative_bias,
+)
 from helpers import BF16, FP16, FP32, assert_same_bits, each_dtype, each_layout, rows_of
 from hyperfuse import hstu
 from hyperfuse._samples import Sampler

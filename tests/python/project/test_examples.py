@@ -106,7 +106,8 @@ PUBLISHED = {
     "amazon2018.csv": (lines("B0{1},A{0},5.0,{2}"), "2,1,4"),
     "amazon.json": (
         lines(
-            '{{"reviewerID": "A{}", "asin": "0{}", "reviewTime": "09 9, 2001", "unixReviewTime": {}}}'
+            '{{"reviewerID": "A{}", "asin": "0{}", "reviewTime": "09 9, 2001", '
+            '"unixReviewTime": {}}}'
         ),
         None,
     ),

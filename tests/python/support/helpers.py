@@ -184,7 +184,7 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 
 @contextmanager
 def reported(message):
-    """A bad value in the block raises this: at once on the CPU, and on a GPU by the next `check`."""
+    """A bad value in the block raises this: at once on the CPU, and on a GPU by `check`."""
     with pytest.raises((ValueError, RuntimeError), match=message):  # noqa: PT012
         yield
         hyperfuse.check()
