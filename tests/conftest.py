@@ -107,8 +107,9 @@ class _Reports(TorchDispatchMode):
 
 
 @pytest.fixture
-def reports():
+def reports(request):
     """Takes the message of each bad value on a GPU, so that a test can look at the NaNs."""
+    request.getfixturevalue("hopper" if "hopper" in request.fixturenames else "gpu")
     with _Reports() as mode:
         yield mode.messages
     assert mode.messages

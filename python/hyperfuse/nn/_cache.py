@@ -67,8 +67,9 @@ _claims: weakref.WeakValueDictionary[int, _Claim] = weakref.WeakValueDictionary(
 
 
 @assume_constant_result
-def _wipe_before_export(key: int) -> None:
+def _wipe_before_export(key: int) -> bool:
     _claims[key].wipe_unused_rows()
+    return True
 
 
 class HSTUCache(CacheModule):

@@ -98,7 +98,8 @@ def lookahead_of(layer: Any, options: dict[str, Any]) -> int:
 def hash_of(numbers: tuple[float, ...]) -> int:
     """The same in every process, and 0 for none."""
     if torch.compiler.is_compiling():
-        return _constant_hash(*[guard_scalar(number) for number in numbers])
+        # Dynamo cannot guard on such a result itself, but on a sum it need not.
+        return _constant_hash(*[guard_scalar(number) for number in numbers]) + 0
     return _hash(numbers)
 
 

@@ -65,7 +65,7 @@ class LayerPages(CacheModule):
             # Without a bound it is negative, so that a call asks for the user's.
             power: Any = -1
             if bound is not None:
-                least = (bound.to(scale.device) / _LARGEST).nan_to_num(1).clamp(2**-100, 2**100)
+                least = (bound.to(scale.device) / _LARGEST).nan_to_num(1).clamp(2.0**-100, 2.0**100)
                 power = least.log2().ceil().exp2()
             is_chosen = scale.view(torch.int32) & _MANTISSA == _CHOSEN
             scale.copy_(torch.where(is_chosen, power * _CHOSEN_ONE, scale))

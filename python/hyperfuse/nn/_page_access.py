@@ -6,10 +6,12 @@ import weakref
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from hyperfuse._ops import hstu_cache as _ops
 from hyperfuse._ops.operator import registry
@@ -53,6 +55,7 @@ class PageAccess:
         self.moved()
         with _everyone_lock:
             _everyone.add(self)
+            _watch_optimisers()
 
     def moved(self) -> None:
         """The cache has new buffers."""
@@ -118,7 +121,7 @@ class PageAccess:
             )
         if not pool.allocator.histories:
             pool.choose_scales()
-            self._model_stamp = self._stamp()
+            self._model_stamp, self._writer = self._stamp(), None
         totals = [length + count for length, count in zip(lengths, counts, strict=True)]
         block = self.block = Block(users, lengths, totals)
         self.epoch.advance()
@@ -163,8 +166,9 @@ class PageAccess:
         try:
             entries = None if block is None else block.entries
             lengths: Tensor = _ops.admit_now(*arguments, self.pool.records, entries, False)
-        except ValueError:
-            self._model_stamp = None  # No version counts a change through `data`.
+        except ValueError as error:
+            if "present weights" in str(error):  # No version counts a change through `data`.
+                self._model_stamp = self._writer = None
             raise
         if block is not None:
             block.is_stored, block.called_with = False, table.data_ptr()
@@ -194,14 +198,14 @@ class PageAccess:
         if has_failed and failures and pool.allocator.histories:
             self.epoch.advance()
             pool.truncate_to_records(None)
-            self._model_stamp = None
+            self._model_stamp = self._writer = None
         self._failures = failures
         return has_failed or pool.allocator.histories is not histories
 
     def _drop_stale(self) -> None:
         if not self.pool.allocator.histories or (stamp := self._stamp()) == self._model_stamp:
             return
-        if (writer := self.pool.checksum()) != self._writer or self._model_stamp is not None:
+        if (writer := self.pool.checksum()) != self._writer:
             self.epoch.advance()
             self.pool.truncate_to_records(writer)
         self._model_stamp, self._writer = stamp, writer
@@ -278,6 +282,17 @@ class PageAccess:
 
 def _version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+@cache
+def _watch_optimisers() -> None:
+    """The fused ones advance no tensor's version."""
+
+    def forget_stamps(*_: object) -> None:
+        for access in () if torch.compiler.is_compiling() else _accesses():
+            access._model_stamp = None
+
+    register_optimizer_step_post_hook(forget_stamps)
 
 
 def _accesses() -> list[PageAccess]:

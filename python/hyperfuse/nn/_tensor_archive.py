@@ -42,7 +42,8 @@ class Stored:
     def __reduce__(self) -> tuple[Any, ...]:
         strides = torch.empty(self.shape, device="meta").stride()
         storage = _Storage(self.key, torch.uint8, self.bytes)
-        arguments = storage, 0, self.shape, strides, False, OrderedDict[str, Any](), self.dtype
+        hooks: OrderedDict[int, Any] = OrderedDict()
+        arguments = storage, 0, self.shape, strides, False, hooks, self.dtype
         return torch._utils._rebuild_tensor_v3, arguments
 
 

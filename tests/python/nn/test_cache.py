@@ -87,7 +87,7 @@ def good_and_bad(device, argument, value):
     model(*new_items(device, 2, 5))
     (layer,), (cache,) = model.layers, model.caches
     x, offsets, times = new_items(device, 2, 3, 1)
-    arguments = {"x": x, "seq_offsets": offsets, "timestamps": times, "max_seq_len": 7}
+    arguments = {"x": x, "seq_offsets": offsets, "timestamps": times, "max_seq_len": 7, "scale": 1}
     bad = torch.from_numpy(np.asarray(value)).to(device)
     if "timestamps" in argument:
         arguments[argument] = torch.arange(1, 6, device=device)
@@ -192,14 +192,14 @@ def test_two_layers_cannot_share_a_cache(mode):
 
 
 def test_layers_that_are_compiled_apart_share_their_graphs_but_no_cache():
-    model, eager, inputs = Served(layers=3), Served(layers=3), new_items("cpu", 2, 2)
+    model, eager, inputs = Served(layers=5), Served(layers=5), new_items("cpu", 2, 2)
     torch.compiler.reset()
     counter = CompileCounterWithBackend("aot_eager")
     for layer in model.layers:
         layer.compile(backend=counter)
     for _ in range(2):
         assert_close(model(*inputs), eager(*inputs))
-    assert counter.frame_count <= 2  # For a new cache, and for one in use.
+    assert counter.frame_count <= 4  # The first layer and the others, with a new cache and a used one.
     with pytest.raises(ValueError, match="cache: expected one for each layer"):
         model.layers[1](*inputs, cache=model.caches[0])
 
@@ -208,7 +208,8 @@ def test_a_cache_can_pass_to_another_layer_once_it_is_free():
     model, inputs = Served(), new_items("cpu", 2, 2)
     model(*inputs)
     cache, second = model.caches[0], model.layers[1]
-    second(*inputs, cache=copy.deepcopy(cache))
+    with pytest.raises(ValueError, match="present weights and settings wrote"):
+        second(*inputs, cache=copy.deepcopy(cache))
     cache.lengths.zero_()
     second(*inputs, cache=cache)
     reloaded = copy.deepcopy(second)

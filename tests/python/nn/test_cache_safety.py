@@ -97,7 +97,7 @@ class PagedMachine:
     """Each action leaves the cache such that the next request is right."""
 
     def __init__(self, device, mode, folder):
-        self.service = Service(new_stack(device), pages=8, max_pages_per_user=8)
+        self.service = Service(new_stack(device), pages=8, max_pages_per_user=4)
         self.mode, self.folder, self.draw = mode, folder, random.Random(0)
         self.saved, self.kept, self.cached_requests = None, None, 0
         self.deploy()
@@ -379,7 +379,7 @@ def test_a_retry_that_would_store_twice_raises(is_compiled):
     )
     service.check([0], [3], serve=serve)
     service.cache[0].lengths[0] += 2
-    with pytest.raises(ValueError, match="that the layer before now has"):
+    with reported("that the layer before now has"):
         service.request([0], [2], serve=serve)
 
 
@@ -470,7 +470,7 @@ def test_what_has_left_the_slots_is_stored_nowhere(strict):
     model(x, offsets, times)
     model.cache.lengths[0] = 2
     if strict is None:
-        stored = stored_bytes(torch.save, model)
+        stored = stored_bytes(torch.save, model.cache)
     else:
         program = torch.export.export(model, (x, offsets, times * 0), strict=strict)
         stored = stored_bytes(torch.export.save, program)

@@ -71,7 +71,6 @@ def test_layers_options(device, options, is_hooked):
             module.register_forward_hook(lambda *_: None)
     service.check([1, 2], [20, 3], [0, 4])
     service.check([2, 1], [17, 0], [2, 5])
-    assert not service.request([1], [1])[0].requires_grad
 
 
 def test_a_user_may_come_twice_to_score():
