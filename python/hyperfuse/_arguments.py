@@ -54,7 +54,7 @@ def checked(function: _Function) -> _Function:
             return _record(tracer, wrapper, arguments, function.__annotations__["return"])
         for name, allowed in types.items():
             is_unset = name in off_by_default and arguments[name] is None
-            arguments[name] = False if is_unset else _converted(name, arguments[name], allowed)
+            arguments[name] = False if is_unset else converted(name, arguments[name], allowed)
         check_no_meta_beside_real(arguments)
         return function(**arguments)
 
@@ -141,11 +141,11 @@ def _field_types(kind: type) -> dict[str, _Types]:
     return {name: _types_of(annotation) for name, annotation in fields.items()}
 
 
-def _converted(name: str, value: Any, allowed: _Types) -> Any:
+def converted(name: str, value: Any, allowed: _Types) -> Any:
     for kind in allowed:
         if kind not in _NUMBERS and isinstance(value, kind):
             if fields := _field_types(kind):
-                return kind(*map(_converted, fields, value, fields.values()))
+                return kind(*map(converted, fields, value, fields.values()))
             return value
     number = value.item() if _holds_one_number(value) else value
     for kind in allowed:

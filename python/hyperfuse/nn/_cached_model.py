@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
+from hyperfuse._arguments import converted
 from hyperfuse._dynamo import assume_constant_result
 
 # What would change a layer's results for the items that it has seen already. These are the numbers
@@ -19,15 +21,15 @@ NOTHING, LATER_ITEMS, ALL_LATER_ROWS = 0, 1, 2
 # The checksum of items from a release that kept none. It matches any.
 UNKNOWN = -1
 
-_OVERRIDES = (
-    "alpha",
-    "scale",
-    "causal",
-    "max_attn_len",
-    "min_full_attn_seq_len",
-    "contextual_seq_len",
-    "bucket_divisor",
-)
+_OVERRIDES = {
+    "alpha": float,
+    "scale": float,
+    "causal": bool,
+    "max_attn_len": int,
+    "min_full_attn_seq_len": int,
+    "contextual_seq_len": int,
+    "bucket_divisor": float,
+}
 _PLAIN = (nn.Parameter, Tensor)
 
 
@@ -73,23 +75,30 @@ def settings_of(layer: Any) -> tuple[float, ...]:
     )
 
 
+def _own_numbers(options: dict[str, Any]) -> dict[str, float]:
+    """Those of a call's options that stand for a layer's settings."""
+    return {
+        name: converted(name, value, (kind,))
+        for name, kind in _OVERRIDES.items()
+        if (value := options.get(name)) is not None
+        and not isinstance(value, (Proxy, Tensor) if name == "scale" else Proxy)
+    }
+
+
 def overrides_of(layer: Any, options: dict[str, Any]) -> tuple[float, ...]:
     """How a call's options differ from the layer's own. It is empty if they do not."""
     found: tuple[float, ...] = () if options.get("num_contexts") is None else (-1,)
-    for number, name in enumerate(_OVERRIDES):
-        value = options.get(name)
-        if value is None or isinstance(value, Tensor):
-            continue
+    for name, value in _own_numbers(options).items():
         if value != layer._settings.get(name, layer.bucket_divisor):
-            found += (number, value)
+            found += (list(_OVERRIDES).index(name), value)
     return found
 
 
 def lookahead_of(layer: Any, options: dict[str, Any]) -> int:
-    settings = layer._settings | options
+    settings = layer._settings | _own_numbers(options)
     if not settings["causal"]:
         return ALL_LATER_ROWS
-    has_context = settings["contextual_seq_len"] or settings.get("num_contexts") is not None
+    has_context = settings["contextual_seq_len"] or options.get("num_contexts") is not None
     if not (has_context or (settings["min_full_attn_seq_len"] and settings["max_attn_len"])):
         return NOTHING
     return LATER_ITEMS if layer.target_aware else ALL_LATER_ROWS

@@ -444,6 +444,8 @@ class HSTULayer(nn.Module):
         _refuse_with_cache(options, "seq_lengths")
         if isinstance(cache, HSTUCache):
             claim(cache, self._identity, is_traced)
+        elif self.recompute and self.training:  # An input of a graph, which may be None.
+            refuse_while_traced("recompute", cache)
         x = self._without_dropout(x, cache)
         weights = model.weights_of(self)
         for_later = (

@@ -171,7 +171,7 @@ def test_pages(sampler, options, page_size, spare):
 @pytest.mark.parametrize(
     ("name", "change"),
     [
-        ("max_seqlen_q", lambda _: 153),
+        ("max_seqlen_q", lambda _: -1),
         ("scaling_seqlen", lambda _: 0),
         ("window_size", lambda _: (5, 0)),
         ("window_size", lambda _: (-1.0, 0, 1)),

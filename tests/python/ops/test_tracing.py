@@ -102,7 +102,7 @@ def test_fx_traces_stages_whose_sublayers_return_tuples(options):
         def forward(self, x):
             return self.second(*as_tuple(self.first(x)))
 
-    model, x = Stages(), torch.randn(3, D)
+    model, x = Stages().eval(), torch.randn(3, D)
     assert_same_bits(symbolic_trace(model)(x), model(x))
 
 

@@ -119,6 +119,8 @@ def sample_call(
     if kv_heads is not None:
         k, v = k[:, :kv_heads].contiguous(), v[:, :kv_heads].contiguous()
     if queries is not None:
+        if sum(queries) > len(q):
+            q = sampler.attention_inputs(queries, heads, *sizes, dtype)[0]
         q, settings["q_offsets"] = q[: sum(queries)], integers([0, *accumulate(queries)])
     if spare is not None:
         settings["seq_lengths"] = integers(lengths)
@@ -138,7 +140,8 @@ def sample_call(
         settings["time_weights"] = sampler.normal(buckets + 1)
         settings["timestamps"] = CLOCKS[clock](sampler, sampler.timestamps(len(k)))
         if query_clock:
-            settings["query_timestamps"] = settings["timestamps"].roll(-1)[len(k) - len(q) :]
+            clock = settings["timestamps"].roll(-1).repeat(len(q) // max(len(k), 1) + 1)
+            settings["query_timestamps"] = clock[len(clock) - len(q) :]
     if positions is not None:
         settings["position_weights"] = sampler.normal(2 * positions - 1)
     grad_out = sampler.normal(len(q), heads, sizes[1], dtype=dtype)

@@ -123,7 +123,7 @@ def layer_calls():
         "HyperHead": (seeded(HyperHead, D), {"x": x}),
         "HyperStack": (new_stack(), {"x": h}),
         "HSTULayer": (new_layer(), history | {"cache": None}),
-        "HSTUStack": (HSTUStack([new_layer(), new_layer(recompute=True)]), history),
+        "HSTUStack": (HSTUStack([new_layer(), new_layer(recompute=True)]).eval(), history),
         "cached HSTULayer": (cached, history | {"cache": cached.new_cache(2, 9)}),
     }
 
