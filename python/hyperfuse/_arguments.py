@@ -147,7 +147,9 @@ def converted(name: str, value: Any, allowed: _Types) -> Any:
             if fields := _field_types(kind):
                 return kind(*map(converted, fields, value, fields.values()))
             return value
-    number = value.item() if _holds_one_number(value) else value
+    number = value
+    if _holds_one_number(value):  # Dynamo cannot trace `item` of a constant integer of NumPy's.
+        number = (torch.as_tensor(value) if torch.compiler.is_compiling() else value).item()
     for kind in allowed:
         if isinstance(number, _NUMBERS.get(kind, ())):
             return bool(number) if kind is bool else number

@@ -1,7 +1,6 @@
 // The relative bias of a checked attention call.
 #pragma once
 
-#include <climits>
 #include <cstdint>
 
 #include "core/fast_divmod.hpp"
@@ -54,9 +53,11 @@ struct RelativeBiasParams {
   HF_HOST_DEVICE bool has_target_groups() const { return target_group.divisor() > 1; }
 
   // Every group of targets starts right after the history, at this position. Without groups,
-  // distances take all later positions as this one. INT_MAX if that changes nothing.
+  // distances take all later positions as this one. If that changes nothing, it is the last
+  // possible position, whose distance from a negative one still fits.
   HF_HOST_DEVICE int last_position(const Sequence& sequence) const {
-    return position.values && sequence.targets > 1 ? sequence.length - sequence.targets : INT_MAX;
+    return position.values && sequence.targets > 1 ? sequence.length - sequence.targets
+                                                   : static_cast<int>(kMaxCount - 1);
   }
 
   // Where an item stands for distances. `last` is `last_position`.

@@ -131,7 +131,8 @@ class Head {
     const Visibility visibility = problem_.visibility(sequence_);
     const RangeSet queries = visibility.queries_that_see({key, key + 1})
                                  .within({sequence_.first_query, sequence_.length});
-    for (int query = queries.next(sequence_.first_query); query != kNoPosition; query = queries.next(query + 1)) {
+    for (int query = queries.next(sequence_.first_query); query != kNoPosition;
+         query = queries.next(query + 1)) {
       if (!sees(visibility, query, key)) continue;
       const Pair pair_terms = pair(query, key);
       add(grad_k, problem_.alpha.as<double>() * grad_score(pair_terms, query, key), q(query),

@@ -10,6 +10,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
+import hyperfuse
 from helpers import BF16, assert_same_bits, assert_within
 from hyperfuse.integrations import _hosts
 from hyperfuse.integrations.transformers import patch, unpatch
@@ -259,7 +260,7 @@ def test_an_unknown_layer_keeps_its_own_post_with_one_warning():
     with pytest.warns(UserWarning, match="`post` in Block") as caught:
         patch(blocks)
     assert len(caught) == 1
-    assert "forward" in vars(blocks[0].attn_hc)
+    assert [each.operator for each in hyperfuse.explain(blocks[0].attn_hc, x)] == ["mhc_pre"]
     assert_close(blocks[0].attn_hc(x), expected)
 
 

@@ -199,7 +199,9 @@ def test_layers_that_are_compiled_apart_share_their_graphs_but_no_cache():
         layer.compile(backend=counter)
     for _ in range(2):
         assert_close(model(*inputs), eager(*inputs))
-    assert counter.frame_count <= 4  # The first layer and the others, with a new cache and a used one.
+    assert (
+        counter.frame_count <= 4
+    )  # The first layer and the others, with a new cache and a used one.
     with pytest.raises(ValueError, match="cache: expected one for each layer"):
         model.layers[1](*inputs, cache=model.caches[0])
 
