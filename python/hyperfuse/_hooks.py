@@ -21,4 +21,12 @@ def is_intercepted(module: nn.Module) -> bool:
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether a fused kernel may stand in for a call of it. Sharding and LoRA change its class."""
-    return type(module) is kind and not is_intercepted(module)
+    # Not `is_intercepted`, since every eager call of a layer asks this several times.
+    return type(module) is kind and not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or "forward" in module.__dict__
+        or _has_any_global_hook()
+    )

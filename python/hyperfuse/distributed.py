@@ -79,7 +79,11 @@ def _fully_shard(
         fully_shard(module, mesh=mesh, mp_policy=override)
         return
     fully_shard(module, mesh=mesh, mp_policy=policy())
-    if own and (group := module._get_fsdp_state()._fsdp_param_group) is not None:
+    if (
+        own
+        and dtype != torch.float32
+        and (group := module._get_fsdp_state()._fsdp_param_group) is not None
+    ):
         _keep_wide(group, MixedPrecisionPolicy(None, torch.float32))
 
 

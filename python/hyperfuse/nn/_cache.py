@@ -3,10 +3,12 @@
 import threading
 import weakref
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 from torch.utils._python_dispatch import _disable_current_modes
 from typing_extensions import Self
 
@@ -19,6 +21,7 @@ from hyperfuse.nn._cache_module import CacheModule
 from hyperfuse.nn._cached_call import finish
 from hyperfuse.nn._cached_model import NOTHING, UNKNOWN
 from hyperfuse.nn._checks import Device, check_count, is_exporting, zeros
+from hyperfuse.nn._graph_branch import Branch
 
 _BUFFERS = ("k", "v", "timestamps", "lengths", "offsets")
 _MOST_ROWS = 2**30
@@ -173,7 +176,7 @@ class HSTUCache(CacheModule):
 def claim(cache: HSTUCache, layer: Identity, is_traced: bool) -> None:
     """Makes `layer` the cache's owner, unless the cache holds another living layer's items."""
     claimed = cache._claim
-    if torch.compiler.is_compiling() and is_exporting():
+    if is_compiling() and is_exporting():
         _wipe_before_export(claimed.key)
     owner = None if claimed.owner is None else claimed.owner()
     if owner is layer.token:
@@ -200,6 +203,7 @@ def stage(
     x: Tensor | None = None,
     weights: list[Tensor] | None = None,
     seed: int = 0,
+    branch: Branch | None = None,
 ) -> tuple[Tensor, Tensor, Tensor, _Maybe, _Maybe, _Maybe, _Maybe, _Maybe]:
     """Writes new items after the histories. Only unused rows change, until `commit`.
 
@@ -221,7 +225,12 @@ def stage(
     lengths, checksum, chain, lookahead = buffers["lengths"], None, None, NOTHING
     if x is not None and weights is not None:
         chain = chains.chain_before(x, lengths)
-        checksum = _cache_ops.checksum(lengths, weights, seed ^ (chain.options if chain else 0))
+        seed ^= chain.options if chain else 0
+        if branch is None:
+            checksum = _cache_ops.checksum(lengths, weights, seed)
+        else:
+            checksum = branch.run(partial(_cache_ops.checksum, lengths, weights, seed))
+            branch.join()
         if not cache.approximate:
             lookahead = chains.lookahead_before(chain, x, seq_offsets, weights[0])
     placed = _ops.cache_rows.call(
@@ -238,11 +247,12 @@ def stage(
         capacity=cache.capacity,
         longest=_MOST_ROWS if bias is None and mask is None else max_seq_len,
     )
-    rows = (placed["cache_rows"],)
-    keys.index_put_(rows, k.detach().to(keys.dtype))
-    values.index_put_(rows, v.detach().to(values.dtype))
+    rows = placed["cache_rows"]
+    for slots, new in ((keys, k), (values, v)):
+        is_ready = new.dtype == slots.dtype and not (new.requires_grad or is_compiling())
+        slots.index_copy_(0, rows, new if is_ready else new.detach().to(slots.dtype))
     if timestamps is not None:
-        timestamps = cache.timestamps.index_put_(rows, placed["times"])
+        timestamps = buffers["timestamps"].index_copy_(0, rows, placed["times"])
     after = placed["seq_lengths"], placed["kept_lengths"], checksum
     return keys, values, buffers["offsets"], timestamps, seq_offsets, *after
 
@@ -257,13 +267,16 @@ def commit(
     """Makes the staged items part of the histories, once the layer has its `result`."""
     if cache is None or lengths is None:
         return result
-    result = result.detach()
     buffers: dict[str, Any] = cache._buffers
-    for name, value in (("lengths", lengths), ("writer", checksum)):
-        if value is not None:
-            buffers[name].copy_(
-                _ops.after(value, result) if torch.compiler.is_compiling() else value
-            )
+    targets, values = [buffers["lengths"]], [lengths]
+    if checksum is not None:
+        targets, values = [*targets, buffers["writer"]], [*values, checksum]
+    if not is_compiling():
+        torch._foreach_copy_(targets, values)
+        return result.detach() if result.requires_grad else result
+    result = result.detach()
+    for target, value in zip(targets, values, strict=True):
+        target.copy_(_ops.after(value, result))
     return result
 
 
@@ -281,5 +294,7 @@ def hand_on(
     if cache is None:
         return result
     result = finish(result, x, weights)
-    chains.add_layer(result, x, weights[0], chains.Step(cache.lengths, *step), lookahead, options)
+    chains.add_layer(
+        result, x, weights[0], chains.Step(cache._buffers["lengths"], *step), lookahead, options
+    )
     return result

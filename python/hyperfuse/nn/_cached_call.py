@@ -14,7 +14,8 @@ from hyperfuse.nn._checks import is_exporting
 
 def without_gradients() -> AbstractContextManager[None]:
     """An exported graph cannot change buffers under `no_grad`, so there `finish` detaches."""
-    return nullcontext() if torch.compiler.is_compiling() else torch.no_grad()
+    is_needed = torch.is_grad_enabled() and not torch.compiler.is_compiling()
+    return torch.no_grad() if is_needed else nullcontext()
 
 
 def check_no_dropout(dropout: Any) -> None:
@@ -54,8 +55,9 @@ def finish(
         inputs = [x, *weights]
     elif torch.is_grad_enabled():
         inputs = [each for each in (x, *weights) if each.requires_grad]
+    result = result.detach() if is_traced or result.requires_grad else result
     if is_traced and (inputs or page_table is not None):
-        result = _ops.end_call(result.detach(), inputs, page_table)
+        result = _ops.end_call(result, inputs, page_table)
     elif inputs:
-        result = _NoBackward.apply([result.detach()], *inputs)  # type: ignore[no-untyped-call]
+        result = _NoBackward.apply([result], *inputs)  # type: ignore[no-untyped-call]
     return result

@@ -77,18 +77,19 @@ def settings_of(layer: Any) -> tuple[float, ...]:
 
 def _own_numbers(options: dict[str, Any]) -> dict[str, float]:
     """Those of a call's options that stand for a layer's settings."""
-    return {
-        name: converted(name, value, (kind,))
-        for name, kind in _OVERRIDES.items()
-        if (value := options.get(name)) is not None
-        and not isinstance(value, (Proxy, Tensor) if name == "scale" else Proxy)
-    }
+    numbers = {}
+    for name, value in options.items():
+        if name not in _OVERRIDES or value is None or isinstance(value, Proxy):
+            continue
+        if name != "scale" or not isinstance(value, Tensor):
+            numbers[name] = converted(name, value, (_OVERRIDES[name],))
+    return numbers
 
 
 def overrides_of(layer: Any, options: dict[str, Any]) -> tuple[float, ...]:
     """How a call's options differ from the layer's own. It is empty if they do not."""
     found: tuple[float, ...] = () if options.get("num_contexts") is None else (-1,)
-    for name, value in _own_numbers(options).items():
+    for name, value in sorted(_own_numbers(options).items()):
         if value != layer._settings.get(name, layer.bucket_divisor):
             found += (list(_OVERRIDES).index(name), value)
     return found

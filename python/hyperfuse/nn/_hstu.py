@@ -26,6 +26,7 @@ from hyperfuse.nn._checks import (
     refuse_while_traced,
     without_further,
 )
+from hyperfuse.nn._graph_branch import Branch, branch_if_captured
 from hyperfuse.nn._layer_chain import undo_earlier_layers
 from hyperfuse.nn._layer_pages import PAGE_ARGUMENTS, LayerPages, page_arguments
 from hyperfuse.nn._stu import STU_NAMES, stu_arguments
@@ -266,7 +267,7 @@ class HSTULayer(nn.Module):
 
     def _check_suits_weights(self, x: Tensor) -> None:
         """PyTorch's own kernels let a meta tensor through, and do not name the argument."""
-        weight = self.uvqk._parameters.get("weight")
+        weight = self._modules["uvqk"]._parameters.get("weight")  # type: ignore[union-attr]
         if weight is None or (x.device == weight.device and x.dtype == weight.dtype):
             return
         if not is_plain(self.input_norm, nn.LayerNorm) or not is_plain(self.uvqk, nn.Linear):
@@ -344,15 +345,19 @@ class HSTULayer(nn.Module):
         query_timestamps: Tensor | None,
         options: dict[str, Any],
         cache: LayerPages,
+        branch: Branch | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """`_step` on new items. The options include `page_table` and `cached_lengths`."""
+        """`_step` on new items. The options include `page_table` and `cached_lengths`.
+
+        Attention waits for the `branch` that computes those lengths.
+        """
         if not self._keeps_attention():
             raise ValueError("cache: expected none, since a layer replaces `attention`, got pages")
         _refuse_with_cache(options, "seq_lengths", "bias", "mask")
         x = self._without_dropout(x, cache)
         options = self._attention_options(seq_offsets, timestamps, query_timestamps, options)
-        # A compiler gains nothing from the whole layer's operator, which only saves host time.
-        if not torch.compiler.is_compiling() and (
+        # A graph gains nothing from the whole layer's operator, which only saves host time.
+        if not (branch or torch.compiler.is_compiling()) and (
             arguments := fused.whole_layer_arguments(self, x, update, options)
         ):
             arguments.update(
@@ -367,6 +372,8 @@ class HSTULayer(nn.Module):
         options |= dict(zip(PAGE_ARGUMENTS, page_arguments(k, cache), strict=True))
         options["q_offsets"] = _checked_offsets(options.pop("seq_offsets"))
         relative = self._relative_bias(options.pop("timestamps"), options)
+        if branch:
+            branch.join()
         attended = hstu.paged_attention(
             q,
             k,
@@ -389,17 +396,18 @@ class HSTULayer(nn.Module):
         self, x: Tensor, update: Tensor | None, options: dict[str, Any]
     ) -> tuple[Tensor, Tensor, Tensor]:
         """`x + update`; `u` before its SiLU; and `v, q, k` side by side."""
-        norm = self.input_norm
+        modules: dict[str, Any] = self._modules  # `nn.Module`'s attributes are slow.
+        norm, uvqk = modules["input_norm"], modules["uvqk"]
         batch = options["seq_offsets"], options.get("seq_lengths"), options.get("num_targets")
         if fused.is_fused_layer_norm(norm, self.dim):
             eps = as_constants({"eps": norm.eps})["eps"]
             normed, x = fused.input_norm(
-                x, update, norm.weight, norm.bias, eps, is_plain(self.uvqk, nn.Linear), *batch
+                x, update, norm.weight, norm.bias, eps, is_plain(uvqk, nn.Linear), *batch
             )
         else:
             x = x if update is None else x + update
             normed = norm(fused.with_finite_spare_rows(x, *batch))
-        u, vqk = self._linear(self.uvqk, normed).split(
+        u, vqk = self._linear(uvqk, normed).split_with_sizes(
             [self.heads * self.v_dim, sum(self._vqk_widths())], 1
         )
         return x, u, vqk if self.silu_on_u_only else hstu.silu(vqk)
@@ -409,9 +417,9 @@ class HSTULayer(nn.Module):
 
     def _by_heads(self, vqk: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """`q, k, v`."""
-        v, q, k = vqk.split(self._vqk_widths(), 1)
-        k, v = k.unflatten(1, (self.kv_heads, -1)), v.unflatten(1, (self.kv_heads, -1))
-        return q.unflatten(1, (self.heads, -1)), k, v
+        v, q, k = vqk.split_with_sizes(self._vqk_widths(), 1)
+        k, v = (torch.unflatten(each, 1, (self.kv_heads, -1)) for each in (k, v))
+        return torch.unflatten(q, 1, (self.heads, -1)), k, v
 
     def _relative_bias(
         self, timestamps: Tensor | None, options: dict[str, Any]
@@ -447,7 +455,7 @@ class HSTULayer(nn.Module):
         elif self.recompute and self.training:  # An input of a graph, which may be None.
             refuse_while_traced("recompute", cache)
         x = self._without_dropout(x, cache)
-        weights = model.weights_of(self)
+        weights, branch = model.weights_of(self), branch_if_captured(x)
         for_later = (
             model.lookahead_of(self, options),
             model.hash_of(model.overrides_of(self, options)),
@@ -470,6 +478,7 @@ class HSTULayer(nn.Module):
                 x=x,
                 weights=weights,
                 seed=model.hash_of(model.settings_of(self)),
+                branch=branch,
             )
             options |= {"seq_offsets": slots, "timestamps": times}
             options |= {"q_offsets": q_offsets, "seq_lengths": seq_lengths}

@@ -13,6 +13,7 @@ from hyperfuse._hooks import is_intercepted
 from hyperfuse._nested import forward_nested, is_nested
 from hyperfuse.nn._cached_call import without_gradients
 from hyperfuse.nn._checks import without_further
+from hyperfuse.nn._graph_branch import Branch, branch_if_captured
 from hyperfuse.nn._hstu import HSTULayer
 from hyperfuse.nn._paged_cache import PagedCache, begin_call, check_serves, end_call
 
@@ -102,10 +103,14 @@ class HSTUStack(nn.Module):
             raise ValueError(f"{name}: expected a tensor from the cache's extend, got None")
         check_serves(cache, self)
         counts = options.get("num_targets"), options.get("num_contexts")
-        lengths = begin_call(x, *batch, table, lengths, *counts, cache, options)
+        # The checks can run beside the first layer's projection.
+        if (branch := branch_if_captured(x)) and not _is_only_its_step(self.layers[0]):
+            branch.join()
+            branch = None
+        lengths = begin_call(x, *batch, table, lengths, *counts, cache, options, branch)
         options |= {"page_table": table, "cached_lengths": lengths}
         with without_gradients():
-            result = self._run(x, batch, options, cache.layers).detach()
+            result = self._run(x, batch, options, cache._pool.layers, branch)
         return end_call(result, x, table, cache)
 
     def _run(
@@ -114,10 +119,12 @@ class HSTUStack(nn.Module):
         batch: tuple[Tensor | None, Tensor | None, Tensor | None],
         options: dict[str, Any],
         caches: Iterable[Any],
+        branch: Branch | None = None,
     ) -> Tensor:
         update = None
-        for layer, cache in zip(self.layers, caches, strict=True):
-            if not (isinstance(layer, HSTULayer) and _is_only_its_step(layer)):
+        layer: Any
+        for layer, cache in zip(self._modules["layers"], caches, strict=True):  # type: ignore[arg-type]
+            if not _is_only_its_step(layer):
                 x, update = x if update is None else x + update, None
                 further = options if cache is None else options | {"cache": cache}
                 x = layer(x, *batch[:2], query_timestamps=batch[2], **further)
@@ -127,11 +134,12 @@ class HSTUStack(nn.Module):
             if cache is None:
                 x, update = layer._step(x, update, *batch, options)
             else:
-                x, update = layer._paged_step(x, update, *batch, options, cache)
+                x, update = layer._paged_step(x, update, *batch, options, cache, branch)
+                branch = None
         return x if update is None else x + update
 
 
-def _is_only_its_step(layer: HSTULayer) -> bool:
+def _is_only_its_step(layer: Any) -> bool:
     has_own_call = (
         type(layer).forward is not HSTULayer.forward
         or type(layer).__call__ is not nn.Module.__call__

@@ -9,7 +9,6 @@ import weakref
 from typing import NamedTuple
 
 import torch
-import torch.utils.weak
 from torch import Tensor
 
 from hyperfuse.nn._cached_model import NOTHING
@@ -34,6 +33,7 @@ class Chain(NamedTuple):
     kept: Tensor  # The lengths that every layer must reach.
     lookahead: int
     options: int  # A hash of the calls' own.
+    steps: tuple[tuple[Tensor, ...], ...]  # Of eager calls. Plain tuples load with `weights_only`.
 
 
 class _LastCall(threading.local):
@@ -44,7 +44,6 @@ class _LastCall(threading.local):
 
 
 _last = _LastCall()
-_steps: "torch.utils.weak.WeakIdKeyDictionary" = torch.utils.weak.WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
 
 
 def chain_before(x: Tensor, lengths: Tensor) -> Chain | None:
@@ -75,17 +74,26 @@ def add_layer(
     first = step.lengths if chain is None else chain.first
     if chain is not None:
         lookahead, options = max(lookahead, chain.lookahead), options ^ chain.options >> 1
-    result.cached_layers = first, step.kept, lookahead, options  # type: ignore[attr-defined]
+    note = first, step.kept, lookahead, options
     if torch.compiler.is_compiling():
+        result.cached_layers = (*note, ())  # type: ignore[attr-defined]
         return
-    earlier = () if chain is None else _steps.get(x, ())
-    _steps[result] = (*earlier, step)
+    earlier = () if chain is None else chain.steps
+    result.cached_layers = (*note, (*earlier, tuple(step)))  # type: ignore[attr-defined]
+    if chain is not None and chain.lookahead and result.is_cuda:
+        # This layer alone may have refused a sequence, and a GPU does not raise at once.
+        _undo(earlier, step.seq_lengths < 0)
     _last.lookahead = lookahead
     _last.tensors = tuple(map(weakref.ref, (x, step.seq_offsets, weight))) if lookahead else ()
 
 
 def undo_earlier_layers(x: Tensor) -> None:
     """After a layer has raised, so that the whole request can be repeated."""
-    for step in _steps.get(x, ()):
-        lengths = step.lengths
-        lengths.copy_(torch.where(lengths == step.kept, step.before(), lengths))
+    if (note := getattr(x, "cached_layers", None)) is not None:
+        _undo(Chain(*note).steps, True)
+
+
+def _undo(steps: tuple[tuple[Tensor, ...], ...], sequences: Tensor | bool) -> None:
+    for step in (Step(*each) for each in steps):
+        is_undone = (step.lengths == step.kept) & sequences
+        step.lengths.copy_(torch.where(is_undone, step.before(), step.lengths))

@@ -6,7 +6,9 @@ import weakref
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
+from itertools import repeat
+from operator import add
 from typing import Any
 
 import torch
@@ -17,6 +19,7 @@ from hyperfuse._ops import hstu_cache as _ops
 from hyperfuse._ops.operator import registry
 from hyperfuse.nn import _cached_model as model
 from hyperfuse.nn._checks import zeros
+from hyperfuse.nn._graph_branch import Branch
 from hyperfuse.nn._page_allocator import ENTRY_BYTES, User
 from hyperfuse.nn._page_pool import STORED, Epoch, PagePool, layers_of, seed_of
 from hyperfuse.nn._told_lengths import ToldLengths
@@ -98,19 +101,17 @@ class PageAccess:
                     self._drop_stale()
             finally:
                 self.lock.release()
-        lengths = [length for length, _ in self.pool.allocator.histories_of(users)]
+        lengths, _ = self.pool.allocator.histories_of(users)
         self.told.add(users, lengths)
         return lengths
 
     def open(self, users: list[User], counts: list[int], told: list[int] | None) -> Any:
         """Returns `page_table, cached_lengths`. The caller holds the lock, and calls `close`."""
         pool = self.pool
-        before = pool.allocator.histories_of(users)
-        lengths = [length for length, _ in before]
+        lengths, rows = pool.allocator.histories_of(users)
         told = self.told.get(users, lengths) if told is None else told
         if self._enter():
-            before = pool.allocator.histories_of(users)
-            lengths = [length for length, _ in before]
+            lengths, rows = pool.allocator.histories_of(users)
         if told != lengths:
             user, expected, got = next(
                 x for x in zip(users, told, lengths, strict=True) if x[1] != x[2]
@@ -122,10 +123,10 @@ class PageAccess:
         if not pool.allocator.histories:
             pool.choose_scales()
             self._model_stamp, self._writer = self._stamp(), None
-        totals = [length + count for length, count in zip(lengths, counts, strict=True)]
+        totals = list(map(add, lengths, counts))
         block = self.block = Block(users, lengths, totals)
         self.epoch.advance()
-        block.rows = pool.allocator.reserve(users, before, totals)
+        block.rows = pool.allocator.reserve(users, lengths, rows, totals)
         paging = self._upload(block)
         if self._captured:
             self._publish(block)
@@ -153,12 +154,12 @@ class PageAccess:
             pool.allocator.release()
             self.block = None
 
-    def admit(self, arguments: tuple[Any, ...]) -> Tensor:
+    def admit(self, arguments: tuple[Any, ...], branch: Branch | None = None) -> Tensor:
         """The call's `cached_lengths`, checked. `arguments` are `hstu_admit`'s first."""
         block, table = self.block, arguments[0]
         if self._gpu is not None:
             if torch.cuda.is_current_stream_capturing():
-                return self._admit_to_graph(arguments)
+                return self._admit_to_graph(arguments, branch)
             self._follow_stream()
         if block is not None and getattr(table, "is_spent", False) and not _version_of(table):
             block = None
@@ -224,7 +225,7 @@ class PageAccess:
         packed = bytearray().join(
             [
                 array("i", (count, width, start, 0)),
-                *[row.ljust(width * ENTRY_BYTES, b"\xff") for row in block.rows],
+                *map(bytes.ljust, block.rows, repeat(width * ENTRY_BYTES), repeat(b"\xff")),
                 bytes((start - _HEADER - count * width) * ENTRY_BYTES),
                 array("i", block.lengths + block.totals),
                 dirty,
@@ -258,12 +259,13 @@ class PageAccess:
         pool.allocator.release()
         pool.clear_dirty()
 
-    def _admit_to_graph(self, arguments: tuple[Any, ...]) -> Tensor:
+    def _admit_to_graph(self, arguments: tuple[Any, ...], branch: Branch | None) -> Tensor:
         self._captured.add(self.pool.first_tensor().data_ptr())
         if self.block is not None:
             with torch.cuda.stream(self._stream):
                 self._publish(self.block)
-        lengths: Tensor = _ops.admit_now(*arguments, self.pool.records, self._address, True)
+        admit = partial(_ops.admit_now, *arguments, self.pool.records, self._address, True)
+        lengths: Tensor = admit() if branch is None else branch.run(admit)
         return lengths
 
     def _publish(self, block: Block) -> None:

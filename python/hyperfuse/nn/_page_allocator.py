@@ -2,6 +2,8 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from itertools import compress, repeat
+from operator import itemgetter, sub
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,9 +57,10 @@ class PageAllocator:
     def pages_for(self, length: int) -> int:
         return -(-length // self.page_size)
 
-    def histories_of(self, users: Iterable[User]) -> list[History]:
-        get = self.histories.get
-        return [get(user, _NO_HISTORY) for user in users]
+    def histories_of(self, users: Iterable[User]) -> tuple[list[int], list[bytes]]:
+        """Their lengths, and their pages."""
+        found = list(map(self.histories.get, users, repeat(_NO_HISTORY)))
+        return list(map(itemgetter(0), found)), list(map(itemgetter(1), found))
 
     def truncate(self, user: User, length: int) -> None:
         """To 0, it drops the user."""
@@ -77,17 +80,16 @@ class PageAllocator:
         return np.frombuffer(bytearray().join(firsts), np.int32)
 
     def reserve(
-        self, users: Sequence[User], before: list[History], totals: list[int]
+        self, users: Sequence[User], lengths: list[int], rows: list[bytes], totals: list[int]
     ) -> list[bytes]:
         """Each user's pages, once it has so many items. It evicts others, or changes nothing."""
         histories, size = self.histories, self.page_size
         needs = [-(-total // size) * ENTRY_BYTES for total in totals]
-        self._check_fits(users, before, totals, needs)
-        rows = [pages for _, pages in before]
-        needed = sum(needs) - sum(map(len, rows))
-        for user, pages in zip(users, rows, strict=True):
-            if pages:
-                histories.move_to_end(user)
+        self._check_fits(users, lengths, totals, needs)
+        lacking = list(map(sub, needs, map(len, rows)))
+        needed = sum(lacking)
+        for user in compress(users, lengths):
+            histories.move_to_end(user)
         evicted, available = [], len(self.free)
         while available < needed:
             evicted.append(histories.popitem(last=False)[1][1])
@@ -95,17 +97,13 @@ class PageAllocator:
         self._free(b"".join(evicted))
         taken = bytes(self.free[:needed])
         del self.free[:needed]
-        self._taken, used = taken, 0
-        for index, need in enumerate(needs if needed else ()):
-            if more := need - len(rows[index]):
-                rows[index] += taken[used : used + more]
-                used += more
-        return rows
+        self._taken, end = taken, 0
+        return [row + taken[end : (end := end + n)] for row, n in zip(rows, lacking, strict=True)]
 
     def commit(self, users: Sequence[User], totals: list[int], rows: list[bytes]) -> None:
         self._taken = b""
-        after = zip(users, totals, rows, strict=True)
-        self.histories.update([(user, (total, pages)) for user, total, pages in after if total])
+        after = zip(users, zip(totals, rows, strict=True), strict=True)
+        self.histories.update(compress(after, totals))
 
     def release(self) -> None:
         """Frees what was reserved and not committed."""
@@ -117,19 +115,20 @@ class PageAllocator:
         self.free += pages
 
     def _check_fits(
-        self, users: Sequence[User], before: list[History], totals: list[int], needs: list[int]
+        self, users: Sequence[User], lengths: list[int], totals: list[int], needs: list[int]
     ) -> None:
         """`needs` are in bytes of page numbers."""
-        by_user = dict(zip(users, needs, strict=True))
-        if len(by_user) < len(users):
+        needed = sum(needs)
+        if len(set(users)) < len(users):
+            needed = sum(dict(zip(users, needs, strict=True)).values())
             times = Counter(users)
-            for user, (length, _), total in zip(users, before, totals, strict=True):
+            for user, length, total in zip(users, lengths, totals, strict=True):
                 if total > length and times[user] > 1:
                     raise ValueError(
                         "users: expected a user with new items once, "
                         f"got {user!r} {times[user]} times"
                     )
-        if (pages := sum(by_user.values()) // ENTRY_BYTES) > self.pages:
+        if (pages := needed // ENTRY_BYTES) > self.pages:
             raise ValueError(
                 f"new_counts: expected histories that fit the cache's {self.pages} pages together, "
                 f"got ones that need {pages}"

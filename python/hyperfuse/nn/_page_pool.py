@@ -32,7 +32,8 @@ def layers_of(stack: nn.Module) -> list[HSTULayer]:
     if not isinstance(entries, nn.ModuleList):
         raise ValueError(f"stack: expected an HSTUStack, got {type(stack).__name__}")
     layers = []
-    for entry in entries:
+    entry: Any
+    for entry in entries._modules.values():
         if type(entry) is HSTULayer:
             layers.append(entry)
             continue
@@ -164,7 +165,7 @@ class PagePool:
         if numbers is None:
             numbers = torch.frombuffer(bytearray(self.allocator.dirty), dtype=torch.int32)
             numbers = numbers.to(self.records.device, non_blocking=True)
-        _ops.clear_pages([self.records, *(x for x in self.tensors() if x.dim() > 1)], numbers)
+        _ops.clear_pages([self.records, *[x for x in self.tensors() if x.dim() > 1]], numbers)
         self.allocator.dirty = b""
 
     def clear_unused(self) -> None:

@@ -18,6 +18,7 @@ from hyperfuse.nn import _cached_model as model
 from hyperfuse.nn import _paged_cache_file as cache_file
 from hyperfuse.nn._cached_call import finish
 from hyperfuse.nn._checks import check_count
+from hyperfuse.nn._graph_branch import Branch
 from hyperfuse.nn._layer_pages import FP8, LayerPages
 from hyperfuse.nn._page_access import PageAccess
 from hyperfuse.nn._page_allocator import ENTRY_BYTES, PageAllocator, User
@@ -235,6 +236,7 @@ def begin_call(
     num_contexts: Tensor | None,
     cache: PagedCache,
     options: dict[str, Any],
+    branch: Branch | None = None,
 ) -> Tensor:
     """The `cached_lengths` for the layers, if this model may make this call now."""
     stack, pages = cache._pool.stack, cache._pool.layers
@@ -246,10 +248,12 @@ def begin_call(
         if not cache.approximate:
             lookahead = max(lookahead, model.lookahead_of(layer, options))
     weights = model.weights_of(stack)
+    times: tuple[Tensor | None, ...] = None, None
     for each in pages:
-        weights += each.scales()
-    has_times = any(each._buffers["timestamp_pages"] is not None for each in pages)
-    times = (timestamps, query_timestamps) if has_times else (None, None)
+        if each._buffers["k_scale"] is not None:
+            weights += each.scales()
+        if each._buffers["timestamp_pages"] is not None:
+            times = timestamps, query_timestamps
     batch = page_table, cached_lengths, seq_offsets, num_targets, num_contexts, *times
     numbers = x.shape[0], cache.page_size, seed_of(layers), model.hash_of(overrides), lookahead
     if torch.compiler.is_compiling() or isinstance(x, FakeTensor) or x.is_meta:
@@ -258,17 +262,16 @@ def begin_call(
         return admitted
     if cache._access.block is not None:
         cache._pool.move_home()
-    return cache._access.admit((*batch, weights, *numbers))
+    return cache._access.admit((*batch, weights, *numbers), branch)
 
 
 @checked
 def end_call(result: Tensor, x: Tensor, page_table: Tensor, cache: PagedCache) -> Tensor:
     if not torch.compiler.is_compiling() and not isinstance(page_table, FakeTensor):
         cache._access.finish(page_table)
-    has_backward = torch.is_grad_enabled() or torch.compiler.is_compiling()
-    return finish(
-        result, x, model.weights_of(cache._pool.stack) if has_backward else (), page_table
-    )
+        if not torch.is_grad_enabled():
+            return result
+    return finish(result, x, model.weights_of(cache._pool.stack), page_table)
 
 
 def _one_each(name: str, values: Any, users: int) -> list[int]:

@@ -111,7 +111,8 @@ class Visibility {
   // The same for the queries that see any of the keys.
   HF_HOST_DEVICE RangeSet queries_that_see(Range keys) const {
     if (keys.begin >= history_) {
-      const Range history{smaller(before(history_, window_), tail_), causal_ ? 0 : history_};
+      const Range history{smaller(before(history_, window_), tail_),
+                          causal_ ? -kNoWindow : history_};
       const Range own{causal_ ? keys.begin : group_begin(keys.begin), group_end(keys.end - 1)};
       return {{history, own, {}}};
     }

@@ -33,8 +33,7 @@ Batch batch_of(const AdmitArgs& args, Device device) {
   const Input& table = args.page_table;
   Check("page_table", table, device)
       .dtype({DType::int32, DType::int64})
-      .shape_if(table.sizes.size() == 2 && table.sizes[0] == count,
-                "[B, pages of a sequence] with B = " + std::to_string(count));
+      .shape("[B, pages of a sequence]", {count, table.sizes.size() > 1 ? table.sizes[1] : 1});
   check_range("rows", args.rows, 0, kMaxCount);
   check_range("page_size", args.page_size, kMinPageSize, kMaxPageSize);
   const Integers targets = integers_of("num_targets", args.num_targets, device, "[B]", count);

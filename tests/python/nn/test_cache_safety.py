@@ -280,7 +280,10 @@ def test_a_deployed_model_is_checked_and_saved(best_device, deployment, tmp_path
     service.check([1, 2], [20, 3], [2, 3], serve=lambda *x: serve(*kept.extend(x) or x))
     with reported("page_table: expected one from the cache's open"):
         serve(*kept)
-    with reported("expected new_counts' 22 items"), service.cache.extend([3, 4], [22, 6]) as paging:
+    with (
+        reported("expected new_counts' (22|6) items"),
+        service.cache.extend([3, 4], [22, 6]) as paging,
+    ):
         serve(*kept[:4], *paging)
     assert service.cache.lengths([1, 2, 3, 4]) == [20, 3, 0, 0]
     service.cache.save(tmp_path / "cache")

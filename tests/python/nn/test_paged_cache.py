@@ -250,7 +250,7 @@ def test_one_cuda_graph_serves_every_request_without_synchronising(gpu):
         service.check(users, counts, [2, 3], serve=replay)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        with service.cache.extend([4, 5], [20, 0]) as paging:
+        with service.cache.extend([4, 5], [33, 1]) as paging:
             model(*buffers[:4], *paging)
     finally:
         torch.cuda.set_sync_debug_mode("default")
