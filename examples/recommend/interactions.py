@@ -105,7 +105,7 @@ def read_histories(
     for role in table.columns:
         if (is_missing := table[role].str.lower().isin(MISSING)).any():
             line = is_missing.idxmax()
-            got = table[role][line]
+            got = table[role][is_missing].iloc[0]
             raise ValueError(
                 f"line {line}: expected the {role}, got {repr(got) if got else 'nothing'}"
             )

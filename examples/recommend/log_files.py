@@ -28,9 +28,9 @@ def _columns_named(fields: list[str], given: list[str] | None) -> list[int] | No
     names = [_plain(field) for field in fields]
     patterns = [re.escape(_plain(each)) for each in given] if given else HEADINGS.values()
     found = [[i for i, name in enumerate(names) if re.fullmatch(each, name)] for each in patterns]
-    for role, each in enumerate(given or ()):
-        if not found[role] and each.isdecimal() and int(each) <= len(fields):
-            found[role] = [int(each) - 1]
+    for place, each in enumerate(given or ()):
+        if not found[place] and each.isdecimal() and int(each) <= len(fields):
+            found[place] = [int(each) - 1]
     if not all(found):
         return None
     if not given and any(names[index] == "date" for index in found[2]):
@@ -128,10 +128,14 @@ def read_log(path: Path, columns: str | None = None) -> tuple[pd.DataFrame, bool
                 lines = list(islice(file, TITLE_LINES))
                 last = "".join(deque(file, 1) or lines[-1:])
             if "".join(lines).lstrip().startswith('{"'):
-                with _open(path) as file:
-                    parts = pd.read_json(
-                        file, lines=True, chunksize=10**5, dtype=False, convert_dates=False
-                    )
+                with pd.read_json(
+                    path,
+                    lines=True,
+                    chunksize=10**5,
+                    dtype=False,
+                    convert_dates=False,
+                    encoding="utf-8-sig",
+                ) as parts:
                     table = _chosen(pd.concat(map(_without_prose, parts)), given)
             else:
                 table = _read_delimited(path, [line.rstrip() for line in lines], given)

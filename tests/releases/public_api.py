@@ -12,9 +12,10 @@ import hyperfuse
 
 _COMMENT_OR_DIRECTIVE = re.compile(r"//.*|^#.*", re.MULTILINE)
 _SCOPE = re.compile(r"(?:template <[^>]*> )?(namespace|struct|class|enum class) ([\w:]+)")
-# The whole layer's operators, and the library's queries about itself.
+# The whole layer's operators, the caches' eager ones, and the library's queries about itself.
 _NEVER_EXPORTED = re.compile(
     r"hstu_(layer|layer_backward|paged_layer)(_dynamic)?"
+    r"|hstu_(admit|clear_pages|counters|no_backward)"
     r"|built_backends|active_backend|take_last_kernel|verbose_schema|saved_size"
 )
 

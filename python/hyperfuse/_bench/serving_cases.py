@@ -179,7 +179,7 @@ class CachedLayer(Case):
     def _contender(self, is_paged: bool) -> Contender:
         stack_on = cache(self._stack)
         calls: dict[int, Callable[[], Tensor]] = {}  # By input.
-        blocks = ExitStack()  # They stay open while the calls are timed.
+        blocks = ExitStack()  # They stay open for as long as `run` lives.
 
         def prepare(x: Tensor, times: Tensor) -> tuple[Tensor, ...]:
             stack, n = stack_on(x.device), self.length
@@ -198,7 +198,11 @@ class CachedLayer(Case):
             calls[id(x)] = partial(model, x[n:], offsets, times[n:], num_targets=offsets[1:])
             return (x,)
 
-        return Contender(torch.no_grad()(lambda x: calls[id(x)]()), prepare)
+        @torch.no_grad()
+        def run(x: Tensor, _blocks: ExitStack = blocks) -> Tensor:
+            return calls[id(x)]()
+
+        return Contender(run, prepare)
 
 
 class Extend(Case):

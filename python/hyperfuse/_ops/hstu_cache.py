@@ -19,7 +19,7 @@ def _eager(name: str) -> Callable[..., Any]:
     def call(*arguments: object) -> Any:
         try:
             with torch._C._AutoDispatchBelowAutograd():
-                return torch._C._dispatch_call_boxed(handle, *arguments)  # type: ignore[attr-defined]
+                return torch._C._dispatch_call_boxed(handle, *arguments)
         except RuntimeError as error:
             reraise(error)
 

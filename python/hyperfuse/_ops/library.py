@@ -31,7 +31,7 @@ def reraise(error: RuntimeError, arguments: dict[str, Any] | None = None) -> NoR
 
 def check() -> None:
     """Waits for the GPUs in use, and raises the ValueError of a bad value that a kernel met."""
-    used = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    used = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     for gpu in filter(torch._C._cuda_hasPrimaryContext, used) if used else ():
         torch.cuda.synchronize(gpu)
     try:

@@ -52,7 +52,7 @@ def _subclass(host: Any, replacement: Forward) -> type:
         return replacement(self, *args, **kwargs)
 
     def reduce(self: nn.Module, _protocol: int) -> tuple[Any, ...]:
-        return _new, (host, replacement), self.__getstate__()  # type: ignore[no-untyped-call]
+        return _new, (host, replacement), self.__getstate__()
 
     vars(forward)["__wrapped__"] = host.forward  # Trainers choose columns by its signature.
     members = {

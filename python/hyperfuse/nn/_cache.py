@@ -294,7 +294,6 @@ def hand_on(
     if cache is None:
         return result
     result = finish(result, x, weights)
-    chains.add_layer(
-        result, x, weights[0], chains.Step(cache._buffers["lengths"], *step), lookahead, options
-    )
+    lengths: Any = cache._buffers["lengths"]
+    chains.add_layer(result, x, weights[0], chains.Step(lengths, *step), lookahead, options)
     return result

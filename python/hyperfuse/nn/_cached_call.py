@@ -39,7 +39,9 @@ class _NoBackward(torch.autograd.Function):
     def forward(_ctx: Any, results: list[Tensor], *_inputs: Tensor) -> Tensor:
         return results[0]
 
-    backward = staticmethod(_ops.raise_no_backward)
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> Any:
+        return _ops.raise_no_backward(ctx, *grads)
 
 
 def finish(
@@ -59,5 +61,5 @@ def finish(
     if is_traced and (inputs or page_table is not None):
         result = _ops.end_call(result, inputs, page_table)
     elif inputs:
-        result = _NoBackward.apply([result], *inputs)  # type: ignore[no-untyped-call]
+        result = _NoBackward.apply([result], *inputs)
     return result

@@ -10,7 +10,7 @@ class Branch:
     """It starts where it is made, so what it runs need not wait for what is captured meanwhile."""
 
     def __init__(self) -> None:
-        self._stream = torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream()
         self._stream.wait_stream(torch.cuda.current_stream())
 
     def run(self, work: Callable[[], Tensor]) -> Tensor:

@@ -90,7 +90,7 @@ class HSTUStack(nn.Module):
             return forward_nested(partial(HSTUStack.forward, self), x, seq_offsets, **options)
         if isinstance(options, Proxy):
             x, options = without_further(x, "options", options), {}
-        batch = seq_offsets, timestamps, query_timestamps
+        batch: tuple[Any, Any, Any] = seq_offsets, timestamps, query_timestamps
         cache = options.pop("cache", None)
         table, lengths = options.pop("page_table", None), options.pop("cached_lengths", None)
         if cache is None and table is None and lengths is None:
@@ -122,8 +122,8 @@ class HSTUStack(nn.Module):
         branch: Branch | None = None,
     ) -> Tensor:
         update = None
-        layer: Any
-        for layer, cache in zip(self._modules["layers"], caches, strict=True):  # type: ignore[arg-type]
+        layers: Any = self._modules["layers"]
+        for layer, cache in zip(layers, caches, strict=True):
             if not _is_only_its_step(layer):
                 x, update = x if update is None else x + update, None
                 further = options if cache is None else options | {"cache": cache}

@@ -275,7 +275,9 @@ class PageAccess:
     def _follow_stream(self) -> None:
         """Threads have their own streams, and the pages' next writer must wait for the last."""
         last = self._stream
-        if last is not None and last.cuda_stream == torch._C._cuda_getCurrentRawStream(self._gpu):
+        if last is not None and last.cuda_stream == torch._C._cuda_getCurrentRawStream(
+            self._gpu or 0
+        ):
             return
         current = self._stream = torch.cuda.current_stream(self._gpu)
         if last is not None:

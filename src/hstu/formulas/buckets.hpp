@@ -18,11 +18,15 @@ namespace hyperfuse::hstu {
 inline constexpr int kMaxLastBucket = 1024;
 
 // a - b, computed exactly and then rounded. The gap is its absolute value, and at most 2^63.
+// Without kIsSigned only the gap is right, which takes an instruction less.
+template <bool kIsSigned = true>
 HF_HOST_DEVICE float time_between(std::int64_t a, std::int64_t b) {
-  const auto wrapped =
-      static_cast<std::int64_t>(static_cast<std::uint64_t>(a) - static_cast<std::uint64_t>(b));
-  const auto rounded = static_cast<float>(wrapped);
-  return ((a ^ b) & (a ^ wrapped)) < 0 ? std::copysign(0x1p63F, -rounded) : rounded;
+  const std::uint64_t wrapped = static_cast<std::uint64_t>(a) - static_cast<std::uint64_t>(b);
+  const auto rounded = static_cast<float>(static_cast<std::int64_t>(wrapped));
+  const auto high = [](std::uint64_t bits) { return static_cast<std::uint32_t>(bits >> 32U); };
+  const std::uint32_t overflow = (high(a) ^ high(b)) & (high(a) ^ high(wrapped));
+  if (static_cast<std::int32_t>(overflow) >= 0) return rounded;
+  return kIsSigned ? std::copysign(0x1p63F, -rounded) : 0x1p63F;
 }
 
 HF_HOST_DEVICE float time_between(double a, double b) {

@@ -70,7 +70,8 @@ struct FragmentTimes {
     const std::int64_t* times = n_times + chunk * kChunkColumns;
     HF_UNROLL
     for (int i = 0; i < kElements; ++i) {
-      buckets[i] = bucket_at(scale, edges, time_between(m_time[half_of(i)], times[column_of(i)]));
+      buckets[i] =
+          bucket_at(scale, edges, time_between<false>(m_time[half_of(i)], times[column_of(i)]));
     }
   }
 

@@ -195,13 +195,21 @@ class VisibleTiles {
     const Visibility visibility = problem.visibility(sequence);
     const Range rows = tile_at(first);
     const Range columns = tile_at(gpu::lane_index() * kWarpRows);
+    // Every task starts with this, so the usual mask is quick.
+    if (visibility.is_causal_past_context(rows) && visibility.context() == 0) [[likely]] {
+      const unsigned own = 1U << (first / kWarpRows);
+      left_ = kIsKvPass ? gpu::ballot(columns.size() > 0) & -own : 2 * own - 1;
+      masked_ = own;
+      mask_mode_ = MaskMode::causal;
+      return;
+    }
+    __builtin_assume(rows.begin >= 0 && rows.end > 0);  // It has no surplus queries.
     const Range unmasked =
         kIsKvPass ? visibility.queries_that_see_all(rows) : visibility.keys_seen_by_all(rows);
     left_ = gpu::ballot(visible_n_ranges<kIsKvPass>(visibility, rows).next(columns.begin) <
                         columns.end);
     masked_ = gpu::ballot(!unmasked.holds(columns));
-    const bool is_causal = visibility.is_causal_past_context(rows) && visibility.context() == 0;
-    mask_mode_ = is_causal ? MaskMode::causal : MaskMode::general;
+    mask_mode_ = MaskMode::general;
   }
 
   HF_DEVICE bool empty() const { return left_ == 0; }

@@ -158,7 +158,7 @@ class BiasProducer {
     int count = 0;
     HF_UNROLL
     for (int jump = kChunkColumns / 2; jump > 0; jump /= 2) {
-      const float gap = fabsf(time_between(m_time_, times[count + jump - 1]));
+      const float gap = fabsf(time_between<false>(m_time_, times[count + jump - 1]));
       if ((gap < edge) == starts_below) count += jump;
     }
     segment.boundary = count;

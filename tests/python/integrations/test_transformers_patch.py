@@ -10,6 +10,9 @@ from functools import partial
 
 import pytest
 import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+from torch.nn.utils import parametrize
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
@@ -270,3 +273,36 @@ def test_a_changed_layer_is_refused_before_anything_is_patched(model):
     ):
         patch(model)
     assert operators_run(model) == {}
+
+
+def test_a_parametrised_connection_can_be_patched_and_then_freed_of_that(model):
+    connection = model.model.layers[0].attn_hc
+    parametrize.register_parametrization(connection, "scale", torch.nn.Identity())
+    expected = model.eval()(text_for(model)).logits
+    assert_close(patch(model)(text_for(model)).logits, expected, rtol=1e-3, atol=1e-3)
+    parametrize.remove_parametrizations(connection, "scale")
+    assert operators_run(model)["hyperfuse::mhc_pre_inference"] == 2 * LAYERS
+    assert operators_run(unpatch(model)) == {}
+
+
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_sharded_and_checkpointed_layers(model, patches_first):
+    def step(model):
+        model.train().gradient_checkpointing_enable()
+        model(text_for(model), use_cache=False).logits.sin().mean().backward()
+        return model.model.layers[0].attn_hc.fn.grad
+
+    model.cpu()
+    expected = step(copy.deepcopy(model))
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.HashStore(), rank=0, world_size=1
+    )
+    try:
+        mesh = init_device_mesh("cpu", (1,))
+        for module in (*(patch(model) if patches_first else model).model.layers, model):
+            fully_shard(module, mesh=mesh)
+        assert_close(step(patch(model)).full_tensor(), expected, rtol=1e-3, atol=1e-5)
+        assert operators_run(model)["hyperfuse::mhc_pre_inference"] == 2 * LAYERS
+        assert operators_run(unpatch(model)) == {}
+    finally:
+        torch.distributed.destroy_process_group()
