@@ -33,6 +33,7 @@ def main() -> None:
         scorer.answer(request, record)
 
     scorer.cache.reset_parameters()  # The package takes the pages as they are.
+    scorer.queries.fill_(torch.nan)
     example = calls[0][0].new_zeros(2, 4), *calls[0][1:-1]
     shapes = {0: torch.export.Dim("rows", min=1, max=LONGEST)}, None, None, None, None
     program = torch.export.export(scorer, example, dynamic_shapes=shapes)

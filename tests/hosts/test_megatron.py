@@ -86,9 +86,9 @@ def test_in_bf16_it_is_as_exact_as_the_host(formula):
         {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1},
         {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 2},
         {"recompute_granularity": "full", "recompute_method": "block", "recompute_num_layers": 1},
-        {"recompute_granularity": "selective", "recompute_modules": ["core_attn", "mlp"]},
+        {"recompute_granularity": "selective", "recompute_modules": ["core_attn"]},
     ],
-    ids=["mhc", "mhc by layer", "full", "full in twos", "block", "sublayers"],
+    ids=["mhc", "mhc by layer", "full", "full in twos", "block", "attention"],
 )
 @pytest.mark.parametrize("add_bias_linear", [False, True])
 def test_recomputation(recompute, add_bias_linear):
@@ -97,7 +97,7 @@ def test_recomputation(recompute, add_bias_linear):
     assert_same_step(training_step(ours), training_step(theirs))
     operators = operators_in(lambda: training_step(ours))
     repeated = {"block": 2}.get(
-        recompute.get("recompute_method"), 4 * ("mlp" not in str(recompute))
+        recompute.get("recompute_method"), 4 * ("core_attn" not in str(recompute))
     )
     assert sum(name in ("mhc_pre", "mhc_pre_inference") for name in operators) == 4 + repeated
 

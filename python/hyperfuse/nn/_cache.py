@@ -115,6 +115,11 @@ class HSTUCache(CacheModule):
         check_count("capacity", capacity, most=(_MOST_ROWS // heads - 1) // sequences)
         check_count("qk_dim", qk_dim, most=256)
         check_count("v_dim", v_dim, most=256)
+        if dtype is not None and (not dtype.is_floating_point or dtype.itemsize < 2):
+            raise ValueError(
+                f"dtype: expected a floating type of 16 bits or more, got {dtype}. "
+                "A stack's PagedCache takes FP8"
+            )
         rows = sequences * capacity + 1
         self.capacity, self.approximate = capacity, approximate
         self._claim = _Claim()

@@ -142,6 +142,20 @@ class PagedCache(nn.Module):
     def extra_repr(self) -> str:
         return f"pages={self.pages}, page_size={self.page_size}"
 
+    def train(self, mode: bool = True) -> Self:
+        self._follow_weights()
+        return super().train(mode)
+
+    def _load_from_state_dict(self, *arguments: Any) -> None:
+        self._follow_weights()
+        super()._load_from_state_dict(*arguments)  # type: ignore[no-untyped-call]
+
+    def _follow_weights(self) -> None:
+        """`extend` chooses the scales too, but a model may be exported before any."""
+        with self._access.lock:
+            if self._access.block is None and not self._pool.allocator.histories:
+                self._pool.choose_scales()
+
     def __copy__(self) -> Self:
         """It shares the pages, and so must share all that is known of them."""
         twin = type(self).__new__(type(self))

@@ -540,6 +540,20 @@ def test_fp8_needs_no_calibration(device, size):
     assert 0 < (out - exact).norm() < 0.08 * exact.norm()
 
 
+@pytest.mark.parametrize("after", ["eval", "load_state_dict"])
+def test_fp8_scales_are_ready_for_an_export(after, tmp_path):
+    service = Service(new_stack(), dtype=FP8, max_pages_per_user=4)
+    model = Served(service)
+    service.stack.layers[0].uvqk.weight.data *= 1000
+    model.eval() if after == "eval" else model.load_state_dict(model.state_dict())
+    service.check([0, 1], [5, 9], serve=DEPLOYMENTS["export"](model, tmp_path))
+
+
+def test_slots_refuse_fp8():
+    with pytest.raises(ValueError, match=r"^dtype: expected a floating type of 16 bits"):
+        new_stack().layers[0].new_cache(1, 9, FP8)
+
+
 def test_a_user_s_fp8_scales_survive_and_are_checked(device):
     service = Service(new_stack(device), dtype=FP8)
     scale = service.cache.layers[0].v_scale
