@@ -114,7 +114,8 @@ def test_inference_frees_each_sublayer_s_streams():
         for module in model.modules():
             if isinstance(module, THEIRS):
                 module.register_forward_pre_hook(note)
-        model(torch.randn(5, 2, WIDTH, device=DEVICE), attention_mask=None)
+        mask = torch.ones(1, 1, 5, 5, device=DEVICE).triu(1).bool()
+        model(torch.randn(5, 2, WIDTH, device=DEVICE), attention_mask=mask)
         return max(counts)
 
     assert most_alive(OURS) <= most_alive(THEIRS)

@@ -195,21 +195,20 @@ class VisibleTiles {
     const Visibility visibility = problem.visibility(sequence);
     const Range rows = tile_at(first);
     const Range columns = tile_at(gpu::lane_index() * kWarpRows);
+    const bool is_causal = visibility.is_causal_past_context(rows) && visibility.context() == 0;
+    bool is_visible =
+        kIsKvPass ? columns.begin >= first && columns.size() > 0 : columns.begin <= first;
+    bool is_masked = columns.begin == first;
     // Every task starts with this, so the usual mask is quick.
-    if (visibility.is_causal_past_context(rows) && visibility.context() == 0) [[likely]] {
-      const unsigned own = 1U << (first / kWarpRows);
-      left_ = kIsKvPass ? gpu::ballot(columns.size() > 0) & -own : 2 * own - 1;
-      masked_ = own;
-      mask_mode_ = MaskMode::causal;
-      return;
+    if (!is_causal) [[unlikely]] {
+      const Range unmasked =
+          kIsKvPass ? visibility.queries_that_see_all(rows) : visibility.keys_seen_by_all(rows);
+      is_visible = visible_n_ranges<kIsKvPass>(visibility, rows).next(columns.begin) < columns.end;
+      is_masked = !unmasked.holds(columns);
     }
-    __builtin_assume(rows.begin >= 0 && rows.end > 0);  // It has no surplus queries.
-    const Range unmasked =
-        kIsKvPass ? visibility.queries_that_see_all(rows) : visibility.keys_seen_by_all(rows);
-    left_ = gpu::ballot(visible_n_ranges<kIsKvPass>(visibility, rows).next(columns.begin) <
-                        columns.end);
-    masked_ = gpu::ballot(!unmasked.holds(columns));
-    mask_mode_ = MaskMode::general;
+    left_ = gpu::ballot(is_visible);
+    masked_ = gpu::ballot(is_masked);
+    mask_mode_ = is_causal ? MaskMode::causal : MaskMode::general;
   }
 
   HF_DEVICE bool empty() const { return left_ == 0; }
