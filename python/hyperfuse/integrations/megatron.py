@@ -1,6 +1,7 @@
 """mHC for Megatron-Core: a module for the layer spec, and `patch` for layers that take no spec."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from megatron.core.utils import ensure_params_ready
 __all__ = ["HyperConnectionModule", "patch"]
 
 _HOST = "Megatron-Core"
+_WITHOUT_GRADIENTS = "_hyperfuse_without_gradients"  # A note on `post`.
 _Model = TypeVar("_Model", bound=nn.Module)
 
 
@@ -49,6 +51,8 @@ class HyperConnectionModule(_host.HyperConnectionModule):
         scale = torch.cat([self.alpha_pre, self.alpha_post, self.alpha_res])
         inputs = hidden_states, self.mapping_proj.weight, scale, self.bias
         results = self._pre(*inputs) if checkpoint_fn is None else checkpoint_fn(self._pre, *inputs)
+        if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
+            vars(results[2])[_WITHOUT_GRADIENTS] = True
         return (*results, hidden_states) if return_residual else results
 
     def _pre(self, hidden_states: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -81,8 +85,11 @@ class HyperConnectionModule(_host.HyperConnectionModule):
             if not self.config.mhc_keep_mappings_in_fp32:
                 h_res, h_post = h_res.to(dtype), h_post.to(dtype)
             return super()._compute_write(h_res, original_residual, h_post, x, bias, **options)
-        h = x.to(dtype) if bias is None else (x.to(dtype) + bias).to(dtype)
-        return _fused_backward.post(h, original_residual, h_post, h_res)
+        # The host turns gradients on here even in inference, which would keep every layer's streams.
+        is_inference = not torch.compiler.is_compiling() and _WITHOUT_GRADIENTS in vars(h_post)
+        with torch.no_grad() if is_inference else nullcontext():
+            h = x.to(dtype) if bias is None else (x.to(dtype) + bias).to(dtype)
+            return _fused_backward.post(h, original_residual, h_post, h_res)
 
 
 def patch(model: _Model) -> _Model:
