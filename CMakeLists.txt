@@ -48,10 +48,20 @@ target_compile_definitions(hyperfuse_internal INTERFACE
   HYPERFUSE_CUDA=$<BOOL:${HYPERFUSE_CUDA}> HYPERFUSE_SIMD=$<BOOL:${HYPERFUSE_SIMD}>)
 target_compile_options(hyperfuse_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wextra -Wswitch-enum>)
 
-# A file's folder decides how it is compiled: here as plain C++, or by cmake/simd.cmake or cuda.cmake.
-file(GLOB sources CONFIGURE_DEPENDS
-  src/core/*.cpp src/*/cpu/*.cpp src/*/formulas/*.cpp src/*/plan/*.cpp src/*/reference/*.cpp)
-add_library(hyperfuse STATIC ${sources} src/operators.cpp src/simd/machine.cpp)
+# A file's name, or its folder's, decides how it is compiled: by cmake/cuda.cmake, by
+# cmake/simd.cmake, or here as plain C++.
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS RELATIVE ${PROJECT_SOURCE_DIR} src/*.cpp src/*.cu)
+macro(take_sources variable pattern)
+  set(${variable} ${sources})
+  list(FILTER ${variable} INCLUDE REGEX "${pattern}")
+  list(FILTER sources EXCLUDE REGEX "${pattern}")
+endmacro()
+take_sources(sm90_sources "/sm90(/.*)?[.]cu$")
+take_sources(sm80_sources "[.]cu$")
+take_sources(cuda_host_sources "/(gpu|sm80|sm90)[/.]")
+take_sources(amx_sources "/isa/amx_")
+take_sources(simd_sources "/simd(/kernels)?[.]cpp$")
+add_library(hyperfuse STATIC ${sources})
 add_library(hyperfuse::hyperfuse ALIAS hyperfuse)
 target_include_directories(hyperfuse PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(hyperfuse PUBLIC cxx_std_20)

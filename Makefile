@@ -14,7 +14,7 @@ OUTER_PYTHON := $(shell command -v $(PYTHON))
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
-RUNTIME := 'torch>=2.10' numpy
+RUNTIME := 'torch>=2.10' numpy 'packaging>=26'
 TESTING := pytest pytest-xdist hypothesis matplotlib 'transformers>=5.17' accelerate peft -r examples/requirements.txt
 LINTERS := 'clang-format==23.*' 'clang-tidy==23.*' 'ruff==0.17.*' 'mypy==2.5.*' pandas-stubs types-tqdm
 NATIVE_FILES = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')

@@ -1,25 +1,64 @@
-// The public C++ functions: each operator, and its two queries.
+// The public C++ functions, and the library's answers about itself.
 #include "operators.hpp"
 
 #include "core/workspace.hpp"
+#include "hstu/common/checksum.hpp"
 
-#define HF_DEFINE_OPERATOR(family, function, Args)          \
-  namespace hyperfuse::family {                             \
-  void function(const Args& args, const Context& context) { \
-    WorkspaceCall call(context);                            \
-    plan(args, call);                                       \
-    call.finish();                                          \
-  }                                                         \
-  std::size_t workspace_bytes(const Args& args) {           \
-    CountingCall call;                                      \
-    plan(args, call);                                       \
-    return call.bytes();                                    \
-  }                                                         \
-  KernelChoice choose_kernel(const Args& args) {            \
-    CountingCall call;                                      \
-    plan(args, call);                                       \
-    return call.kernel();                                   \
-  }                                                         \
+namespace hyperfuse {
+namespace {
+
+// A runner would allocate an output that is left empty, and the caller would never get it.
+template <class Args>
+void run_composite(const auto& table, Args args, const Context& context) {
+  if (context.framework == nullptr) reject("framework", "one in the context", "a null pointer");
+  table::for_each_entry(table.results, args, [](const auto& entry, auto& owner) {
+    auto& member = entry.member(owner);
+    bool is_wanted = !entry.traits.optional;
+    if constexpr (requires { member.has_value(); }) is_wanted = member.has_value();
+    if (is_wanted && emplaced(member).sizes.empty()) reject(entry.name, "a tensor", "none");
+  });
+  run(args, Runner{context});
+}
+
+}  // namespace
+
+#define HF_DEFINE_PUBLIC(family, function, kOperator)                                    \
+  void family::function(const decltype(kOperator)::Args& args, const Context& context) { \
+    WorkspaceCall call(context);                                                         \
+    plan(args, call);                                                                    \
+    call.finish();                                                                       \
+  }                                                                                      \
+  std::size_t family::workspace_bytes(const decltype(kOperator)::Args& args) {           \
+    CountingCall call;                                                                   \
+    plan(args, call);                                                                    \
+    return call.bytes();                                                                 \
+  }                                                                                      \
+  KernelChoice family::choose_kernel(const decltype(kOperator)::Args& args) {            \
+    CountingCall call;                                                                   \
+    plan(args, call);                                                                    \
+    return call.kernel();                                                                \
   }
+#define HF_DEFINE_COMPOSITE(family, function, kOperator)                                 \
+  void family::function(const decltype(kOperator)::Args& args, const Context& context) { \
+    run_composite(kOperator, args, context);                                             \
+  }
+#define HF_DEFINE_NOTHING(family, function, kOperator)
 
-HF_FOR_EACH_OPERATOR(HF_DEFINE_OPERATOR)
+HF_FOR_EACH_OPERATOR(HF_DEFINE_PUBLIC, HF_DEFINE_COMPOSITE, HF_DEFINE_NOTHING)
+
+std::int64_t query(std::string_view name, std::int64_t argument) {
+  if (name == "appending_calls") return hstu::appending_calls();
+  if (name == "checks_gpu_values") return checks_gpu_values() ? 1 : 0;
+  if (name == "checksum_parts") return hstu::kChecksumParts;
+  if (name == "max_count") return kMaxCount;
+  if (name == "max_head_size") return hstu::kMaxHeadSize;
+  if (name == "max_last_bucket") return hstu::kMaxLastBucket;
+  if (name == "max_norm_width") return hstu::kMaxNormWidth;
+  if (name == "max_positions") return hstu::kMaxPositions;
+  if (name == "max_sinkhorn_iters") return mhc::kMaxSinkhornIters;
+  if (name == "max_streams") return mhc::kMaxStreams;
+  if (name == "saved_size") return mhc::saved_size(static_cast<int>(argument));
+  reject("name", "that of a query", name);
+}
+
+}  // namespace hyperfuse

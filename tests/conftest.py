@@ -8,8 +8,8 @@ from hypothesis import HealthCheck, settings
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyperfuse
-from hyperfuse._ops.library import active_backend, default_device
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
+from hyperfuse._torch.library import active_backend, default_device
 from kernel_log import KernelLog
 
 settings.register_profile(
@@ -21,7 +21,7 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("seeded")
-pytest.register_assert_rewrite("helpers", "attention_helpers", "layer_helpers")
+pytest.register_assert_rewrite("helpers", "attention_helpers", "layer_helpers", "records")
 
 
 CPU_BACKENDS = ["reference", *(["neon"] if platform.machine() == "aarch64" else ["avx2", "avx512"])]

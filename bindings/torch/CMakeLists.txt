@@ -11,8 +11,7 @@ find_path(torch_include torch/csrc/stable/library.h
 find_library(torch_library torch HINTS ${torch_roots} PATH_SUFFIXES lib NO_CACHE REQUIRED)
 find_library(torch_cpu_library torch_cpu HINTS ${torch_roots} PATH_SUFFIXES lib NO_CACHE REQUIRED)
 
-add_library(hyperfuse_torch MODULE
-  hstu_cache.cpp hstu_layer.cpp library.cpp torch_call.cpp torch_threads.cpp)
+add_library(hyperfuse_torch MODULE library.cpp torch_framework.cpp torch_threads.cpp)
 target_include_directories(hyperfuse_torch SYSTEM PRIVATE ${torch_include})
 target_compile_definitions(hyperfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a000000000000)
 # libtorch stays a dependency because, in a CUDA build, it brings the function for the stream.

@@ -2,82 +2,132 @@
 #pragma once
 
 #include <algorithm>
+#include <new>
 #include <utility>
 #include <vector>
 
 #include "core/argument_table.hpp"
-#include "hstu_layer.hpp"
-#include "torch_call.hpp"
+#include "core/layout.hpp"
+#include "core/runner.hpp"
+#include "torch_framework.hpp"
+#include "torch_threads.hpp"
 
 namespace hyperfuse::binding {
 
-// Each `pop` takes ownership of one value of the dispatcher's stack. Tensors are only collected:
-// describing one can throw, which would leak the values after it.
-template <class Member>
-void pop(const table::Tensor<Member>& entry, StableIValue value, auto& /*args*/,
-         std::vector<MaybeTensor>& tensors) {
-  using torch::stable::detail::to;
-  tensors.push_back(entry.traits.optional ? to<MaybeTensor>(value) : to<Tensor>(value));
+// The kernels of the last operator that this thread ran.
+inline std::vector<KernelChoice>& last_kernels() {
+  thread_local std::vector<KernelChoice> last;
+  return last;
 }
 
-template <class Value>
-void unbox(StableIValue value, Value& target) {
-  target = torch::stable::detail::to<Value>(value);
-}
+// A call's tensor arguments. `pop` takes ownership of one value of the dispatcher's stack. It only
+// collects tensors, because `describe` can throw, which would leak the values after them.
+class Arguments {
+ public:
+  explicit Arguments(std::size_t count) { tensors_.reserve(count); }
 
-// A number that is no DType stays one, for the plan to refuse.
-inline void unbox(StableIValue value, std::optional<DType>& target) {
-  if (const auto number = torch::stable::detail::to<std::optional<std::int64_t>>(value)) {
-    target = static_cast<DType>(std::min<std::uint64_t>(*number, UINT8_MAX));
+  template <class Member>
+  void pop(const table::Tensor<Member>& entry, StableIValue value, auto& /*args*/) {
+    tensors_.push_back(entry.traits.optional ? to<MaybeTensor>(value) : to<Tensor>(value));
   }
+
+  template <class Member>
+  void pop(const TensorList<Member>& /*entry*/, StableIValue value, auto& /*args*/) {
+    lists_.push_back(to<std::vector<Tensor>>(value));
+  }
+
+  template <class... Parts>
+  void pop(const Setting<Parts...>& entry, StableIValue value, auto& args) {
+    unbox(value, entry.member(args));
+  }
+
+  template <class Value, class Member>
+  void pop(const table::Request<Value, Member>& entry, StableIValue value, auto& args) {
+    if (to<Value>(value) != Value{}) entry.member(args).emplace();
+  }
+
+  template <class Results>
+  void pop(const table::RequestBits<Results>& entry, StableIValue value, auto& args) {
+    auto bits = to<std::int64_t>(value);
+    table::for_each_entry(entry.results, args, [&](const auto& result, auto& owner) {
+      if (std::exchange(bits, bits / 2) % 2 != 0) emplaced(result.member(owner));
+    });
+  }
+
+  template <class Member>
+  void describe(const table::Tensor<Member>& entry, auto& args) {
+    if (const MaybeTensor& tensor = tensors_[next_tensor_++])
+      assign(emplaced(entry.member(args)), input(entry.name, *tensor));
+  }
+
+  template <class Member>
+  void describe(const TensorList<Member>& entry, auto& args) {
+    entry.member(args) = memories(entry.name, lists_[next_list_++], entry.traits.in_place);
+  }
+
+  void describe(const auto& /*setting*/, auto& /*args*/) {}
+
+ private:
+  template <class Value>
+  static Value to(StableIValue value) {
+    return torch::stable::detail::to<Value>(value);
+  }
+
+  template <class Value>
+  static void unbox(StableIValue value, Value& target) {
+    target = to<Value>(value);
+  }
+
+  // A number that is no DType stays one, for the plan to refuse.
+  static void unbox(StableIValue value, std::optional<DType>& target) {
+    if (const auto number = to<std::optional<std::int64_t>>(value))
+      target = static_cast<DType>(std::min<std::uint64_t>(*number, UINT8_MAX));
+  }
+
+  static void assign(Input& member, Input view) { member = std::move(view); }
+  static void assign(Output& member, Input view) { member = writable(std::move(view)); }
+
+  std::vector<MaybeTensor> tensors_;
+  std::vector<std::vector<Tensor>> lists_;
+  std::size_t next_tensor_ = 0, next_list_ = 0;
+};
+
+inline StableIValue boxed(const std::shared_ptr<void>& owner, bool is_optional) {
+  using torch::stable::detail::from;
+  const auto* tensor = static_cast<const Tensor*>(owner.get());
+  if (is_optional) return from(tensor != nullptr ? MaybeTensor(*tensor) : std::nullopt);
+  if (tensor == nullptr) throw std::logic_error("an operator left out a result of its table");
+  return from(*tensor);
 }
-
-template <class... Parts>
-void pop(const table::Setting<Parts...>& entry, StableIValue value, auto& args,
-         std::vector<MaybeTensor>& /*tensors*/) {
-  unbox(value, entry.member(args));
-}
-
-template <class Value, class Member>
-void pop(const table::Request<Value, Member>& entry, StableIValue value, auto& args,
-         std::vector<MaybeTensor>& /*tensors*/) {
-  if (torch::stable::detail::to<Value>(value) != Value{}) entry.member(args).emplace();
-}
-
-inline void assign(Input& member, Input view) { member = std::move(view); }
-inline void assign(Output& member, Input view) { member = writable(std::move(view)); }
-
-template <class Entry>
-inline constexpr bool kIsTensor = false;
-template <class Member>
-inline constexpr bool kIsTensor<table::Tensor<Member>> = true;
 
 template <const auto& kOperator>
 void run_boxed(StableIValue* stack, std::uint64_t argument_count, std::uint64_t /*result_count*/) {
+  using table::for_each_entry;
   typename std::remove_reference_t<decltype(kOperator)>::Args args{};
-  std::vector<MaybeTensor> tensors;
-  tensors.reserve(argument_count);
+  Arguments arguments(argument_count);
   const StableIValue* next_value = stack;
-  table::for_each_entry(kOperator.arguments, args, [&](const auto& entry, auto& owner) {
-    pop(entry, *next_value++, owner, tensors);
+  for_each_entry(kOperator.arguments, args, [&](const auto& entry, auto& owner) {
+    arguments.pop(entry, *next_value++, owner);
   });
-  auto next_tensor = tensors.cbegin();
-  table::for_each_entry(
-      kOperator.arguments, args, [&]<class Entry>(const Entry& entry, auto& owner) {
-        if constexpr (kIsTensor<Entry>) {
-          if (const MaybeTensor& tensor = *next_tensor++)
-            assign(table::emplaced(entry.member(owner)), input(entry.name, *tensor));
-        }
-      });
-  table::for_each_entry(kOperator.results, args, [](const auto& entry, auto& owner) {
-    if (entry.traits.requested) table::emplaced(entry.member(owner));
+  for_each_entry(kOperator.arguments, args,
+                 [&](const auto& entry, auto& owner) { arguments.describe(entry, owner); });
+  for_each_entry(kOperator.results, args, [](const auto& entry, auto& owner) {
+    if (entry.traits.requested) emplaced(entry.member(owner));
   });
 
+  TorchThreads threads;
+  TorchFramework framework;
+  const Context context{.threads = &threads, .framework = &framework};
   last_kernels().clear();
-  const Results results = run(args);
-  table::for_each_entry(kOperator.results, args, [&](const auto& entry, auto& owner) {
-    *stack++ = results.boxed(table::emplaced(entry.member(owner)), entry.traits.optional);
-  });
+  try {
+    const Results results =
+        run(std::as_const(args), Runner{context, current_stream, &last_kernels()});
+    for_each_entry(kOperator.results, args, [&](const auto& entry, auto& owner) {
+      *stack++ = boxed(results.find(emplaced(entry.member(owner))), entry.traits.optional);
+    });
+  } catch (const std::bad_alloc&) {
+    throw_out_of_memory(Device{}, "its working memory");
+  }
 }
 
 }  // namespace hyperfuse::binding

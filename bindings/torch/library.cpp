@@ -5,10 +5,7 @@
 #include <utility>
 
 #include "boxed.hpp"
-#include "hstu/plan/layer_arguments.hpp"
-#include "hstu_layer_arguments.hpp"
-#include "hyperfuse/backend.hpp"
-#include "mhc/plan/arguments.hpp"
+#include "operators.hpp"
 
 namespace hyperfuse::binding {
 namespace {
@@ -41,17 +38,7 @@ std::string take_last_kernel() {
   return lines;
 }
 
-constexpr auto kOperators = std::tuple_cat(mhc::kOperators, hstu::kOperators, hstu::kLayerOperators,
-                                           std::tie(kLayer, kLayerBackward, kPagedLayer));
-
-// Calls body<kOperator>() for each.
-template <std::size_t kIndex = 0>
-void for_each_operator(const auto& body) {
-  if constexpr (kIndex < std::tuple_size_v<decltype(kOperators)>) {
-    body.template operator()<std::get<kIndex>(kOperators)>();
-    for_each_operator<kIndex + 1>(body);
-  }
-}
+using Library = torch::stable::detail::StableLibrary;
 
 std::string verbose_schema(const std::string& operator_name) {
   std::string schema;
@@ -61,17 +48,34 @@ std::string verbose_schema(const std::string& operator_name) {
   return schema;
 }
 
-std::int64_t saved_size(std::int64_t streams) { return mhc::saved_size(static_cast<int>(streams)); }
+// `gpu` is the CUDA ordinal whose current stream to wait for after a bad value, or -1. Returns how
+// many have been thrown.
+std::int64_t check_errors(std::int64_t gpu) {
+  const Device device = gpu < 0 ? Device{} : Device{DeviceKind::cuda, static_cast<int>(gpu)};
+  default_error_state().check(current_stream(device));
+  return default_error_state().thrown();
+}
 
-// A copy of `value` that no compiler can compute before `dependency`.
+std::int64_t query_by_name(const std::string& name, std::int64_t argument) {
+  return query(name, argument);
+}
+
+// These two return a copy that no compiler can compute before their other arguments.
 Tensor after(const Tensor& value, const Tensor& /*dependency*/) {
   return torch::stable::clone(value);
 }
 
-void implement(Library& library) {
-  library.impl("after", TORCH_BOX(&after));
+Tensor after_all(const Tensor& value, const std::vector<Tensor>& /*inputs*/,
+                 const MaybeTensor& /*key*/) {
+  return torch::stable::clone(value);
+}
+
+// An operator with a list serves every dispatch key, since the list may mix devices.
+void implement(Library& library, bool with_lists) {
+  if (!with_lists) library.impl("after", TORCH_BOX(&after));
   for_each_operator([&]<const auto & kOperator>() {
-    library.impl(std::string(kOperator.name).c_str(), run_boxed<kOperator>);
+    if ((table::schema_of(kOperator).find("[]") != std::string::npos) == with_lists)
+      library.impl(std::string(kOperator.name).c_str(), run_boxed<kOperator>);
   });
 }
 
@@ -81,22 +85,27 @@ STABLE_TORCH_LIBRARY(hyperfuse, library) {
   for_each_operator(
       [&]<const auto & kOperator>() { library.def(table::schema_of(kOperator).c_str()); });
   library.def("after(Tensor value, Tensor dependency) -> Tensor");
+  library.def("after_all(Tensor value, Tensor[] inputs, Tensor? key) -> Tensor");
   library.def("built_backends() -> str");
   library.def("active_backend(int? gpu) -> str");
   library.def("take_last_kernel() -> str");
   library.def("verbose_schema(str name) -> str");
-  library.def("saved_size(int streams) -> int");
+  library.def("check_errors(int gpu) -> int");
+  library.def("query(str name, int argument=0) -> int");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CPU, library) { implement(library); }
-STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CUDA, library) { implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CPU, library) { implement(library, false); }
+STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CUDA, library) { implement(library, false); }
 
 STABLE_TORCH_LIBRARY_IMPL(hyperfuse, CompositeExplicitAutograd, library) {
+  implement(library, true);
+  library.impl("after_all", TORCH_BOX(&after_all));
   library.impl("built_backends", TORCH_BOX(&built_backend_names));
   library.impl("active_backend", TORCH_BOX(&active_backend_name));
   library.impl("take_last_kernel", TORCH_BOX(&take_last_kernel));
   library.impl("verbose_schema", TORCH_BOX(&verbose_schema));
-  library.impl("saved_size", TORCH_BOX(&saved_size));
+  library.impl("check_errors", TORCH_BOX(&check_errors));
+  library.impl("query", TORCH_BOX(&query_by_name));
 }
 
 }  // namespace hyperfuse::binding

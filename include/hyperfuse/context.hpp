@@ -3,6 +3,7 @@
 #include <cstddef>
 
 #include "hyperfuse/error_state.hpp"
+#include "hyperfuse/framework.hpp"
 #include "hyperfuse/threads.hpp"
 
 namespace hyperfuse {
@@ -24,6 +25,8 @@ struct Context {
   ThreadPool* threads = nullptr;  // For the CPU; by default, `default_thread_pool()`.
 
   ErrorState* errors = nullptr;  // For a GPU's bad values; by default, `default_error_state()`.
+
+  Framework* framework = nullptr;  // A whole layer needs it, in place of the workspace.
 };
 
 }  // namespace hyperfuse

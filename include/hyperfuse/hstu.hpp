@@ -16,6 +16,7 @@
 namespace hyperfuse::hstu {
 
 inline constexpr double kBucketDivisor = 0.301;
+inline constexpr int kMaxHeadSize = 256;
 
 // A learned bias by time gap and by distance, the same for every head. Either term may be absent.
 struct RelativeBias {

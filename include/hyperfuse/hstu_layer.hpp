@@ -1,7 +1,8 @@
-// What an HSTU layer does between its two matrix products and attention. docs/layer_operators.md
-// has the formulas.
+// A whole HSTU layer, and what it does between its two matrix products and attention.
+// docs/layer_operators.md has the formulas.
 //
-// Every function throws std::invalid_argument for a wrong argument before it writes anything.
+// Every function throws std::invalid_argument for a wrong argument. All but the whole layer's do so
+// before they write anything.
 // `workspace_bytes` reads only the inputs' descriptions, so the outputs may be set after it.
 #pragma once
 
@@ -9,9 +10,7 @@
 #include <cstdint>
 #include <optional>
 
-#include "hyperfuse/backend.hpp"
-#include "hyperfuse/context.hpp"
-#include "hyperfuse/tensor.hpp"
+#include "hyperfuse/hstu.hpp"
 
 namespace hyperfuse::hstu {
 
@@ -86,6 +85,61 @@ struct BiasGradientArgs {
   Output grad_bias = {};                      // [width]
   std::optional<DType> dtype = std::nullopt;  // Of `grad_bias`; by default that of `grad_y`.
 };
+
+// The layer's input is x + update. It returns that sum and its own update, so that a stack adds
+// each residual within the next layer's norm.
+struct LayerArgs {
+  // The parts' weights, settings and batch, with `x` and `update` in the first. The layer fills in
+  // their other tensors. Attention takes no `q_offsets`.
+  LayerNormArgs input_norm = {};
+  AttentionArgs attention = {};
+  GatedNormArgs gate = {};
+  Input uvqk_weight = {};    // [(H + Hk) (Dv + Dqk), dim]; the rows of u, v, q and k in turn
+  Input output_weight = {};  // [dim, the gate's width]
+  std::optional<Input> uvqk_bias = std::nullopt, output_bias = std::nullopt;
+  std::int64_t heads = 0, qk_dim = 0, v_dim = 0;
+  std::optional<std::int64_t> kv_heads = std::nullopt;
+  bool silu_on_u_only = false;
+  bool recompute = false;    // Frees what a backward can compute again. Set it for inference too.
+  bool target_aware = true;  // If false, attention ignores `num_targets`.
+  Output x_new = {};         // [total, dim], of x's type; the other outputs have the weights'
+  Output next_update = {};   // [total, dim]
+  Output attended = {};      // [total, H, Dv]
+  // The results of the norm, the first product, SiLU and the gate. A backward computes each one
+  // again that it does not get.
+  Output normed = {}, uvqk = {}, activated = {}, gated = {};
+};
+
+// After a forward with an update, `forward.input_norm.x` is its `x_new`, and it has no `update`.
+struct LayerBackwardArgs {
+  LayerArgs forward = {};  // Its outputs are not used.
+  std::optional<Input> grad_x_new = std::nullopt;
+  Input grad_next_update = {};
+  Input attended = {};
+  std::optional<Input> normed = std::nullopt, uvqk = std::nullopt, activated = std::nullopt,
+                       gated = std::nullopt;
+  Output grad_x = {};
+  // Each is computed if it is present.
+  std::optional<Output> grad_input_norm_weight = std::nullopt, grad_input_norm_bias = std::nullopt,
+                        grad_uvqk_weight = std::nullopt, grad_uvqk_bias = std::nullopt,
+                        grad_bias = std::nullopt, grad_time_weights = std::nullopt,
+                        grad_position_weights = std::nullopt,
+                        grad_output_norm_weight = std::nullopt,
+                        grad_output_norm_bias = std::nullopt, grad_output_weight = std::nullopt,
+                        grad_output_bias = std::nullopt;
+};
+
+// The layer on new items, which it appends to pages. `seq_offsets` delimit the new rows.
+struct PagedLayerArgs {
+  LayerArgs forward = {};  // It needs no `attended`.
+  PagedAttentionArgs paged =
+      {};  // The layer fills in its `attention`, `target_aware` and `saturate`.
+};
+
+// These three need the context's `framework`, and no workspace.
+void layer(const LayerArgs& args, const Context& context);
+void layer_backward(const LayerBackwardArgs& args, const Context& context);
+void paged_layer(const PagedLayerArgs& args, const Context& context);
 
 // x_new = x + update, rounded; y = layer_norm(x_new) weight + bias
 void layer_norm(const LayerNormArgs& args, const Context& context);

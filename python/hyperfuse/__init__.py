@@ -1,9 +1,9 @@
 """Fused mHC and HSTU operators for PyTorch."""
 
+from hyperfuse import _migrations as _migrations
 from hyperfuse import compat, distributed, hstu, integrations, mhc, nn
-from hyperfuse._explain import KernelChoice, explain
-from hyperfuse._ops.flops import register_flops as _register_flops
-from hyperfuse._ops.library import check
+from hyperfuse._torch.explain import KernelChoice, explain
+from hyperfuse._torch.library import check
 
 __all__ = [
     "KernelChoice",
@@ -17,5 +17,3 @@ __all__ = [
     "nn",
 ]
 __version__ = "0.1.0"
-
-_register_flops()

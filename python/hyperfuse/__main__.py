@@ -4,9 +4,9 @@ import argparse
 import sys
 from pathlib import Path
 
-from hyperfuse._bench.run import PEERS, run_bench, show_saved
-from hyperfuse._demo import run_demo
-from hyperfuse._info import print_info
+from hyperfuse._cli.bench.run import PEERS, run_bench, show_saved
+from hyperfuse._cli.demo import run_demo
+from hyperfuse._cli.info import print_info
 
 
 def _parser() -> argparse.ArgumentParser:

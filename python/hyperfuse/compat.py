@@ -4,9 +4,10 @@ import torch
 from torch import Tensor
 
 from hyperfuse import hstu, mhc
-from hyperfuse._arguments import checked
-from hyperfuse._ops.hstu import attention_backward, sum_by_bucket
-from hyperfuse._ops.mhc import distribute_backward
+from hyperfuse._torch.checked import checked
+from hyperfuse.hstu._attention import attention_backward_op
+from hyperfuse.hstu._time_bias import sum_by_bucket_op
+from hyperfuse.mhc._broadcast import distribute_backward_op
 
 __all__ = [
     "hc_post_bmm1",
@@ -53,7 +54,7 @@ def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tu
     _check_ranks(h_out, H_post)
     if h_out.dtype in (torch.bfloat16, torch.float16):
         h_out = h_out.float()  # The gradient has its type.
-    grads = distribute_backward.call(grad=grad_out, h=h_out, post=H_post)
+    grads = distribute_backward_op.call(grad=grad_out, h=h_out, post=H_post)
     return grads["grad_h"], grads["grad_post"]
 
 
@@ -95,7 +96,7 @@ def triton_hstu_attention_bwd(
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of `q`, `k` and `v`, without running the forward."""
-    grads = attention_backward.call(
+    grads = attention_backward_op.call(
         grad_out=grad,
         q=q,
         k=k,
@@ -137,7 +138,7 @@ def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -
         buckets = buckets.int()
     if buckets.dtype not in (torch.int32, torch.int64):
         raise ValueError(f"bucket_timestamps: expected integers, got {buckets.dtype}")
-    return sum_by_bucket.call(terms=rab_time_grad, buckets=buckets, count=128, repeat=2)["sums"]
+    return sum_by_bucket_op.call(terms=rab_time_grad, buckets=buckets, count=128, repeat=2)["sums"]
 
 
 def _check_ranks(h_out: Tensor, H_post: Tensor) -> None:

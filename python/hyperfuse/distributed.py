@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 import torch
 from torch import nn
 
+from hyperfuse._torch.private import keep_unrounded
 from hyperfuse.nn import HyperConnection, HyperHead, HyperStack
 
 if TYPE_CHECKING:
@@ -79,27 +80,5 @@ def _fully_shard(
         fully_shard(module, mesh=mesh, mp_policy=override)
         return
     fully_shard(module, mesh=mesh, mp_policy=policy())
-    if (
-        own
-        and dtype != torch.float32
-        and (group := module._get_fsdp_state()._fsdp_param_group) is not None
-    ):
-        _keep_wide(group, MixedPrecisionPolicy(None, torch.float32))
-
-
-def _keep_wide(group: Any, policy: Any) -> None:
-    """Earlier versions of PyTorch gather mixed types, but have no option for it."""
-    for weight in group.fsdp_params:
-        if isinstance(weight._module_info.module, _MHC):
-            weight.init_dtype_attrs = lambda _, set_types=weight.init_dtype_attrs: set_types(policy)
-    post_backward = group.post_backward
-
-    def widen_and_reduce(*arguments: Any) -> None:
-        """They reduce gradients of one type only."""
-        for weight in group.fsdp_params:
-            if hasattr(weight, "_unsharded_param"):
-                weight.accumulate_unsharded_grad_if_needed()
-                weight.to_accumulated_grad_if_needed()
-        post_backward(*arguments)
-
-    group.post_backward = widen_and_reduce
+    if own and dtype != torch.float32:
+        keep_unrounded(module, _MHC, MixedPrecisionPolicy(None, torch.float32))

@@ -13,7 +13,8 @@
 #include <tuple>
 #include <type_traits>
 
-#include "hyperfuse/tensor.hpp"
+#include "core/call.hpp"
+#include "core/check.hpp"
 
 // Accessors for a member of a struct, and for a member of an optional member, which that creates.
 #define HF_MEMBER(path) ([](auto& object) -> auto& { return object.path; })
@@ -41,6 +42,8 @@ struct Traits {
   bool in_place = false;     // An argument that the operator writes to.
 };
 
+inline constexpr Traits kSymbolic{.symbolic = true};
+
 // An input, or in a list of results an output.
 template <class Member>
 struct Tensor {
@@ -59,6 +62,14 @@ template <class Member>
 constexpr Tensor<Member> added_tensor(std::string_view name, Member member) {
   return {name, member, {.optional = true, .has_default = true}};
 }
+
+// A list of contiguous tensors of any type, for a std::vector<Memory>.
+template <class Member>
+struct TensorList {
+  std::string_view name;
+  Member member;
+  Traits traits = {};
+};
 
 // A number or a bool. `load_settings` stores check(name, its value) in `target`, a member of the
 // kernel's params. Without those two, the operator's plan reads it.
@@ -86,8 +97,29 @@ constexpr Request<Value, Member> request(std::string_view name, Member member) {
   return {name, member};
 }
 
-// `arguments` and `results` are tuples of the above. A backward's arguments may hold the forward's
-// tuple, which then describes `args.forward`. A gradient's result is named grad_<its argument>.
+// One integer in place of a flag for each of `results`, since a schema has at most 64 arguments.
+// Bit i asks for result i.
+template <class Results>
+struct RequestBits {
+  std::string_view name;
+  Results results;
+  Traits traits = {};
+};
+
+// The entries of a member struct, such as the forward's arguments in those of a backward.
+template <class Member, class Entries>
+struct Group {
+  Member member;
+  Entries entries;
+};
+
+template <class Entries>
+constexpr auto of_forward(Entries entries) {
+  return Group{HF_MEMBER(forward), entries};
+}
+
+// `arguments` and `results` are tuples of the above. A gradient's result is named grad_<its
+// argument>.
 template <class Struct, class Arguments, class Results>
 struct Operator {
   using Args = Struct;
@@ -103,12 +135,6 @@ constexpr Operator<Args, Arguments, Results> make_operator(std::string_view name
   return {name, arguments, results};
 }
 
-// The forward's tuple as one entry, for std::tuple_cat.
-template <class Arguments>
-constexpr std::tuple<Arguments> of_forward(Arguments arguments) {
-  return {arguments};
-}
-
 // Calls visit(entry, the struct that it describes) for each entry, in order.
 template <class Entries, class Args>
 void for_each_entry(const Entries& entries, Args& args, const auto& visit);
@@ -117,8 +143,10 @@ template <class Entry, class Args>
 void visit_entry(const Entry& entry, Args& args, const auto& visit) {
   if constexpr (requires { entry.name; }) {
     visit(entry, args);
-  } else {
-    for_each_entry(entry, args.forward, visit);
+  } else if constexpr (requires { entry.entries; }) {
+    for_each_entry(entry.entries, entry.member(args), visit);
+  } else {  // A tuple that several tables share.
+    for_each_entry(entry, args, visit);
   }
 }
 
@@ -164,6 +192,11 @@ SchemaValue schema_value(const Tensor<Member>& entry, auto& /*args*/) {
   return {entry.traits.optional ? "Tensor?" : "Tensor", "None"};
 }
 
+template <class Member>
+SchemaValue schema_value(const TensorList<Member>& /*entry*/, auto& /*args*/) {
+  return {"Tensor[]", "[]"};
+}
+
 template <class... Parts>
 SchemaValue schema_value(const Setting<Parts...>& entry, auto& args) {
   const SchemaValue value = schema_value(entry.member(args));
@@ -173,6 +206,11 @@ SchemaValue schema_value(const Setting<Parts...>& entry, auto& args) {
 template <class Value, class Member>
 SchemaValue schema_value(const Request<Value, Member>& /*entry*/, auto& /*args*/) {
   return schema_value(Value{});
+}
+
+template <class Results>
+SchemaValue schema_value(const RequestBits<Results>& /*entry*/, auto& /*args*/) {
+  return schema_value(std::int64_t{0});
 }
 
 // `verbose` adds every default and the results' names, which the registered schema must not have.
@@ -200,3 +238,9 @@ std::string schema_of(const Op& op, bool verbose = false) {
 }
 
 }  // namespace hyperfuse::table
+
+namespace hyperfuse {
+using table::added_tensor, table::emplaced, table::Group, table::kSymbolic, table::make_operator,
+    table::of_forward, table::optional_tensor, table::request, table::Setting, table::Tensor,
+    table::TensorList;
+}  // namespace hyperfuse

@@ -6,6 +6,7 @@
 #include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/gather.hpp"
+#include "core/host_values.hpp"
 #include "core/layout.hpp"
 
 namespace hyperfuse {
@@ -96,6 +97,17 @@ void Call::enqueue_zeros(OutputRows target, std::int64_t rows, std::int64_t widt
       gpu::fill_zeros(target.first.address, pitch, bytes, rows, stream);
     }
   });
+}
+
+void Call::enqueue_gpu_check() {
+  if constexpr (kCudaBuilt) {
+    if (!on_gpu()) return;
+    enqueue([this](void* stream) {
+      if (!may_check_values(device_, stream)) return;
+      gpu::wait_for(stream);
+      errors().check(stream);
+    });
+  }
 }
 
 void Call::run_queue(void* stream) const {

@@ -1,7 +1,7 @@
 // One call of an operator. The operator's `plan` checks the arguments, asks for memory and queues
 // the work; nothing runs until all of that has succeeded. Subclasses say where the memory comes
-// from: the caller's workspace, PyTorch's allocator, or nowhere when the bytes are only counted. So
-// a size query cannot disagree with the call.
+// from: the caller's workspace, a framework's allocator, or nowhere when the bytes are only
+// counted. So a size query cannot disagree with the call.
 #pragma once
 
 #include <cstddef>
@@ -13,9 +13,7 @@
 #include "core/choose_kernel.hpp"
 #include "core/error_slot.hpp"
 #include "core/pointer.hpp"
-#include "hyperfuse/error_state.hpp"
-#include "hyperfuse/tensor.hpp"
-#include "hyperfuse/threads.hpp"
+#include "hyperfuse/context.hpp"
 
 namespace hyperfuse {
 
@@ -23,7 +21,7 @@ class Call {
  public:
   using Work = std::function<void(void* stream)>;
 
-  Call() = default;
+  explicit Call(const Context& context = {}) : context_(context) {}
   Call(const Call&) = delete;
   Call& operator=(const Call&) = delete;
   virtual ~Call() = default;
@@ -48,7 +46,7 @@ class Call {
     return count == 0 ? nullptr : static_cast<T*>(take_bytes(count * sizeof(T)));
   }
 
-  // The floating-point `input` as a contiguous array of `dtype`, aligned for the device's kernels.
+  // The `input` as a contiguous array of `dtype`, aligned for the device's kernels.
   // That is its own memory if possible, and otherwise a queued copy.
   InputPtr contiguous(const Input& input, DType dtype);
 
@@ -79,17 +77,27 @@ class Call {
     return on_gpu() ? ErrorSink{errors().slot(device_), reject} : ErrorSink{};
   }
 
+  // With HYPERFUSE_CHECK, waits for the bad values that only the queued kernels can find.
+  void enqueue_gpu_check();
+
   // For queued work that takes long without using the threads.
   void check_interrupt() const { threads().check_interrupt(); }
 
  protected:
   virtual void* take_bytes(std::size_t bytes) = 0;
-  virtual ThreadPool& threads() const { return default_thread_pool(); }
-  virtual ErrorState& errors() const { return default_error_state(); }
+  const Context& context() const { return context_; }
   // Throws instead, if an earlier call's kernel has met a bad value.
   void run_queue(void* stream) const;
 
  private:
+  ThreadPool& threads() const {
+    return context_.threads != nullptr ? *context_.threads : default_thread_pool();
+  }
+  ErrorState& errors() const {
+    return context_.errors != nullptr ? *context_.errors : default_error_state();
+  }
+
+  Context context_;
   Device device_;
   BackendLimit limit_;
   KernelChoice kernel_;

@@ -1,5 +1,5 @@
-// Kernels are chosen by pure functions of the problem and of the device's BackendLimit. Each
-// family's are in its plan/choose_kernel.hpp.
+// Kernels are chosen by pure functions of the problem and of the device's BackendLimit. An
+// operator with several has its own in plan/choose_kernel.hpp.
 #pragma once
 
 #include <string_view>
@@ -15,6 +15,12 @@ struct BackendLimit {
 };
 
 BackendLimit backend_limit(Device device);
+
+// A choice with the operator's own enum, which is all that its dispatch looks at.
+template <class Kernel>
+struct Chosen : KernelChoice {
+  Kernel id;
+};
 
 constexpr bool is_for_gpu(Backend backend) {
   return backend == Backend::cuda || backend == Backend::sm90;

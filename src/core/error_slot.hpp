@@ -16,6 +16,12 @@ struct BadValue {
   HF_HOST_DEVICE explicit operator bool() const { return kind != 0; }
 };
 
+template <class Kind>
+HF_HOST_DEVICE BadValue bad(Kind kind, std::int64_t index, std::int64_t got = 0,
+                            std::int64_t limit = 0, std::int64_t other = 0, double real = 0) {
+  return {static_cast<int>(kind), index, got, limit, other, real};
+}
+
 using RejectValue = void (*)(const BadValue&);
 
 struct ErrorSlot {

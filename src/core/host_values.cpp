@@ -14,10 +14,11 @@ bool may_check_values(Device device, [[maybe_unused]] void* stream) {
   return device.kind == DeviceKind::cpu;
 }
 
-HostValues::HostValues(const Input& tensor, [[maybe_unused]] void* stream) : data_(tensor.data) {
+const void* HostValues::fetch(const Input& tensor) {
   if constexpr (kCudaBuilt) {
-    if (tensor.device.kind == DeviceKind::cpu || data_ == nullptr) return;
-    if (element_count(tensor.sizes) == 0) return;
+    if (tensor.device.kind == DeviceKind::cpu || tensor.data == nullptr ||
+        element_count(tensor.sizes) == 0)
+      return tensor.data;
     // All the bytes from the lowest element to the highest, whatever the strides' signs.
     const int size = size_of(tensor.dtype);
     std::int64_t lowest = 0;
@@ -26,11 +27,12 @@ HostValues::HostValues(const Input& tensor, [[maybe_unused]] void* stream) : dat
       const std::int64_t reach = (tensor.sizes[axis] - 1) * stride_of(tensor, axis) * size;
       (reach < 0 ? lowest : highest) += reach;
     }
-    copy_.resize(highest - lowest + size);
-    gpu::copy_to_host(copy_.data(), static_cast<const std::byte*>(data_) + lowest, copy_.size(),
-                      stream);
-    data_ = copy_.data() - lowest;
+    std::vector<std::byte>& copy = copies_.emplace_back(highest - lowest + size);
+    gpu::copy_to_host(copy.data(), static_cast<const std::byte*>(tensor.data) + lowest, copy.size(),
+                      stream_);
+    return copy.data() - lowest;
   }
+  return tensor.data;
 }
 
 }  // namespace hyperfuse

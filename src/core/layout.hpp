@@ -1,9 +1,11 @@
 // Questions about a tensor's sizes and strides.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "core/portable.hpp"
 #include "hyperfuse/tensor.hpp"
@@ -24,6 +26,24 @@ std::int64_t stride_of(const BasicTensor<Void>& tensor, std::size_t axis) {
   std::int64_t stride = 1;
   while (++axis < tensor.sizes.size()) stride *= tensor.sizes[axis];
   return stride;
+}
+
+inline Shape contiguous_strides(const Shape& sizes) {
+  Shape strides(sizes.size(), 1);
+  for (std::size_t axis = sizes.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * std::max<std::int64_t>(sizes[axis], 1);
+  }
+  return strides;
+}
+
+inline Input readable(Output view) {
+  return {view.data, view.dtype, std::move(view.sizes), view.device, std::move(view.strides)};
+}
+
+// For a view of memory that the operator may write to.
+inline Output writable(Input view) {
+  return {const_cast<void*>(view.data), view.dtype, std::move(view.sizes), view.device,
+          std::move(view.strides)};
 }
 
 // The elements at one index of the first axis.

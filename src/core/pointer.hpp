@@ -5,6 +5,7 @@
 #include <type_traits>
 
 #include "core/portable.hpp"
+#include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse {
 
@@ -54,6 +55,13 @@ struct StridedRows {
 
 using InputRows = StridedRows<InputPtr>;
 using OutputRows = StridedRows<OutputPtr>;
+
+// A contiguous tensor of any type. `rows` is the size of its first axis.
+struct Memory {
+  void* data;
+  std::int64_t bytes, rows;
+  Device device;
+};
 
 // A setting in both precisions, so that no kernel has to convert a double.
 class Scalar {

@@ -40,19 +40,19 @@ OutputRows WorkspaceCall::output_rows(std::string_view argument, const Output& g
 void* WorkspaceCall::take_bytes(std::size_t bytes) {
   void* const missing = CountingCall::take_bytes(bytes);
   const std::size_t end = this->bytes();
-  if (context_.workspace == nullptr || end > context_.workspace_bytes) return missing;
-  return static_cast<std::byte*>(context_.workspace) + (end - bytes);
+  if (context().workspace == nullptr || end > context().workspace_bytes) return missing;
+  return static_cast<std::byte*>(context().workspace) + (end - bytes);
 }
 
 void WorkspaceCall::finish() const {
-  const std::size_t given = context_.workspace == nullptr ? 0 : context_.workspace_bytes;
+  const std::size_t given = context().workspace == nullptr ? 0 : context().workspace_bytes;
   if (given < bytes()) {
     reject("workspace", "at least " + std::to_string(bytes()) + " bytes", std::to_string(given));
   }
-  if (bytes() > 0 && !is_aligned(context_.workspace)) {
+  if (bytes() > 0 && !is_aligned(context().workspace)) {
     reject("workspace", "a 16-byte aligned address", "one that is not");
   }
-  run_queue(context_.stream);
+  run_queue(context().stream);
 }
 
 }  // namespace hyperfuse

@@ -2,13 +2,14 @@
 #pragma once
 
 #include "core/call.hpp"
-#include "hyperfuse/context.hpp"
 
 namespace hyperfuse {
 
 // Measures the workspace. It returns dummy non-null addresses, since a plan may test for null.
 class CountingCall : public Call {
  public:
+  using Call::Call;
+
   OutputPtr output(std::string_view argument, const Output& given, DType dtype,
                    std::string_view axes, const Shape& sizes) override;
 
@@ -23,7 +24,7 @@ class CountingCall : public Call {
 
 class WorkspaceCall final : public CountingCall {
  public:
-  explicit WorkspaceCall(const Context& context) : context_(context) {}
+  using CountingCall::CountingCall;
 
   OutputPtr output(std::string_view argument, const Output& given, DType dtype,
                    std::string_view axes, const Shape& sizes) override;
@@ -35,15 +36,6 @@ class WorkspaceCall final : public CountingCall {
 
  protected:
   void* take_bytes(std::size_t bytes) override;
-  ThreadPool& threads() const override {
-    return context_.threads != nullptr ? *context_.threads : default_thread_pool();
-  }
-  ErrorState& errors() const override {
-    return context_.errors != nullptr ? *context_.errors : default_error_state();
-  }
-
- private:
-  Context context_;
 };
 
 }  // namespace hyperfuse

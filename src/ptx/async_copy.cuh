@@ -14,10 +14,6 @@ __device__ __forceinline__ void cp_async(int bytes, void* target, const void* so
                : "memory");
 }
 
-__device__ __forceinline__ void cp_async_or_zero(bool exists, void* target, const void* source) {
-  cp_async(exists ? 16 : 0, target, source);
-}
-
 // Of 4, 8 or 16 bytes, through L1.
 template <int kBytes>
 __device__ __forceinline__ void cp_async_cached(void* target, const void* source) {

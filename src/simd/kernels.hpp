@@ -121,16 +121,21 @@ struct Kernels {
   Gemm exact;
 };
 
-namespace neon {
-extern const Kernels kKernels;
-}
+// Declares a table of functions that is compiled once for each instruction set.
+#define HF_DECLARE_SIMD_TABLE(Type, table) \
+  namespace neon {                         \
+  extern const Type table;                 \
+  }                                        \
+  namespace avx2 {                         \
+  extern const Type table;                 \
+  }                                        \
+  namespace avx512 {                       \
+  extern const Type table;                 \
+  }
 
-namespace avx2 {
-extern const Kernels kKernels;
-}
+HF_DECLARE_SIMD_TABLE(Kernels, kKernels)
 
 namespace avx512 {
-extern const Kernels kKernels;
 // It rounds both factors to bf16. `left` has at most 256 columns.
 extern const Gemm kAmx;
 }  // namespace avx512

@@ -24,7 +24,7 @@ struct Machine : Kernels {
              std::int64_t stride) const;
 };
 
-// Picks one of the tables that a folder named simd/ has for each instruction set.
+// Picks the back end's copy of a table from HF_DECLARE_SIMD_TABLE.
 #if HYPERFUSE_SIMD && defined(__aarch64__)
 #define HF_SIMD_TABLE(backend, table) (void(backend), simd::neon::table)
 #elif HYPERFUSE_SIMD

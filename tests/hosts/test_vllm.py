@@ -20,7 +20,7 @@ from vllm.model_executor.layers import mhc as layers
 import hyperfuse
 from helpers import BF16, assert_same_bits, assert_within, widened
 from hyperfuse import _reference
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.integrations import _hosts
 from hyperfuse.integrations import vllm as plugin
 

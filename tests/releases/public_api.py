@@ -1,10 +1,13 @@
 """Describes the public API as JSON, and lists what a later description has broken."""
 
+import ast
 import inspect
+import io
 import re
-import subprocess
-import sys
+import runpy
+from contextlib import redirect_stdout, suppress
 from importlib import import_module
+from unittest import mock
 
 import torch
 
@@ -15,8 +18,8 @@ _SCOPE = re.compile(r"(?:template <[^>]*> )?(namespace|struct|class|enum class) 
 # The whole layer's operators, the caches' eager ones, and the library's queries about itself.
 _NEVER_EXPORTED = re.compile(
     r"hstu_(layer|layer_backward|paged_layer)(_dynamic)?"
-    r"|hstu_(admit|clear_pages|counters|no_backward)"
-    r"|built_backends|active_backend|take_last_kernel|verbose_schema|saved_size"
+    r"|hstu_(admit|clear_pages|no_backward)"
+    r"|built_backends|active_backend|take_last_kernel|verbose_schema|check_errors|query"
 )
 
 
@@ -43,12 +46,45 @@ def python_signatures(module=hyperfuse):
     return found
 
 
+def plug_in_signatures(package):
+    """The same from the source, for the modules that import a host. A class has no parameters."""
+    found = {}
+    for name in ("megatron", "rectools", "torchtitan", "vllm"):
+        (path,) = (
+            *package.glob(f"integrations/{name}.py"),
+            *package.glob(f"integrations/{name}/__init__.py"),
+        )
+        nodes = ast.parse(path.read_text(encoding="utf-8")).body
+        (public,) = (
+            ast.literal_eval(x.value) for x in nodes if ast.unparse(x).startswith("__all__")
+        )
+        for node in (each for each in nodes if getattr(each, "name", None) in public):
+            rows = found[f"{name}.{node.name}"] = []
+            if arguments := getattr(node, "args", None):
+                defaults = [None] * (
+                    len(arguments.args) - len(arguments.defaults)
+                ) + arguments.defaults
+                for kind, pairs in (
+                    ("POSITIONAL_OR_KEYWORD", zip(arguments.args, defaults, strict=True)),
+                    ("KEYWORD_ONLY", zip(arguments.kwonlyargs, arguments.kw_defaults, strict=True)),
+                ):
+                    rows += [
+                        [x.arg, kind, default and ast.unparse(default)] for x, default in pairs
+                    ]
+    return found
+
+
 def command_line():
     """Each command's flags."""
 
     def usage(*command):
-        line = [sys.executable, "-m", "hyperfuse", *command, "--help"]
-        return subprocess.run(line, capture_output=True, text=True, check=True).stdout
+        with (
+            redirect_stdout(io.StringIO()) as text,
+            mock.patch("sys.argv", ["hyperfuse", *command, "--help"]),
+            suppress(SystemExit),
+        ):
+            runpy.run_module("hyperfuse", run_name="__main__")
+        return text.getvalue()
 
     commands = re.search(r"{(.*?)}", usage())[1].split(",")
     return {command: sorted({*re.findall(r"--[\w-]+", usage(command))}) for command in commands}

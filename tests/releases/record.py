@@ -204,6 +204,8 @@ def record_api(checkout, folder):
         "cpp": public_api.cpp_declarations(path.read_text(encoding="utf-8") for path in headers),
     }
     (folder / "api.json").write_text(json.dumps(api, separators=(",", ":")), encoding="utf-8")
+    plug_ins = public_api.plug_in_signatures(checkout / "python" / "hyperfuse")
+    (folder / "plug_ins.json").write_text(json.dumps(plug_ins), encoding="utf-8")
     shutil.copy(checkout / "examples/cpp/main.cpp", folder / "program.cpp")
 
 

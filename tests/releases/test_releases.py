@@ -2,6 +2,8 @@
 
 import json
 import pickle
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,10 +13,18 @@ from torch.testing import assert_close
 import hyperfuse
 import models
 import public_api
-from hyperfuse._bench.run import PEERS, show_saved
+from hyperfuse._cli.bench.run import PEERS, show_saved
+from hyperfuse.integrations.transformers import _forwards
 
 HERE = Path(__file__).parent
 HEADERS = sorted(HERE.parents[1].glob("include/hyperfuse/*.hpp"))
+
+
+# Format 1 has a patched model's `forward` under such names, and format 2 under the others.
+PICKLED_FORWARDS = {
+    "integrations.transformers": ["_connection_forward", "_head_forward", "_layer_forward"],
+    "integrations._transformers_forwards": ["connection_forward", "run_layer", "run_model"],
+}
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/api.json")))
@@ -132,6 +142,27 @@ def test_other_pickles(release, api):
     skip_if_exported_later(api)
     for row in load(release / "pickles.pt", "cpu"):
         assert_same(row["model"](*row["inputs"]), row["results"])
+
+
+def test_pickles_open_in_a_process_that_has_not_imported_hyperfuse():
+    program = "import sys, torch; [torch.load(path, weights_only=False) for path in sys.argv[1:]]"
+    paths = [*HERE.glob("*/cache.pt"), *HERE.glob("*/modules.pt")]
+    assert subprocess.run([sys.executable, "-c", program, *paths], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("module", PICKLED_FORWARDS)
+def test_a_patched_model_s_pickle_finds_its_functions(module):
+    for name in PICKLED_FORWARDS[module]:
+        found = pickle.loads(f"chyperfuse.{module}\n{name}\n.".encode())
+        assert found is getattr(_forwards, name.removeprefix("_"))
+
+
+@releases_with("plug_ins.json")
+def test_the_plug_ins_that_need_their_host(release):
+    then = json.loads((release / "plug_ins.json").read_text(encoding="utf-8"))
+    now = public_api.plug_in_signatures(Path(hyperfuse.__file__).parent)
+    assert len(then) >= 8
+    assert broken(then, now, lambda _, *both: public_api.keeps_signature(*both)) == []
 
 
 def test_a_benchmark_record(release, capsys):

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import silu
 
-from hyperfuse.hstu import RelativeBias
+RelativeBias = Any  # A `hstu.RelativeBias`. These formulas import nothing of the package.
 
 
 def query_positions(positions: Tensor, first_query: int) -> Tensor:

@@ -12,7 +12,15 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from hyperfuse import mhc
-from hyperfuse._ops import mhc as _ops
+from hyperfuse._torch.private import (
+    are_transforms_active,
+    has_gradient_hooks,
+    is_whole_backward,
+    top_saved_tensors_hooks,
+    unsafe_view,
+    version_of,
+)
+from hyperfuse.mhc._pre import pre_backward_op, pre_op
 
 _POST_INPUTS = "_hyperfuse_post_inputs"  # On `x_new`.
 _RESIDUAL = "_hyperfuse_residual"  # On `comb`: the streams, and their alias for the next `post`.
@@ -25,15 +33,15 @@ def _may_fuse() -> bool:
     return not (
         is_compiling()
         or not torch.is_grad_enabled()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        or are_transforms_active()
+        or top_saved_tensors_hooks(True)
     )
 
 
 def _is_gradient_read(x_new: Tensor) -> bool:
     """By a hook, or perhaps by `autograd.grad` or `backward(inputs=...)`."""
-    is_partial = not torch.autograd._is_checkpoint_valid()
-    return bool(x_new._backward_hooks) or x_new.retains_grad or is_partial
+    is_partial = not is_whole_backward()
+    return has_gradient_hooks(x_new) or x_new.retains_grad or is_partial
 
 
 class _PreAfterPost(torch.autograd.Function):
@@ -43,7 +51,7 @@ class _PreAfterPost(torch.autograd.Function):
     def forward(ctx: Any, settings: dict[str, Any], x_new: Tensor, *tensors: Tensor) -> Any:
         named = dict(zip(_WEIGHTS + _PREVIOUS, tensors, strict=True))
         weights = {name: named[name] for name in _WEIGHTS}
-        results = _ops.pre.call(x=x_new.view_as(named["x"]), **weights, **settings)
+        results = pre_op.call(x=x_new.view_as(named["x"]), **weights, **settings)
         ctx.save_for_backward(results["saved"], x_new, *tensors)
         ctx.settings = settings
         return x_new.view_as(x_new), results["y"], results["post"], results["comb"]
@@ -57,11 +65,11 @@ class _PreAfterPost(torch.autograd.Function):
         arguments.update(zip(("grad_y", "grad_post", "grad_comb"), grads, strict=True))
         if _is_gradient_read(x_new):
             weights = {name: named[name] for name in _WEIGHTS}
-            found = _ops.pre_backward.call(x=x_new.view(shape), **weights, **arguments)
+            found = pre_backward_op.call(x=x_new.view(shape), **weights, **arguments)
             grad_x_new = grad_residual + found.pop("grad_x").flatten(-2)
         else:
             later = grad_residual.reshape(shape)
-            found = _ops.pre_backward.call(grad_x_new=later, **named, **arguments)
+            found = pre_backward_op.call(grad_x_new=later, **named, **arguments)
             grad_x_new = None
         return None, grad_x_new, *(found.get(f"grad_{name}") for name in named)
 
@@ -72,7 +80,7 @@ def pre(x: Tensor, streams: int, *weights: Tensor, **settings: Any) -> tuple[Ten
     node, previous = (None, None) if is_compiling() else vars(x).pop(_POST_INPUTS, (None, None))
     # The fused backward recomputes `x` and skips its node. So nothing may have changed it in place,
     # nor given it another node, as a reentrant checkpoint does to its results.
-    is_from_post = previous is not None and x.grad_fn is node and x._version == 0
+    is_from_post = previous is not None and x.grad_fn is node and version_of(x) == 0
     if not (is_from_post and _may_fuse()) or previous[1].shape[-2] != streams:
         return mhc.pre(x.unflatten(-1, (streams, -1)), *weights, **settings)
     residual, y, post, comb = _PreAfterPost.apply(settings, x, *weights, *previous)
@@ -87,7 +95,7 @@ def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
         x = residual if may_fuse and x is source and x.grad_fn is node else x
     inputs = h, x.unflatten(-1, (post.shape[-1], -1)), post, comb
     # Not `flatten`: Megatron-Core replaces a layer's result if that is a view.
-    x_new: Tensor = torch.ops.aten._unsafe_view.default(mhc.post(*inputs), x.shape)
+    x_new: Tensor = unsafe_view(mhc.post(*inputs), x.shape)
     if may_fuse and x_new.requires_grad:
         vars(x_new)[_POST_INPUTS] = x_new.grad_fn, inputs
     return x_new

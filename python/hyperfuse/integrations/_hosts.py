@@ -1,27 +1,21 @@
 """What the plug-ins share: the host's version, and leaving work to the host."""
 
-import re
 import warnings
 from functools import cache
 from importlib import import_module
 
 import torch
+from packaging.specifiers import SpecifierSet
 
-from hyperfuse._dynamo import assume_constant_result
-from hyperfuse._ops.library import active_backend
-
-_MOST_STREAMS = 8
-_MOST_SINKHORN_ITERS = 100
+from hyperfuse._torch.library import MAX_SINKHORN_ITERS, MAX_STREAMS, active_backend
+from hyperfuse._torch.private import assume_constant_result
 
 _warned: set[tuple[str, str]] = set()
 
 
 def require(package: str, *, least: str, below: str) -> None:
-    def numbers(text: str) -> list[int]:
-        return [int(part) for part in re.findall(r"\d+", text)[:2]]
-
     found = import_module(package).__version__
-    if not numbers(least) <= numbers(found) < numbers(below):
+    if not SpecifierSet(f">={least}.dev0,<{below}").contains(found, prereleases=True):
         raise ImportError(
             f"{package}: expected a version from {least} and below {below}, got {found}"
         )
@@ -47,21 +41,21 @@ def _has_backend(device: torch.device) -> bool:
 
 @assume_constant_result
 def why_not_on(device: torch.device) -> str:
-    """Empty if there are kernels for it."""
+    """Returns "" if there are kernels for this device."""
     return "" if _has_backend(device) else f"there are no kernels for {device}"
 
 
 def why_not_mhc(device: torch.device, streams: int, sinkhorn_iters: int = 1) -> str:
-    """Empty if mHC's operators take this."""
-    if streams > _MOST_STREAMS:
-        return f"there are over {_MOST_STREAMS} streams"
-    if not 1 <= sinkhorn_iters <= _MOST_SINKHORN_ITERS:
-        return f"Sinkhorn's iterations are not 1 to {_MOST_SINKHORN_ITERS}"
+    """Returns "" if mHC's operators take these sizes."""
+    if streams > MAX_STREAMS:
+        return f"there are over {MAX_STREAMS} streams"
+    if not 1 <= sinkhorn_iters <= MAX_SINKHORN_ITERS:
+        return f"Sinkhorn's iterations are not 1 to {MAX_SINKHORN_ITERS}"
     return why_not_on(device)
 
 
 def falls_back(host: str, reason: str) -> bool:
-    """Whether there is a reason, of which it warns."""
+    """Warns of the reason, and returns whether there is one."""
     if reason:
         warn_once(host, reason)
     return bool(reason)

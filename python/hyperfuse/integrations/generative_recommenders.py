@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hyperfuse import hstu
-from hyperfuse._arguments import checked
+from hyperfuse._torch.checked import checked
 from hyperfuse.integrations._mask_function import key_ranges_of
 
 __all__ = ["delta_hstu_mha", "hstu_mha"]

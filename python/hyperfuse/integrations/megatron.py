@@ -85,7 +85,7 @@ class HyperConnectionModule(_host.HyperConnectionModule):
             if not self.config.mhc_keep_mappings_in_fp32:
                 h_res, h_post = h_res.to(dtype), h_post.to(dtype)
             return super()._compute_write(h_res, original_residual, h_post, x, bias, **options)
-        # The host turns gradients on here even in inference, which would keep every layer's streams.
+        # The host turns gradients on here even in inference, which would keep all the streams.
         is_inference = not torch.compiler.is_compiling() and _WITHOUT_GRADIENTS in vars(h_post)
         with torch.no_grad() if is_inference else nullcontext():
             h = x.to(dtype) if bias is None else (x.to(dtype) + bias).to(dtype)

@@ -7,14 +7,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperfuse._arguments import checked
-from hyperfuse._ops import hstu as _ops
-from hyperfuse._ops.library import may_check_values
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.library import MAX_COUNT, may_check_values
+from hyperfuse._torch.operator import detached
+from hyperfuse.hstu._attention import attention_op
+from hyperfuse.hstu._paged import paged_op
 from hyperfuse.integrations._mask_function import key_ranges_of
 
 __all__ = ["hstu_attn_varlen_func"]
 
-_UNLIMITED = 2**30
+_UNLIMITED = MAX_COUNT
 _CAUSAL = (-1, 0)
 # For the operators' messages.
 _THEIR_NAMES = {
@@ -112,7 +114,7 @@ def hstu_attn_varlen_func(
     try:
         if kv_cache is None:
             return _attend(arguments, queries, keys)
-        return _attend_paged(_ops.detached(arguments), queries, keys, kv_cache.detach(), paging)
+        return _attend_paged(detached(arguments), queries, keys, kv_cache.detach(), paging)
     except ValueError as error:
         name, _, rest = str(error).partition(":")
         raise ValueError(f"{_THEIR_NAMES.get(name, name)}:{rest}") from None
@@ -198,7 +200,7 @@ def _attend(arguments: dict[str, Any], queries: _Slots, keys: _Slots) -> Tensor:
     )
     if not is_self_attention:
         arguments |= {"q_offsets": queries.offsets, "q_lengths": queries.used}
-    return _ops.attention.call(**arguments)["out"]
+    return attention_op.call(**arguments)["out"]
 
 
 def _attend_paged(
@@ -220,7 +222,7 @@ def _attend_paged(
             )
         if is_gathered:
             return _attend_gathered(arguments, queries, cache, offsets, ids, in_pages, lengths)
-    return _ops.paged_attention.call(
+    return paged_op.call(
         **arguments,
         q_offsets=queries.offsets,
         k_pages=cache[:, 0],

@@ -5,16 +5,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from hyperfuse._hooks import is_plain
-from hyperfuse._hstu_layer import draw_seed
-from hyperfuse._ops import hstu_layer as _ops
+from hyperfuse._torch.library import MAX_HEAD_SIZE, MAX_NORM_WIDTH
+from hyperfuse._torch.private import is_plain
+from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights, layer
 from hyperfuse.integrations._hosts import falls_back, require, why_not_on
-from hyperfuse.nn._hstu_fused import (
-    autocast_dtype,
-    dropout_rate,
-    gate_settings,
-    is_fused_layer_norm,
-)
+from hyperfuse.nn._hstu.parts import dropout_rate, is_fused_layer_norm, product_dtype
 
 require("rectools", least="0.19", below="0.20")
 
@@ -22,7 +17,6 @@ from rectools.models.nn.transformers import hstu as _host
 
 __all__ = ["STULayers", "convert"]
 
-_LARGEST_HEAD = 256
 _Model = TypeVar("_Model")
 
 
@@ -43,13 +37,13 @@ def _why_not_block(block: Any) -> str:
     if not all(is_plain(getattr(block, name), kind) for name, kind in kinds.items()):
         return "a part of a layer is hooked or replaced"
     if not all(is_fused_layer_norm(getattr(block, name), width) for name, width in widths.items()):
-        return "a norm is hooked, replaced or over 4096 wide"
+        return f"a norm is hooked, replaced or over {MAX_NORM_WIDTH} wide"
     if any(type(weight) not in (Tensor, nn.Parameter) for weight in block.parameters()):
         return "a weight is quantised or sharded"
     if dropout_rate(block.dropout_attn) > 0:
         return "attn_dropout_rate is not 0"
-    if max(block.attention_dim, block.linear_hidden_dim) > _LARGEST_HEAD:
-        return f"the head size is over {_LARGEST_HEAD}"
+    if max(block.attention_dim, block.linear_hidden_dim) > MAX_HEAD_SIZE:
+        return f"the head size is over {MAX_HEAD_SIZE}"
     return ""
 
 
@@ -63,42 +57,33 @@ def _why_not_masks(present: Tensor, hidden: Tensor | None) -> str:
     return ""
 
 
-def _step(
-    block: Any, x: Tensor, update: Tensor | None, offsets: Tensor, times: dict[str, Tensor]
-) -> tuple[Tensor, Tensor]:
-    """`HSTULayer`'s operator, on RecTools' weights. Returns `x + update`, and the next update."""
-    first, last, output = block.norm_input, block.norm_attn_output, block.output_mlp
-    bias, dropout = block.rel_attn, dropout_rate(block.dropout_mlp)
-    matrices = {
-        "uvqk_weight": block.uvqk_proj.T,
-        "output_weight": output.weight,
-        "output_bias": output.bias,
-    }
-    if dtype := autocast_dtype(x):
-        matrices = {name: each.to(dtype) for name, each in matrices.items() if each is not None}
-    results = _ops.layer.call(
-        x=x,
-        update=update,
-        seq_offsets=offsets,
-        **matrices,
-        **({"time_weights": bias.time_weights, **times} if bias.relative_time_attention else {}),
-        position_weights=bias.pos_weights if bias.relative_pos_attention else None,
-        input_norm_weight=first.weight,
-        input_norm_bias=first.bias,
-        input_norm_eps=first.eps,
-        output_norm_weight=last.weight,
-        output_norm_bias=last.bias,
-        **gate_settings(last, concat=False, dropout=dropout),
-        seed=draw_seed(dropout, x),
-        heads=block.n_heads,
-        qk_dim=block.attention_dim,
-        v_dim=block.linear_hidden_dim,
-        max_seq_len=block.session_max_len,
-        alpha=1.0,
-        silu_on_u_only=False,
-        recompute=not torch.is_grad_enabled(),
+def _step(block: Any, x: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
+    """Runs `HSTULayer`'s operator on RecTools' weights."""
+    first, last, output, bias = (
+        block.norm_input,
+        block.norm_attn_output,
+        block.output_mlp,
+        block.rel_attn,
     )
-    return results["x_new"], results["next_update"]
+    weights = LayerWeights(
+        first.weight,
+        first.bias,
+        block.uvqk_proj.T,
+        None,
+        last.weight,
+        last.bias,
+        output.weight,
+        output.bias,
+        bias.time_weights if bias.relative_time_attention else None,
+        bias.pos_weights if bias.relative_pos_attention else None,
+    )
+    if dtype := product_dtype(x):
+        weights = weights.with_products_in(dtype)
+    sizes = block.n_heads, block.n_heads, block.attention_dim, block.linear_hidden_dim
+    settings = LayerSettings(
+        *sizes, first.eps, last.eps, dropout_rate(block.dropout_mlp), not torch.is_grad_enabled()
+    )
+    return layer(x, update, weights, settings, AttentionSettings(block.session_max_len), batch)
 
 
 class STULayers(_host.STULayers):
@@ -122,15 +107,15 @@ class STULayers(_host.STULayers):
             )
         rows = present.flatten().nonzero().squeeze(1)
         offsets = nn.functional.pad(present.sum(1).cumsum(0), (1, 0))
-        times = {}
+        batch_of_rows = Batch(offsets)
         if any(block.rel_attn.relative_time_attention for block in self.stu_blocks):
             stamps = batch["unix_ts"]  # [B, N + 1]: a query has the time of the next event.
-            times["timestamps"] = stamps[:, :-1].flatten()[rows]
-            times["query_timestamps"] = stamps[:, 1:].flatten()[rows]
+            times, next_times = (part.flatten()[rows] for part in (stamps[:, :-1], stamps[:, 1:]))
+            batch_of_rows = Batch(offsets, times, next_times)
         padded = seqs.flatten(0, 1)
         x, update = padded.index_select(0, rows), None
         for block in self.stu_blocks:
-            x, update = _step(block, x, update, offsets, times)
+            x, update = _step(block, x, update, batch_of_rows)
         x = x if update is None else x + update
         return x.new_zeros(padded.shape).index_copy_(0, rows, x).view_as(seqs)
 

@@ -1,11 +1,11 @@
 """Layers built on the operators."""
 
-from hyperfuse.nn._cache import HSTUCache
-from hyperfuse.nn._connection import HyperConnection, HyperHead
-from hyperfuse.nn._hstu import HSTULayer
-from hyperfuse.nn._hstu_stack import HSTUStack
-from hyperfuse.nn._paged_cache import PagedCache
-from hyperfuse.nn._stack import HyperStack
+from hyperfuse.nn._cache.paged import PagedCache
+from hyperfuse.nn._cache.slots import HSTUCache
+from hyperfuse.nn._hstu.layer import HSTULayer
+from hyperfuse.nn._hstu.stack import HSTUStack
+from hyperfuse.nn._mhc.connection import HyperConnection, HyperHead
+from hyperfuse.nn._mhc.stack import HyperStack
 
 __all__ = [
     "HSTUCache",

@@ -8,8 +8,9 @@ from torch import Tensor
 from torch.fx import Proxy
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 
-from hyperfuse._arguments import checked
-from hyperfuse._dynamo import assume_constant_result
+from hyperfuse._torch.autocast import autocast_dtype
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.private import assume_constant_result
 
 Device = torch.device | str | int | None
 
@@ -27,7 +28,7 @@ def is_exporting() -> bool:
 
 
 def refuse_while_traced(option: str, x: object) -> None:
-    """For an option of training that graphs from `torch.fx` and `torch.export` cannot hold."""
+    """Refuses an option of training that graphs from `torch.fx` and `torch.export` cannot hold."""
     if isinstance(x, Proxy) or (torch.compiler.is_compiling() and is_exporting()):
         raise ValueError(
             f"{option}: expected it off, since neither torch.fx nor torch.export can recompute, "
@@ -35,18 +36,24 @@ def refuse_while_traced(option: str, x: object) -> None:
         )
 
 
-def as_constants(settings: dict[str, Any]) -> dict[str, Any]:
+def constant(value: Any) -> Any:
     """A layer's floats do not vary, but `torch.compile(dynamic=True)` would make them symbolic."""
+    return guard_scalar(value) if isinstance(value, float) else value
+
+
+def as_constants(settings: dict[str, Any]) -> dict[str, Any]:
     if not torch.compiler.is_compiling():
         return settings
-    return {
-        name: guard_scalar(value) if isinstance(value, float) else value
-        for name, value in settings.items()
-    }
+    return {name: constant(value) for name, value in settings.items()}
+
+
+def keys_dtype(weight: Tensor) -> torch.dtype:
+    """Returns the type of the keys that a projection with this weight makes now."""
+    return (weight.dtype != torch.float64 and autocast_dtype(weight)) or weight.dtype
 
 
 def zeros(sizes: Sequence[int], device: Device, dtype: torch.dtype | None) -> Tensor:
-    """A buffer for use in any mode. The CPU's allocator has no error of its own for a large one."""
+    """Makes a buffer for any mode. The CPU's allocator has no error of its own for a large one."""
     try:
         with torch.inference_mode(False):
             return torch.zeros(sizes, device=device, dtype=dtype)

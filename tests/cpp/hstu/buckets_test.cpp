@@ -1,5 +1,5 @@
 // The buckets' edges, against the formula with each of its roundings spelled out.
-#include "hstu/formulas/buckets.hpp"
+#include "hstu/common/buckets.hpp"
 
 #include <gtest/gtest.h>
 

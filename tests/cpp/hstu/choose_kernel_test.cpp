@@ -1,4 +1,4 @@
-#include "hstu/plan/choose_kernel.hpp"
+#include "hstu/attention/plan/choose_kernel.hpp"
 
 #include <gtest/gtest.h>
 
@@ -19,9 +19,19 @@ TEST(ChooseAttentionKernel, AScaleForEachRowSlowsOnlyTheBackward) {
   AttentionParams problem{};
   problem.dtype = DType::bfloat16;
   problem.scale.stride = 1;
-  EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).kernel, "attention");
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).kernel, "attention + short");
   problem.is_backward = true;
   EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).kernel, "attention_dense_backward");
+}
+
+TEST(ChooseAttentionKernel, ShortSequencesHaveTheirOwnOnlyOnHopper) {
+  AttentionParams problem{};
+  problem.dtype = DType::bfloat16;
+  problem.qk_size = problem.v_size = 40;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).longest_short, 208);
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::cuda}).longest_short, 0);
+  problem.v_size = 129;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).kernel, "attention");
 }
 
 }  // namespace

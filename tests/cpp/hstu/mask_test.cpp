@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <vector>
 
-#include "hstu/gpu/block_range.hpp"
+#include "hstu/attention/gpu/block_range.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -101,7 +101,9 @@ TEST(Visibility, RangesOfOnePositionAreExactOrSaySo) {
         const bool exists = other >= 0 && other < rule.length;
         ASSERT_TRUE(suits(keys.holds(other), exists && rule(position, other)))
             << rule << ", query " << position;
-        ASSERT_TRUE(suits(queries.holds(other), exists && rule(other, position)))
+        // A surplus query has a negative position.
+        const bool sees = other < 0 ? visibility.sees(other, position) : exists && rule(other, position);
+        ASSERT_TRUE(suits(queries.holds(other), sees))
             << rule << ", key " << position;
       }
     }

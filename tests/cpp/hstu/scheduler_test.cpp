@@ -1,4 +1,4 @@
-#include "hstu/gpu/scheduler.hpp"
+#include "hstu/attention/gpu/scheduler.hpp"
 
 #include <gtest/gtest.h>
 

@@ -4,7 +4,8 @@
 #include <cmath>
 #include <vector>
 
-#include "hstu/simd/kernels.hpp"
+#include "hstu/attention/simd.hpp"
+#include "hstu/common/simd.hpp"
 
 namespace hyperfuse::simd {
 namespace {
@@ -15,7 +16,7 @@ class HstuSimd : public testing::TestWithParam<Backend> {
     if (!runs_here(GetParam())) GTEST_SKIP() << "this CPU or build lacks it";
   }
 
-  HstuKernels kernels = hstu_kernels(GetParam());
+  BucketKernels kernels = bucket_kernels(GetParam());
 };
 
 INSTANTIATE_TEST_SUITE_P(, HstuSimd,
@@ -27,7 +28,7 @@ TEST_P(HstuSimd, SiluAndItsSlopeAreAccurateEverywhere) {
   std::vector<float> values = scores;
   std::vector<float> slopes(scores.size(), 1);
   const float one = 1;
-  kernels.activate({{values.data()}, 1, 4096, 1, &one, slopes.data()});
+  activate(GetParam(), {{values.data()}, 1, 4096, 1, &one, slopes.data()});
   for (std::size_t i = 0; i < scores.size(); ++i) {
     const double score = scores[i];
     const double gate = 1 / (1 + std::exp(-score));

@@ -1,4 +1,4 @@
-#include "mhc/plan/choose_kernel.hpp"
+#include "mhc/pre/plan/choose_kernel.hpp"
 
 #include <gtest/gtest.h>
 

@@ -1,4 +1,4 @@
-#include "mhc/gpu/split_k.hpp"
+#include "mhc/pre/gpu/split_k.hpp"
 
 #include <gtest/gtest.h>
 

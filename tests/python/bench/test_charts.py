@@ -9,7 +9,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from hyperfuse._bench.run import PEERS, run_bench, show_saved
+from hyperfuse._cli.bench.run import PEERS, run_bench, show_saved
 from manual import ROOT
 from programs import run_program
 

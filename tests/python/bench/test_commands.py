@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from hyperfuse import hstu, mhc
-from hyperfuse._bench.attention_cases import (
+from hyperfuse._cli.bench.attention_cases import (
     Attention,
     ContextsAndGroups,
     DenseBias,
@@ -19,16 +19,16 @@ from hyperfuse._bench.attention_cases import (
     KeyRanges,
     Relative,
 )
-from hyperfuse._bench.layer_cases import Layers
-from hyperfuse._bench.measure import measure_case
-from hyperfuse._bench.mhc_cases import ChainHostTime, Mhc
-from hyperfuse._bench.peers import Contender
-from hyperfuse._bench.report import case_record, new_record, table
-from hyperfuse._bench.run import run_bench
-from hyperfuse._bench.serving_cases import Cached, CachedLayer, Paged
-from hyperfuse._bench.time_bias_cases import TimeBias
-from hyperfuse._info import print_info
-from hyperfuse._ops.library import built_backends, default_device
+from hyperfuse._cli.bench.layer_cases import Layers
+from hyperfuse._cli.bench.measure import measure_case
+from hyperfuse._cli.bench.mhc_cases import ChainHostTime, Mhc
+from hyperfuse._cli.bench.peers import Contender
+from hyperfuse._cli.bench.report import case_record, new_record, table
+from hyperfuse._cli.bench.run import run_bench
+from hyperfuse._cli.bench.serving_cases import Cached, CachedLayer, Paged
+from hyperfuse._cli.bench.time_bias_cases import TimeBias
+from hyperfuse._cli.info import print_info
+from hyperfuse._torch.library import built_backends, default_device
 from programs import run_program
 
 CPU = torch.device("cpu")
@@ -77,7 +77,7 @@ def test_bench_never_overwrites(tmp_path):
 
 
 def test_bench_checks_its_file_before_timing_anything(tmp_path, monkeypatch):
-    monkeypatch.delattr("hyperfuse._bench.run.copy_rate")
+    monkeypatch.delattr("hyperfuse._cli.bench.run.copy_rate")
     with pytest.raises(ValueError, match=r"--json: expected a new file, .*No such file"):
         run_bench(["*"], [], "cpu", tmp_path / "no/folder.json")
 
@@ -115,7 +115,7 @@ class Troubled(Mhc):
 
 
 def test_only_right_results_are_timed(monkeypatch):
-    monkeypatch.setattr("hyperfuse._bench.measure.ISOLATED", {"crashes"})
+    monkeypatch.setattr("hyperfuse._cli.bench.measure.ISOLATED", {"crashes"})
     case = Troubled("post", 3, 64)
     right, *others = measure_case(case, CPU, list(case.contenders()))
     assert right.microseconds > 0
@@ -157,7 +157,7 @@ def test_nvidias_kernel_gets_its_bias_inside_alpha(way, monkeypatch):
 
     module = SimpleNamespace(hstu_attn_varlen_func=stand_in)
     monkeypatch.setitem(sys.modules, "hstu_attn_interface", module)
-    monkeypatch.setattr("hyperfuse._bench.measure.GPU_ONLY", set())
+    monkeypatch.setattr("hyperfuse._cli.bench.measure.GPU_ONLY", set())
     found = measure_case(FullBias(8, 40, equal=True, tokens=80, way=way), CPU, ["nvidia"])
     assert [each.status for each in found] == ["ok"]
 
@@ -176,7 +176,7 @@ def test_vllm_gets_its_own_order_of_arguments_and_results(operator, norm, monkey
 
     module = SimpleNamespace(mhc_pre_tilelang=stand_in, mhc_fused_post_pre_tilelang=stand_in)
     monkeypatch.setitem(sys.modules, "vllm.model_executor.kernels.mhc.tilelang", module)
-    monkeypatch.setattr("hyperfuse._bench.measure.GPU_ONLY", set())
+    monkeypatch.setattr("hyperfuse._cli.bench.measure.GPU_ONLY", set())
     found = measure_case(Mhc(operator, 5, 64, norm), CPU, ["vllm"])
     assert [each.status for each in found] == ["ok"]
 

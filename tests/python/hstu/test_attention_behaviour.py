@@ -14,7 +14,7 @@ from attention_helpers import (
 )
 from helpers import BF16, FP16, FP32, assert_same_bits, each_dtype, each_layout, rows_of
 from hyperfuse import hstu
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 
 def attend(q, k, v, offsets):

@@ -6,7 +6,7 @@ import torch
 from attention_helpers import sample_call
 from helpers import BF16, FP16, assert_same_bits, misaligned, padded
 from hyperfuse import _reference
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 LENGTHS = [1, 65, 0, 328, 128, 200]
 OPTIONS = {

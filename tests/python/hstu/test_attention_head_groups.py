@@ -6,7 +6,7 @@ from torch.testing import assert_close
 
 from attention_helpers import CLOCKS, sample_call
 from helpers import BF16, FP16, FP32, assert_same_bits, padded
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 LENGTHS = [700, 0, 257, 30, 385]
 OPTIONS = {

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 from attention_helpers import sample_call
 from helpers import BF16, FP32, assert_same_bits
 from hyperfuse import hstu
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.nn import HSTUStack
 from public_calls import D, new_layer
 

@@ -8,8 +8,8 @@ import torch
 from attention_helpers import causal_or_not, each_head_size, sample_call
 from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype
 from hyperfuse import _reference, hstu
-from hyperfuse._ops.library import active_backend
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
+from hyperfuse._torch.library import active_backend
 
 # A row is a query and a column a key, for 2 items of context, 4 more of history and 2 targets.
 PICTURE = """

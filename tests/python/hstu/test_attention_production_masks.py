@@ -6,7 +6,7 @@ import torch
 from attention_helpers import causal_or_not, each_head_size, sample_call
 from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype
 from hyperfuse import hstu
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 # 2 items of context, 2 more of history, and 5 targets in groups of 2. The last query may see
 # only keys 1, 3 and 8.

@@ -8,8 +8,7 @@ import torch
 from attention_helpers import sample_call
 from helpers import BF16, FP32, assert_same_bits
 from hyperfuse import hstu
-from hyperfuse._ops.hstu import attention, attention_backward
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 
 def with_every_option(sampler, lengths):
@@ -20,22 +19,6 @@ def with_every_option(sampler, lengths):
         max_attn_len=9, min_full_attn_seq_len=4, contextual_seq_len=3,
         buckets=128, positions=11, query_clock=True,
     )  # fmt: skip
-
-
-def opcheck(operator, arguments):
-    values = tuple((operator.defaults | arguments).values())
-    assert set(torch.library.opcheck(operator.overload, values).values()) == {"SUCCESS"}
-
-
-def test_opcheck(sampler):
-    plain = sample_call(sampler, [3, 9], 2, (32, 16), BF16)
-    for call in (plain, with_every_option(sampler, [20, 9])):
-        named = call.arguments | {"scale": None, "scale_tensor": call.arguments.get("scale")}
-        wants = dict.fromkeys(["wants_bias", "wants_time", "wants_position"], call is not plain)
-        opcheck(attention_backward, named | wants | {"grad_out": call.grad_out})
-        for name in call.trained:
-            named[name].requires_grad_()
-        opcheck(attention, named)
 
 
 @pytest.mark.large

@@ -6,7 +6,7 @@ import torch
 from attention_helpers import CLOCKS, causal_or_not, each_head_size, sample_call, with_relative_bias
 from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype, largest, rows_of
 from hyperfuse import hstu
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 
 def biased_call(sampler, size=32, dtype=BF16, **settings):

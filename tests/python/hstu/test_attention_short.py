@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from attention_helpers import sample_call
+from attention_helpers import sample_call, with_relative_bias
 from helpers import BF16, FP16, assert_same_bits
 from hyperfuse import hstu
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 LENGTHS = [1, 15, 16, 17, 0, 33, 64, 129, 223, 224, 225, 255, 256, 257, 300]
 OPTIONS = {
@@ -29,8 +29,30 @@ OPTIONS = {
 @pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
 @pytest.mark.parametrize("options", OPTIONS)
 @pytest.mark.parametrize("sizes", [(32, 32), (24, 9), (64, 64), (128, 72)], ids=str)
-def test_accuracy(hopper, sizes, options, dtype):
+def test_accuracy(hopper, kernels, sizes, options, dtype):
     sample_call(Sampler(hopper), LENGTHS, 3, sizes, dtype, **OPTIONS[options]).assert_accurate()
+    has_short = {name.endswith(" + short") for name in kernels.counts}
+    assert has_short == {not ("relative" in options and sizes[0] > 64)}
+
+
+@pytest.mark.parametrize(
+    ("size", "options", "name", "symbol"),
+    [
+        (64, {}, "attention + short", "short_attention_kernel"),
+        (256, {}, "attention", "attention_kernel"),
+        (64, {"buckets": 9}, "attention_head_groups + short", "GroupConsumer"),
+        (64, {"bias": (1, 1, BF16)}, "attention_dense_tma", "dense_bias_kernel"),
+    ],
+)
+def test_the_log_names_what_the_gpu_ran(hopper, kernels, size, options, name, symbol):
+    call = sample_call(Sampler(hopper), [64, 9], 2, (size, size), BF16, **options)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        hstu.attention(**with_relative_bias(call.arguments))
+        torch.cuda.synchronize()
+    launched = " ".join(event.name for event in profile.events())
+    assert list(kernels.counts) == [f"sm90 {name}"]
+    assert symbol in launched
+    assert ("short_attention_kernel" in launched) == name.endswith(" + short")
 
 
 @pytest.mark.parametrize("size", [32, 64, 128])

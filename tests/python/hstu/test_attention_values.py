@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from attention_helpers import AttentionCall, causal_or_not, each_head_size, sample_call
 from helpers import BF16, FP16, FP32, by_speed, each_dtype, largest
 from hyperfuse import _reference, hstu
-from hyperfuse._samples import Sampler, in_float64
+from hyperfuse._cli.samples import Sampler, in_float64
 
 
 def check(sampler, lengths, heads, qk_size, v_size, dtype, **settings):

@@ -16,8 +16,8 @@ from helpers import (
     gradients,
 )
 from hyperfuse import _reference, hstu
+from hyperfuse._cli.samples import Sampler, as_tuple
 from hyperfuse._reference.hstu_layer import philox
-from hyperfuse._samples import Sampler, as_tuple
 from layer_helpers import (
     NAMES,
     assert_layer_call_accurate,

@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from attention_helpers import CLOCKS, each_head_size, sample_call, with_relative_bias
 from helpers import BF16, FP16, FP32, assert_same_bits, by_speed, each_dtype, each_layout
 from hyperfuse import hstu
-from hyperfuse._ops.hstu import paged_attention, paged_attention_append
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
+from hyperfuse.hstu._paged import paged_append_op, paged_op
 from paged_helpers import FP8, PagedCall, as_bytes
 
 wide_or_fp8 = pytest.mark.parametrize("fp8", [False, True], ids=["wide", "fp8"])
@@ -285,11 +285,9 @@ def test_flops_are_attention_s():
     assert paged.get_total_flops() == whole.get_total_flops() > 0
 
 
-@pytest.mark.parametrize(
-    "operator", [paged_attention, paged_attention_append], ids=["read", "append"]
-)
+@pytest.mark.parametrize("operator", [paged_op, paged_append_op], ids=["read", "append"])
 def test_opcheck(sampler, operator):
-    given = small_call(sampler).arguments | {"append": operator is paged_attention_append}
+    given = small_call(sampler).arguments | {"append": operator is paged_append_op}
     given |= {name: given[name].nan_to_num() for name in ("k_pages", "v_pages")}
     results = torch.library.opcheck(operator.overload, tuple((operator.defaults | given).values()))
     assert set(results.values()) == {"SUCCESS"}

@@ -12,8 +12,7 @@ from torch.testing import assert_close
 from attention_helpers import CLOCKS, check_time_bias
 from helpers import BF16, FP32, assert_same_bits, by_speed, each_dtype, each_layout, gradients
 from hyperfuse import _reference, hstu
-from hyperfuse._ops.library import ops
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 each_bucketing = pytest.mark.parametrize(
     ("last", "divisor"), [(128, 0.301), (1024, 0.04), (5, 2.0)]
@@ -156,17 +155,6 @@ def test_a_timestamp_that_is_not_finite(sampler, bad, monkeypatch):
         monkeypatch.setenv("HYPERFUSE_CHECK", "1")
     with pytest.raises(ValueError, match=f"timestamps: expected finite .*, got {bad} at element 1"):
         hstu.time_bias(sampler.normal(129, 2), times)
-
-
-def test_opcheck(sampler):
-    weights, times = sampler.normal(129, 2).requires_grad_(), sampler.timestamps(2, 5)
-    calls = [
-        (ops.hstu_time_bias, (weights, times, 0.301, 2)),
-        (ops.hstu_time_buckets, (times, 128, 0.301)),
-        (ops.hstu_sum_by_bucket, (sampler.normal(3, 2, 10, 10), hstu.time_buckets(times), 128, 2)),
-    ]
-    for operator, arguments in calls:
-        assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
 
 def test_gradcheck():

@@ -8,7 +8,7 @@ from torch.testing import assert_close
 
 from helpers import BF16, FP32, assert_same_bits, each_dtype, gradients, reported
 from hyperfuse import _reference, compat, hstu, mhc
-from hyperfuse._samples import in_float64
+from hyperfuse._cli.samples import in_float64
 
 
 def test_hc_pre(sampler):

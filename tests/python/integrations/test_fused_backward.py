@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 import hyperfuse
 from hyperfuse import mhc
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.integrations import _fused_backward as fused
 
 N, D = 4, 128

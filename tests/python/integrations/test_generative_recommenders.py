@@ -12,7 +12,7 @@ from helpers import FP32, assert_same_bits
 from hyperfuse import _reference
 from hyperfuse.integrations import generative_recommenders as ours
 from hyperfuse.nn import HSTULayer
-from hyperfuse.nn._stu import STU_NAMES, STU_OPTIONS
+from hyperfuse.nn._hstu.stu import STU_NAMES, STU_OPTIONS
 
 LENGTHS = [70, 9, 33]
 OPTIONS = [

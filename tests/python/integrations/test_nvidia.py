@@ -9,7 +9,7 @@ from torch.testing import assert_close
 
 import hyperfuse
 from helpers import BF16, FP32, assert_within, widened
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.integrations.generative_recommenders import delta_hstu_mha, hstu_mha
 from hyperfuse.integrations.nvidia import hstu_attn_varlen_func
 

@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from helpers import BF16, assert_same_bits
-from hyperfuse.integrations import _transformers_forwards as forwards
+from hyperfuse.integrations.transformers import _forwards as forwards
 from hyperfuse.integrations.transformers import patch, unpatch
 
 transformers = pytest.importorskip("transformers")

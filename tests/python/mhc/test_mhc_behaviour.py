@@ -19,7 +19,7 @@ from helpers import (
     sample_grads,
 )
 from hyperfuse import mhc
-from hyperfuse._samples import Sampler, as_tuple, tensor_names
+from hyperfuse._cli.samples import Sampler, as_tuple, tensor_names
 
 
 @pytest.mark.large

@@ -19,7 +19,7 @@ from helpers import (
     sample_grads,
 )
 from hyperfuse import mhc
-from hyperfuse._samples import Sampler, in_float64
+from hyperfuse._cli.samples import Sampler, in_float64
 
 
 @each_mhc_operator

@@ -17,7 +17,7 @@ from helpers import (
     sample_grads,
 )
 from hyperfuse import _reference, mhc
-from hyperfuse._samples import Sampler, in_float64
+from hyperfuse._cli.samples import Sampler, in_float64
 
 TORCHTITAN = {"eps_after_softmax": False, "eps": 0.05}
 MEGATRON = {"norm_eps_inside_sqrt": False, "norm_eps": 0.3}

@@ -21,7 +21,7 @@ from helpers import (
     widened,
 )
 from hyperfuse import _reference, mhc
-from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names, without_comb
+from hyperfuse._cli.samples import Sampler, as_tuple, in_float64, tensor_names, without_comb
 
 FORMS = [*STEPS, "post"]
 SHAPES = [(70, 1, 40), (70, 2, 264), (70, 3, 37), (19, 4, 1000), (70, 8, 64), (2700, 4, 1024)]

@@ -16,7 +16,7 @@ from helpers import (
     norm_settings,
 )
 from hyperfuse import _reference, mhc
-from hyperfuse._samples import Sampler, in_float64
+from hyperfuse._cli.samples import Sampler, in_float64
 
 
 def pre_of_logits(device, base, **settings):

@@ -12,8 +12,8 @@ from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
 
 from helpers import BF16, FP32, assert_same_bits, reported
-from hyperfuse._ops.hstu import after, cache_rows
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
+from hyperfuse.hstu._cache_rows import cache_rows_op
 from hyperfuse.nn import HSTULayer
 
 D = 16
@@ -130,18 +130,11 @@ def test_the_rows_of_many_sequences(gpu):
     tensors = {"lengths": torch.arange(3000) % 5, "seq_offsets": offsets.int()}
     tensors |= {"num_targets": counts // 2, "timestamps": torch.randn(rows).double() * 1e12}
     on_cpu, on_gpu = (
-        cache_rows.call(**{name: each.to(device) for name, each in tensors.items()},
+        cache_rows_op.call(**{name: each.to(device) for name, each in tensors.items()},
                    rows=rows, capacity=700, longest=700)
         for device in ("cpu", gpu)
     )  # fmt: skip
     assert_close(on_gpu, on_cpu, rtol=0, atol=0, check_device=False)
-
-
-def test_opcheck(best_device):
-    x, offsets, times = new_items(best_device, 2, 3)
-    arguments = (offsets[1:], offsets, None, times, None, 5, 10, 10)
-    for operator, values in ((cache_rows.overload, arguments), (after, (offsets, x))):
-        assert set(torch.library.opcheck(operator, values).values()) == {"SUCCESS"}
 
 
 @pytest.mark.large

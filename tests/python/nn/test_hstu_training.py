@@ -16,9 +16,9 @@ from torch.utils.flop_counter import FlopCounterMode
 import hyperfuse
 from helpers import BF16, FP16, FP32, assert_same_bits, assert_within
 from hyperfuse import _reference, hstu
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack, HyperStack
-from hyperfuse.nn._stu import STU_OPTIONS
+from hyperfuse.nn._hstu.stu import STU_OPTIONS
 
 D = 24
 KINDS = {

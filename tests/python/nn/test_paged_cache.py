@@ -11,7 +11,7 @@ from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
 from helpers import BF16, FP32, assert_same_bits, by_speed, reported
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack
 from paged_helpers import FP8
 from paged_service import DEPLOYMENTS, D, Served, Service, fail, new_stack
@@ -179,13 +179,15 @@ def test_a_layer_refuses_a_stack_s_cache_and_a_replaced_attention_refuses_pages(
         call_with(service)
 
 
-def test_autocast_needs_pages_of_its_type(device):
+def test_autocast_needs_pages_of_its_type_which_a_cache_made_under_it_has(device):
+    made_outside = Service(new_stack(device))
     with torch.autocast(device.type, BF16):
         with pytest.raises(
             ValueError, match=r"^cache: expected pages of the keys' torch\.bfloat16"
         ):
-            call_with(Service(new_stack(device)))
-        service = Service(new_stack(device), dtype=BF16)
+            call_with(made_outside)
+        service = Service(new_stack(device))
+        assert service.stack.layers[0].new_cache(1, 1).k.dtype == BF16
         for _ in range(2):
             assert_close(*service.request([1, 2], [20, 3]), rtol=0.05, atol=0.1)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from helpers import BF16
-from hyperfuse.nn import _paged_cache_file as cache_file
+from hyperfuse.nn._cache import file as cache_file
 from paged_helpers import FP8
 from paged_service import Service, fail, new_stack
 

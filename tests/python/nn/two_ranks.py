@@ -15,7 +15,7 @@ from torch.testing import assert_close
 
 from helpers import BF16, FP32, STEPS, gradients, sample_grads
 from hyperfuse import mhc
-from hyperfuse._samples import Sampler, as_tuple, tensor_names
+from hyperfuse._cli.samples import Sampler, as_tuple, tensor_names
 from hyperfuse.distributed import shard
 from hyperfuse.nn import HSTULayer, HSTUStack, HyperConnection, HyperStack
 from paged_service import Served, Service, new_stack

@@ -10,7 +10,7 @@ import hyperfuse
 from attention_helpers import with_relative_bias
 from helpers import FP32, assert_same_bits
 from hyperfuse import hstu, mhc
-from hyperfuse._samples import Sampler, as_tuple
+from hyperfuse._cli.samples import Sampler, as_tuple
 from hyperfuse.integrations.generative_recommenders import hstu_mha
 from hyperfuse.integrations.transformers import patch, unpatch
 from hyperfuse.nn import HSTULayer, HyperConnection, HyperHead, HyperStack

@@ -6,8 +6,8 @@ import torch
 from attention_helpers import sample_call
 from helpers import BF16, FP32, assert_same_bits, each_mhc_operator, gradients, sample_grads
 from hyperfuse import hstu, mhc
-from hyperfuse._ops.library import active_backend, built_backends
-from hyperfuse._samples import Sampler, as_tuple
+from hyperfuse._cli.samples import Sampler, as_tuple
+from hyperfuse._torch.library import active_backend, built_backends
 
 
 def assert_same_on_any_threads(run):

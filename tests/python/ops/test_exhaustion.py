@@ -10,8 +10,8 @@ import torch
 from attention_helpers import sample_call
 from helpers import BF16, FP32, assert_same_bits
 from hyperfuse import hstu, mhc
-from hyperfuse._ops.hstu import attention_backward
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
+from hyperfuse.hstu._attention import attention_backward_op as attention_backward
 from programs import run_program
 
 pytestmark = pytest.mark.large

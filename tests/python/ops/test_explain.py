@@ -1,12 +1,14 @@
 """`hyperfuse.explain` says which kernel a call gets, and why."""
 
+import pytest
 import torch
 
 import hyperfuse
 from helpers import BF16, FP32
 from hyperfuse import hstu, mhc
-from hyperfuse._ops.library import active_backend
-from hyperfuse._samples import Sampler, in_float64
+from hyperfuse._cli.samples import Sampler, in_float64
+from hyperfuse._torch.library import active_backend
+from hyperfuse.nn import HSTULayer
 
 
 def test_a_training_step_lists_its_operators_in_order(sampler):
@@ -49,3 +51,22 @@ def test_the_reason_names_the_shape(hopper):
 def test_meta_tensors_run_no_kernel():
     mhc.sinkhorn(torch.zeros(4, 4))
     assert hyperfuse.explain(mhc.sinkhorn, torch.zeros(4, 4, device="meta")) == []
+
+
+@pytest.mark.parametrize(
+    ("change", "options", "words"),
+    [
+        (lambda layer: layer.uvqk.register_forward_hook(lambda *_: None), {}, "uvqk is hooked"),
+        (lambda layer: setattr(layer, "input_norm", torch.nn.RMSNorm(8)), {}, "input_norm is"),
+        (lambda layer: setattr(layer, "attention", hstu.attention), {}, "attention is replaced"),
+        (lambda _: None, {"alpha": torch.tensor(0.5)}, "alpha is not"),
+    ],
+)
+def test_a_layer_says_why_it_runs_by_parts(change, options, words):
+    layer, batch = HSTULayer(8, 2, 4, 4, time_bias=False), (torch.ones(3, 8), torch.tensor([0, 3]))
+    assert "parts" not in [choice.kernel for choice in hyperfuse.explain(layer, *batch)]
+    change(layer)
+    first, *rest = hyperfuse.explain(layer, *batch, **options)
+    assert (first.operator, first.kernel) == ("hstu_layer", "parts")
+    assert words in first.reason
+    assert "hstu_attention" in [choice.operator for choice in rest]

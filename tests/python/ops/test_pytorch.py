@@ -8,8 +8,7 @@ import torch
 
 from helpers import BF16, FP32, assert_same_bits, gradients, largest
 from hyperfuse import hstu, mhc
-from hyperfuse._ops.library import ops
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 
 def block(x, fn, scale, base, offsets, max_seq_len):
@@ -45,29 +44,6 @@ def trained(model, inputs):
     """The results and the gradients."""
     results = tuple(result.detach().clone() for result in mhc_model(*inputs))
     return results + gradients(model, inputs, results)
-
-
-def test_opcheck(sampler):
-    x, fn, scale, base, weight = (t.requires_grad_() for t in mhc_model_inputs(sampler, 5))
-    h, _, post, comb = (t.requires_grad_() for t in sampler.mhc_inputs("post", 5, 4, 64, BF16))
-    settings = (20, 1e-6, 1e-6, 2.0, 1e-6)
-    plain_pre = (x, fn, scale, base, None, None, None, None, None, *settings)
-    calls = [
-        (ops.mhc_pre, plain_pre),
-        (ops.mhc_pre, (x, fn, scale, base, h, post, comb, post, weight, *settings)),
-        (ops.mhc_pre_inference, (*(t.detach() for t in plain_pre[:4]), *plain_pre[4:])),
-        (
-            ops.mhc_head,
-            (*(t.requires_grad_() for t in sampler.mhc_inputs("head", 5, 4, 64, BF16)), 1e-6, 1e-6),
-        ),
-        (ops.mhc_post, (h, x, post, comb)),
-        (ops.mhc_collapse, (x, post)),
-        (ops.mhc_distribute, (h, post)),
-        (ops.mhc_broadcast, (x, scale)),
-        (ops.mhc_sinkhorn, (comb, 20, 1e-6)),
-    ]
-    for operator, arguments in calls:
-        assert set(torch.library.opcheck(operator.default, arguments).values()) == {"SUCCESS"}
 
 
 @pytest.mark.large

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from helpers import assert_same_bits
 from hyperfuse import hstu
-from hyperfuse._samples import as_tuple
+from hyperfuse._cli.samples import as_tuple
 from hyperfuse.nn import HyperStack
 from programs import run_program
 from public_calls import FUNCTIONS, D, function_arguments, layer_calls, new_layer, new_stack

@@ -12,7 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from attention_helpers import sample_call
 from helpers import FP32, assert_same_bits
 from hyperfuse import hstu, mhc
-from hyperfuse._samples import Sampler, as_tuple
+from hyperfuse._cli.samples import Sampler, as_tuple
 from public_calls import FUNCTIONS, function_arguments, layer_calls
 
 DIFFERENTIABLE = [*mhc.__all__, "attention", "time_bias"]

@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from helpers import BF16, FP16, FP32, assert_same_bits, assert_within, gradients, widened
 from hyperfuse import _reference, hstu
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 
 each_head_size = pytest.mark.parametrize("size", [32, 64, 128, 256])
 causal_or_not = pytest.mark.parametrize("causal", [True, False], ids=["causal", "full"])

@@ -7,8 +7,8 @@ import torch
 
 import hyperfuse
 from hyperfuse import _reference, mhc
-from hyperfuse._ops.library import active_backend
-from hyperfuse._samples import Sampler, as_tuple, in_float64, tensor_names
+from hyperfuse._cli.samples import Sampler, as_tuple, in_float64, tensor_names
+from hyperfuse._torch.library import active_backend
 
 BF16, FP16, FP32 = torch.bfloat16, torch.float16, torch.float32
 each_dtype = pytest.mark.parametrize("dtype", [BF16, FP16, FP32], ids=["bf16", "fp16", "fp32"])

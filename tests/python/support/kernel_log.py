@@ -4,9 +4,8 @@ from collections import Counter
 
 import torch
 
-from hyperfuse._ops import hstu, hstu_layer, mhc
-from hyperfuse._ops.library import ops
-from hyperfuse._ops.operator import Operator
+from hyperfuse._torch.library import ops
+from hyperfuse._torch.operator import operators
 
 
 def has_sm90_kernel(operator, arguments):
@@ -32,10 +31,8 @@ class KernelLog:
     def __init__(self, monkeypatch):
         self.counts = Counter()  # By "<back end> <kernel>".
         self.expects_sm90 = lambda: False
-        for module in (hstu, hstu_layer, mhc):
-            for operator in vars(module).values():
-                if isinstance(operator, Operator):
-                    monkeypatch.setattr(operator, "call", self._recording(operator))
+        for operator in operators.values():
+            monkeypatch.setattr(operator, "call", self._recording(operator))
 
     def _recording(self, operator):
         call = operator.call
@@ -56,4 +53,5 @@ class KernelLog:
 
     def names(self, backend):
         prefix = f"{backend} "
-        return {name.removeprefix(prefix) for name in self.counts if name.startswith(prefix)}
+        found = {name.removeprefix(prefix) for name in self.counts if name.startswith(prefix)}
+        return found | {name.removesuffix(" + short") for name in found}

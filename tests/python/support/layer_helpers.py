@@ -6,7 +6,7 @@ import torch
 
 from helpers import assert_within, each_token, gradients, widened
 from hyperfuse import _reference, hstu
-from hyperfuse._samples import Sampler, as_tuple
+from hyperfuse._cli.samples import Sampler, as_tuple
 
 NAMES = ["layer_norm", "add_layer_norm", "silu", "gated_norm"]
 WEIGHT_DRAWS = 8

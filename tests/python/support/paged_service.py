@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from hyperfuse._samples import Sampler
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack
 from paged_helpers import as_bytes
 

@@ -1,15 +1,14 @@
 """One good call of each public function and layer, with every argument by name."""
 
-import inspect
 from functools import partial
 
 import torch
 from torch import nn
 
-from attention_helpers import sample_call, with_relative_bias
+from attention_helpers import with_relative_bias
 from helpers import FP32
 from hyperfuse import compat, hstu, mhc
-from hyperfuse._samples import Sampler, tensor_names
+from hyperfuse._cli.samples import Sampler
 from hyperfuse.integrations import generative_recommenders, nvidia
 from hyperfuse.nn import (
     HSTUCache,
@@ -20,10 +19,9 @@ from hyperfuse.nn import (
     HyperStack,
     PagedCache,
 )
-from layer_helpers import NAMES as LAYER_FUNCTIONS
-from paged_helpers import PagedCall
+from records import D, load_records, paged_attention, with_defaults
+from records.attention import attention_arguments
 
-D = 8
 MODULES = (mhc, hstu, compat, generative_recommenders, nvidia)
 FUNCTIONS = {
     name: getattr(module, name)
@@ -33,47 +31,12 @@ FUNCTIONS = {
 }
 
 
-def with_defaults(function, given):
-    parameters = inspect.signature(function).parameters.values()
-    named = (each for each in parameters if "VAR" not in each.kind.name)
-    return {each.name: given.get(each.name, each.default) for each in named}
-
-
-def attention_arguments(sampler):
-    """The members of the RelativeBias stand among the others."""
-    call = sample_call(
-        sampler, [4, 4], 2, (D, D), FP32, queries=[4, 4], spare=0, targets=[2, 1], scale=0.25,
-        bias=(1, 2, FP32), mask=(2, 1, FP32), buckets=20, positions=3, query_clock=True,
-        max_attn_len=2, min_full_attn_seq_len=1, contexts=[1, 2], bucket_divisor=1.5,
-        target_group_size=2, ranges=8,
-    )  # fmt: skip
-    return call.arguments
-
-
-def paged_arguments(sampler):
-    call = sample_call(
-        sampler, [20, 4], 2, (D, D), FP32, queries=[5, 4], targets=[2, 1], scale=0.25, positions=3,
-        contexts=[1, 2], ranges=8,
-    )  # fmt: skip
-    return with_relative_bias(PagedCall(call, 16, fp8=True).arguments)
-
-
-def layer_arguments(sampler, name):
-    given = {key: sampler.normal(4, D) for key in ("x", "update", "u", "grad_y")}
-    given |= {"weight": sampler.normal(D), "bias": sampler.normal(D), "dtype": FP32}
-    given |= {"dropout": 0.25, "seed": torch.tensor([7], device=sampler.device)}
-    return given | ({"x": sampler.normal(4, 2, D // 2)} if name == "gated_norm" else {})
-
-
 def function_arguments(name, device="cpu"):
     sampler = Sampler(device)
-    if name in mhc.__all__:
-        given = dict(zip(tensor_names(name), sampler.mhc_inputs(name, 4, 4, D, FP32), strict=True))
-        return with_defaults(FUNCTIONS[name], given | {"out_norm_weight": sampler.normal(D)})
-    if name in (*LAYER_FUNCTIONS, "bias_gradient"):
-        return with_defaults(FUNCTIONS[name], layer_arguments(sampler, name))
     if name == "paged_attention":
-        return with_defaults(FUNCTIONS[name], paged_arguments(sampler))
+        return paged_attention.good(sampler, fp8=True)
+    if name in load_records():
+        return load_records()[name].good(sampler)
     x, fn, scale, base = sampler.mhc_inputs("pre", 3, 4, D, FP32)
     given = with_relative_bias(attention_arguments(sampler))
     given |= {
@@ -81,7 +44,7 @@ def function_arguments(name, device="cpu"):
         "H_post": sampler.normal(3, 4, 2), "grad_out": sampler.normal(3, 4, 2, D),
         "grad": given["v"].cos(), "delta_q": given["q"], "causal": True,
         "attn_scale": sampler.uniform(1), "timestamps": sampler.timestamps(2, 3),
-        "weights": sampler.normal(9, 2), "ts_w": sampler.normal(9, 2),
+        "ts_w": sampler.normal(9, 2),
         "bucketization_divisor": 0.5, "rab_time_grad": sampler.normal(2, 1, 4, 4),
         "bucket_timestamps": torch.arange(4, device=device),
         "cu_seqlens_q": given["q_offsets"], "cu_seqlens_k": given["seq_offsets"], "seqused_q": None,

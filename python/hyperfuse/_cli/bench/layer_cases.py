@@ -1,0 +1,250 @@
+"""A training step of a stack of HSTU layers, with dropout."""
+
+import copy
+import random
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import import_module
+from itertools import accumulate
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, silu
+
+from hyperfuse import _reference, hstu
+from hyperfuse._cli.bench import peers
+from hyperfuse._cli.bench.case import Case, with_gradients
+from hyperfuse._cli.bench.peers import Contender, Results
+from hyperfuse._cli.samples import Sampler
+from hyperfuse.nn import HSTULayer, HSTUStack
+from hyperfuse.nn._hstu.stu import STU_NAMES, STU_OPTIONS
+
+_LAYERS = 3
+_DROPOUT = 0.2
+# Sequences are independent, so float64 need only follow the first few.
+_CHECKED_SEQUENCES = 3
+
+# From `x, offsets, timestamps, num_targets`.
+Forward = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Layers(Case):
+    """Meta's `STULayer` with one target if `is_stu`, and otherwise the paper's layer.
+
+    The inputs are `x, seq_offsets, timestamps, num_targets`, and the result's gradient.
+    """
+
+    shape: str
+    dim: int
+    heads: int
+    sequences: int
+    longest: int
+    is_stu: bool
+    recompute: bool = False
+    autocast: bool = False  # With fp32 weights and residuals.
+    dtype: torch.dtype = torch.bfloat16
+
+    is_whole_model = True
+
+    @property
+    def name(self) -> str:
+        options = (
+            "+recompute" * self.recompute
+            + "+autocast" * self.autocast
+            + "+fp32" * (self.dtype == torch.float32)
+        )
+        return f"nn.HSTUStack+backward{options}/{self.shape}"
+
+    @property
+    def lengths(self) -> list[int]:
+        draw = random.Random(0)
+        return [draw.randint(1, self.longest) for _ in range(self.sequences)]
+
+    @property
+    def flops(self) -> int:
+        products = 6 * sum(self.lengths) * self.dim**2 * (7 if self.is_stu else 5)
+        return _LAYERS * (products + 7 * self.dim * sum(length**2 for length in self.lengths))
+
+    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        lengths = self.lengths
+        x, grad = (
+            sampler.normal(sum(lengths), self.dim, dtype=self._stored_dtype) for _ in range(2)
+        )
+        offsets = torch.tensor([0, *accumulate(lengths)], device=sampler.device)
+        times = torch.cat([sampler.timestamps(length) for length in lengths])
+        return x, offsets, times, offsets.new_full([len(lengths)], int(self.is_stu)), grad
+
+    def exact(self, *inputs: Tensor) -> Results:
+        stack = self.stack(inputs[0].device).double().eval()
+        return _step(partial(unfused, _reference, stack), stack, *self.checked_part(*inputs))[:2]
+
+    def checked_part(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        x, offsets, times, targets, grad = inputs
+        rows, count = self.checked_rows, _CHECKED_SEQUENCES
+        return x[rows], offsets[: count + 1], times[rows], targets[:count], grad[rows]
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        def plain(stack: HSTUStack) -> Forward:
+            return partial(unfused, hstu, stack)
+
+        found: dict[str, Callable[[], Contender]] = {
+            "hyperfuse": partial(self._contender, _fused),
+            "parts": self._parts,
+            "eager": partial(self._contender, plain),
+            "compile": partial(self._contender, lambda stack: peers.compiled(plain(stack))),
+        }
+        if self.is_stu and not self.autocast:
+            found["meta"] = self._meta
+        return found
+
+    @property
+    def _stored_dtype(self) -> torch.dtype:
+        return torch.float32 if self.autocast else self.dtype
+
+    @property
+    def checked_rows(self) -> slice:
+        return slice(sum(self.lengths[:_CHECKED_SEQUENCES]))
+
+    def stack(self, device: torch.device) -> HSTUStack:
+        size = self.dim // self.heads
+        options: dict[str, Any] = {"alpha": size**-0.5, **STU_OPTIONS} if self.is_stu else {}
+        options |= {"max_seq_len": self.longest, "dropout": _DROPOUT, "recompute": self.recompute}
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            stack = HSTUStack(
+                HSTULayer(self.dim, self.heads, size, size, **options) for _ in range(_LAYERS)
+            )
+        return stack.to(device, self._stored_dtype)
+
+    def _contender(
+        self,
+        forward_of: Callable[[Any], Forward],
+        convert: Callable[[HSTUStack], nn.Module] = copy.copy,
+    ) -> Contender:
+        """Its result is checked without dropout."""
+        steps: dict[bool, Callable[..., Results]] = {}
+
+        def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+            for trains in {True, False} - steps.keys():
+                model = convert(self.stack(inputs[0].device)).train(trains)
+                forward = torch.autocast(
+                    inputs[0].device.type, self.dtype, self.autocast, cache_enabled=False
+                )(forward_of(model))
+                steps[trains] = partial(_step, forward, model)
+            return inputs
+
+        def check(*inputs: Tensor) -> Results:
+            return tuple(result[self.checked_rows] for result in steps[False](*inputs)[:2])
+
+        return Contender(lambda *inputs: steps[True](*inputs), prepare, check=check)
+
+    def _meta(self) -> Contender:
+        stu = import_module("generative_recommenders.modules.stu")
+        kernels = import_module("generative_recommenders.common").HammerKernel
+        fused: Any = import_module(
+            "generative_recommenders.ops.triton.triton_hstu_preprocess_and_attention"
+        )
+        # Its TMA path takes q, k and v for contiguous, so it is wrong on a layer's slices.
+        fused._should_enable_tma = lambda: False
+        size = self.dim // self.heads
+        config = stu.STULayerConfig(self.dim, self.heads, size, size, output_dropout_ratio=_DROPOUT)
+
+        def convert(stack: HSTUStack) -> nn.Module:
+            model = stu.STUStack([stu.STULayer(config) for _ in stack.layers])
+            model.set_hammer_kernel(kernels.TRITON)
+            for theirs, ours in zip(model._stu_layers, stack.layers, strict=True):
+                state = ours.state_dict()
+                theirs.load_state_dict(
+                    {key: state[name].t().contiguous() for key, name in STU_NAMES.items()},
+                    assign=True,
+                )
+            return model  # type: ignore[no-any-return]
+
+        def forward_of(model: nn.Module) -> Forward:
+            return lambda x, offsets, _times, targets: model(
+                x, offsets.diff(), offsets, self.longest, targets
+            )
+
+        return self._contender(forward_of, convert)
+
+    def _parts(self) -> Contender:
+        parts = _Parts(self)
+        return Contender(parts.run, parts.prepare, parts.exact, parts.check)
+
+
+class _Parts:
+    """Each layer's two matrix products and attention, both ways, with nothing between them."""
+
+    def __init__(self, case: Layers) -> None:
+        self._case = case
+        self._layer: Any = None
+
+    def prepare(self, x: Tensor, *others: Tensor) -> tuple[Tensor, ...]:
+        *batch, grad = others
+        x, grad = x.to(self._case.dtype), grad.to(self._case.dtype)
+        self._layer = self._case.stack(x.device).to(x.dtype).layers[0]
+        uvqk = linear(x, self._layer.uvqk.weight).detach()
+        return x, *batch, grad, uvqk, uvqk[:, : self._layer.output.in_features].contiguous()
+
+    def run(self, *inputs: Tensor) -> Tensor:
+        x, *batch, grad, uvqk, gated = inputs
+        layer = self._layer
+        weights = list(layer.parameters(recurse=False))
+        for _ in range(_LAYERS):
+            with_gradients(linear, 2)(x, layer.uvqk.weight, uvqk)
+            with_gradients(linear, 2)(gated, layer.output.weight, grad)
+            vqk = [rows.requires_grad_() for rows in self._by_heads(uvqk)]
+            attended = _attention(hstu, layer, *vqk, *batch)
+            torch.autograd.grad(attended, vqk + weights, grad.view_as(attended))
+        return attended.detach()
+
+    def check(self, *inputs: Tensor) -> Tensor:
+        return self.run(*inputs)[self._case.checked_rows]
+
+    def exact(self, *inputs: Tensor) -> Tensor:
+        x, *batch, _ = self._case.checked_part(*inputs)
+        layer = copy.deepcopy(self._layer).double().requires_grad_(False)
+        return _attention(_reference, layer, *self._by_heads(linear(x, layer.uvqk.weight)), *batch)
+
+    def _by_heads(self, uvqk: Tensor) -> list[Tensor]:
+        return [
+            each.detach() for each in uvqk.unflatten(1, (4, self._case.heads, -1)).unbind(1)[1:]
+        ]
+
+
+def _step(forward: Forward, model: nn.Module, *inputs: Tensor) -> tuple[Tensor, ...]:
+    x, *batch, grad = inputs
+    x = x.detach().requires_grad_()
+    out = forward(x, *batch)
+    return out.detach(), *torch.autograd.grad(out, [x, *model.parameters()], grad)
+
+
+def _fused(stack: HSTUStack) -> Forward:
+    return lambda x, offsets, times, targets: stack(x, offsets, times, num_targets=targets)
+
+
+def _attention(module: ModuleType, layer: Any, *inputs: Tensor) -> Tensor:
+    v, q, k, offsets, times, targets = inputs
+    bias = hstu.RelativeBias(layer.time_weights, times, position_weights=layer.position_weights)
+    out: Tensor = module.attention(
+        q, k, v, offsets, num_targets=targets, relative_bias=bias, **layer._settings
+    )
+    return out
+
+
+def unfused(module: ModuleType, stack: Any, x: Tensor, *batch: Tensor) -> Tensor:
+    """PyTorch's operators around `module`'s attention."""
+    for layer in stack.layers:
+        uvqk = layer.uvqk(layer.input_norm(x))
+        u, *vqk = (uvqk if layer.silu_on_u_only else silu(uvqk)).chunk(4, 1)
+        u = silu(u) if layer.silu_on_u_only else u
+        by_heads = (rows.unflatten(1, (layer.heads, -1)) for rows in vqk)
+        attended = _attention(module, layer, *by_heads, *batch).flatten(1)
+        gated = u * layer.output_norm(attended)
+        gated = torch.cat([u, attended, gated], 1) if layer.concat_output else gated
+        x = x + layer.output(layer.dropout(gated))
+    return x

@@ -1,1 +1,0 @@
-"""The compiled operators as PyTorch knows them: shapes, gradients and shardings."""

@@ -1,0 +1,1 @@
+"""What binds any operator to PyTorch. It knows none of them."""

@@ -1,0 +1,165 @@
+"""A whole HSTU layer as one operator. The tuples' fields are named as its arguments."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from hyperfuse._torch.autograd import Sum, define_backward, refuse_backward
+from hyperfuse._torch.operator import Named, Operator
+from hyperfuse.hstu._attention import attention_flops
+from hyperfuse.hstu._norm import draw_seed
+
+
+class LayerWeights(NamedTuple):
+    input_norm_weight: Tensor | None
+    input_norm_bias: Tensor | None
+    uvqk_weight: Tensor
+    uvqk_bias: Tensor | None
+    output_norm_weight: Tensor | None
+    output_norm_bias: Tensor | None
+    output_weight: Tensor
+    output_bias: Tensor | None
+    time_weights: Tensor | None
+    position_weights: Tensor | None
+
+    def with_products_in(self, dtype: torch.dtype) -> "LayerWeights":
+        cast: list[Any] = list(self)
+        for name in ("uvqk_weight", "uvqk_bias", "output_weight", "output_bias"):
+            if (weight := getattr(self, name)) is not None:
+                cast[self._fields.index(name)] = weight.to(dtype)
+        return LayerWeights(*cast)
+
+
+class LayerSettings(NamedTuple):
+    heads: int
+    kv_heads: int
+    qk_dim: int
+    v_dim: int
+    input_norm_eps: float
+    output_norm_eps: float
+    dropout: float
+    recompute: bool
+    silu_on_u_only: bool = False
+    group_norm: bool = False
+    concat: bool = False
+    target_aware: bool = True
+
+
+class AttentionSettings(NamedTuple):
+    max_seq_len: int
+    alpha: float = 1.0
+    scale: float | Tensor | None = None
+    causal: bool = True
+    max_attn_len: int = 0
+    min_full_attn_seq_len: int = 0
+    contextual_seq_len: int = 0
+    bucket_divisor: float = 0.301
+
+
+class Batch(NamedTuple):
+    seq_offsets: Tensor | None
+    timestamps: Tensor | None = None
+    query_timestamps: Tensor | None = None
+    num_targets: Tensor | None = None
+    seq_lengths: Tensor | None = None
+    num_contexts: Tensor | None = None
+    key_ranges: Tensor | None = None
+    bias: Tensor | None = None
+    mask: Tensor | None = None
+    target_group_size: int = 1
+
+
+class Pages(NamedTuple):
+    k_pages: Tensor
+    v_pages: Tensor
+    timestamp_pages: Tensor | None
+    k_scale: Tensor | None
+    v_scale: Tensor | None
+    page_table: Tensor
+    cached_lengths: Tensor
+
+
+_NAMES = (
+    "x",
+    "update",
+    "seed",
+    *(
+        name
+        for kind in (LayerWeights, LayerSettings, AttentionSettings, Batch, Pages)
+        for name in kind._fields
+    ),
+)
+
+
+def layer(
+    x: Tensor,
+    update: Tensor | None,
+    weights: LayerWeights,
+    settings: LayerSettings,
+    attention: AttentionSettings,
+    batch: Batch,
+    pages: Pages | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the layer's input `x + update`, and the update that the layer makes.
+
+    So a stack adds each residual within the next layer's norm.
+    """
+    seed = draw_seed(settings.dropout, x)
+    values = x, update, seed, *weights, *settings, *attention, *batch, *(pages or ())
+    operator = layer_op if pages is None else paged_layer_op
+    results = operator.call(**dict(zip(_NAMES, values, strict=False)))
+    return results["x_new"], results["next_update"]
+
+
+def _layer_shapes(x: Tensor, uvqk_weight: Tensor, output_weight: Tensor, **arguments: Any) -> Named:
+    def rows(*sizes: int) -> Tensor:
+        return uvqk_weight.new_empty((x.shape[0], *sizes))
+
+    heads, v_dim, width = arguments["heads"], arguments["v_dim"], uvqk_weight.shape[0]
+    shapes = {
+        "x_new": x.new_empty(x.shape),
+        "next_update": rows(x.shape[1]),
+        "saved_attended": rows(heads, v_dim),
+    }
+    if arguments["recompute"]:
+        return shapes
+    return shapes | {
+        "saved_normed": rows(x.shape[1]),
+        "saved_uvqk": rows(width),
+        "saved_activated": None if arguments["silu_on_u_only"] else rows(width - heads * v_dim),
+        "saved_gated": rows(output_weight.shape[1]),
+    }
+
+
+def _flops_of_parts(x: Tensor, heads: int, qk_dim: int, v_dim: int, **arguments: Any) -> list[int]:
+    """Counts the first product, attention and the second product."""
+    q, v = (x.new_empty((x.shape[0], heads, size), device="meta") for size in (qk_dim, v_dim))
+    first, second = (
+        2 * x.shape[0] * arguments[name].numel() for name in ("uvqk_weight", "output_weight")
+    )
+    return [first, attention_flops(q, v, **arguments), second]
+
+
+def _flops(**arguments: Any) -> int:
+    return sum(_flops_of_parts(**arguments))
+
+
+def _backward_flops(wanted: int, **arguments: Any) -> int:
+    wants = {name: wanted >> bit & 1 for bit, name in enumerate(layer_backward_op.result_names)}
+    first, attention, second = _flops_of_parts(**arguments)
+    first *= 1 + wants["grad_uvqk_weight"] + arguments["recompute"]
+    return int(first + attention * 5 // 2 + second * (1 + wants["grad_output_weight"]))
+
+
+def _fill_gradients(grads: Named, kept: Named) -> Named:
+    is_given = grads["next_update"] is not None
+    return {} if is_given else {"next_update": kept["uvqk_weight"].new_zeros(kept["x"].shape)}
+
+
+layer_op = Operator("hstu_layer").register(_layer_shapes, _flops)
+layer_backward_op = define_backward(
+    layer_op, _backward_flops, fill=_fill_gradients, total=Sum("x_new", "x", "update")
+)
+paged_layer_op = Operator("hstu_paged_layer").register(_layer_shapes, _flops)
+refuse_backward(paged_layer_op, "a layer with a cache")

@@ -1,0 +1,135 @@
+"""What an HSTU layer does between its matrix products and attention."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperfuse._torch.autograd import Sum, define_backward, refuse_backward
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.operator import Named, Operator
+
+# In the order of the C++ DType.
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+
+
+@checked
+def layer_norm(
+    x: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    dtype: torch.dtype | None = None,
+) -> Tensor:
+    """Normalises each row of `x [total, dim]`. A float32 `x` may give a 16-bit `dtype`."""
+    return layer_norm_op.call(x=x, weight=weight, bias=bias, eps=eps, dtype=dtype_number(dtype))[
+        "y"
+    ]
+
+
+@checked
+def add_layer_norm(
+    x: Tensor,
+    update: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor]:
+    """Returns `layer_norm(x_new)` and `x_new = x + update`.
+
+    The first has `update`'s type, and the second `x`'s. They differ only if `x` is float32.
+    """
+    results = layer_norm_op.call(x=x, update=update, weight=weight, bias=bias, eps=eps)
+    return results["y"], results["x_new"]
+
+
+@checked
+def silu(x: Tensor) -> Tensor:
+    """Returns the SiLU of `[total, width]`, which may be some columns of a wider matrix."""
+    return silu_op.call(x=x)["y"]
+
+
+@checked
+def gated_norm(
+    x: Tensor,
+    u: Tensor,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    *,
+    eps: float = 1e-6,
+    group_norm: bool = False,
+    concat: bool = False,
+    dropout: float = 0.0,
+    seed: Tensor | None = None,
+) -> Tensor:
+    """Returns `dropout(silu(u) * norm(x))`, from `x [total, H, Dv]` and `u [total, H Dv]`.
+
+    Args:
+        weight, bias: `[H Dv]`, or with `group_norm` `[H]`.
+        group_norm: Normalises each head on its own.
+        concat: Returns `dropout([silu(u), x, silu(u) * norm(x)])`, three times as wide.
+        dropout: The share of values to drop. Give 0 for inference.
+        seed: int64 `[1]`, which decides what is dropped. By default from PyTorch's generator.
+    """
+    return gated_norm_op.call(
+        x=x,
+        u=u,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        group_norm=group_norm,
+        concat=concat,
+        dropout=dropout,
+        seed=draw_seed(dropout, x) if seed is None else seed,
+    )["y"]
+
+
+@checked
+def bias_gradient(grad_y: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
+    """Sums the rows of `[total, width]`, for a hand-written backward. It has no gradient."""
+    return bias_gradient_op.call(grad_y=grad_y, dtype=dtype_number(dtype))["grad_bias"]
+
+
+def draw_seed(dropout: float, like: Tensor) -> Tensor | None:
+    """Draws it on the device, so that a CUDA graph draws a new one each time."""
+    return torch.randint(2**62, (1,), device=like.device) if dropout > 0 else None
+
+
+def dtype_number(dtype: torch.dtype | None) -> int | None:
+    if dtype is not None and dtype not in _DTYPES:
+        raise ValueError(f"dtype: expected bfloat16, float16, float32 or float64, got {dtype}")
+    return None if dtype is None else _DTYPES.index(dtype)
+
+
+def _empty(like: Tensor, shape: Any, dtype: int | None = None) -> Tensor:
+    return like.new_empty(shape, dtype=like.dtype if dtype is None else _DTYPES[dtype])
+
+
+def _layer_norm_shapes(x: Tensor, update: Tensor | None, dtype: int | None, **_: object) -> Named:
+    if update is None:
+        return {"y": _empty(x, x.shape, dtype)}
+    return {"y": _empty(update, x.shape, dtype), "x_new": _empty(x, x.shape)}
+
+
+def _gated_norm_shapes(u: Tensor, concat: bool, **_: object) -> Named:
+    if u.dim() != 2:
+        raise ValueError(f"u: expected shape [total, H Dv], got {list(u.shape)}")
+    return {"y": _empty(u, (u.shape[0], u.shape[1] * (3 if concat else 1)))}
+
+
+layer_norm_op = Operator("hstu_layer_norm").register(_layer_norm_shapes)
+layer_norm_backward_op = define_backward(
+    layer_norm_op,
+    fill=lambda grads, kept: {"y": torch.zeros_like(kept["x"])} if grads["y"] is None else {},
+    total=Sum("x_new", "x", "update"),
+)
+silu_op = Operator("hstu_silu").register(lambda x: {"y": _empty(x, x.shape)})
+silu_backward_op = define_backward(silu_op)
+gated_norm_op = Operator("hstu_gated_norm").register(_gated_norm_shapes)
+gated_norm_backward_op = define_backward(gated_norm_op)
+bias_gradient_op = Operator("hstu_bias_gradient").register(
+    lambda grad_y, dtype: {"grad_bias": _empty(grad_y, grad_y.shape[1:], dtype)}
+)
+refuse_backward(bias_gradient_op, "hstu.bias_gradient")

@@ -1,0 +1,45 @@
+"""Weighted sums and copies between a token's row and its streams."""
+
+from torch import Tensor
+
+from hyperfuse._torch.autograd import define_backward
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.operator import Named, Operator
+from hyperfuse.mhc._shapes import coefficients, gradient_dtype, sizes_of_streams
+
+
+@checked
+def collapse(x: Tensor, gate: Tensor) -> Tensor:
+    """Returns `y = sum over i of gate[i] x[i]`, for `x [..., n, d]` and `gate [..., n]`."""
+    return collapse_op.call(x=x, gate=gate)["y"]
+
+
+@checked
+def distribute(h: Tensor, post: Tensor) -> Tensor:
+    """Returns `out[..., j, :] = post[..., j] h` in fp32, for `h [..., d]` and `post [..., n]`."""
+    return distribute_op.call(h=h, post=post)["out"]
+
+
+@checked
+def broadcast(x: Tensor, weights: Tensor) -> Tensor:
+    """Returns `out[b N + j] = x[b] weights[j]`, for `x [B, S, d]` and `weights [N]`."""
+    return broadcast_op.call(x=x, weights=weights)["out"]
+
+
+def collapse_shapes(x: Tensor, **_: object) -> Named:
+    leading, _n, d = sizes_of_streams(x)
+    return {"y": x.new_empty((*leading, d))}
+
+
+collapse_op = Operator("mhc_collapse").register(collapse_shapes, lambda x, **_: 2 * x.numel())
+collapse_backward_op = define_backward(
+    collapse_op, lambda x, **_: 4 * x.numel(), dtype_of=gradient_dtype
+)
+distribute_op = Operator("mhc_distribute").register(
+    lambda h, post: {"out": coefficients(h, *post.shape, *h.shape[-1:])}
+)
+distribute_backward_op = define_backward(distribute_op, dtype_of=gradient_dtype)
+broadcast_op = Operator("mhc_broadcast").register(
+    lambda x, weights: {"out": x.new_empty((x.shape[0] * weights.shape[0], *x.shape[1:]))}
+)
+broadcast_backward_op = define_backward(broadcast_op, dtype_of=gradient_dtype)

@@ -1,0 +1,1 @@
+"""The keys and values that HSTU layers keep between calls."""

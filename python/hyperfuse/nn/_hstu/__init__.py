@@ -1,0 +1,1 @@
+"""The HSTU layer, its routes and its stack."""

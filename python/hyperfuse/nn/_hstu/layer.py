@@ -1,0 +1,231 @@
+"""The HSTU layer."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperfuse import hstu
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.library import MAX_HEAD_SIZE, ops
+from hyperfuse._torch.nested import forward_nested, is_nested
+from hyperfuse.nn._cache.cached_call import without_gradients
+from hyperfuse.nn._cache.layer_pages import LayerPages
+from hyperfuse.nn._cache.slots import HSTUCache, Identity
+from hyperfuse.nn._checks import Device, check_count, keys_dtype
+from hyperfuse.nn._hstu import route
+from hyperfuse.nn._hstu.inputs import inputs_of, known_options, rows_for
+from hyperfuse.nn._hstu.stu import STU_NAMES, stu_arguments
+from hyperfuse.nn._hstu.with_slots import forward_with_slots
+
+_MAX_POSITIONS, _MAX_LAST_BUCKET = ops.query("max_positions"), ops.query("max_last_bucket")
+_WEIGHT_DEVIATION = 0.02
+
+
+class HSTULayer(nn.Module):
+    """`u, v, q, k = split(silu(layer_norm(x) W))`, then `x + linear(dropout(u norm(attention)))`.
+
+    `qk_dim` and `v_dim` are each head's. The defaults give the paper's layer.
+
+    Args:
+        kv_heads: The heads of `k` and `v`: a divisor of `heads`, and by default that.
+        max_seq_len: The distances that have their own position weight, and the default `scale`'s
+            divisor. Longer sequences work too.
+        time_bias, position_bias: The terms of the layer's own relative bias.
+        silu_on_u_only, uvqk_bias, output_bias, affine_norms, group_norm, concat_output: Meta's
+            `STULayer` differs in these. The last feeds `[u, attention, u norm(attention)]` to the
+            output.
+        alpha, scale, causal, max_attn_len, min_full_attn_seq_len, contextual_seq_len: As in
+            `hstu.attention`.
+        target_aware: If False, attention treats targets like any other item.
+        recompute: Keeps only the input and attention's result for the backward.
+    """
+
+    @checked
+    def __init__(
+        self,
+        dim: int,
+        heads: int,
+        qk_dim: int,
+        v_dim: int,
+        *,
+        kv_heads: int | None = None,
+        max_seq_len: int = 1024,
+        alpha: float = 1.0,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        eps: float = 1e-6,
+        causal: bool = True,
+        max_attn_len: int = 0,
+        min_full_attn_seq_len: int = 0,
+        contextual_seq_len: int = 0,
+        time_bias: bool = True,
+        position_bias: bool = True,
+        num_buckets: int = 128,
+        bucket_divisor: float = 0.301,
+        silu_on_u_only: bool = False,
+        uvqk_bias: bool = False,
+        output_bias: bool = True,
+        affine_norms: bool = False,
+        group_norm: bool = False,
+        concat_output: bool = False,
+        target_aware: bool = True,
+        recompute: bool = False,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        check_count("dim", dim)
+        check_count("heads", heads)
+        kv_heads = heads if kv_heads is None else kv_heads
+        if kv_heads < 1 or heads % kv_heads:
+            raise ValueError(f"kv_heads: expected a divisor of the {heads} heads, got {kv_heads}")
+        check_count("qk_dim", qk_dim, most=MAX_HEAD_SIZE)
+        check_count("v_dim", v_dim, most=MAX_HEAD_SIZE)
+        check_count("max_seq_len", max_seq_len, most=_MAX_POSITIONS)
+        check_count("num_buckets", num_buckets, least=0, most=_MAX_LAST_BUCKET)
+        if not 0 <= dropout <= 1:
+            raise ValueError(f"dropout: expected 0 to 1, got {dropout}")
+        self.dim, self.heads, self.qk_dim, self.v_dim = dim, heads, qk_dim, v_dim
+        self.silu_on_u_only, self.concat_output = silu_on_u_only, concat_output
+        self.bucket_divisor, self.target_aware = bucket_divisor, target_aware
+        self.kv_heads, self.recompute = kv_heads, recompute
+        self._identity = Identity()
+        self._casts_weights = False  # To the rows' type, as the layers of `from_stu` do.
+        self._settings: dict[str, Any] = {
+            "max_seq_len": max_seq_len,
+            "alpha": alpha,
+            "scale": 1 / max_seq_len if scale is None else scale,
+            "causal": causal,
+            "max_attn_len": max_attn_len,
+            "min_full_attn_seq_len": min_full_attn_seq_len,
+            "contextual_seq_len": contextual_seq_len,
+        }
+
+        where: dict[str, Any] = {"device": device, "dtype": dtype}
+        width = heads * v_dim
+        self.input_norm = nn.LayerNorm(dim, eps, affine_norms, **where)
+        self.uvqk = nn.Linear(dim, (heads + kv_heads) * (v_dim + qk_dim), uvqk_bias, **where)
+        self.output_norm = (
+            nn.GroupNorm(heads, heads, eps, affine_norms, **where)
+            if group_norm
+            else nn.LayerNorm(width, eps, affine_norms, **where)
+        )
+        self.dropout = nn.Dropout(dropout)
+        self.output = nn.Linear(3 * width if concat_output else width, dim, output_bias, **where)
+        self.time_weights = (
+            nn.Parameter(torch.empty(num_buckets + 1, **where)) if time_bias else None
+        )
+        self.position_weights = (
+            nn.Parameter(torch.empty(2 * max_seq_len - 1, **where)) if position_bias else None
+        )
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        self.input_norm.reset_parameters()
+        self.output_norm.reset_parameters()
+        nn.init.xavier_uniform_(self.output.weight)
+        for weight in (self.uvqk.weight, self.time_weights, self.position_weights):
+            if weight is not None:
+                nn.init.normal_(weight, std=_WEIGHT_DEVIATION)
+        for bias in (self.uvqk.bias, self.output.bias):
+            if bias is not None:
+                nn.init.zeros_(bias)
+
+    def forward(
+        self,
+        x: Tensor,
+        seq_offsets: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        *,
+        query_timestamps: Tensor | None = None,
+        cache: HSTUCache | LayerPages | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Takes `[total, dim]` or a nested `[B, j, dim]`, and returns the same shape.
+
+        Args:
+            cache: `x` holds only new items, which follow the cached ones. The cache keeps them,
+                except the targets. A backward through the call raises.
+            options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
+        """
+        if is_nested(x):
+            options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
+            return forward_nested(
+                partial(HSTULayer.forward, self), x, seq_offsets, cache=cache, **options
+            )
+        x, options = known_options(rows_for(self, x), options)
+        has_pages = isinstance(cache, LayerPages)
+        inputs = inputs_of(seq_offsets, timestamps, query_timestamps, options, has_pages)
+        if cache is None:
+            x, update = route.step(self, x, None, inputs)
+            return x + update
+        if not isinstance(cache, LayerPages):
+            return forward_with_slots(self, x, inputs, cache)
+        with without_gradients():
+            x, update = route.step(self, x, None, inputs, cache)
+            return (x + update).detach()
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
+    ) -> Tensor:
+        """Calls `hstu.attention`. A subclass may replace it."""
+        return hstu.attention(q, k, v, seq_offsets, **options)
+
+    @checked
+    def new_cache(
+        self,
+        sequences: int,
+        capacity: int,
+        dtype: torch.dtype | None = None,
+        *,
+        approximate: bool = False,
+    ) -> HSTUCache:
+        """Returns an empty cache. `capacity` counts a history's targets too.
+
+        Args:
+            dtype: By default autocast's if that is on, and otherwise the weights'.
+            approximate: Lets a history grow although that changes the results of earlier layers.
+        """
+        weight = self.uvqk.weight
+        sizes = (self.kv_heads, self.qk_dim, self.v_dim)
+        return HSTUCache(
+            sequences,
+            capacity,
+            *sizes,
+            device=weight.device,
+            dtype=dtype or keys_dtype(weight),
+            approximate=approximate,
+        )
+
+    @classmethod
+    def from_stu(cls, layer: Any, max_seq_len: int, *, recompute: bool = False) -> "HSTULayer":
+        """Copies a `STULayer` of Meta's that is called with this `max_seq_len`."""
+        options = stu_arguments(layer)
+        sizes = [options.pop(name) for name in ("dim", "heads", "qk_dim", "v_dim")]
+        copy = cls(*sizes, max_seq_len=max_seq_len, recompute=recompute, **options)
+        copy._casts_weights = True
+        copy.load_stu_state_dict(layer.state_dict())
+        return copy.train(layer.training)
+
+    @checked
+    def load_stu_state_dict(self, state: Mapping[str, Tensor]) -> None:
+        """Loads a `STULayer`'s weights into a layer with the options that `from_stu` gives."""
+        if state.keys() != STU_NAMES.keys():
+            raise ValueError(f"state: expected the keys {list(STU_NAMES)}, got {list(state)}")
+        renamed = {ours: state[theirs].t() for theirs, ours in STU_NAMES.items()}
+        expected, got = (
+            {name: list(tensor.shape) for name, tensor in tensors.items()}
+            for tensors in (self.state_dict(), renamed)
+        )
+        if got != expected:
+            raise ValueError(f"state: expected this layer's weights {expected}, got {got}")
+        self.load_state_dict(renamed)
+
+    def _keeps_attention(self) -> bool:
+        return type(self).attention is HSTULayer.attention and "attention" not in self.__dict__
+
+    def _vqk_widths(self) -> list[int]:
+        return [self.kv_heads * self.v_dim, self.heads * self.qk_dim, self.kv_heads * self.qk_dim]

@@ -1,0 +1,240 @@
+"""An HSTU layer by parts. It calls each submodule for which no fused operator can stand in.
+
+`torch.fx` records each `@checked` function as one node.
+"""
+
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx import Proxy
+from torch.nn.functional import silu
+from torch.utils.checkpoint import checkpoint
+
+from hyperfuse import hstu
+from hyperfuse._torch.autocast import autocast_dtype
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.library import MAX_NORM_WIDTH
+from hyperfuse._torch.private import are_transforms_active, is_plain
+from hyperfuse.hstu._layer import AttentionSettings, Batch, Pages
+from hyperfuse.hstu._norm import dtype_number, layer_norm_op
+from hyperfuse.nn._cache.graph_branch import Branch
+from hyperfuse.nn._cache.layer_pages import LayerPages, page_arguments
+from hyperfuse.nn._checks import as_constants, is_exporting, refuse_while_traced
+from hyperfuse.nn._hstu.inputs import Inputs, checked_offsets
+
+
+def step(
+    layer: Any,
+    x: Tensor,
+    update: Tensor | None,
+    inputs: Inputs,
+    settings: AttentionSettings,
+    cache: LayerPages | None,
+    branch: Branch | None,
+) -> tuple[Tensor, Tensor]:
+    """Returns what `hstu._layer.layer` does. Attention waits for the `branch`."""
+    if cache is None and layer.recompute:
+        if layer.training:
+            refuse_while_traced("recompute", x)
+        if _can_checkpoint(x):
+            x = x if update is None else x + update
+            run = partial(_run, layer, inputs, settings, None, None)
+            return x, checkpoint(lambda x: run(x, None)[1], x, use_reentrant=False)
+    return _run(layer, inputs, settings, cache, branch, x, update)
+
+
+def _run(
+    layer: Any,
+    inputs: Inputs,
+    settings: AttentionSettings,
+    cache: LayerPages | None,
+    branch: Branch | None,
+    x: Tensor,
+    update: Tensor | None,
+) -> tuple[Tensor, Tensor]:
+    batch = inputs.batch
+    x, u, q, k, v = project(layer, x, update, batch)
+    if cache is None:
+        return x, output(layer, attend(layer, q, k, v, batch, settings, inputs.further), u)
+    pages = zip(Pages._fields, (*page_arguments(k, cache), *inputs.paging), strict=True)
+    options: Any = _attention_options(layer, batch, settings) | dict(pages) | inputs.further
+    offsets = checked_offsets(batch.seq_offsets)  # type: ignore[arg-type]
+    if branch:
+        branch.join()
+    attended = hstu.paged_attention(
+        q, k, v, offsets, target_aware=layer.target_aware, saturate=False, **options
+    )
+    return x, output(layer, attended, u)
+
+
+def project(layer: Any, x: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, ...]:
+    """Returns `x + update`, `u` before its SiLU, and `q, k, v` by heads."""
+    norm, uvqk = layer._modules["input_norm"], layer._modules["uvqk"]
+    rows: tuple[Any, ...] = batch.seq_offsets, batch.seq_lengths, batch.num_targets
+    if is_fused_layer_norm(norm, layer.dim):
+        eps = as_constants({"eps": norm.eps})["eps"]
+        normed, x = input_norm(
+            x, update, norm.weight, norm.bias, eps, is_plain(uvqk, nn.Linear), *rows
+        )
+    else:
+        x = x if update is None else x + update
+        normed = norm(with_finite_spare_rows(x, *rows))
+    widths = layer._vqk_widths()
+    u, vqk = _linear(layer, uvqk, normed).split_with_sizes(
+        [layer.heads * layer.v_dim, sum(widths)], 1
+    )
+    v, q, k = (vqk if layer.silu_on_u_only else hstu.silu(vqk)).split_with_sizes(widths, 1)
+    k, v = (torch.unflatten(each, 1, (layer.kv_heads, -1)) for each in (k, v))
+    return x, u, torch.unflatten(q, 1, (layer.heads, -1)), k, v
+
+
+def attend(
+    layer: Any,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    batch: Batch,
+    settings: AttentionSettings,
+    further: dict[str, object],
+) -> Tensor:
+    options = _attention_options(layer, batch, settings) | further
+    if not layer.target_aware:
+        options.pop("num_targets", None)
+    attended: Tensor = layer.attention(q, k, v, batch.seq_offsets, **options)
+    return attended
+
+
+def _attention_options(layer: Any, batch: Batch, settings: AttentionSettings) -> dict[str, Any]:
+    """Returns the keywords of `hstu.attention`. It leaves out what the batch does not have."""
+    options: dict[str, Any] = dict(zip(AttentionSettings._fields, settings, strict=True))
+    options["relative_bias"] = hstu.RelativeBias(
+        layer.time_weights,
+        batch.timestamps,
+        batch.query_timestamps,
+        layer.position_weights,
+        options.pop("bucket_divisor"),
+    )
+    for name, value in zip(Batch._fields[3:], batch[3:], strict=True):
+        if value is not None and (
+            name != "target_group_size" or type(value) is not int or value != 1
+        ):
+            options[name] = value
+    return options
+
+
+def output(layer: Any, attended: Tensor, u: Tensor) -> Tensor:
+    norm, dropout = layer._modules["output_norm"], layer._modules["dropout"]
+    if is_fused_output_norm(norm, layer.heads, layer.v_dim):
+        # A graph from `torch.fx` must still follow `train` and `eval`.
+        drops = is_plain(dropout, nn.Dropout) and not isinstance(u, Proxy)
+        settings = {
+            "eps": norm.eps,
+            "group_norm": isinstance(norm, nn.GroupNorm),
+            "concat": layer.concat_output,
+            "dropout": dropout_rate(dropout) if drops else 0.0,
+        }
+        gated = gated_norm(attended, u, norm.weight, norm.bias, as_constants(settings))
+    else:
+        drops, u, flat = False, silu(u), attended.flatten(1)
+        gated = u * norm(attended if isinstance(norm, nn.GroupNorm) else flat).flatten(1)
+        gated = torch.cat([u, flat, gated], 1) if layer.concat_output else gated
+    return _linear(layer, layer._modules["output"], gated if drops else dropout(gated))
+
+
+def _linear(layer: Any, linear: nn.Linear, x: Tensor) -> Tensor:
+    casts = layer._casts_weights and is_plain(linear, nn.Linear)
+    return linear_as(x, linear.weight, linear.bias) if casts else linear(x)
+
+
+def is_fused_layer_norm(norm: nn.Module, width: int) -> bool:
+    return width <= MAX_NORM_WIDTH and is_plain(norm, nn.LayerNorm)
+
+
+def is_fused_output_norm(norm: nn.Module, heads: int, v_dim: int) -> bool:
+    if isinstance(norm, nn.GroupNorm):
+        return is_plain(norm, nn.GroupNorm) and norm.num_groups == heads
+    return is_fused_layer_norm(norm, heads * v_dim)
+
+
+def dropout_rate(dropout: nn.Dropout) -> float:
+    return dropout.p if dropout.training else 0.0
+
+
+def product_dtype(x: Tensor) -> torch.dtype | None:
+    """Returns autocast's type, if it is on and our norm can give that type from this residual."""
+    dtype = None if x.is_meta else autocast_dtype(x)
+    return dtype if x.dtype in (dtype, torch.float32) else None
+
+
+def _can_checkpoint(x: Tensor) -> bool:
+    if isinstance(x, Proxy) or not torch.is_grad_enabled() or is_exporting():
+        return False
+    return torch.compiler.is_compiling() or not are_transforms_active()
+
+
+@checked
+def input_norm(
+    x: Tensor,
+    update: Tensor | None,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    may_cast: bool,
+    seq_offsets: Tensor | None = None,
+    seq_lengths: Tensor | None = None,
+    num_targets: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the norm of `x + update`, and that sum. `may_cast` allows autocast's type."""
+    dtype = (product_dtype(x) if may_cast else None) or x.dtype
+    if update is not None and update.dtype != dtype:
+        x, update = x + update, None
+        dtype = (product_dtype(x) if may_cast else None) or x.dtype
+    results = layer_norm_op.call(
+        x=x,
+        update=update,
+        weight=weight,
+        bias=bias,
+        eps=eps,
+        dtype=dtype_number(dtype) if update is None else None,
+        seq_offsets=seq_offsets,
+        seq_lengths=seq_lengths,
+        num_targets=num_targets,
+    )
+    return results["y"], x if update is None else results["x_new"]
+
+
+@checked
+def with_finite_spare_rows(
+    x: Tensor, seq_offsets: Tensor, seq_lengths: Tensor | None, num_targets: Tensor | None
+) -> Tensor:
+    """Zeroes each row of padding and each target that is not finite, as our own norm would."""
+    counts = [each for each in (seq_lengths, num_targets) if each is not None]
+    if seq_offsets.dim() != 1 or any(each.shape != seq_offsets[1:].shape for each in counts):
+        return x  # Attention names the argument.
+    ends = seq_offsets[1:] if seq_lengths is None else seq_offsets[:-1] + seq_lengths
+    ends = torch.cat(
+        [ends.new_zeros(1), ends if num_targets is None else ends - num_targets, ends.new_zeros(1)]
+    )
+    rows = torch.arange(x.shape[0], device=x.device)
+    is_spare = rows >= ends[torch.searchsorted(seq_offsets.contiguous(), rows, right=True)]
+    return x.masked_fill((is_spare & ~x.isfinite().all(1))[:, None], 0)
+
+
+@checked
+def linear_as(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return nn.functional.linear(x, weight.to(x.dtype), None if bias is None else bias.to(x.dtype))
+
+
+@checked
+def gated_norm(
+    attended: Tensor,
+    u: Tensor,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    settings: dict[str, Any],
+) -> Tensor:
+    """Under autocast, a replaced projection or attention may return a wider type than the other."""
+    dtype = torch.promote_types(attended.dtype, u.dtype)
+    return hstu.gated_norm(attended.to(dtype), u.to(dtype), weight, bias, **settings)

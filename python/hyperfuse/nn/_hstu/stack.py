@@ -1,0 +1,148 @@
+"""A stack of HSTU layers."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.nested import forward_nested, is_nested
+from hyperfuse._torch.private import is_compiled, is_intercepted
+from hyperfuse.nn._cache.cached_call import without_gradients
+from hyperfuse.nn._cache.graph_branch import Branch, branch_if_captured
+from hyperfuse.nn._cache.layer_pages import LayerPages
+from hyperfuse.nn._cache.paged import PagedCache, begin_call, check_serves, end_call
+from hyperfuse.nn._hstu import route
+from hyperfuse.nn._hstu.inputs import inputs_of, known_options, rows_for
+from hyperfuse.nn._hstu.layer import HSTULayer
+
+
+class HSTUStack(nn.Module):
+    """`HSTULayer`s of one `dim`, one after another on the same batch.
+
+    It checks the batch once, and adds each layer's residual within the next layer's norm. A layer
+    that is hooked, wrapped or sharded, or has its own `forward`, is called as any module is.
+    """
+
+    @checked
+    def __init__(self, layers: Iterable[nn.Module]) -> None:
+        super().__init__()
+        if isinstance(layers, Tensor):
+            raise ValueError("layers: expected modules, got a tensor")
+        layers = list(layers)
+        if not layers:
+            raise ValueError("layers: expected at least one, got none")
+        for layer in layers:
+            if not isinstance(layer, nn.Module):
+                raise ValueError(f"layers: expected modules, got {type(layer).__name__}")
+        dims = [layer.dim for layer in layers if isinstance(layer, HSTULayer)]
+        if len(set(dims)) > 1:
+            raise ValueError(f"layers: expected one dim, got {dims}")
+        self.layers = nn.ModuleList(layers)
+
+    def reset_parameters(self) -> None:
+        for layer in self.modules():
+            if isinstance(layer, HSTULayer):
+                layer.reset_parameters()
+
+    @checked
+    def new_cache(
+        self,
+        pages: int,
+        page_size: int = 32,
+        *,
+        dtype: torch.dtype | None = None,
+        max_pages_per_user: int | None = None,
+        approximate: bool = False,
+    ) -> PagedCache:
+        """Returns an empty cache, in which every layer has `pages` pages of `page_size` items.
+
+        Args:
+            dtype: By default autocast's if that is on, and otherwise the weights'. It may be
+                `float8_e4m3fn`.
+            max_pages_per_user: Also fixes the page table's width, as a CUDA graph needs.
+            approximate: Lets a history grow although its later items would change the cached ones.
+        """
+        return PagedCache(
+            self,
+            pages,
+            page_size,
+            dtype=dtype,
+            max_pages_per_user=max_pages_per_user,
+            approximate=approximate,
+        )
+
+    def forward(
+        self,
+        x: Tensor,
+        seq_offsets: Tensor | None = None,
+        timestamps: Tensor | None = None,
+        *,
+        query_timestamps: Tensor | None = None,
+        **options: Any,
+    ) -> Tensor:
+        """Takes a layer's arguments, but its `cache` is a `PagedCache`.
+
+        With one it also takes `page_table` and `cached_lengths`, from the cache's `extend`.
+        """
+        if is_nested(x):
+            options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
+            return forward_nested(partial(HSTUStack.forward, self), x, seq_offsets, **options)
+        x, options = known_options(x, options)
+        cache = options.pop("cache", None)
+        table, lengths = options.pop("page_table", None), options.pop("cached_lengths", None)
+        times = timestamps, query_timestamps
+        if cache is None and table is None and lengths is None:
+            return self._run(x, seq_offsets, times, options, [None] * len(self.layers))
+        if not isinstance(cache, PagedCache):
+            got = "None" if cache is None else type(cache).__name__
+            raise ValueError(f"cache: expected a PagedCache, from new_cache, got {got}")
+        if table is None or lengths is None:
+            name = "page_table" if table is None else "cached_lengths"
+            raise ValueError(f"{name}: expected a tensor from the cache's extend, got None")
+        check_serves(cache, self)
+        counts = options.get("num_targets"), options.get("num_contexts")
+        # The checks can run beside the first layer's projection.
+        if (branch := branch_if_captured(x)) and not _is_only_its_step(self.layers[0]):
+            branch.join()
+            branch = None
+        batch: tuple[Any, Any, Any] = seq_offsets, *times
+        lengths = begin_call(x, *batch, table, lengths, *counts, cache, options, branch)
+        options |= {"page_table": table, "cached_lengths": lengths}
+        with without_gradients():
+            result = self._run(x, seq_offsets, times, options, cache._pool.layers, branch)
+        return end_call(result, x, table, cache)
+
+    def _run(
+        self,
+        x: Tensor,
+        seq_offsets: Tensor | None,
+        times: tuple[Tensor | None, Tensor | None],
+        options: dict[str, Any],
+        caches: Iterable[LayerPages | None],
+        branch: Branch | None = None,
+    ) -> Tensor:
+        update = inputs = None
+        layers: Any = self._modules["layers"]
+        for layer, cache in zip(layers, caches, strict=True):
+            if not _is_only_its_step(layer):
+                x, update = x if update is None else x + update, None
+                further = options if cache is None else options | {"cache": cache}
+                x = layer(x, seq_offsets, times[0], query_timestamps=times[1], **further)
+                continue
+            x = rows_for(layer, x) if update is None else x
+            if inputs is None:
+                inputs = inputs_of(seq_offsets, *times, options, cache is not None)
+            x, update = route.step(layer, x, update, inputs, cache, branch)
+            branch = None
+        return x if update is None else x + update
+
+
+def _is_only_its_step(layer: Any) -> bool:
+    has_own_call = (
+        type(layer).forward is not HSTULayer.forward
+        or type(layer).__call__ is not nn.Module.__call__
+    )
+    return not (has_own_call or is_compiled(layer) or is_intercepted(layer))

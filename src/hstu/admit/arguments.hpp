@@ -1,0 +1,85 @@
+// The operators by which a cache knows who wrote its contents, and who may. They serve the Python
+// layers, and are not part of the C++ API.
+#pragma once
+
+#include <vector>
+
+#include "core/argument_table.hpp"
+
+namespace hyperfuse::hstu {
+
+// Weights on another device than `like`, such as offloaded ones, are left out.
+struct ChecksumArgs {
+  Input like = {};
+  std::vector<Memory> weights = {};
+  std::int64_t seed = 0;
+  Output parts = {};  // int64 [kChecksumParts]
+};
+
+// Fills some pages of each pool with zeros.
+struct ClearPagesArgs {
+  std::vector<Memory> pools = {};
+  Input numbers = {};  // int32, contiguous
+};
+
+// A call on a `PagedCache`, before its first layer.
+struct AdmitArgs {
+  Input page_table = {}, cached_lengths = {}, seq_offsets = {};
+  std::optional<Input> num_targets, num_contexts, timestamps, query_timestamps;
+  std::vector<Memory> weights = {};
+  std::int64_t rows = 0, page_size = 0, seed = 0;
+  std::int64_t options = 0;  // A hash of the call's own.
+  std::int64_t lookahead = 0;
+  // Without them the caller allocates its own pages, and only `lookahead` is checked.
+  std::optional<Output> records;   // int64 [pages, 3]
+  std::optional<Input> block;      // int32
+  bool is_address = false;         // Then `block` is an int64 that holds its address, or 0.
+  std::vector<Memory> pages = {};  // Only for Python to find a graph's cache by.
+  Output admitted = {};            // int32 [B]: `cached_lengths`, or -1 for a sequence that is not
+};
+
+inline constexpr auto kChecksum = make_operator<ChecksumArgs>(
+    "hstu_checksum",
+    std::tuple{Tensor{"like", HF_MEMBER(like)}, TensorList{"weights", HF_MEMBER(weights)},
+               Setting{"seed", HF_MEMBER(seed)}},
+    std::tuple{Tensor{"parts", HF_MEMBER(parts)}});
+
+inline constexpr auto kClearPages = make_operator<ClearPagesArgs>(
+    "hstu_clear_pages",
+    std::tuple{TensorList{"pools", HF_MEMBER(pools), {.in_place = true}},
+               Tensor{"numbers", HF_MEMBER(numbers)}},
+    std::tuple{});
+
+inline constexpr std::tuple kCallArguments{
+    Tensor{"page_table", HF_MEMBER(page_table)},
+    Tensor{"cached_lengths", HF_MEMBER(cached_lengths)},
+    Tensor{"seq_offsets", HF_MEMBER(seq_offsets)},
+    optional_tensor("num_targets", HF_MEMBER(num_targets)),
+    optional_tensor("num_contexts", HF_MEMBER(num_contexts)),
+    optional_tensor("timestamps", HF_MEMBER(timestamps)),
+    optional_tensor("query_timestamps", HF_MEMBER(query_timestamps)),
+    TensorList{"weights", HF_MEMBER(weights)},
+    Setting{"rows", HF_MEMBER(rows)}.with(kSymbolic),
+    Setting{"page_size", HF_MEMBER(page_size)},
+    Setting{"seed", HF_MEMBER(seed)},
+    Setting{"options", HF_MEMBER(options)},
+    Setting{"lookahead", HF_MEMBER(lookahead)}};
+inline constexpr std::tuple kAdmitted{Tensor{"admitted", HF_MEMBER(admitted)}};
+
+inline constexpr auto kAdmit = make_operator<AdmitArgs>(
+    "hstu_admit",
+    std::tuple{
+        kCallArguments, Tensor{"records", HF_MEMBER(records), {.optional = true, .in_place = true}},
+        optional_tensor("block", HF_MEMBER(block)), Setting{"is_address", HF_MEMBER(is_address)}},
+    kAdmitted);
+
+// What a graph holds. Python replaces its kernel, so this one serves a process without a cache.
+inline constexpr auto kBeginCall = make_operator<AdmitArgs>(
+    "hstu_begin_call", std::tuple{kCallArguments, TensorList{"pages", HF_MEMBER(pages)}},
+    kAdmitted);
+
+void plan(const ChecksumArgs& args, Call& call);
+void plan(const ClearPagesArgs& args, Call& call);
+void plan(const AdmitArgs& args, Call& call);
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,136 @@
+// The epilogue: scales a warp's accumulators and stores them to global memory.
+#pragma once
+
+#include "hstu/attention/gpu/fragment.cuh"
+#include "hstu/attention/gpu/silu.cuh"
+
+namespace hyperfuse::hstu {
+
+// 4 x 4 transpose within a quad: lane t's word w becomes lane w's word t.
+HF_DEVICE void transpose_in_fours(std::uint32_t (&words)[4]) {
+  HF_UNROLL
+  for (int distance = 1; distance < 4; distance *= 2) {
+    const bool upper = (gpu::lane_index() & distance) != 0;
+    HF_UNROLL
+    for (int low = 0; low < 4; ++low) {
+      if ((low & distance) != 0) continue;
+      const int high = low + distance;
+      const std::uint32_t taken =
+          __shfl_xor_sync(gpu::kAllLanes, upper ? words[low] : words[high], distance);
+      words[low] = upper ? taken : words[low];
+      words[high] = upper ? words[high] : taken;
+    }
+  }
+}
+
+// The destination of a lane's two rows, which are 8 rows apart.
+template <class T>
+struct LaneRows {
+  T* first;
+  std::int64_t to_second;
+  int rows_left;  // Counted from the lane's first row.
+  int width;
+};
+
+template <class T, int kCount>
+HF_DEVICE void store_elements(const float (&sums)[kCount], const float (&factors)[2],
+                              const LaneRows<T>& rows) {
+  HF_UNROLL
+  for (int i = 0; i < kCount; ++i) {
+    const int column = first_lane_column() + column_of(i);
+    if (8 * half_of(i) < rows.rows_left && column < rows.width) {
+      rows.first[half_of(i) * rows.to_second + column] =
+          static_cast<T>(factors[half_of(i)] * sums[i]);
+    }
+  }
+}
+
+// The neighbouring columns that a lane stores at once.
+template <class T>
+inline constexpr int kRun = sizeof(T) == 4 ? 2 : 8;
+
+// Vectorised stores, for a width that is a multiple of kRun. Every lane must call it.
+template <class T, int kCount>
+HF_DEVICE void store_runs(const float (&sums)[kCount], const float (&factors)[2],
+                          const LaneRows<T>& rows) {
+  const int lane_column = gpu::lane_index() % 4 * kRun<T>;
+  HF_UNROLL
+  for (int half = 0; half < 2; ++half) {
+    T* row = rows.first + half * rows.to_second + lane_column;
+    const int columns_left = 8 * half < rows.rows_left ? rows.width - lane_column : 0;
+    HF_UNROLL
+    for (int column = 0; column < 2 * kCount; column += 4 * kRun<T>) {
+      float values[kRun<T>];
+      HF_UNROLL
+      for (int i = 0; i < kRun<T>; ++i) {
+        values[i] = factors[half] * sums[column / 2 + i / 2 * 4 + 2 * half + i % 2];
+      }
+      // NOLINTNEXTLINE(misc-const-correctness): 16-bit runs are transposed.
+      auto run = gpu::Vector<T, kRun<T>>::rounded(values);
+      if constexpr (sizeof(T) == 2) transpose_in_fours(run.words);
+      gpu::store_if(column < columns_left, row + column, run);
+    }
+  }
+}
+
+// `result` is what the rows belong to.
+template <class T, int kCount>
+HF_DEVICE void store_rows(const float (&sums)[kCount], const float (&factors)[2],
+                          const LaneRows<T>& rows, OutputRows result) {
+  if (rows.width % kRun<T> != 0 || !result.is_aligned_to(kRun<T> * sizeof(T), sizeof(T)))
+      [[unlikely]]
+    return store_elements(sums, factors, rows);
+  store_runs(sums, factors, rows);
+}
+
+// `scale` for a lane's two rows of `out`.
+struct RowScales {
+  float values[2];  // NOLINT(modernize-use-default-member-init): they come from the arguments.
+
+  HF_DEVICE RowScales(const Scale& scale, int row, int rows_left)
+      : values{scale.at<float>(rows_left > 0 ? row : 0),
+               scale.at<float>(rows_left > 8 ? row + 8 : 0)} {}
+};
+
+// `pv` accumulates O or dV, and `dqk` dQ or dK. kHeadDim is the padded head size.
+template <class T, Pass kPass, int kHeadDim>
+struct Accumulators {
+  float pv[has_pv_gemm(kPass) ? kHeadDim / 2 : 1];
+  float dqk[has_ds_gemm(kPass) ? kHeadDim / 2 : 1];
+
+  // The warp's rows start `warp_row` into the tile.
+  HF_DEVICE void store(const GpuAttentionParams& problem, const SplitKvPartials& splits,
+                       const MTile& tile, int head, int warp_row) const {
+    const Sequence& sequence = tile.sequence;
+    const int position = tile.first + warp_row + first_lane_row();
+    const int rows_left = sequence.length - position;
+    const int row = (is_kv_pass(kPass) ? sequence.k_row_offset : sequence.q_row_offset) + position;
+    const auto store = [&](const auto& sums, const float (&factors)[2], OutputRows result,
+                           int width) {
+      const LaneRows<T> rows{AttentionParams::row_of<T>(result, width, row, head),
+                             8 * result.stride, rows_left, width};
+      store_rows(sums, factors, rows, result);
+    };
+
+    if constexpr (kPass == Pass::out) {
+      const RowScales scales(problem.scale, row, rows_left);
+      if (tile.split != MTile::kNoSplit) [[unlikely]] {
+        float* part = splits.at(sequence, tile.split, head, problem.heads) +
+                      (position - tile.first) * splits.width;
+        return store_runs(pv, scales.values,
+                          LaneRows<float>{part, 8 * splits.width, rows_left, splits.width});
+      }
+      store(pv, scales.values, problem.out, problem.v_size);
+    } else {
+      const GradientFactors<T> factors(problem);
+      if constexpr (has_pv_gemm(kPass)) {
+        store(pv, {factors.scale, factors.scale}, problem.grad_v, problem.v_size);
+      }
+      if constexpr (has_ds_gemm(kPass)) {
+        store(dqk, {factors.late, factors.late}, dqk_result(problem, kPass), problem.qk_size);
+      }
+    }
+  }
+};
+
+}  // namespace hyperfuse::hstu

@@ -1,0 +1,69 @@
+#include "hstu/attention/plan/choose_kernel.hpp"
+
+#include <array>
+
+#include "hstu/attention/gpu/split_kv.hpp"
+
+namespace hyperfuse::hstu {
+namespace {
+
+struct Names {
+  std::string_view forward, backward, split_kv, forward_and_short, backward_and_short;
+};
+
+#define HF_NAMES(name) \
+  Names{name, name "_backward", name "_split_kv", name " + short", name "_backward + short"}
+// In the order of Kernel.
+constexpr std::array kNames{HF_NAMES("attention"),
+                            HF_NAMES("attention_relative"),
+                            HF_NAMES("attention_dense"),
+                            HF_NAMES("attention_dense_tma"),
+                            HF_NAMES("attention_head_groups"),
+                            HF_NAMES("paged_attention")};
+
+std::string_view name_of(const AttentionKernel& chosen, const AttentionParams& problem) {
+  const Names& names = kNames.at(static_cast<int>(chosen.id));
+  if (chosen.longest_short > 0)
+    return problem.is_backward ? names.backward_and_short : names.forward_and_short;
+  if (is_for_gpu(chosen.backend) && may_split_kv(problem)) return names.split_kv;
+  return problem.is_backward ? names.backward : names.forward;
+}
+
+// Replaces the general kernel, where Hopper has a better one.
+void specialise(AttentionKernel& chosen, const AttentionParams& problem) {
+  if (chosen.id != Kernel::dense_bias) {
+    if (shares_relative_bias(problem)) chosen.id = Kernel::head_groups;
+    if (problem.batch.q_offsets || has_ranges_or_shared_keys(problem)) return;
+    chosen.longest_short =
+        longest_short_sequence(larger(problem.qk_size, problem.v_size), problem.is_backward,
+                               static_cast<bool>(problem.relative));
+  } else if (loads_bias_by_tma(problem)) {
+    chosen.id = Kernel::dense_tma;
+  } else if (!problem.bias && problem.relative.has_target_groups()) {
+    chosen.reason = "only this kernel has position weights for groups of targets";
+  } else {
+    chosen.reason =
+        "TMA loads only a bias of q's type with aligned rows, up to head size 128, and without "
+        "mask, key_ranges, fewer key heads, relative bias, q_offsets or a backward's scale for "
+        "each row";
+  }
+}
+
+}  // namespace
+
+AttentionKernel choose_attention_kernel(const AttentionParams& problem, BackendLimit limit) {
+  KernelChoice general{limit.backend, {}, limit.reason};
+  if (!is_for_gpu(limit.backend)) {
+    general = choose_general_kernel({}, problem.dtype, limit);
+  } else if (problem.dtype != DType::bfloat16 && problem.dtype != DType::float16) {
+    general = {Backend::cuda, {}, "the sm90 kernels need bfloat16 or float16"};
+  }
+  AttentionKernel chosen{{general, problem.batch.page_table
+                                       ? Kernel::paged
+                                       : static_cast<Kernel>(bias_mode_of(problem))}};
+  if (chosen.backend == Backend::sm90 && chosen.id != Kernel::paged) specialise(chosen, problem);
+  chosen.kernel = name_of(chosen, problem);
+  return chosen;
+}
+
+}  // namespace hyperfuse::hstu

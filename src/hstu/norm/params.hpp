@@ -1,0 +1,90 @@
+// Checked calls of the norms, SiLU and `bias_gradient`, as the back ends see them. Each has
+// at least one row and one column.
+#pragma once
+
+#include <cstdint>
+
+#include "core/dispatch.hpp"
+#include "core/pointer.hpp"
+#include "hstu/norm/formulas.hpp"
+#include "hyperfuse/hstu_layer.hpp"
+#include "math/dropout.hpp"
+
+namespace hyperfuse::hstu {
+
+// Each row has `groups` runs of `size` values, which are normalised one by one.
+struct Norm {
+  std::int64_t rows;
+  int groups, size;
+  Scalar eps = {};
+  // Otherwise there is one group, with a weight for each column.
+  bool has_group_weights = false;
+  // Contiguous, and each may be null. On the CPU, the weight and the bias are widened to double.
+  DType weight_dtype = DType::float32;
+  InputPtr weight = {}, bias = {};
+  OutputPtr grad_weight = {}, grad_bias = {};
+
+  HF_HOST_DEVICE int width() const { return groups * size; }
+  HF_HOST_DEVICE int weight_count() const { return has_group_weights ? groups : size; }
+  HF_HOST_DEVICE bool has_weight_gradients() const { return grad_weight || grad_bias; }
+};
+
+// `x`, `x_new` and their gradients have the residual's type, and the rest `dtype`.
+struct LayerNormParams {
+  Norm norm;
+  DType dtype, residual_dtype;
+  InputRows x;
+  SpareRows spare = {};
+  bool is_backward = false;
+  // Forward only.
+  InputRows update = {};
+  OutputRows y = {}, x_new = {};
+  // Backward only.
+  InputRows grad_y = {}, grad_x_new = {};
+  OutputRows grad_x = {};
+};
+
+// The parts of a concatenated row, in their order. Without `concat` there is only the last.
+enum Part : std::uint8_t { kGatePart, kInputPart, kGatedPart, kParts };
+
+struct GatedNormParams {
+  Norm norm;
+  DType dtype;
+  bool concat;
+  Dropout dropout;
+  InputRows x, u;
+  bool is_backward = false;
+  // Forward only.
+  OutputRows y = {};
+  // Backward only.
+  InputRows grad_y = {};
+  OutputRows grad_x = {}, grad_u = {};
+
+  HF_HOST_DEVICE bool has(int part) const { return concat || part == kGatedPart; }
+  // A group's run in `y` starts at its segment times the size.
+  HF_HOST_DEVICE int segment(int part, int group) const {
+    return (concat ? part * norm.groups : 0) + group;
+  }
+};
+
+// result = silu(x), or with `grad_y` its product with silu'(x)
+struct SiluParams {
+  std::int64_t rows, width;
+  DType dtype;
+  InputRows x, grad_y;
+  OutputRows result;
+};
+
+struct ColumnSumParams {
+  std::int64_t rows, width;
+  DType dtype, bias_dtype;
+  InputRows grad_y;
+  OutputPtr grad_bias;
+};
+
+HF_DECLARE_BACKENDS(LayerNormParams)
+HF_DECLARE_BACKENDS(GatedNormParams)
+HF_DECLARE_BACKENDS(SiluParams)
+HF_DECLARE_BACKENDS(ColumnSumParams)
+
+}  // namespace hyperfuse::hstu
