@@ -2,7 +2,7 @@
 #include "operators.hpp"
 
 #include "core/workspace.hpp"
-#include "hstu/common/checksum.hpp"
+#include "hstu/common/cache.hpp"
 
 namespace hyperfuse {
 namespace {

@@ -5,50 +5,37 @@
 #include <string_view>
 
 #include "hstu/admit/arguments.hpp"
-#include "hstu/attention/arguments.hpp"
-#include "hstu/attention/paged/arguments.hpp"
 #include "hstu/cache_rows/arguments.hpp"
 #include "hstu/layer/arguments.hpp"
-#include "hstu/norm/arguments.hpp"
 #include "hstu/time_bias/arguments.hpp"
 #include "mhc/broadcast/arguments.hpp"
 #include "mhc/post/arguments.hpp"
 #include "mhc/pre/arguments.hpp"
 #include "mhc/sinkhorn/arguments.hpp"
 
+#define HF_BOTH_WAYS(KIND, family, function, kOperator) \
+  KIND(family, function, kOperator) KIND(family, function##_backward, kOperator##Backward)
+
 // Each line gives a namespace, a function and its argument table. A COMPOSITE operator runs others,
 // and an INTERNAL one serves only the Python package.
 #define HF_FOR_EACH_OPERATOR(PUBLIC, COMPOSITE, INTERNAL)       \
-  PUBLIC(mhc, pre, kPre)                                        \
-  PUBLIC(mhc, pre_backward, kPreBackward)                       \
-  PUBLIC(mhc, head, kHead)                                      \
-  PUBLIC(mhc, head_backward, kHeadBackward)                     \
-  PUBLIC(mhc, post, kPost)                                      \
-  PUBLIC(mhc, post_backward, kPostBackward)                     \
-  PUBLIC(mhc, collapse, kCollapse)                              \
-  PUBLIC(mhc, collapse_backward, kCollapseBackward)             \
-  PUBLIC(mhc, distribute, kDistribute)                          \
-  PUBLIC(mhc, distribute_backward, kDistributeBackward)         \
-  PUBLIC(mhc, broadcast, kBroadcast)                            \
-  PUBLIC(mhc, broadcast_backward, kBroadcastBackward)           \
-  PUBLIC(mhc, sinkhorn, kSinkhorn)                              \
-  PUBLIC(mhc, sinkhorn_backward, kSinkhornBackward)             \
-  PUBLIC(hstu, attention, kAttention)                           \
-  PUBLIC(hstu, attention_backward, kAttentionBackward)          \
-  PUBLIC(hstu, time_bias, kTimeBias)                            \
-  PUBLIC(hstu, time_bias_backward, kTimeBiasBackward)           \
-  PUBLIC(hstu, layer_norm, kLayerNorm)                          \
-  PUBLIC(hstu, layer_norm_backward, kLayerNormBackward)         \
-  PUBLIC(hstu, silu, kSilu)                                     \
-  PUBLIC(hstu, silu_backward, kSiluBackward)                    \
-  PUBLIC(hstu, gated_norm, kGatedNorm)                          \
-  PUBLIC(hstu, gated_norm_backward, kGatedNormBackward)         \
+  HF_BOTH_WAYS(PUBLIC, mhc, pre, kPre)                          \
+  HF_BOTH_WAYS(PUBLIC, mhc, head, kHead)                        \
+  HF_BOTH_WAYS(PUBLIC, mhc, post, kPost)                        \
+  HF_BOTH_WAYS(PUBLIC, mhc, collapse, kCollapse)                \
+  HF_BOTH_WAYS(PUBLIC, mhc, distribute, kDistribute)            \
+  HF_BOTH_WAYS(PUBLIC, mhc, broadcast, kBroadcast)              \
+  HF_BOTH_WAYS(PUBLIC, mhc, sinkhorn, kSinkhorn)                \
+  HF_BOTH_WAYS(PUBLIC, hstu, attention, kAttention)             \
+  HF_BOTH_WAYS(PUBLIC, hstu, time_bias, kTimeBias)              \
+  HF_BOTH_WAYS(PUBLIC, hstu, layer_norm, kLayerNorm)            \
+  HF_BOTH_WAYS(PUBLIC, hstu, silu, kSilu)                       \
+  HF_BOTH_WAYS(PUBLIC, hstu, gated_norm, kGatedNorm)            \
   PUBLIC(hstu, paged_attention, kPagedAttention)                \
   PUBLIC(hstu, time_buckets, kTimeBuckets)                      \
   PUBLIC(hstu, sum_by_bucket, kSumByBucket)                     \
   PUBLIC(hstu, bias_gradient, kBiasGradient)                    \
-  COMPOSITE(hstu, layer, kLayer)                                \
-  COMPOSITE(hstu, layer_backward, kLayerBackward)               \
+  HF_BOTH_WAYS(COMPOSITE, hstu, layer, kLayer)                  \
   COMPOSITE(hstu, paged_layer, kPagedLayer)                     \
   INTERNAL(mhc, pre_inference, kPreInference)                   \
   INTERNAL(hstu, paged_attention_append, kPagedAttentionAppend) \

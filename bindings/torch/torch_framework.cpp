@@ -13,7 +13,6 @@
 #include "core/device.hpp"
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
-#include "core/portable.hpp"
 
 // Weak, because a CPU build of torch lacks it.
 // NOLINTNEXTLINE(readability-redundant-declaration)

@@ -15,6 +15,7 @@ from torch import nn
 from hyperfuse import hstu
 from hyperfuse.hstu._admit import CHECKSUM_PARTS
 from hyperfuse.integrations.transformers import _forwards
+from hyperfuse.integrations.transformers._patched_class import set_forward
 from hyperfuse.nn import _checks
 from hyperfuse.nn._cache import cached_model, file, layer_pages, page_allocator, paged, slots
 from hyperfuse.nn._cache.page_pool import PagePool, layers_of
@@ -26,17 +27,30 @@ from hyperfuse.nn._mhc import stack as mhc_stack
 State = dict[str, Any]
 
 
+# A patched model has these two on its instances. Their first call gives it today's subclasses.
+def _layer_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    for each in (module.attn_hc, module.ffn_hc):
+        set_forward(each, _forwards.connection_forward)
+    set_forward(module, _forwards.run_layer)
+    return type(module).forward(module, *args, **kwargs)
+
+
+def _model_forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+    set_forward(module, _forwards.run_model)
+    return type(module).forward(module, *args, **kwargs)
+
+
 def _names(module: ModuleType, names: str, prefix: str = "") -> State:
     return {prefix + name: getattr(module, name) for name in names.split()}
 
 
+_FORWARDS = _names(_forwards, "connection_forward head_forward")
+_FORWARDS |= {"layer_forward": _layer_forward, "model_forward": _model_forward}
 # The classes in pickles, and the functions in pickled `torch.fx` graphs, by their earlier places.
 _MOVED = {
     "_hstu_layer": _names(hstu, "add_layer_norm bias_gradient gated_norm layer_norm silu"),
-    "integrations._transformers_forwards": vars(_forwards),
-    "integrations.transformers": _names(
-        _forwards, "connection_forward head_forward layer_forward", "_"
-    ),
+    "integrations._transformers_forwards": _FORWARDS,
+    "integrations.transformers": {f"_{name}": each for name, each in _FORWARDS.items()},
     "nn._cache": _names(slots, "HSTUCache Identity _Claim commit stage"),
     "nn._connection": _names(connection, "HyperConnection HyperHead _connect"),
     "nn._hstu": _names(layer, "HSTULayer") | _names(inputs, "checked_offsets checked_rows", "_"),
@@ -49,8 +63,7 @@ _MOVED = {
 }
 for _place, _members in _MOVED.items():
     _name = f"hyperfuse.{_place}"
-    _module = sys.modules.setdefault(_name, ModuleType(_name))
-    vars(_module).update({key: each for key, each in _members.items() if key[:2] != "__"})
+    vars(sys.modules.setdefault(_name, ModuleType(_name))).update(_members)
 
 
 def _upgrade_states(kind: Any, upgrade: Callable[[State], State]) -> None:

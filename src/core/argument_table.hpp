@@ -21,7 +21,21 @@
 #define HF_OPTIONAL_MEMBER(group, path) \
   ([](auto& object) -> auto& { return emplaced(object.group).path; })
 
+// Entries for an argument that is named as its member, such as `q` for `attention.q`.
+#define HF_TENSOR(path) \
+  Tensor { table::last_name(#path), HF_MEMBER(path) }
+#define HF_OPTIONAL(path) optional_tensor(table::last_name(#path), HF_MEMBER(path))
+#define HF_ADDED(path) added_tensor(table::last_name(#path), HF_MEMBER(path))
+#define HF_SETTING(path) \
+  Setting { table::last_name(#path), HF_MEMBER(path) }
+#define HF_CHECKED(name, check) \
+  Setting { #name, HF_MEMBER(name), HF_MEMBER(name), check }
+
 namespace hyperfuse::table {
+
+constexpr std::string_view last_name(std::string_view path) {
+  return path.substr(path.rfind('.') + 1);
+}
 
 template <class T>
 T& emplaced(T& value) {
@@ -42,7 +56,7 @@ struct Traits {
   bool in_place = false;     // An argument that the operator writes to.
 };
 
-inline constexpr Traits kSymbolic{.symbolic = true};
+inline constexpr Traits kSymbolic{.symbolic = true}, kAdded{.has_default = true};
 
 // An input, or in a list of results an output.
 template <class Member>
@@ -240,7 +254,7 @@ std::string schema_of(const Op& op, bool verbose = false) {
 }  // namespace hyperfuse::table
 
 namespace hyperfuse {
-using table::added_tensor, table::emplaced, table::Group, table::kSymbolic, table::make_operator,
-    table::of_forward, table::optional_tensor, table::request, table::Setting, table::Tensor,
-    table::TensorList;
+using table::added_tensor, table::emplaced, table::Group, table::kAdded, table::kSymbolic,
+    table::make_operator, table::of_forward, table::optional_tensor, table::request, table::Setting,
+    table::Tensor, table::TensorList;
 }  // namespace hyperfuse

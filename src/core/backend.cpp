@@ -1,15 +1,11 @@
-#include "hyperfuse/backend.hpp"
-
 #include <array>
 #include <cstdlib>
 #include <optional>
-#include <stdexcept>
 #include <string>
 
 #include "core/check.hpp"
 #include "core/choose_kernel.hpp"
 #include "core/device.hpp"
-#include "core/portable.hpp"
 
 namespace hyperfuse {
 namespace {
@@ -54,21 +50,9 @@ std::optional<Backend> requested_cap() {
 }  // namespace
 
 std::string_view name(Backend backend) {
-  switch (backend) {
-    case Backend::reference:
-      return "reference";
-    case Backend::cuda:
-      return "cuda";
-    case Backend::sm90:
-      return "sm90";
-    case Backend::avx2:
-      return "avx2";
-    case Backend::avx512:
-      return "avx512";
-    case Backend::neon:
-      return "neon";
-  }
-  throw std::out_of_range("no such back end");
+  constexpr std::array<std::string_view, kBackends.size()> kNames{"reference", "cuda",   "sm90",
+                                                                  "avx2",      "avx512", "neon"};
+  return kNames.at(static_cast<std::size_t>(backend));
 }
 
 std::vector<Backend> built_backends() {

@@ -1,4 +1,5 @@
 #include "core/call.hpp"
+#include "core/check.hpp"
 
 #include <cstring>
 #include <utility>
@@ -39,9 +40,17 @@ InputRows Call::rows(const Input& input) {
   return {contiguous(input, input.dtype), row_size(input.sizes)};
 }
 
+OutputPtr Call::output(std::string_view argument, const Output& given, DType dtype,
+                       std::string_view axes, const Shape& sizes) {
+  if (brings_output(given)) return {own_output(given, dtype, sizes)};
+  check_output(argument, given, device_, dtype, axes, sizes);
+  return {given.data};
+}
+
 OutputRows Call::output_rows(std::string_view argument, const Output& given, DType dtype,
                              std::string_view axes, const Shape& sizes) {
-  return {output(argument, given, dtype, axes, sizes), row_size(sizes)};
+  if (brings_output(given)) return {{own_output(given, dtype, sizes)}, row_size(sizes)};
+  return checked_output_rows(argument, given, device_, dtype, axes, sizes);
 }
 
 InputPtr Call::aligned_rows(const Input& input) {

@@ -59,11 +59,11 @@ class Call {
   std::int64_t aligned_width(const Input& input) const;
 
   // The memory for the argument struct's member `given`. `axes` names the sizes in a message.
-  virtual OutputPtr output(std::string_view argument, const Output& given, DType dtype,
-                           std::string_view axes, const Shape& sizes) = 0;
+  OutputPtr output(std::string_view argument, const Output& given, DType dtype,
+                   std::string_view axes, const Shape& sizes);
   // The same for a member that may have any stride along its first axis, and any alignment.
-  virtual OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
-                                 std::string_view axes, const Shape& sizes);
+  OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
+                         std::string_view axes, const Shape& sizes);
 
   void enqueue(Work work) { queue_.push_back(std::move(work)); }
   // Runs `plan` and returns what it queues as one function, without adding it to this call's queue.
@@ -85,6 +85,9 @@ class Call {
 
  protected:
   virtual void* take_bytes(std::size_t bytes) = 0;
+  // Whether this call, and not its caller, provides that output. If so, `own_output` returns it.
+  virtual bool brings_output(const Output& /*given*/) const { return true; }
+  virtual void* own_output(const Output& given, DType dtype, const Shape& sizes) = 0;
   const Context& context() const { return context_; }
   // Throws instead, if an earlier call's kernel has met a bad value.
   void run_queue(void* stream) const;

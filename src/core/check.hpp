@@ -7,7 +7,6 @@
 #include <string_view>
 
 #include "core/pointer.hpp"
-#include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse {
 

@@ -8,7 +8,6 @@
 
 #include "core/portable.hpp"
 #include "hyperfuse/backend.hpp"
-#include "hyperfuse/tensor.hpp"
 
 namespace hyperfuse::simd {
 

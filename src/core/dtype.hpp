@@ -128,6 +128,15 @@ void with_host_type(DType dtype, Body body) {
   unexpected_dtype(dtype);
 }
 
+// Calls body<Bits>() with the unsigned type of 1, 2, 4 or 8 bytes, for copying values of any type.
+template <class Body>
+void with_bits_type(int bytes, Body body) {
+  if (bytes == 1) return body.template operator()<std::uint8_t>();
+  if (bytes == 2) return body.template operator()<std::uint16_t>();
+  if (bytes == 4) return body.template operator()<std::uint32_t>();
+  body.template operator()<std::uint64_t>();
+}
+
 inline void round_into(void* target, DType dtype, const double* values, std::int64_t count) {
   with_host_type(dtype, [&]<class T>() {
     for (std::int64_t i = 0; i < count; ++i) static_cast<T*>(target)[i] = static_cast<T>(values[i]);

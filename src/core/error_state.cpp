@@ -43,7 +43,7 @@ void ErrorState::check([[maybe_unused]] void* stream) {
     taken.reject(taken.value);
   } catch (const std::invalid_argument& error) {
     throw std::invalid_argument(std::string(error.what()) +
-                                ". An earlier call on the GPU caused this, and gave NaN for it");
+                                ". An earlier call on the GPU caused this, so its result is not valid");
   }
 }
 

@@ -45,13 +45,15 @@ StridedIndex::StridedIndex(const Input& view) {
 
 void gather_on_cpu(const Input& source, void* target, DType target_dtype, ThreadPool& threads) {
   const StridedIndex index(source);
-  with_host_type(source.dtype, [&]<class From>() {
-    with_host_type(target_dtype, [&]<class To>() {
-      parallel_for(threads, element_count(source.sizes), 1, [&](Range64 elements) {
-        gather_range(index, elements, static_cast<const From*>(source.data),
-                     static_cast<To*>(target));
-      });
+  const auto gather = [&]<class From, class To = From>() {
+    parallel_for(threads, element_count(source.sizes), 1, [&](Range64 elements) {
+      gather_range(index, elements, static_cast<const From*>(source.data),
+                   static_cast<To*>(target));
     });
+  };
+  if (source.dtype == target_dtype) return with_bits_type(size_of(target_dtype), gather);
+  with_host_type(source.dtype, [&]<class From>() {
+    with_host_type(target_dtype, [&]<class To>() { gather.template operator()<From, To>(); });
   });
 }
 

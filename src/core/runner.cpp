@@ -1,7 +1,5 @@
 #include "core/runner.hpp"
 
-#include "core/check.hpp"
-
 namespace hyperfuse {
 
 std::shared_ptr<void> Results::find(const Output& member) const {
@@ -11,21 +9,10 @@ std::shared_ptr<void> Results::find(const Output& member) const {
   return {};
 }
 
-OutputPtr FrameworkCall::output(std::string_view argument, const Output& given, DType dtype,
-                                std::string_view axes, const Shape& sizes) {
-  if (!given.sizes.empty()) {
-    check_output(argument, given, device(), dtype, axes, sizes);
-    return {given.data};
-  }
+void* FrameworkCall::own_output(const Output& given, DType dtype, const Shape& sizes) {
   auto [data, owner] = context().framework->allocate(device(), dtype, sizes);
   results_.add(given, std::move(owner));
-  return {data};
-}
-
-OutputRows FrameworkCall::output_rows(std::string_view argument, const Output& given, DType dtype,
-                                      std::string_view axes, const Shape& sizes) {
-  if (given.sizes.empty()) return Call::output_rows(argument, given, dtype, axes, sizes);
-  return checked_output_rows(argument, given, device(), dtype, axes, sizes);
+  return data;
 }
 
 // An allocation costs half as much as a launch, so small requests share one.

@@ -28,11 +28,6 @@ class FrameworkCall final : public Call {
  public:
   using Call::Call;
 
-  OutputPtr output(std::string_view argument, const Output& given, DType dtype,
-                   std::string_view axes, const Shape& sizes) override;
-  OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
-                         std::string_view axes, const Shape& sizes) override;
-
   Results finish(void* stream) {
     run_queue(stream);
     return std::move(results_);
@@ -40,6 +35,8 @@ class FrameworkCall final : public Call {
 
  protected:
   void* take_bytes(std::size_t bytes) override;
+  bool brings_output(const Output& given) const override { return given.sizes.empty(); }
+  void* own_output(const Output& given, DType dtype, const Shape& sizes) override;
 
  private:
   Results results_;

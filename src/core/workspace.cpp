@@ -15,26 +15,14 @@ void* placeholder() {
 
 }  // namespace
 
-OutputPtr CountingCall::output(std::string_view /*argument*/, const Output& /*given*/,
-                               DType /*dtype*/, std::string_view /*axes*/, const Shape& /*sizes*/) {
-  return {placeholder()};
+void* CountingCall::own_output(const Output& /*given*/, DType /*dtype*/, const Shape& /*sizes*/) {
+  return placeholder();
 }
 
 void* CountingCall::take_bytes(std::size_t bytes) {
   constexpr std::size_t kCacheLine = 128;
   used_ = round_up(used_, kCacheLine) + bytes;
   return placeholder();
-}
-
-OutputPtr WorkspaceCall::output(std::string_view argument, const Output& given, DType dtype,
-                                std::string_view axes, const Shape& sizes) {
-  check_output(argument, given, device(), dtype, axes, sizes);
-  return {given.data};
-}
-
-OutputRows WorkspaceCall::output_rows(std::string_view argument, const Output& given, DType dtype,
-                                      std::string_view axes, const Shape& sizes) {
-  return checked_output_rows(argument, given, device(), dtype, axes, sizes);
 }
 
 void* WorkspaceCall::take_bytes(std::size_t bytes) {

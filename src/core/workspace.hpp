@@ -10,13 +10,11 @@ class CountingCall : public Call {
  public:
   using Call::Call;
 
-  OutputPtr output(std::string_view argument, const Output& given, DType dtype,
-                   std::string_view axes, const Shape& sizes) override;
-
   std::size_t bytes() const { return used_; }
 
  protected:
   void* take_bytes(std::size_t bytes) override;
+  void* own_output(const Output& given, DType dtype, const Shape& sizes) override;
 
  private:
   std::size_t used_ = 0;
@@ -26,15 +24,11 @@ class WorkspaceCall final : public CountingCall {
  public:
   using CountingCall::CountingCall;
 
-  OutputPtr output(std::string_view argument, const Output& given, DType dtype,
-                   std::string_view axes, const Shape& sizes) override;
-  OutputRows output_rows(std::string_view argument, const Output& given, DType dtype,
-                         std::string_view axes, const Shape& sizes) override;
-
   // Throws unless the workspace holds all that was taken.
   void finish() const;
 
  protected:
+  bool brings_output(const Output& /*given*/) const override { return false; }
   void* take_bytes(std::size_t bytes) override;
 };
 

@@ -1,6 +1,5 @@
 #include "core/gather.hpp"
 
-#include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "gpu/launch.cuh"
 #include "gpu/vector.cuh"
@@ -68,8 +67,13 @@ void gather_on_gpu(const Input& source, void* target, DType target_dtype, void* 
   if (!widens && is_aligned(source.data) && vectorise(index, per_vector)) {
     return gather<uint4, uint4>(source.data, target, count / per_vector, index, stream);
   }
-  gpu::with_device_type(source.dtype, [&]<class T>() {
-    (widens ? gather<T, float> : gather<T, T>)(source.data, target, count, index, stream, {});
+  if (widens) {
+    return gpu::with_16_bit_type(source.dtype, [&]<class T>() {
+      gather<T, float>(source.data, target, count, index, stream);
+    });
+  }
+  with_bits_type(size_of(source.dtype), [&]<class Bits>() {
+    gather<Bits, Bits>(source.data, target, count, index, stream);
   });
 }
 

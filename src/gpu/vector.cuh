@@ -9,7 +9,6 @@
 
 #include "core/dtype.hpp"
 #include "core/portable.hpp"
-#include "hyperfuse/tensor.hpp"
 #include "ptx/math.cuh"
 #include "ptx/memory.cuh"
 

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "core/pointer.hpp"
-#include "core/portable.hpp"
 
 namespace hyperfuse {
 

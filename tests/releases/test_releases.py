@@ -14,17 +14,9 @@ import hyperfuse
 import models
 import public_api
 from hyperfuse._cli.bench.run import PEERS, show_saved
-from hyperfuse.integrations.transformers import _forwards
 
 HERE = Path(__file__).parent
 HEADERS = sorted(HERE.parents[1].glob("include/hyperfuse/*.hpp"))
-
-
-# Format 1 has a patched model's `forward` under such names, and format 2 under the others.
-PICKLED_FORWARDS = {
-    "integrations.transformers": ["_connection_forward", "_head_forward", "_layer_forward"],
-    "integrations._transformers_forwards": ["connection_forward", "run_layer", "run_model"],
-}
 
 
 @pytest.fixture(params=sorted(path.parent.name for path in HERE.glob("*/api.json")))
@@ -148,13 +140,6 @@ def test_pickles_open_in_a_process_that_has_not_imported_hyperfuse():
     program = "import sys, torch; [torch.load(path, weights_only=False) for path in sys.argv[1:]]"
     paths = [*HERE.glob("*/cache.pt"), *HERE.glob("*/modules.pt")]
     assert subprocess.run([sys.executable, "-c", program, *paths], check=False).returncode == 0
-
-
-@pytest.mark.parametrize("module", PICKLED_FORWARDS)
-def test_a_patched_model_s_pickle_finds_its_functions(module):
-    for name in PICKLED_FORWARDS[module]:
-        found = pickle.loads(f"chyperfuse.{module}\n{name}\n.".encode())
-        assert found is getattr(_forwards, name.removeprefix("_"))
 
 
 @releases_with("plug_ins.json")

@@ -13,20 +13,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from hyperfuse._torch import private
 from hyperfuse._torch.operator import Flops, Named, Operator, registry
-from hyperfuse._torch.private import (
-    DispatchKeySet,
-    SingleLevelFunction,
-    after_autograd_keys,
-    any_requires_grad,
-    are_transforms_active,
-    below_autograd,
-    call_boxed,
-    enable_single_level_autograd_function,
-    handle_and_schema,
-    is_forward_ad_active,
-    set_forward_ad_enabled,
-)
 
 # From the results' gradients, the names of the arguments that need one, and the forward's arguments
 # and results named saved..., to the gradient grad_<name> of each of those arguments.
@@ -122,17 +110,17 @@ def register_gradients(
         constants: The arguments whose gradient is not implemented, with their public names.
     """
 
-    def record(keys: DispatchKeySet, values: Sequence[Any]) -> Any:
+    def record(keys: private.DispatchKeySet, values: Sequence[Any]) -> Any:
         return _record_dispatched(node, forward, keys, values)
 
-    def record_without_saved(keys: DispatchKeySet, values: Sequence[Any]) -> Any:
+    def record_without_saved(keys: private.DispatchKeySet, values: Sequence[Any]) -> Any:
         return forward.order_results(forward.name_results(record(keys, values)) | {"saved": None})
 
     def run(*values: Any) -> Any:
-        with below_autograd():
-            return call_boxed(handle, *values)
+        with private.below_autograd():
+            return private.call_boxed(handle, *values)
 
-    handle, _ = handle_and_schema(forward.overload)
+    handle, _ = private.handle_and_schema(forward.overload)
     node = _define_node(forward, gradients, constants, total)
     forward.record = lambda *values: forward.name_results(node.apply(run, *values))
     _register_kernel(forward, record)
@@ -156,18 +144,18 @@ def _public_name(operator: Operator) -> str:
     return operator.name.replace("_", ".", 1).removesuffix("_dynamic").removesuffix("_inference")
 
 
-def _below_autograd(operator: Operator, keys: DispatchKeySet, *values: Any) -> Any:
-    with below_autograd():
-        return operator.overload.redispatch(keys & after_autograd_keys, *values)
+def _below_autograd(operator: Operator, keys: private.DispatchKeySet, *values: Any) -> Any:
+    with private.below_autograd():
+        return operator.overload.redispatch(keys & private.after_autograd_keys, *values)
 
 
 def _register_kernel(
-    operator: Operator, record: Callable[[DispatchKeySet, Sequence[Any]], Any]
+    operator: Operator, record: Callable[[private.DispatchKeySet, Sequence[Any]], Any]
 ) -> None:
-    def kernel(keys: DispatchKeySet, *values: Any) -> Any:
-        if is_forward_ad_active() and any(map(_has_tangent, values)):
+    def kernel(keys: private.DispatchKeySet, *values: Any) -> Any:
+        if private.is_forward_ad_active() and any(map(_has_tangent, values)):
             raise NotImplementedError(f"{_public_name(operator)} has no forward-mode derivative")
-        if torch.is_grad_enabled() and any_requires_grad(*values):
+        if torch.is_grad_enabled() and private.any_requires_grad(*values):
             return record(keys, tuple(operator.name_arguments(values).values()))
         return _below_autograd(operator, keys, *values)
 
@@ -225,19 +213,19 @@ def _define_node(
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     # A `Function` would enter `torch.func` again. The dispatcher calls us once for each level.
-    return type(f"hyperfuse_{operator.name}", (SingleLevelFunction,), methods)
+    return type(f"hyperfuse_{operator.name}", (private.SingleLevelFunction,), methods)
 
 
 def _record_dispatched(
-    node: Any, operator: Operator, keys: DispatchKeySet, values: Sequence[Any]
+    node: Any, operator: Operator, keys: private.DispatchKeySet, values: Sequence[Any]
 ) -> Any:
     run = partial(_below_autograd, operator, keys)
 
     def run_outer_levels(*values: Any) -> Any:
-        with torch.enable_grad(), set_forward_ad_enabled(True):  # Off in `apply`.
+        with torch.enable_grad(), private.set_forward_ad_enabled(True):  # Off in `apply`.
             return run(*values)
 
-    if not are_transforms_active():
+    if not private.are_transforms_active():
         return node.apply(run, *values)
-    with enable_single_level_autograd_function():
+    with private.enable_single_level_autograd_function():
         return node.apply(run_outer_levels, *values)

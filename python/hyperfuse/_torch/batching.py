@@ -6,13 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hyperfuse._torch.private import (
-    add_batch_dim,
-    is_legacy_batchedtensor,
-    remove_batch_dim,
-    tree_map,
-    tree_map_only,
-)
+from hyperfuse._torch import private
+from hyperfuse._torch.private import tree_map, tree_map_only
 
 
 def register_batching(overload: Any, registry: torch.library.Library) -> None:
@@ -24,20 +19,20 @@ def register_batching(overload: Any, registry: torch.library.Library) -> None:
         """For `torch.autograd`'s `vectorize` and `is_grads_batched`, which have their own vmap."""
         dims = [0 if _is_legacy_batched(value) else None for value in values]
         plain = [
-            value if dim is None else remove_batch_dim(value, 1, 1, 0)
+            value if dim is None else private.remove_batch_dim(value, 1, 1, 0)
             for value, dim in zip(values, dims, strict=True)
         ]
         if any(map(_is_legacy_batched, plain)):
             raise NotImplementedError(f"{overload.name()} takes one level of `vectorize`")
         results = _loop(overload, plain, dims, len(plain[dims.index(0)]))
-        return tree_map_only(Tensor, lambda each: add_batch_dim(each, 0, 1), results)
+        return tree_map_only(Tensor, lambda each: private.add_batch_dim(each, 0, 1), results)
 
     torch.library.register_vmap(overload, rule, lib=registry)
     registry.impl(overload, legacy_rule, "Batched")
 
 
 def _is_legacy_batched(value: object) -> bool:
-    return isinstance(value, Tensor) and is_legacy_batchedtensor(value)
+    return isinstance(value, Tensor) and private.is_legacy_batchedtensor(value)
 
 
 def _loop(overload: Any, values: Sequence[Any], dims: Sequence[int | None], count: int) -> Any:

@@ -6,15 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from hyperfuse._torch import private
 from hyperfuse._torch.codegen import define
 from hyperfuse._torch.library import reraise
-from hyperfuse._torch.private import (
-    are_transforms_active,
-    below_autograd,
-    call_boxed,
-    handle_and_schema,
-    is_forward_ad_active,
-)
 
 
 def define_call(
@@ -56,14 +50,14 @@ except RuntimeError as _error:
 return {{{", ".join(f"{name!r}: _{name}" for name in result_names)}}}""",
         _is_compiling=torch.compiler.is_compiling,
         _is_grad_enabled=torch.is_grad_enabled,
-        _is_forward_ad_active=is_forward_ad_active,
-        _has_transforms=are_transforms_active,
+        _is_forward_ad_active=private.is_forward_ad_active,
+        _has_transforms=private.are_transforms_active,
         _has_torch_function=torch.overrides.has_torch_function_variadic,
         _call_overload=call_overload,
         _record=record,
-        _below_autograd=below_autograd,
-        _call_boxed=call_boxed,
-        _handle=handle_and_schema(overload)[0],
+        _below_autograd=private.below_autograd,
+        _call_boxed=private.call_boxed,
+        _handle=private.handle_and_schema(overload)[0],
         _reraise=reraise,
     )
     call.__kwdefaults__ = defaults

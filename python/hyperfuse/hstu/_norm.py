@@ -120,15 +120,15 @@ def _gated_norm_shapes(u: Tensor, concat: bool, **_: object) -> Named:
 
 
 layer_norm_op = Operator("hstu_layer_norm").register(_layer_norm_shapes)
-layer_norm_backward_op = define_backward(
+define_backward(
     layer_norm_op,
     fill=lambda grads, kept: {"y": torch.zeros_like(kept["x"])} if grads["y"] is None else {},
     total=Sum("x_new", "x", "update"),
 )
 silu_op = Operator("hstu_silu").register(lambda x: {"y": _empty(x, x.shape)})
-silu_backward_op = define_backward(silu_op)
+define_backward(silu_op)
 gated_norm_op = Operator("hstu_gated_norm").register(_gated_norm_shapes)
-gated_norm_backward_op = define_backward(gated_norm_op)
+define_backward(gated_norm_op)
 bias_gradient_op = Operator("hstu_bias_gradient").register(
     lambda grad_y, dtype: {"grad_bias": _empty(grad_y, grad_y.shape[1:], dtype)}
 )

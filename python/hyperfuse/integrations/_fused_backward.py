@@ -12,14 +12,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from hyperfuse import mhc
-from hyperfuse._torch.private import (
-    are_transforms_active,
-    has_gradient_hooks,
-    is_whole_backward,
-    top_saved_tensors_hooks,
-    unsafe_view,
-    version_of,
-)
+from hyperfuse._torch import private
 from hyperfuse.mhc._pre import pre_backward_op, pre_op
 
 _POST_INPUTS = "_hyperfuse_post_inputs"  # On `x_new`.
@@ -33,15 +26,15 @@ def _may_fuse() -> bool:
     return not (
         is_compiling()
         or not torch.is_grad_enabled()
-        or are_transforms_active()
-        or top_saved_tensors_hooks(True)
+        or private.are_transforms_active()
+        or private.top_saved_tensors_hooks(True)
     )
 
 
 def _is_gradient_read(x_new: Tensor) -> bool:
     """By a hook, or perhaps by `autograd.grad` or `backward(inputs=...)`."""
-    is_partial = not is_whole_backward()
-    return has_gradient_hooks(x_new) or x_new.retains_grad or is_partial
+    is_partial = not private.is_whole_backward()
+    return private.has_gradient_hooks(x_new) or x_new.retains_grad or is_partial
 
 
 class _PreAfterPost(torch.autograd.Function):
@@ -80,7 +73,7 @@ def pre(x: Tensor, streams: int, *weights: Tensor, **settings: Any) -> tuple[Ten
     node, previous = (None, None) if is_compiling() else vars(x).pop(_POST_INPUTS, (None, None))
     # The fused backward recomputes `x` and skips its node. So nothing may have changed it in place,
     # nor given it another node, as a reentrant checkpoint does to its results.
-    is_from_post = previous is not None and x.grad_fn is node and version_of(x) == 0
+    is_from_post = previous is not None and x.grad_fn is node and private.version_of(x) == 0
     if not (is_from_post and _may_fuse()) or previous[1].shape[-2] != streams:
         return mhc.pre(x.unflatten(-1, (streams, -1)), *weights, **settings)
     residual, y, post, comb = _PreAfterPost.apply(settings, x, *weights, *previous)
@@ -95,7 +88,7 @@ def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
         x = residual if may_fuse and x is source and x.grad_fn is node else x
     inputs = h, x.unflatten(-1, (post.shape[-1], -1)), post, comb
     # Not `flatten`: Megatron-Core replaces a layer's result if that is a view.
-    x_new: Tensor = unsafe_view(mhc.post(*inputs), x.shape)
+    x_new: Tensor = private.unsafe_view(mhc.post(*inputs), x.shape)
     if may_fuse and x_new.requires_grad:
         vars(x_new)[_POST_INPUTS] = x_new.grad_fn, inputs
     return x_new

@@ -32,9 +32,7 @@ def collapse_shapes(x: Tensor, **_: object) -> Named:
 
 
 collapse_op = Operator("mhc_collapse").register(collapse_shapes, lambda x, **_: 2 * x.numel())
-collapse_backward_op = define_backward(
-    collapse_op, lambda x, **_: 4 * x.numel(), dtype_of=gradient_dtype
-)
+define_backward(collapse_op, lambda x, **_: 4 * x.numel(), dtype_of=gradient_dtype)
 distribute_op = Operator("mhc_distribute").register(
     lambda h, post: {"out": coefficients(h, *post.shape, *h.shape[-1:])}
 )
@@ -42,4 +40,4 @@ distribute_backward_op = define_backward(distribute_op, dtype_of=gradient_dtype)
 broadcast_op = Operator("mhc_broadcast").register(
     lambda x, weights: {"out": x.new_empty((x.shape[0] * weights.shape[0], *x.shape[1:]))}
 )
-broadcast_backward_op = define_backward(broadcast_op, dtype_of=gradient_dtype)
+define_backward(broadcast_op, dtype_of=gradient_dtype)

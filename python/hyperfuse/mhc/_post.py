@@ -37,6 +37,4 @@ def post_flops(x: Tensor, **_: object) -> int:
 
 
 post_op = Operator("mhc_post").register(lambda x, **_: {"x_new": x.new_empty(x.shape)}, post_flops)
-post_backward_op = define_backward(
-    post_op, lambda x, **_: 2 * post_flops(x), dtype_of=gradient_dtype
-)
+define_backward(post_op, lambda x, **_: 2 * post_flops(x), dtype_of=gradient_dtype)

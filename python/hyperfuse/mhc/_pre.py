@@ -232,4 +232,4 @@ pre_backward_op = define_backward(
     inference=pre_inference_op,
 )
 head_op = Operator("mhc_head").register(_head_shapes, _flops)
-head_backward_op = define_backward(head_op, partial(_flops, times=2), dtype_of=gradient_dtype)
+define_backward(head_op, partial(_flops, times=2), dtype_of=gradient_dtype)

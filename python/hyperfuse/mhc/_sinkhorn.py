@@ -21,4 +21,4 @@ def sinkhorn(
 sinkhorn_op = Operator("mhc_sinkhorn").register(
     lambda logits, **_: {"comb": coefficients(logits, *logits.shape)}
 )
-sinkhorn_backward_op = define_backward(sinkhorn_op, dtype_of=gradient_dtype)
+define_backward(sinkhorn_op, dtype_of=gradient_dtype)

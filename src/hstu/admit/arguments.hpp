@@ -40,37 +40,34 @@ struct AdmitArgs {
 
 inline constexpr auto kChecksum = make_operator<ChecksumArgs>(
     "hstu_checksum",
-    std::tuple{Tensor{"like", HF_MEMBER(like)}, TensorList{"weights", HF_MEMBER(weights)},
-               Setting{"seed", HF_MEMBER(seed)}},
-    std::tuple{Tensor{"parts", HF_MEMBER(parts)}});
+    std::tuple{HF_TENSOR(like), TensorList{"weights", HF_MEMBER(weights)}, HF_SETTING(seed)},
+    std::tuple{HF_TENSOR(parts)});
 
 inline constexpr auto kClearPages = make_operator<ClearPagesArgs>(
     "hstu_clear_pages",
-    std::tuple{TensorList{"pools", HF_MEMBER(pools), {.in_place = true}},
-               Tensor{"numbers", HF_MEMBER(numbers)}},
+    std::tuple{TensorList{"pools", HF_MEMBER(pools), {.in_place = true}}, HF_TENSOR(numbers)},
     std::tuple{});
 
-inline constexpr std::tuple kCallArguments{
-    Tensor{"page_table", HF_MEMBER(page_table)},
-    Tensor{"cached_lengths", HF_MEMBER(cached_lengths)},
-    Tensor{"seq_offsets", HF_MEMBER(seq_offsets)},
-    optional_tensor("num_targets", HF_MEMBER(num_targets)),
-    optional_tensor("num_contexts", HF_MEMBER(num_contexts)),
-    optional_tensor("timestamps", HF_MEMBER(timestamps)),
-    optional_tensor("query_timestamps", HF_MEMBER(query_timestamps)),
-    TensorList{"weights", HF_MEMBER(weights)},
-    Setting{"rows", HF_MEMBER(rows)}.with(kSymbolic),
-    Setting{"page_size", HF_MEMBER(page_size)},
-    Setting{"seed", HF_MEMBER(seed)},
-    Setting{"options", HF_MEMBER(options)},
-    Setting{"lookahead", HF_MEMBER(lookahead)}};
-inline constexpr std::tuple kAdmitted{Tensor{"admitted", HF_MEMBER(admitted)}};
+inline constexpr std::tuple kCallArguments{HF_TENSOR(page_table),
+                                           HF_TENSOR(cached_lengths),
+                                           HF_TENSOR(seq_offsets),
+                                           HF_OPTIONAL(num_targets),
+                                           HF_OPTIONAL(num_contexts),
+                                           HF_OPTIONAL(timestamps),
+                                           HF_OPTIONAL(query_timestamps),
+                                           TensorList{"weights", HF_MEMBER(weights)},
+                                           HF_SETTING(rows).with(kSymbolic),
+                                           HF_SETTING(page_size),
+                                           HF_SETTING(seed),
+                                           HF_SETTING(options),
+                                           HF_SETTING(lookahead)};
+inline constexpr std::tuple kAdmitted{HF_TENSOR(admitted)};
 
 inline constexpr auto kAdmit = make_operator<AdmitArgs>(
     "hstu_admit",
-    std::tuple{
-        kCallArguments, Tensor{"records", HF_MEMBER(records), {.optional = true, .in_place = true}},
-        optional_tensor("block", HF_MEMBER(block)), Setting{"is_address", HF_MEMBER(is_address)}},
+    std::tuple{kCallArguments,
+               Tensor{"records", HF_MEMBER(records), {.optional = true, .in_place = true}},
+               HF_OPTIONAL(block), HF_SETTING(is_address)},
     kAdmitted);
 
 // What a graph holds. Python replaces its kernel, so this one serves a process without a cache.

@@ -6,13 +6,9 @@
 #include <cstdint>
 
 #include "core/call.hpp"
-#include "core/pointer.hpp"
-#include "core/portable.hpp"
 #include "hstu/attention/formulas/bad_values.hpp"
 #include "hstu/attention/formulas/key_ranges.hpp"
-#include "hstu/attention/formulas/mask.hpp"
 #include "hstu/attention/formulas/relative_bias.hpp"
-#include "hstu/attention/formulas/seqlen.hpp"
 #include "hyperfuse/hstu.hpp"
 
 namespace hyperfuse::hstu {

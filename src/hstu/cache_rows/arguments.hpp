@@ -30,21 +30,13 @@ struct CacheRowsArgs {
 
 inline constexpr auto kCacheRows = make_operator<CacheRowsArgs>(
     "hstu_cache_rows",
-    std::tuple{Tensor{"lengths", HF_MEMBER(lengths)}, Tensor{"seq_offsets", HF_MEMBER(seq_offsets)},
-               optional_tensor("num_targets", HF_MEMBER(num_targets)),
-               optional_tensor("timestamps", HF_MEMBER(timestamps)),
-               optional_tensor("query_timestamps", HF_MEMBER(query_timestamps)),
-               Setting{"rows", HF_MEMBER(rows)}.with(kSymbolic),
-               Setting{"capacity", HF_MEMBER(capacity)}.with(kSymbolic),
-               Setting{"longest", HF_MEMBER(longest)}.with(kSymbolic),
-               added_tensor("checksum", HF_MEMBER(checksum)),
-               added_tensor("writer", HF_MEMBER(writer)),
-               added_tensor("earlier_lengths", HF_MEMBER(earlier_lengths)),
-               Setting{"lookahead", HF_MEMBER(lookahead)}.with({.has_default = true})},
-    std::tuple{Tensor{"cache_rows", HF_MEMBER(cache_rows)},
-               Tensor{"seq_lengths", HF_MEMBER(seq_lengths)},
-               Tensor{"kept_lengths", HF_MEMBER(kept_lengths)},
-               optional_tensor("times", HF_MEMBER(times))});
+    std::tuple{HF_TENSOR(lengths), HF_TENSOR(seq_offsets), HF_OPTIONAL(num_targets),
+               HF_OPTIONAL(timestamps), HF_OPTIONAL(query_timestamps),
+               HF_SETTING(rows).with(kSymbolic), HF_SETTING(capacity).with(kSymbolic),
+               HF_SETTING(longest).with(kSymbolic), HF_ADDED(checksum), HF_ADDED(writer),
+               HF_ADDED(earlier_lengths), HF_SETTING(lookahead).with(kAdded)},
+    std::tuple{HF_TENSOR(cache_rows), HF_TENSOR(seq_lengths), HF_TENSOR(kept_lengths),
+               HF_OPTIONAL(times)});
 
 void plan(const CacheRowsArgs& args, Call& call);
 

@@ -5,8 +5,7 @@
 
 #include "core/call.hpp"
 #include "hstu/common/bad_values.hpp"
-#include "hstu/common/checksum.hpp"
-#include "hstu/common/lookahead.hpp"
+#include "hstu/common/cache.hpp"
 
 namespace hyperfuse::hstu {
 

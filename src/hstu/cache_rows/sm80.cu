@@ -2,7 +2,6 @@
 // anywhere leaves every sequence's rows in doubt.
 #include <algorithm>
 
-#include "gpu/launch.cuh"
 #include "hstu/cache_rows/params.hpp"
 #include "hstu/common/gpu/checksum.cuh"
 

@@ -8,28 +8,27 @@
 namespace hyperfuse::hstu {
 
 inline constexpr std::tuple kLayerArguments{
-    Tensor{"x", HF_MEMBER(input_norm.x)},
-    optional_tensor("update", HF_MEMBER(input_norm.update)),
+    HF_TENSOR(input_norm.x),
+    HF_OPTIONAL(input_norm.update),
     optional_tensor("input_norm_weight", HF_MEMBER(input_norm.weight)),
     optional_tensor("input_norm_bias", HF_MEMBER(input_norm.bias)),
-    Tensor{"uvqk_weight", HF_MEMBER(uvqk_weight)},
-    optional_tensor("uvqk_bias", HF_MEMBER(uvqk_bias)),
+    HF_TENSOR(uvqk_weight),
+    HF_OPTIONAL(uvqk_bias),
     optional_tensor("output_norm_weight", HF_MEMBER(gate.weight)),
     optional_tensor("output_norm_bias", HF_MEMBER(gate.bias)),
-    Tensor{"output_weight", HF_MEMBER(output_weight)},
-    optional_tensor("output_bias", HF_MEMBER(output_bias)),
-    Setting{"heads", HF_MEMBER(heads)},
-    Setting{"kv_heads", HF_MEMBER(kv_heads)},
-    Setting{"qk_dim", HF_MEMBER(qk_dim)},
-    Setting{"v_dim", HF_MEMBER(v_dim)},
-    Setting{"silu_on_u_only", HF_MEMBER(silu_on_u_only)},
-    Setting{"recompute", HF_MEMBER(recompute)},
-    Setting{"target_aware", HF_MEMBER(target_aware)},
+    HF_TENSOR(output_weight),
+    HF_OPTIONAL(output_bias),
+    HF_SETTING(heads),
+    HF_SETTING(kv_heads),
+    HF_SETTING(qk_dim),
+    HF_SETTING(v_dim),
+    HF_SETTING(silu_on_u_only),
+    HF_SETTING(recompute),
+    HF_SETTING(target_aware),
     Setting{"input_norm_eps", HF_MEMBER(input_norm.eps)},
     Setting{"output_norm_eps", HF_MEMBER(gate.eps)},
     Group{HF_MEMBER(gate), kGateSettings},
-    Group{HF_MEMBER(attention), kAttentionOptions},
-};
+    Group{HF_MEMBER(attention), kAttentionOptions}};
 
 inline constexpr std::tuple kLayerSaved{Tensor{"saved_attended", HF_MEMBER(attended)},
                                         optional_tensor("saved_normed", HF_MEMBER(normed)),
@@ -37,10 +36,9 @@ inline constexpr std::tuple kLayerSaved{Tensor{"saved_attended", HF_MEMBER(atten
                                         optional_tensor("saved_activated", HF_MEMBER(activated)),
                                         optional_tensor("saved_gated", HF_MEMBER(gated))};
 
-inline constexpr auto kLayer = make_operator<LayerArgs>(
-    "hstu_layer", kLayerArguments,
-    std::tuple{Tensor{"x_new", HF_MEMBER(x_new)}, Tensor{"next_update", HF_MEMBER(next_update)},
-               kLayerSaved});
+inline constexpr auto kLayer =
+    make_operator<LayerArgs>("hstu_layer", kLayerArguments,
+                             std::tuple{HF_TENSOR(x_new), HF_TENSOR(next_update), kLayerSaved});
 
 inline constexpr auto kPagedLayer = make_operator<PagedLayerArgs>(
     "hstu_paged_layer",
@@ -49,32 +47,26 @@ inline constexpr auto kPagedLayer = make_operator<PagedLayerArgs>(
                Tensor{"timestamp_pages",
                       HF_MEMBER(paged.timestamp_pages),
                       {.optional = true, .in_place = true}},
-               optional_tensor("k_scale", HF_MEMBER(paged.k_scale)),
-               optional_tensor("v_scale", HF_MEMBER(paged.v_scale)),
-               Tensor{"page_table", HF_MEMBER(paged.page_table)},
-               Tensor{"cached_lengths", HF_MEMBER(paged.cached_lengths)},
-               of_forward(kLayerArguments)},
-    std::tuple{Tensor{"x_new", HF_MEMBER(forward.x_new)},
-               Tensor{"next_update", HF_MEMBER(forward.next_update)}});
+               HF_OPTIONAL(paged.k_scale), HF_OPTIONAL(paged.v_scale), HF_TENSOR(paged.page_table),
+               HF_TENSOR(paged.cached_lengths), of_forward(kLayerArguments)},
+    std::tuple{HF_TENSOR(forward.x_new), HF_TENSOR(forward.next_update)});
 
-#define HF_GRADIENT(name) optional_tensor("grad_" #name, HF_MEMBER(grad_##name))
-inline constexpr std::tuple kLayerGradients{Tensor{"grad_x", HF_MEMBER(grad_x)},
-                                            HF_GRADIENT(input_norm_weight),
-                                            HF_GRADIENT(input_norm_bias),
-                                            HF_GRADIENT(uvqk_weight),
-                                            HF_GRADIENT(uvqk_bias),
-                                            HF_GRADIENT(bias),
-                                            HF_GRADIENT(time_weights),
-                                            HF_GRADIENT(position_weights),
-                                            HF_GRADIENT(output_norm_weight),
-                                            HF_GRADIENT(output_norm_bias),
-                                            HF_GRADIENT(output_weight),
-                                            HF_GRADIENT(output_bias)};
+inline constexpr std::tuple kLayerGradients{HF_TENSOR(grad_x),
+                                            HF_OPTIONAL(grad_input_norm_weight),
+                                            HF_OPTIONAL(grad_input_norm_bias),
+                                            HF_OPTIONAL(grad_uvqk_weight),
+                                            HF_OPTIONAL(grad_uvqk_bias),
+                                            HF_OPTIONAL(grad_bias),
+                                            HF_OPTIONAL(grad_time_weights),
+                                            HF_OPTIONAL(grad_position_weights),
+                                            HF_OPTIONAL(grad_output_norm_weight),
+                                            HF_OPTIONAL(grad_output_norm_bias),
+                                            HF_OPTIONAL(grad_output_weight),
+                                            HF_OPTIONAL(grad_output_bias)};
 
 inline constexpr auto kLayerBackward = make_operator<LayerBackwardArgs>(
     "hstu_layer_backward",
-    std::tuple{optional_tensor("grad_x_new", HF_MEMBER(grad_x_new)),
-               Tensor{"grad_next_update", HF_MEMBER(grad_next_update)},
+    std::tuple{HF_OPTIONAL(grad_x_new), HF_TENSOR(grad_next_update),
                table::RequestBits{"wanted", kLayerGradients}, kLayerSaved,
                of_forward(kLayerArguments)},
     kLayerGradients);

@@ -5,7 +5,6 @@
 #include <cstdint>
 
 #include "core/dispatch.hpp"
-#include "core/pointer.hpp"
 #include "hstu/norm/formulas.hpp"
 #include "hyperfuse/hstu_layer.hpp"
 #include "math/dropout.hpp"

@@ -1,9 +1,7 @@
 // Checks and dispatch of the norms, SiLU and `bias_gradient`.
 #include <cmath>
 
-#include "core/check.hpp"
 #include "core/dtype.hpp"
-#include "core/layout.hpp"
 #include "core/outputs.hpp"
 #include "hstu/norm/arguments.hpp"
 #include "hstu/norm/params.hpp"

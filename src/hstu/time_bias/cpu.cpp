@@ -3,7 +3,6 @@
 #include <cstring>
 #include <vector>
 
-#include "core/dtype.hpp"
 #include "core/parts.hpp"
 #include "hstu/common/simd.hpp"
 #include "hstu/time_bias/params.hpp"

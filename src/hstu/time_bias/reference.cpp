@@ -2,7 +2,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "core/dtype.hpp"
 #include "hstu/time_bias/params.hpp"
 
 namespace hyperfuse::hstu::reference {

@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "core/dtype.hpp"
-#include "mhc/common/params.hpp"
 #include "mhc/common/simd.hpp"
 
 namespace hyperfuse::mhc::cpu {

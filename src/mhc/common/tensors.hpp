@@ -57,8 +57,6 @@ class Tensors {
 // The settings that `pre` and `sinkhorn` share.
 inline constexpr auto check_iters = check_between<1, kMaxSinkhornIters>;
 
-inline constexpr auto kEpsAfterSoftmax = Setting{"eps_after_softmax", HF_MEMBER(eps_after_softmax),
-                                                 HF_MEMBER(eps_after_softmax), check_bool}
-                                             .with({.has_default = true});
+inline constexpr auto kEpsAfterSoftmax = HF_CHECKED(eps_after_softmax, check_bool).with(kAdded);
 
 }  // namespace hyperfuse::mhc

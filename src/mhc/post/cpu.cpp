@@ -1,7 +1,6 @@
 #include "mhc/post/cpu.hpp"
 
 #include "mhc/post/formulas.hpp"
-#include "mhc/post/params.hpp"
 
 namespace hyperfuse::mhc::cpu {
 namespace {

@@ -1,6 +1,5 @@
 // Checks and dispatch of `post` and its gradient.
 #include "mhc/post/arguments.hpp"
-#include "mhc/post/params.hpp"
 
 namespace hyperfuse::mhc {
 namespace {

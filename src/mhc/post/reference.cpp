@@ -2,7 +2,6 @@
 
 #include "mhc/common/reference.hpp"
 #include "mhc/post/formulas.hpp"
-#include "mhc/post/params.hpp"
 
 namespace hyperfuse::mhc::reference {
 namespace {

@@ -6,33 +6,29 @@
 namespace hyperfuse::mhc {
 
 inline constexpr std::tuple kPreArguments{
-    Tensor{"x", HF_MEMBER(x)},
-    Tensor{"fn", HF_MEMBER(fn)},
-    Tensor{"scale", HF_MEMBER(scale)},
-    Tensor{"base", HF_MEMBER(base)},
+    HF_TENSOR(x),
+    HF_TENSOR(fn),
+    HF_TENSOR(scale),
+    HF_TENSOR(base),
     optional_tensor("h", HF_OPTIONAL_MEMBER(previous, h)),
     optional_tensor("post", HF_OPTIONAL_MEMBER(previous, post)),
     optional_tensor("comb", HF_OPTIONAL_MEMBER(previous, comb)),
     optional_tensor("gate", HF_OPTIONAL_MEMBER(shift, gate)),
-    optional_tensor("out_norm_weight", HF_MEMBER(out_norm_weight)),
-    Setting{"sinkhorn_iters", HF_MEMBER(sinkhorn_iters), HF_MEMBER(sinkhorn_iters), check_iters},
-    Setting{"eps", HF_MEMBER(eps), HF_MEMBER(eps), check_epsilon},
-    Setting{"norm_eps", HF_MEMBER(norm_eps), HF_MEMBER(norm_eps), check_epsilon},
-    Setting{"post_mult", HF_MEMBER(post_mult), HF_MEMBER(post_mult), check_finite},
-    Setting{"out_norm_eps", HF_MEMBER(out_norm_eps), HF_MEMBER(out_norm_eps), check_epsilon},
-    Setting{"mix_streams", HF_MEMBER(mix_streams)}.with({.has_default = true}),
-    Setting{"post_eps", HF_MEMBER(post_eps), HF_MEMBER(post_eps), check_epsilon}.with(
-        {.has_default = true}),
+    HF_OPTIONAL(out_norm_weight),
+    HF_CHECKED(sinkhorn_iters, check_iters),
+    HF_CHECKED(eps, check_epsilon),
+    HF_CHECKED(norm_eps, check_epsilon),
+    HF_CHECKED(post_mult, check_finite),
+    HF_CHECKED(out_norm_eps, check_epsilon),
+    HF_SETTING(mix_streams).with(kAdded),
+    HF_CHECKED(post_eps, check_epsilon).with(kAdded),
     kEpsAfterSoftmax,
-    Setting{"norm_eps_inside_sqrt", HF_MEMBER(norm_eps_inside_sqrt),
-            HF_MEMBER(norm_eps_inside_sqrt), check_bool}
-        .with({.has_default = true}),
-};
+    HF_CHECKED(norm_eps_inside_sqrt, check_bool).with(kAdded)};
 
 constexpr auto pre_results(bool saves) {
-  return std::tuple{Tensor{"y", HF_MEMBER(y)},
-                    Tensor{"post", HF_MEMBER(post)},
-                    Tensor{"comb", HF_MEMBER(comb)},
+  return std::tuple{HF_TENSOR(y),
+                    HF_TENSOR(post),
+                    HF_TENSOR(comb),
                     optional_tensor("x_new", HF_OPTIONAL_MEMBER(previous, x_new)),
                     optional_tensor("next_gate", HF_OPTIONAL_MEMBER(shift, next_gate)),
                     Tensor{"saved", HF_MEMBER(saved), {.optional = true, .requested = saves}}};
@@ -47,42 +43,30 @@ inline constexpr auto kPreInference =
 // integer.
 inline constexpr auto kPreBackward = make_operator<PreBackwardArgs>(
     "mhc_pre_backward",
-    std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}, Tensor{"grad_post", HF_MEMBER(grad_post)},
-               Tensor{"grad_comb", HF_MEMBER(grad_comb)},
-               optional_tensor("grad_x_new", HF_MEMBER(grad_x_new)),
-               optional_tensor("grad_next_gate", HF_MEMBER(grad_next_gate)),
-               Tensor{"saved", HF_MEMBER(saved)},
+    std::tuple{HF_TENSOR(grad_y), HF_TENSOR(grad_post), HF_TENSOR(grad_comb),
+               HF_OPTIONAL(grad_x_new), HF_OPTIONAL(grad_next_gate), HF_TENSOR(saved),
                request<std::int64_t>("wants_fn", HF_MEMBER(grad_fn)), of_forward(kPreArguments)},
-    std::tuple{Tensor{"grad_x", HF_MEMBER(grad_x)}, optional_tensor("grad_fn", HF_MEMBER(grad_fn)),
-               Tensor{"grad_scale", HF_MEMBER(grad_scale)},
-               Tensor{"grad_base", HF_MEMBER(grad_base)},
-               optional_tensor("grad_h", HF_MEMBER(grad_h)),
-               optional_tensor("grad_post", HF_MEMBER(grad_previous_post)),
-               optional_tensor("grad_comb", HF_MEMBER(grad_previous_comb)),
-               optional_tensor("grad_gate", HF_MEMBER(grad_gate)),
-               optional_tensor("grad_out_norm_weight", HF_MEMBER(grad_out_norm_weight))});
+    std::tuple{HF_TENSOR(grad_x), HF_OPTIONAL(grad_fn), HF_TENSOR(grad_scale), HF_TENSOR(grad_base),
+               HF_OPTIONAL(grad_h), optional_tensor("grad_post", HF_MEMBER(grad_previous_post)),
+               optional_tensor("grad_comb", HF_MEMBER(grad_previous_comb)), HF_OPTIONAL(grad_gate),
+               HF_OPTIONAL(grad_out_norm_weight)});
 
-inline constexpr std::tuple kHeadArguments{
-    Tensor{"x", HF_MEMBER(x)},
-    Tensor{"fn", HF_MEMBER(fn)},
-    Tensor{"scale", HF_MEMBER(scale)},
-    Tensor{"base", HF_MEMBER(base)},
-    Setting{"eps", HF_MEMBER(eps), HF_MEMBER(eps), check_epsilon},
-    Setting{"norm_eps", HF_MEMBER(norm_eps), HF_MEMBER(norm_eps), check_epsilon},
-};
+inline constexpr std::tuple kHeadArguments{HF_TENSOR(x),
+                                           HF_TENSOR(fn),
+                                           HF_TENSOR(scale),
+                                           HF_TENSOR(base),
+                                           HF_CHECKED(eps, check_epsilon),
+                                           HF_CHECKED(norm_eps, check_epsilon)};
 
 inline constexpr auto kHead = make_operator<HeadArgs>(
     "mhc_head", kHeadArguments,
-    std::tuple{Tensor{"y", HF_MEMBER(y)}, Tensor{"saved", HF_MEMBER(saved), {.requested = true}}});
+    std::tuple{HF_TENSOR(y), Tensor{"saved", HF_MEMBER(saved), {.requested = true}}});
 
 inline constexpr auto kHeadBackward = make_operator<HeadBackwardArgs>(
     "mhc_head_backward",
-    std::tuple{Tensor{"grad_y", HF_MEMBER(grad_y)}, Tensor{"saved", HF_MEMBER(saved)},
-               of_forward(kHeadArguments)},
-    std::tuple{Tensor{"grad_x", HF_MEMBER(grad_x)},
-               Tensor{"grad_fn", HF_MEMBER(grad_fn), {.requested = true}},
-               Tensor{"grad_scale", HF_MEMBER(grad_scale)},
-               Tensor{"grad_base", HF_MEMBER(grad_base)}});
+    std::tuple{HF_TENSOR(grad_y), HF_TENSOR(saved), of_forward(kHeadArguments)},
+    std::tuple{HF_TENSOR(grad_x), Tensor{"grad_fn", HF_MEMBER(grad_fn), {.requested = true}},
+               HF_TENSOR(grad_scale), HF_TENSOR(grad_base)});
 
 void plan(const PreArgs& args, Call& call);
 void plan(const PreBackwardArgs& args, Call& call);

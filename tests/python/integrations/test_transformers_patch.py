@@ -18,7 +18,7 @@ from torch.testing import assert_close
 from torch.utils._pytree import tree_leaves
 
 from helpers import BF16, assert_same_bits
-from hyperfuse.integrations.transformers import _forwards as forwards
+from hyperfuse._migrations import _FORWARDS
 from hyperfuse.integrations.transformers import patch, unpatch
 
 transformers = pytest.importorskip("transformers")
@@ -131,7 +131,7 @@ def test_a_copy_uses_its_own_weights(model):
 @pytest.mark.parametrize("release_format", [1, 2])
 def test_an_earlier_pickle_has_the_forwards_on_its_instances(model, release_format):
     expected = patch(copy.deepcopy(model)).eval()(text_for(model)).logits
-    model.model.forward = partial(forwards.model_forward, model.model)
+    model.model.forward = partial(_FORWARDS["model_forward"], model.model)
     for name, module in model.eval().named_modules():
         for pattern, forward in (
             ("_hc", "connection"),
@@ -139,12 +139,13 @@ def test_an_earlier_pickle_has_the_forwards_on_its_instances(model, release_form
             (r"layers\.\d", "layer"),
         ):
             if re.search(f"{pattern}$", name):
-                module.forward = partial(getattr(forwards, f"{forward}_forward"), module)
+                module.forward = partial(_FORWARDS[f"{forward}_forward"], module)
     stored = pickle.dumps(model, protocol=2)
-    for name in (b"connection", b"head", b"layer") if release_format == 1 else ():
-        now = b"_transformers_forwards\n%s_forward\n" % name
+    for name, function in _FORWARDS.items():
+        now = f"{function.__module__}\n{function.__name__}\n".encode()
+        place = "transformers\n_" if release_format == 1 else "_transformers_forwards\n"
         assert now in stored
-        stored = stored.replace(now, b"transformers\n_%s_forward\n" % name)
+        stored = stored.replace(now, f"hyperfuse.integrations.{place}{name}\n".encode())
     loaded = pickle.loads(stored)
     assert_close(loaded(text_for(model)).logits, expected, rtol=1e-4, atol=1e-4)
     assert_same_bits(loaded(text_for(model)).logits, expected)

@@ -15,30 +15,8 @@ from hyperfuse._cli.bench.measure import measure_case
 from hyperfuse._cli.bench.timing import copy_rate, mm_rate
 from hyperfuse._torch.library import default_device, why_no_gpu
 
-PEERS = (
-    "eager",
-    "compile",
-    "cudnn",
-    "liger",
-    "megatron",
-    "vllm",
-    "meta",
-    "nvidia",
-    "add",
-    "fill",
-    "sum",
-    "unbiased",
-    "copy",
-    "parts",
-    "mul",
-    "causal",
-    "scalar",
-    "contiguous",
-    "bf16",
-    "expanded",
-    "slots",
-    "thousand",
-)
+_CASES = [case for kind in ("cuda", "cpu") for case in suite(torch.device(kind))]
+PEERS = tuple(sorted({name for case in _CASES for name in case.contenders()} - {"hyperfuse"}))
 
 
 def _select(names: Sequence[str], patterns: Sequence[str]) -> set[str]:

@@ -27,7 +27,7 @@ def _slot_of(module: nn.Module) -> str:
 def _is_of_pickle(module: nn.Module) -> bool:
     """Formats 1 and 2 have our `forward` on the instance."""
     forward = getattr(vars(module).get(_slot_of(module)), "func", None)
-    return getattr(forward, "__module__", None) == forwards.__name__
+    return str(getattr(forward, "__module__", "")).startswith("hyperfuse.")
 
 
 def _is_patched(module: nn.Module) -> bool:

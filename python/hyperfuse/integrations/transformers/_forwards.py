@@ -12,14 +12,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from hyperfuse import mhc
-from hyperfuse._torch.private import (
-    assume_constant_result,
-    forward_hooks,
-    is_compiled,
-    is_hooked,
-    is_intercepted,
-)
-from hyperfuse.integrations.transformers._patched_class import forward_of, set_forward
+from hyperfuse._torch import private
+from hyperfuse.integrations.transformers._patched_class import forward_of
 
 # The keyword by which a model names the layers that leave their last `post` to the next.
 _DEFERRING = "hyperfuse_deferring"
@@ -88,11 +82,11 @@ def _connect(connection: nn.Module, norm: Any, streams: _Streams) -> tuple[Tenso
     They are one step, unless something depends on a module's own arguments or results.
     """
     # An adapter's wrapper is not patched itself, and may pass on only the streams.
-    is_watched = is_hooked(connection) or forward_of(connection) is not connection_forward
+    is_watched = private.is_hooked(connection) or forward_of(connection) is not connection_forward
     if is_watched:
         streams = _Streams(streams.finished())
     x, arguments = streams.x, streams[:1] if streams.h is None else streams
-    if is_watched or not is_own_norm(norm, connection) or is_intercepted(norm):
+    if is_watched or not is_own_norm(norm, connection) or private.is_intercepted(norm):
         results, finish = connection(*arguments), norm
     else:
         options = {"out_norm_weight": norm.weight, "out_norm_eps": norm.variance_epsilon}
@@ -132,7 +126,7 @@ def family_of(layer: nn.Module) -> str:
     return next((kind.__name__ for kind in type(layer).__mro__ if kind.__name__ in FAMILIES), "")
 
 
-@assume_constant_result
+@private.assume_constant_result
 def parameters_of(kind: Any) -> tuple[str, ...]:
     """Of a layer's `forward`, after the streams."""
     return _parameters_of(kind)
@@ -175,11 +169,11 @@ def _keeps_streams_private(layer: Any) -> bool:
 
     The hooks that record transformers' outputs stay installed, but are idle unless asked.
     """
-    hooks = (hook.__module__ for hook in forward_hooks(layer) if inspect.isfunction(hook))
+    hooks = (hook.__module__ for hook in private.forward_hooks(layer) if inspect.isfunction(hook))
     idle = sum(module == "transformers.utils.output_capturing" for module in hooks)
     is_patched = forward_of(layer) is run_layer and "forward" not in vars(layer)
     is_checkpointed = layer.gradient_checkpointing and layer.training
-    return is_patched and not is_hooked(layer, idle) and not is_checkpointed
+    return is_patched and not private.is_hooked(layer, idle) and not is_checkpointed
 
 
 def _device_of(connection: nn.Module) -> Any:
@@ -191,30 +185,17 @@ def run_model(model: Any, *args: Any, **kwargs: Any) -> Any:
     recorded = kwargs.get("output_hidden_states", model.config.output_hidden_states)
     layers = list(model.layers)[: model.config.num_hidden_layers]
     # Layers that are compiled one by one share their code only if they all do the same.
-    has_compiled = any(is_compiled(layer) for layer in layers)
+    has_compiled = any(private.is_compiled(layer) for layer in layers)
     if (recorded is None or recorded is False) and not has_compiled:
-        private = [_keeps_streams_private(layer) for layer in layers]
+        is_private = [_keeps_streams_private(layer) for layer in layers]
         deferring = tuple(
             layers[i]
             for i in range(len(layers) - 1)
-            if private[i]
-            and private[i + 1]
+            if is_private[i]
+            and is_private[i + 1]
             and sum(layer is layers[i] for layer in layers) == 1
             and _device_of(layers[i].ffn_hc) == _device_of(layers[i + 1].attn_hc)
         )
         if deferring:
             kwargs[_DEFERRING] = deferring
     return model.host_class.forward(model, *args, **kwargs)
-
-
-# Pickles of formats 1 and 2 have these two on the instances. Their first call migrates the module.
-def layer_forward(layer: Any, *args: Any, **kwargs: Any) -> Any:
-    for connection in (layer.attn_hc, layer.ffn_hc):
-        set_forward(connection, connection_forward)
-    set_forward(layer, run_layer)
-    return type(layer).forward(layer, *args, **kwargs)
-
-
-def model_forward(model: Any, *args: Any, **kwargs: Any) -> Any:
-    set_forward(model, run_model)
-    return type(model).forward(model, *args, **kwargs)

@@ -3,7 +3,6 @@
 `torch.fx` records each `@checked` function as one node.
 """
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -19,54 +18,37 @@ from hyperfuse._torch.library import MAX_NORM_WIDTH
 from hyperfuse._torch.private import are_transforms_active, is_plain
 from hyperfuse.hstu._layer import AttentionSettings, Batch, Pages
 from hyperfuse.hstu._norm import dtype_number, layer_norm_op
-from hyperfuse.nn._cache.graph_branch import Branch
 from hyperfuse.nn._cache.layer_pages import LayerPages, page_arguments
 from hyperfuse.nn._checks import as_constants, is_exporting, refuse_while_traced
 from hyperfuse.nn._hstu.inputs import Inputs, checked_offsets
 
 
 def step(
-    layer: Any,
-    x: Tensor,
-    update: Tensor | None,
-    inputs: Inputs,
-    settings: AttentionSettings,
-    cache: LayerPages | None,
-    branch: Branch | None,
+    layer: Any, x: Tensor, update: Tensor | None, inputs: Inputs, settings: AttentionSettings
 ) -> tuple[Tensor, Tensor]:
-    """Returns what `hstu._layer.layer` does. Attention waits for the `branch`."""
-    if cache is None and layer.recompute:
-        if layer.training:
-            refuse_while_traced("recompute", x)
-        if _can_checkpoint(x):
-            x = x if update is None else x + update
-            run = partial(_run, layer, inputs, settings, None, None)
-            return x, checkpoint(lambda x: run(x, None)[1], x, use_reentrant=False)
-    return _run(layer, inputs, settings, cache, branch, x, update)
+    """Returns what `hstu._layer.layer` does."""
+
+    def run(x: Tensor, update: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        x, u, *qkv = project(layer, x, update, inputs.batch)
+        return x, output(layer, attend(layer, qkv, inputs, settings), u)
+
+    if layer.recompute and layer.training:
+        refuse_while_traced("recompute", x)
+    if not (layer.recompute and _can_checkpoint(x)):
+        return run(x, update)
+    x = x if update is None else x + update
+    return x, checkpoint(lambda x: run(x)[1], x, use_reentrant=False)
 
 
-def _run(
-    layer: Any,
-    inputs: Inputs,
-    settings: AttentionSettings,
-    cache: LayerPages | None,
-    branch: Branch | None,
-    x: Tensor,
-    update: Tensor | None,
-) -> tuple[Tensor, Tensor]:
-    batch = inputs.batch
-    x, u, q, k, v = project(layer, x, update, batch)
-    if cache is None:
-        return x, output(layer, attend(layer, q, k, v, batch, settings, inputs.further), u)
+def attend_paged(
+    layer: Any, qkv: list[Tensor], inputs: Inputs, settings: AttentionSettings, cache: LayerPages
+) -> Tensor:
+    q, k, v = qkv
     pages = zip(Pages._fields, (*page_arguments(k, cache), *inputs.paging), strict=True)
-    options: Any = _attention_options(layer, batch, settings) | dict(pages) | inputs.further
-    offsets = checked_offsets(batch.seq_offsets)  # type: ignore[arg-type]
-    if branch:
-        branch.join()
-    attended = hstu.paged_attention(
-        q, k, v, offsets, target_aware=layer.target_aware, saturate=False, **options
-    )
-    return x, output(layer, attended, u)
+    options = _attention_options(layer, inputs, settings) | dict(pages)
+    options |= {"target_aware": layer.target_aware, "saturate": False}
+    offsets: Any = inputs.batch.seq_offsets
+    return hstu.paged_attention(q, k, v, checked_offsets(offsets), **options)
 
 
 def project(layer: Any, x: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, ...]:
@@ -90,38 +72,25 @@ def project(layer: Any, x: Tensor, update: Tensor | None, batch: Batch) -> tuple
     return x, u, torch.unflatten(q, 1, (layer.heads, -1)), k, v
 
 
-def attend(
-    layer: Any,
-    q: Tensor,
-    k: Tensor,
-    v: Tensor,
-    batch: Batch,
-    settings: AttentionSettings,
-    further: dict[str, object],
-) -> Tensor:
-    options = _attention_options(layer, batch, settings) | further
+def attend(layer: Any, qkv: list[Tensor], inputs: Inputs, settings: AttentionSettings) -> Tensor:
+    options = _attention_options(layer, inputs, settings)
     if not layer.target_aware:
         options.pop("num_targets", None)
-    attended: Tensor = layer.attention(q, k, v, batch.seq_offsets, **options)
+    attended: Tensor = layer.attention(*qkv, inputs.batch.seq_offsets, **options)
     return attended
 
 
-def _attention_options(layer: Any, batch: Batch, settings: AttentionSettings) -> dict[str, Any]:
+def _attention_options(layer: Any, inputs: Inputs, settings: AttentionSettings) -> dict[str, Any]:
     """Returns the keywords of `hstu.attention`. It leaves out what the batch does not have."""
     options: dict[str, Any] = dict(zip(AttentionSettings._fields, settings, strict=True))
-    options["relative_bias"] = hstu.RelativeBias(
-        layer.time_weights,
-        batch.timestamps,
-        batch.query_timestamps,
-        layer.position_weights,
-        options.pop("bucket_divisor"),
-    )
-    for name, value in zip(Batch._fields[3:], batch[3:], strict=True):
-        if value is not None and (
-            name != "target_group_size" or type(value) is not int or value != 1
-        ):
+    _, times, query_times, *rest = inputs.batch
+    relative = layer.time_weights, times, query_times, layer.position_weights
+    options["relative_bias"] = hstu.RelativeBias(*relative, options.pop("bucket_divisor"))
+    for name, value in zip(Batch._fields[3:], rest, strict=True):
+        is_default = name == "target_group_size" and type(value) is int and value == 1
+        if value is not None and not is_default:
             options[name] = value
-    return options
+    return options | inputs.further
 
 
 def output(layer: Any, attended: Tensor, u: Tensor) -> Tensor:

@@ -58,7 +58,12 @@ def step(
                 x, update, weights, _settings_of(layer), attention, inputs.batch, pages
             )
     note_route("hstu_layer", x, "parts", reason)
-    return parts.step(layer, x, update, inputs, attention, cache, branch)
+    if cache is None:
+        return parts.step(layer, x, update, inputs, attention)
+    x, u, *qkv = parts.project(layer, x, update, inputs.batch)
+    if branch:  # It computes `cached_lengths`.
+        branch.join()
+    return x, parts.output(layer, parts.attend_paged(layer, qkv, inputs, attention, cache), u)
 
 
 def _why_not_modules(layer: Any) -> str:

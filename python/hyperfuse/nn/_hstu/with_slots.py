@@ -58,6 +58,7 @@ def _forward(layer: Any, x: Tensor, inputs: Inputs, cache: Any, is_traced: bool)
             branch=branch,
         )
         further = inputs.further | {"q_offsets": q_offsets, "seq_lengths": seq_lengths}
-        attended = parts.attend(layer, q, k, v, Batch(slots, times, *batch[2:]), settings, further)
+        in_slots = Inputs(Batch(slots, times, *batch[2:]), {}, further, inputs.paging, "")
+        attended = parts.attend(layer, [q, k, v], in_slots, settings)
         result = commit(x + parts.output(layer, attended, u), kept, cache, checksum)
     return hand_on(result, x, weights, cache, (seq_lengths, q_offsets, kept), *for_later)

@@ -1,7 +1,6 @@
 // Reads a dense bias or mask in the layout of an accumulator fragment.
 #pragma once
 
-#include "gpu/vector.cuh"
 #include "hstu/attention/gpu/fragment.cuh"
 
 namespace hyperfuse::hstu {

@@ -10,8 +10,6 @@
 
 #include <cstdint>
 
-#include "core/call.hpp"
-#include "hstu/attention/gpu/params.hpp"
 #include "hstu/attention/gpu/scheduler.hpp"
 
 namespace hyperfuse::hstu {

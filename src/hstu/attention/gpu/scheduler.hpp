@@ -3,10 +3,8 @@
 
 #include <type_traits>
 
-#include "core/call.hpp"
 #include "core/portable.hpp"
 #include "hstu/attention/gpu/block_mask.hpp"
-#include "hstu/attention/gpu/params.hpp"
 #include "hstu/attention/gpu/split_kv.hpp"
 
 namespace hyperfuse::hstu {

@@ -1,8 +1,6 @@
 // The results and the dispatch of `attention`, its backward and `paged_attention`.
 #include <functional>
 
-#include "core/check.hpp"
-#include "core/layout.hpp"
 #include "core/outputs.hpp"
 #include "hstu/attention/gpu/params.hpp"
 #include "hstu/attention/paged/arguments.hpp"

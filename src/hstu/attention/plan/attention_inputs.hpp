@@ -1,9 +1,7 @@
 // From the public arguments of attention to the problem that the back ends see.
 #pragma once
 
-#include "core/call.hpp"
 #include "hstu/attention/params.hpp"
-#include "hyperfuse/hstu.hpp"
 
 namespace hyperfuse::hstu {
 

@@ -1,12 +1,9 @@
 // A consumer warpgroup: the mainloop and epilogue for 64 rows of the M tile.
 #pragma once
 
-#include "hstu/attention/gpu/epilogue.cuh"
 #include "hstu/attention/gpu/scores.cuh"
 #include "hstu/attention/sm90/bias_tile_bwd.cuh"
 #include "hstu/attention/sm90/epilogue_tma.cuh"
-#include "hstu/attention/sm90/shared_storage.cuh"
-#include "ptx/mma.cuh"
 
 namespace hyperfuse::hstu::sm90 {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "gpu/launch.cuh"
-#include "hstu/common/checksum.hpp"
+#include "hstu/common/cache.hpp"
 
 namespace hyperfuse::hstu::sm80 {
 

@@ -2,7 +2,6 @@
 // thread finds the buckets of one vector, and writes it for each layer of its group.
 #include <algorithm>
 
-#include "core/dtype.hpp"
 #include "gpu/vector.cuh"
 #include "hstu/time_bias/sm80/time_bias.cuh"
 

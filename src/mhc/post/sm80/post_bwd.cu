@@ -1,9 +1,7 @@
 // The backward of `post`, a block a token, so that the coefficients' gradients need no second
 // kernel.
 #include "gpu/reduce.cuh"
-#include "mhc/post/formulas.hpp"
 #include "mhc/post/gpu.cuh"
-#include "mhc/post/params.hpp"
 
 namespace hyperfuse::mhc::sm80 {
 namespace {

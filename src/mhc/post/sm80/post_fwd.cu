@@ -1,6 +1,5 @@
 // `post`: each lane reads one vector of `h` and of every stream, and writes one of every stream.
 #include "mhc/post/gpu.cuh"
-#include "mhc/post/params.hpp"
 #include "mhc/post/sm80/elementwise.cuh"
 
 namespace hyperfuse::mhc::sm80 {

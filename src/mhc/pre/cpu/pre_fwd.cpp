@@ -4,7 +4,6 @@
 
 #include "mhc/post/cpu.hpp"
 #include "mhc/pre/formulas/forward.hpp"
-#include "mhc/pre/params.hpp"
 
 namespace hyperfuse::mhc::cpu {
 namespace {

@@ -4,7 +4,6 @@
 
 #include <cfloat>
 
-#include "math/functions.hpp"
 #include "mhc/common/sinkhorn.hpp"
 #include "mhc/post/formulas.hpp"
 #include "mhc/pre/params.hpp"

@@ -4,7 +4,6 @@
 #include <algorithm>
 #include <cstdint>
 
-#include "core/call.hpp"
 #include "gpu/sum_parts.hpp"
 #include "mhc/pre/gpu/split_k.hpp"
 #include "mhc/pre/params.hpp"

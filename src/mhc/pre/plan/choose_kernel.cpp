@@ -2,7 +2,6 @@
 
 #include "core/dtype.hpp"
 #include "mhc/pre/gpu/split_k.hpp"
-#include "mhc/pre/params.hpp"
 
 namespace hyperfuse::mhc {
 namespace {

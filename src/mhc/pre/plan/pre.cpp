@@ -6,7 +6,6 @@
 #include "core/layout.hpp"
 #include "mhc/post/arguments.hpp"
 #include "mhc/pre/arguments.hpp"
-#include "mhc/pre/params.hpp"
 #include "mhc/pre/plan/choose_kernel.hpp"
 
 namespace hyperfuse::mhc {

@@ -3,7 +3,6 @@
 #include "core/sum.hpp"
 #include "mhc/common/reference.hpp"
 #include "mhc/pre/formulas/forward.hpp"
-#include "mhc/pre/params.hpp"
 
 namespace hyperfuse::mhc::reference {
 namespace {

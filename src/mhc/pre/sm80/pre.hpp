@@ -1,11 +1,7 @@
 // The kernels of `pre` and its backward on any GPU. docs/kernels.md explains them.
 #pragma once
 
-#include "core/call.hpp"
-#include "gpu/sum_parts.hpp"
 #include "mhc/pre/gpu/backward.hpp"
-#include "mhc/pre/gpu/split_k.hpp"
-#include "mhc/pre/params.hpp"
 
 namespace hyperfuse::mhc::sm80 {
 

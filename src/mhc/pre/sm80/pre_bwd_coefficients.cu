@@ -1,8 +1,6 @@
 // From the gradients of a token's gate, `post` and `comb` to those of its sums: a thread a token.
-#include "gpu/sum_parts.hpp"
 #include "mhc/common/gpu/sinkhorn_history.cuh"
 #include "mhc/pre/formulas/backward.hpp"
-#include "mhc/pre/params.hpp"
 #include "mhc/pre/sm80/pre.hpp"
 
 namespace hyperfuse::mhc::sm80 {

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "gpu/reduce.cuh"
-#include "gpu/sum_parts.hpp"
 #include "mhc/pre/formulas/backward.hpp"
 #include "mhc/pre/gpu/out_norm.cuh"
 #include "mhc/pre/sm80/pre.hpp"

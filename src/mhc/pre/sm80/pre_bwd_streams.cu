@@ -4,7 +4,6 @@
 #include <algorithm>
 
 #include "gpu/launch.cuh"
-#include "gpu/sum_parts.hpp"
 #include "gpu/vector.cuh"
 #include "mhc/pre/formulas/backward.hpp"
 #include "mhc/pre/sm80/pre.hpp"

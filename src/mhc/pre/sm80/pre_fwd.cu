@@ -2,7 +2,6 @@
 // `post` and `comb`, while the others collapse the streams without waiting for Sinkhorn.
 #include <algorithm>
 
-#include "mhc/pre/params.hpp"
 #include "mhc/pre/sm80/pre.hpp"
 #include "mhc/pre/sm80/pre_fwd_collapse.cuh"
 #include "ptx/async_copy.cuh"

@@ -2,7 +2,6 @@
 // added in the order of the one-pass kernel, which makes the bits the same.
 #pragma once
 
-#include "gpu/reduce.cuh"
 #include "mhc/pre/gpu/out_norm.cuh"
 #include "mhc/pre/gpu/projection.cuh"
 

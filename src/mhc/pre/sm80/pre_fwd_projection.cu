@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "mhc/pre/params.hpp"
 #include "mhc/pre/sm80/pre.hpp"
 #include "mhc/pre/sm80/pre_fwd_stage.cuh"
 

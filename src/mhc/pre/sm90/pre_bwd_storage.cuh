@@ -8,7 +8,6 @@
 #include "mhc/pre/formulas/backward.hpp"
 #include "mhc/pre/params.hpp"
 #include "mhc/pre/sm90/pre_bwd_gemms.cuh"
-#include "ptx/barrier.cuh"
 
 namespace hyperfuse::mhc::sm90::backward {
 

@@ -3,7 +3,6 @@
 
 #include "gpu/sm90/pipeline.cuh"
 #include "mhc/pre/gpu/projection.cuh"
-#include "ptx/barrier.cuh"
 
 namespace hyperfuse::mhc::sm90 {
 

@@ -1,4 +1,6 @@
-// A checksum of a model's weights that is the same on every device and takes one pass: the sum,
+// What both caches ask of a model: whether it wrote their items, and whether new ones change them.
+//
+// The checksum of its weights is the same on every device, and takes one pass: the sum,
 // over their 64-bit words, of the product of the word's halves, each plus a key of its place (NH
 // hash).
 #pragma once
@@ -40,6 +42,15 @@ HF_HOST_DEVICE std::uint64_t sum_of_parts(const std::int64_t* parts, int first =
   std::uint64_t sum = 0;
   for (int i = first; i < kChecksumParts; i += step) sum += parts[i];
   return sum;
+}
+
+// What would change a layer's results for the items that it has seen already.
+enum class Lookahead : std::uint8_t { nothing, later_items, all_later_rows };
+
+HF_HOST_DEVICE bool changes_cached(Lookahead lookahead, std::int64_t cached, std::int64_t rows,
+                                   std::int64_t items) {
+  return cached > 0 && lookahead != Lookahead::nothing &&
+         (lookahead == Lookahead::later_items ? items : rows) > 0;
 }
 
 }  // namespace hyperfuse::hstu
