@@ -13,8 +13,13 @@ void run_composite(const auto& table, Args args, const Context& context) {
   if (context.framework == nullptr) reject("framework", "one in the context", "a null pointer");
   table::for_each_entry(table.results, args, [](const auto& entry, auto& owner) {
     auto& member = entry.member(owner);
-    bool is_wanted = !entry.traits.optional;
-    if constexpr (requires { member.has_value(); }) is_wanted = member.has_value();
+    const bool is_wanted = [&] {
+      if constexpr (requires { member.has_value(); }) {
+        return member.has_value();
+      } else {
+        return !entry.traits.optional;
+      }
+    }();
     if (is_wanted && emplaced(member).sizes.empty()) reject(entry.name, "a tensor", "none");
   });
   run(args, Runner{context});

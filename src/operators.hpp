@@ -8,6 +8,8 @@
 #include "hstu/cache_rows/arguments.hpp"
 #include "hstu/layer/arguments.hpp"
 #include "hstu/time_bias/arguments.hpp"
+#include "jagged/lengths_to_offsets/arguments.hpp"
+#include "jagged/padded/arguments.hpp"
 #include "mhc/broadcast/arguments.hpp"
 #include "mhc/post/arguments.hpp"
 #include "mhc/pre/arguments.hpp"
@@ -37,6 +39,9 @@
   PUBLIC(hstu, bias_gradient, kBiasGradient)                    \
   HF_BOTH_WAYS(COMPOSITE, hstu, layer, kLayer)                  \
   COMPOSITE(hstu, paged_layer, kPagedLayer)                     \
+  PUBLIC(jagged, lengths_to_offsets, kLengthsToOffsets)         \
+  PUBLIC(jagged, to_padded, kToPadded)                          \
+  PUBLIC(jagged, from_padded, kFromPadded)                      \
   INTERNAL(mhc, pre_inference, kPreInference)                   \
   INTERNAL(hstu, paged_attention_append, kPagedAttentionAppend) \
   INTERNAL(hstu, cache_rows, kCacheRows)                        \

@@ -1,7 +1,7 @@
 """Fused mHC and HSTU operators for PyTorch."""
 
 from hyperfuse import _migrations as _migrations
-from hyperfuse import compat, distributed, hstu, integrations, mhc, nn
+from hyperfuse import compat, distributed, hstu, integrations, jagged, mhc, nn
 from hyperfuse._torch.explain import KernelChoice, explain
 from hyperfuse._torch.library import check
 
@@ -13,6 +13,7 @@ __all__ = [
     "explain",
     "hstu",
     "integrations",
+    "jagged",
     "mhc",
     "nn",
 ]

@@ -42,8 +42,9 @@ void ErrorState::check([[maybe_unused]] void* stream) {
   try {
     taken.reject(taken.value);
   } catch (const std::invalid_argument& error) {
-    throw std::invalid_argument(std::string(error.what()) +
-                                ". An earlier call on the GPU caused this, so its result is not valid");
+    throw std::invalid_argument(
+        std::string(error.what()) +
+        ". An earlier call on the GPU caused this, so its result is not valid");
   }
 }
 

@@ -59,6 +59,17 @@ Integers integers_of(std::string_view argument, const std::optional<Input>& vect
 // Checks the shape [B + 1], and returns B.
 int count_sequences(std::string_view argument, const Input& offsets, Device device);
 
+// Returns the last sequence that starts at or before `row`, or else 0.
+HF_HOST_DEVICE int sequence_of(const Integers& offsets, int sequences, std::int64_t row) {
+  int index = 0;
+  HF_NO_UNROLL
+  for (int end = sequences; end - index > 1;) {
+    const int middle = index + (end - index) / 2;
+    (offsets[middle] <= row ? index : end) = middle;
+  }
+  return index;
+}
+
 // No sequence has a position outside these bounds.
 HF_HOST_DEVICE int clamp_position(std::int64_t position) {
   if (position < 0) return 0;

@@ -6,4 +6,5 @@ are what a model without this library runs.
 
 from hyperfuse._reference.hstu import *  # noqa: F403
 from hyperfuse._reference.hstu_layer import *  # noqa: F403
+from hyperfuse._reference.jagged import *  # noqa: F403
 from hyperfuse._reference.mhc import *  # noqa: F403

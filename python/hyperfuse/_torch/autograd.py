@@ -101,6 +101,7 @@ def register_gradients(
     inference: Operator | None = None,
     constants: Mapping[str, str] | None = None,
     total: Sum | None = None,
+    shape_only: str | None = None,
 ) -> None:
     """Gives `forward` its node in the autograd graph.
 
@@ -108,6 +109,7 @@ def register_gradients(
         inference: `forward` without `saved`, which becomes `forward` when a gradient is needed. So
             a program that was traced under `no_grad` can still be trained.
         constants: The arguments whose gradient is not implemented, with their public names.
+        shape_only: An argument that is not saved. `gradients` gets its shape in its place.
     """
 
     def record(keys: private.DispatchKeySet, values: Sequence[Any]) -> Any:
@@ -121,7 +123,7 @@ def register_gradients(
             return private.call_boxed(handle, *values)
 
     handle, _ = private.handle_and_schema(forward.overload)
-    node = _define_node(forward, gradients, constants, total)
+    node = _define_node(forward, gradients, constants, total, shape_only)
     forward.record = lambda *values: forward.name_results(node.apply(run, *values))
     _register_kernel(forward, record)
     if inference is not None:
@@ -171,6 +173,7 @@ def _define_node(
     gradients: Gradients,
     constants: Mapping[str, str] | None = None,
     total: Sum | None = None,
+    shape_only: str | None = None,
 ) -> Any:
     """Its `apply` takes a function that runs the operator, and then every argument."""
     names, tensor_names = tuple(operator.defaults), operator.tensor_names
@@ -178,7 +181,7 @@ def _define_node(
     if total is not None:
         gradient_names[names.index(total.second)] = f"grad_{total.first}"
     saved = {name: i for i, name in enumerate(operator.result_names) if name.startswith("saved")}
-    tensor_names += tuple(saved)
+    tensor_names = (*(name for name in tensor_names if name != shape_only), *saved)
 
     def forward(ctx: Any, run: Callable[..., Any], *values: Any) -> Any:
         kept = dict(zip(names, values, strict=True))
@@ -193,6 +196,8 @@ def _define_node(
             ctx.mark_non_differentiable(*[kept[name] for name in saved if kept[name] is not None])
         if total is not None and kept[total.second] is not None:
             kept |= {total.first: operator.name_results(results)[total.result], total.second: None}
+        if shape_only is not None:
+            kept[shape_only] = kept[shape_only].shape
         ctx.save_for_backward(*map(kept.pop, tensor_names))
         ctx.settings = kept
         # An unused result then costs no tensor of zeros.

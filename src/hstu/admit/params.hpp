@@ -63,6 +63,22 @@ struct AdmitParams {
     return larger(batch.sequences, open != nullptr ? open->users : 0);
   }
 
+  // Holds a sequence's pages against the block's, and its history against its record.
+  HF_HOST_DEVICE BadValue bad_history(const Block& open, int index, std::int64_t writer, int first,
+                                      int step) const {
+    const PageTable& table = batch.page_table;
+    for (int number = first; number < table.pages_for(open.after(index)); number += step) {
+      if (table.page(index, number) != open.page(index, number))
+        return bad(Bad::other_block, index);
+    }
+    const int before = open.before(index);
+    if (records == nullptr || before <= 0) return {};
+    const Record record = records[open.page(index, 0)];
+    if (record.stored < before) return bad(Bad::not_stored, index, before, record.stored);
+    if (!matches(record.writer, writer)) return bad(Bad::writer, index);
+    return matches(record.options, options) ? BadValue{} : bad(Bad::options, index);
+  }
+
   // Thread `first` of `step` looks at its share. Every sequence's offsets must be valid.
   HF_HOST_DEVICE BadValue bad_sequence(const Block* open, int index, std::int64_t writer, int first,
                                        int step) const {
@@ -86,15 +102,8 @@ struct AdmitParams {
     Sequence sequence{};
     if (const BadValue found = hstu::bad_sequence(batch, index, sequence)) return found;
     if (changes_cached(lookahead, cached, rows, items)) return bad(Bad::lookahead, index, cached);
-    for (int number = first; number < table.pages_for(after); number += step) {
-      if (table.page(index, number) != open->page(index, number))
-        return bad(Bad::other_block, index);
-    }
-    if (before > 0) {
-      const Record record = records[open->page(index, 0)];
-      if (record.stored < before) return bad(Bad::not_stored, index, before, record.stored);
-      if (!matches(record.writer, writer)) return bad(Bad::writer, index);
-      if (!matches(record.options, options)) return bad(Bad::options, index);
+    if (open != nullptr) {
+      if (const BadValue found = bad_history(*open, index, writer, first, step)) return found;
     }
     return bad_entry(batch, sequence, timestamps, query_timestamps, first, step);
   }
@@ -106,7 +115,7 @@ struct AdmitParams {
       const auto cached = static_cast<int>(batch.page_table.cached_lengths[index]);
       admitted[index] = is_bad ? -1 : cached * (is_empty ? 0 : 1);
     }
-    if (open == nullptr || open->after(index) == open->before(index)) return;
+    if (open == nullptr || records == nullptr || open->after(index) == open->before(index)) return;
     Record& record = records[open->page(index, 0)];
     if (!is_bad) {
       record = {open->after(index), writer, options};

@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kChecksumThreads)
   if (threadIdx.x >= gpu::kWarpSize) return;
   sum = sum_over_warp(of_warps[threadIdx.x]);
   if (threadIdx.x > 0) return;
-  const std::int64_t earlier = some.first > 0 ? parts[blockIdx.x] : seed * (blockIdx.x == 0);
+  const std::int64_t start = blockIdx.x == 0 ? seed : 0;
+  const std::int64_t earlier = some.first > 0 ? parts[blockIdx.x] : start;
   parts[blockIdx.x] = static_cast<std::int64_t>(sum + earlier);
 }
 

@@ -42,7 +42,7 @@ void find_buckets(const hstu::Buckets& buckets, Time now, const Time* times, std
                   int count) {
   constexpr int kAtOnce = 128;
   const hstu::BucketScale scale = buckets.scale;
-  float gaps[kAtOnce];
+  float gaps[kAtOnce] = {};
   for (int first = 0; first < count; first += kAtOnce) {
     const int padded = smaller(round_up(count - first, kPadding), kAtOnce);
     for (int i = 0; i < padded; ++i) gaps[i] = hstu::time_between(now, times[first + i]);

@@ -14,12 +14,7 @@ struct SpareRows {
   HF_HOST_DEVICE bool holds(std::int64_t row) const {
     if (!seq_offsets) return false;
     if (row < seq_offsets[0] || row >= seq_offsets[sequences]) return true;
-    int index = 0;
-    HF_NO_UNROLL
-    for (int end = sequences; end - index > 1;) {
-      const int middle = index + (end - index) / 2;
-      (seq_offsets[middle] <= row ? index : end) = middle;
-    }
+    const int index = sequence_of(seq_offsets, sequences, row);
     const auto place = static_cast<std::uint64_t>(row) - seq_offsets[index];
     const auto length =
         seq_lengths ? static_cast<std::uint64_t>(seq_lengths[index])

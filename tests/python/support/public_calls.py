@@ -1,13 +1,15 @@
 """One good call of each public function and layer, with every argument by name."""
 
+import inspect
 from functools import partial
 
 import torch
 from torch import nn
 
+import hyperfuse
 from attention_helpers import with_relative_bias
 from helpers import FP32
-from hyperfuse import compat, hstu, mhc
+from hyperfuse import hstu
 from hyperfuse._cli.samples import Sampler
 from hyperfuse.integrations import generative_recommenders, nvidia
 from hyperfuse.nn import (
@@ -22,7 +24,13 @@ from hyperfuse.nn import (
 from records import D, load_records, paged_attention, with_defaults
 from records.attention import attention_arguments
 
-MODULES = (mhc, hstu, compat, generative_recommenders, nvidia)
+OTHERS = ("distributed", "integrations", "nn")  # These hold no operators.
+MODULES = [
+    each
+    for name in hyperfuse.__all__
+    if inspect.ismodule(each := getattr(hyperfuse, name)) and name not in OTHERS
+]
+MODULES += [generative_recommenders, nvidia]
 FUNCTIONS = {
     name: getattr(module, name)
     for module in MODULES

@@ -45,7 +45,7 @@ def attend_paged(
 ) -> Tensor:
     q, k, v = qkv
     pages = zip(Pages._fields, (*page_arguments(k, cache), *inputs.paging), strict=True)
-    options = _attention_options(layer, inputs, settings) | dict(pages)
+    options: dict[str, Any] = _attention_options(layer, inputs, settings) | dict(pages)
     options |= {"target_aware": layer.target_aware, "saturate": False}
     offsets: Any = inputs.batch.seq_offsets
     return hstu.paged_attention(q, k, v, checked_offsets(offsets), **options)

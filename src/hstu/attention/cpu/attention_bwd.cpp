@@ -137,16 +137,19 @@ class Backward {
       }
       if (wanted.grad_kv) tiles.add_grad_kv(grad_k.from_row(qk_offset), grad_v.from_row(v_offset));
     };
+    const auto add_tile = [&](Tile grad_k, Tile grad_v, int key) {
+      for (const Range queries : queries_to_visit(work, key)) {
+        tiles.for_each_block(
+            key, queries, [&](Range block, int head) { add_block(grad_k, grad_v, block, head); });
+      }
+    };
     for (int key = tile_from(work.keys.begin); key < work.keys.end;
          key = tile_from(key + kKeyTile)) {
       const Tile grad_k = zeros_in(sums.grad_k, wanted.grad_kv ? qk_width : 0, kKeyTile);
       const Tile grad_v = zeros_in(sums.grad_v, wanted.grad_kv ? v_width : 0, kKeyTile);
       for (int sharer = 0; sharer < sharers; ++sharer) {
         tiles.set_heads({heads.begin + sharer, heads.end + sharer});
-        for (const Range queries : queries_to_visit(work, key)) {
-          tiles.for_each_block(
-              key, queries, [&](Range block, int head) { add_block(grad_k, grad_v, block, head); });
-        }
+        add_tile(grad_k, grad_v, key);
       }
       if (!wanted.grad_kv) continue;
       const Range keys = work.keys.within({key, key + kKeyTile});

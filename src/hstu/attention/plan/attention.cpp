@@ -43,7 +43,7 @@ void run_on_gpu(const AttentionKernel& chosen, const AttentionParams& checked, C
   GpuAttentionParams problem = enqueue_tables(checked, call);
   if (chosen.longest_short > 0)
     problem.short_sequences = {chosen.longest_short, call.scratch<ShortSequences::State>(1)};
-  if (problem.grad_bias.values && !(chosen.id == Kernel::dense_tma && stores_grad_bias(problem)))
+  if (problem.grad_bias.values && (chosen.id != Kernel::dense_tma || !stores_grad_bias(problem)))
     sm80::bias_backward(problem, call);
   if (on_sm90) {
     run_on_sm90(chosen.id, problem, call);

@@ -421,9 +421,10 @@ void enqueue(const GpuAttentionParams& problem, Call& call) {
 }  // namespace
 
 void attend_short(const GpuAttentionParams& problem, Call& call) {
-  if (problem.relative)
-    return (problem.is_backward ? enqueue<true, true> : enqueue<false, true>)(problem, call);
-  (problem.is_backward ? enqueue<true, false> : enqueue<false, false>)(problem, call);
+  if (problem.relative && problem.is_backward) return enqueue<true, true>(problem, call);
+  if (problem.relative) return enqueue<false, true>(problem, call);
+  if (problem.is_backward) return enqueue<true, false>(problem, call);
+  enqueue<false, false>(problem, call);
 }
 
 }  // namespace hyperfuse::hstu::sm90

@@ -1,0 +1,53 @@
+// Sequences packed end to end, and their padded form. docs/jagged.md describes them.
+//
+// Every function throws std::invalid_argument for a wrong argument before it writes anything.
+// `workspace_bytes` and `choose_kernel` run nothing, and read only the inputs' descriptions.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "hyperfuse/backend.hpp"
+#include "hyperfuse/context.hpp"
+#include "hyperfuse/tensor.hpp"
+
+namespace hyperfuse::jagged {
+
+struct LengthsToOffsetsArgs {
+  Input lengths = {};   // [B], int32 or int64
+  Output offsets = {};  // [B + 1], of the same type
+};
+
+// Rows may have any type. Offsets are int32 or int64.
+struct ToPaddedArgs {
+  Input values = {};   // [total, ...]
+  Input offsets = {};  // [B + 1]
+  Output padded = {};  // [B, max_len, ...]
+  std::int64_t max_len = 0;
+  // Of the values' type, and shaped as their last axes or as one value. By default, zeros.
+  std::optional<Input> fill = std::nullopt;
+};
+
+struct FromPaddedArgs {
+  Input padded = {};   // [B, max_len, ...]
+  Input offsets = {};  // [B + 1]
+  Output values = {};  // [total, ...]
+  std::int64_t total = 0;
+};
+
+void lengths_to_offsets(const LengthsToOffsetsArgs& args, const Context& context);
+std::size_t workspace_bytes(const LengthsToOffsetsArgs& args);
+KernelChoice choose_kernel(const LengthsToOffsetsArgs& args);
+
+// Cuts longer sequences. Without `fill`, each of these two is the other's backward.
+void to_padded(const ToPaddedArgs& args, const Context& context);
+std::size_t workspace_bytes(const ToPaddedArgs& args);
+KernelChoice choose_kernel(const ToPaddedArgs& args);
+
+// Rows that `padded` does not have are zero.
+void from_padded(const FromPaddedArgs& args, const Context& context);
+std::size_t workspace_bytes(const FromPaddedArgs& args);
+KernelChoice choose_kernel(const FromPaddedArgs& args);
+
+}  // namespace hyperfuse::jagged
