@@ -28,6 +28,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import hyperfuse
 from helpers import BF16, assert_within
 from hyperfuse.integrations.megatron import patch
+from manual import fragment, run_example
 
 FP32_OPTION = {"mhc_norm_eps_inside_sqrt": True, "mhc_keep_mappings_in_fp32": True}
 each_formula = pytest.mark.parametrize("formula", [{}, FP32_OPTION], ids=["default", "fp32"])
@@ -53,6 +54,13 @@ def test_a_block_agrees(formula, add_bias_linear, size):
     )
     assert_same_step(training_step(ours, size=size), training_step(theirs, size=size))
     assert operators_in(lambda: training_step(ours)).count("mhc_post") == 4
+
+
+def test_the_manual_s_example():
+    submodules, model = get_gpt_layer_local_spec().submodules, block(THEIRS)
+    run_example(fragment("integrations.md", "megatron"), submodules=submodules, model=model)
+    assert submodules.mlp_hyper_connection is OURS
+    assert operators_in(lambda: training_step(model)).count("mhc_post") == 4
 
 
 def test_a_post_and_the_next_pre_share_one_backward():

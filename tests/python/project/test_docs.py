@@ -1,13 +1,15 @@
 """The manual's examples run, its links lead somewhere, and it names all that is public."""
 
+import inspect
 import re
 import shutil
 import subprocess
 from importlib import import_module
 
 import pytest
+from torch.testing import assert_close
 
-from manual import PAGES, ROOT, examples, run_example
+from manual import PAGES, ROOT, examples, fragment, run_example
 
 in_a_checkout = pytest.mark.skipif(not (ROOT / "include").exists(), reason="needs the sources")
 
@@ -22,6 +24,22 @@ def test_example_runs(code):
     if "from transformers" in code:
         pytest.importorskip("transformers")
     run_example(code)
+
+
+@pytest.mark.large
+def test_the_packaged_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_example(*examples("deployment.md", "python"))
+    scores = run_example(fragment("deployment.md", "aoti_"), **names)["scores"]
+    assert_close(scores, names["exported"](*names["inputs"]))
+
+
+def test_the_captured_example(gpu):
+    names = run_example(*examples("deployment.md", "python"))
+    expected = names["model"](*names["inputs"])
+    names = run_example(fragment("deployment.md", "CUDAGraph"), **names)
+    assert_close(names["scores"].cpu(), expected, atol=1e-4, rtol=1e-4)
+    assert names["model"].cache.lengths.tolist() == [4, 3]
 
 
 @in_a_checkout
@@ -46,8 +64,28 @@ def test_links(page):
             assert anchor in {each.replace(" ", "-") for each in words}
 
 
-@pytest.mark.parametrize("module", ["mhc", "hstu", "compat", "nn"])
-def test_every_public_name_is_described(module):
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES.values())
-    names = import_module(f"hyperfuse.{module}").__all__
-    assert [name for name in names if not re.search(rf"`{name}[`(]", text)] == []
+@pytest.mark.parametrize(
+    ("module", "pages"),
+    [
+        ("mhc", ["mhc.md"]),
+        ("hstu", ["hstu.md", "time_bias.md", "layer_operators.md", "serving.md"]),
+        ("jagged", ["jagged.md"]),
+        ("nn", ["layers.md", "serving.md"]),
+        ("compat", ["moving.md"]),
+        ("distributed", ["distributed.md"]),
+        ("integrations.transformers", ["integrations.md"]),
+        ("integrations.generative_recommenders", ["integrations.md"]),
+        ("integrations.nvidia", ["integrations.md"]),
+    ],
+)
+def test_every_public_name_and_option_is_described(module, pages):
+    text = "".join(PAGES[page].read_text(encoding="utf-8") for page in pages)
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
+    module = import_module(f"hyperfuse.{module}")
+    missing = [name for name in module.__all__ if name not in words]
+    if module.__name__.count(".") == 1:  # A drop-in's arguments are those of its original.
+        for name in module.__all__:
+            arguments = inspect.signature(getattr(module, name)).parameters.values()
+            named = (each.name for each in arguments if "VAR" not in each.kind.name)
+            missing += [f"{name}: {each}" for each in named if each not in words]
+    assert missing == []

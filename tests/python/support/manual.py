@@ -12,8 +12,13 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", text, re.DOTALL)
 
 
-def run_example(code):
+def fragment(page, containing):
+    """Returns a `py` block, which needs a GPU, another framework or names from before it."""
+    (code,) = (each for each in examples(page, "py") if containing in each)
+    return code
+
+
+def run_example(code, **names):
     """Returns what it defined."""
-    names = {}
     exec(code, names)
     return names
