@@ -27,7 +27,8 @@ define compile
 	@env cmake --install $(BUILD) --component python --prefix python --strip
 endef
 
-.PHONY: demo test test-hosts release sanitize check-arm check-packages build build-tests bench pack lint format clean
+.PHONY: demo test install-hosts test-hosts release sanitize check-arm check-packages build build-tests \
+	bench pack lint-quick lint format clean
 .NOTPARALLEL:
 
 demo: build
@@ -39,11 +40,15 @@ test: build-tests
 	OMP_NUM_THREADS=1 .venv/bin/python -m pytest --numprocesses $(TEST_JOBS) --dist worksteal
 
 # Their pins conflict, so each gets an environment. uv shares the files between them.
-test-hosts: build
+install-hosts:
 	@"$(OUTER_PYTHON)" tools/setup_env.py uv
 	for host in $(HOSTS); do \
 		uv venv --quiet --allow-existing --python "$(HOST_PYTHON)" $(BUILD)/hosts/$$host && \
-		uv pip install --quiet --python $(BUILD)/hosts/$$host -r tests/hosts/$$host.txt numpy pytest hypothesis && \
+		uv pip install --quiet --python $(BUILD)/hosts/$$host -r tests/hosts/$$host.txt numpy pytest hypothesis || exit; \
+	done
+
+test-hosts: build install-hosts
+	for host in $(HOSTS); do \
 		OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/python" $(BUILD)/hosts/$$host/bin/python -m pytest \
 			--disable-warnings tests/hosts/test_$$host.py || exit; \
 	done
@@ -85,13 +90,16 @@ pack: build-tests
 	tar -czf dist/hyperfuse.tar.gz --exclude=__pycache__ -C dist hyperfuse
 	rm -rf dist/hyperfuse
 
-lint: build-tests
-	@"$(OUTER_PYTHON)" tools/setup_env.py $(LINTERS)
+# These need no build. mypy reads the types of the packages that the source imports.
+lint-quick:
+	@"$(OUTER_PYTHON)" tools/setup_env.py $(RUNTIME) $(TESTING) $(LINTERS)
 	.venv/bin/python -m ruff format --check .
 	.venv/bin/python -m ruff check .
+	@env clang-format --dry-run --Werror $(NATIVE_FILES)
 	.venv/bin/python -m mypy
 	for example in add_mhc hosts recommend train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
-	@env clang-format --dry-run --Werror $(NATIVE_FILES)
+
+lint: lint-quick build-tests
 	tools/tidy.sh $(BUILD) $(JOBS)
 
 format:

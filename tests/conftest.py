@@ -85,6 +85,11 @@ def sampler(device):
     return Sampler(device)
 
 
+@pytest.fixture
+def best_sampler(best_device):
+    return Sampler(best_device)
+
+
 @pytest.fixture(autouse=True)
 def _no_bad_value_is_left():
     yield

@@ -5,8 +5,7 @@ build=$1
 jobs=$2
 status=0
 
-sed -n "s|^ *\"file\": \"$PWD/\(.*\.cpp\)\".*|\1|p" "$build/compile_commands.json" |
-  grep -E '^(bindings|src|tests)/' | xargs -P "$jobs" -n 1 clang-tidy --quiet -p "$build" || status=1
+run-clang-tidy.py -quiet -hide-progress -j "$jobs" -p "$build" "^$PWD/(bindings|src|tests)/.*[.]cpp$" || status=1
 
 clang-tidy --quiet examples/cpp/main.cpp -- -std=c++20 -Iinclude || status=1
 clang-tidy --quiet examples/recommend/replay.cpp -- -std=c++20 \

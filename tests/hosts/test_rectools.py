@@ -22,6 +22,7 @@ from rectools.models.nn.transformers import hstu as host
 import hyperfuse
 from helpers import assert_within
 from hyperfuse.integrations.rectools import STULayers, convert
+from manual import fragment, run_example
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LENGTH, WIDTH = 40, 48
@@ -175,6 +176,15 @@ def test_a_fitted_model_converts_both_ways_and_saves(tmp_path):
     assert type(model.torch_model.transformer_layers) is STULayers
 
 
+def test_the_manual_s_example():
+    log = pd.DataFrame({Columns.User: [0, 1] * 10, Columns.Item: range(20)})
+    log[Columns.Datetime] = pd.date_range("2020-01-01", periods=20, freq="h")
+    fitted = fit(split_last(log)[0], host.STULayers, 1, n_factors=16, session_max_len=8)
+    names = run_example(fragment("integrations.md", "rectools"), fitted_model=fitted)
+    assert names["model"].transformer_layers_type is STULayers
+    assert type(fitted.torch_model.transformer_layers) is STULayers
+
+
 def test_convert_refuses_what_it_does_not_know():
     with pytest.raises(ValueError, match="model: expected an HSTUModel, got int"):
         convert(1)
@@ -185,6 +195,7 @@ def test_convert_refuses_what_it_does_not_know():
         convert(HSTUModel(), other)
 
 
+@pytest.mark.slow
 @pytest.mark.skipif("MOVIELENS_100K" not in os.environ, reason="needs MOVIELENS_100K")
 def test_the_stock_model_s_quality_on_movielens():
     names = [Columns.User, Columns.Item, "rating", Columns.Datetime]

@@ -100,7 +100,11 @@ def test_every_module_is_replaced_and_keeps_its_names_and_settings(names):
 
 @pytest.mark.parametrize(
     ("setting", "tolerance"),
-    [("remat", 1e-4), ("tensor parallel", 1e-4), ("mixed precision", 1e-2)],
+    [
+        pytest.param("remat", 1e-4, marks=pytest.mark.slow),
+        pytest.param("tensor parallel", 1e-4, marks=pytest.mark.slow),
+        ("mixed precision", 1e-2),
+    ],
 )
 def test_the_debug_model_trains_on_two_processes_with_the_same_losses(setting, tolerance, tmp_path):
     """All are under FSDP2. The last is the recipe's own: bf16, with its compiled regions."""

@@ -102,9 +102,9 @@ TEST(Visibility, RangesOfOnePositionAreExactOrSaySo) {
         ASSERT_TRUE(suits(keys.holds(other), exists && rule(position, other)))
             << rule << ", query " << position;
         // A surplus query has a negative position.
-        const bool sees = other < 0 ? visibility.sees(other, position) : exists && rule(other, position);
-        ASSERT_TRUE(suits(queries.holds(other), sees))
-            << rule << ", key " << position;
+        const bool sees =
+            other < 0 ? visibility.sees(other, position) : exists && rule(other, position);
+        ASSERT_TRUE(suits(queries.holds(other), sees)) << rule << ", key " << position;
       }
     }
   }

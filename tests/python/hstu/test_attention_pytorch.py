@@ -22,13 +22,13 @@ def with_every_option(sampler, lengths):
 
 
 @pytest.mark.large
-def test_training_compiles_once_for_all_sizes(sampler):
+def test_training_compiles_once_for_all_sizes(best_sampler):
     torch.compiler.reset()
     compiled = torch.compile(hstu.attention, fullgraph=True, dynamic=True)
     stances = "default", "fail_on_recompile", "fail_on_recompile"
     batches = [21, 8, 30, 40, 17], [50, 7, 9], [150, 31, 12, 77]
     for lengths, stance in zip(batches, stances, strict=True):
-        call = with_every_option(sampler, lengths)
+        call = with_every_option(best_sampler, lengths)
         with torch.compiler.set_stance(stance):
             assert_same_bits(call.run(compiled), call.run())
 

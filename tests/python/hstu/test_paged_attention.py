@@ -286,8 +286,8 @@ def test_flops_are_attention_s():
 
 
 @pytest.mark.parametrize("operator", [paged_op, paged_append_op], ids=["read", "append"])
-def test_opcheck(sampler, operator):
-    given = small_call(sampler).arguments | {"append": operator is paged_append_op}
+def test_opcheck(best_sampler, operator):
+    given = small_call(best_sampler).arguments | {"append": operator is paged_append_op}
     given |= {name: given[name].nan_to_num() for name in ("k_pages", "v_pages")}
     results = torch.library.opcheck(operator.overload, tuple((operator.defaults | given).values()))
     assert set(results.values()) == {"SUCCESS"}

@@ -164,12 +164,12 @@ def test_gradcheck():
 
 
 @pytest.mark.large
-def test_compiles_once_for_all_sizes(sampler):
+def test_compiles_once_for_all_sizes(best_sampler):
     torch.compiler.reset()
     compiled = torch.compile(hstu.time_bias, fullgraph=True, dynamic=True)
     for size, stance in ((7, "default"), (50, "fail_on_recompile")):
-        inputs = [sampler.normal(129, 4)], [sampler.normal(4, 3, size, size)]
-        times = sampler.timestamps(3, size)
+        inputs = [best_sampler.normal(129, 4)], [best_sampler.normal(4, 3, size, size)]
+        times = best_sampler.timestamps(3, size)
         with torch.compiler.set_stance(stance):
             assert_same_bits(
                 *(gradients(f, *inputs, timestamps=times) for f in (compiled, hstu.time_bias))

@@ -156,17 +156,17 @@ def test_a_cached_step_replays_in_a_cuda_graph(gpu):
 
 
 @pytest.mark.large
-def test_the_layer_compiles_and_autocasts(sampler):
-    layer = new_layer(sampler.device)
+def test_the_layer_compiles_and_autocasts(best_sampler):
+    layer = new_layer(best_sampler.device)
     torch.compiler.reset()
     compiled = torch.compile(layer, fullgraph=True, dynamic=True, backend="aot_eager")
     for lengths in ([5, 9], [20, 3, 8]):
         inputs = (
-            sampler.normal(sum(lengths), D),
-            offsets_of(lengths, sampler.device),
-            sampler.timestamps(sum(lengths)),
+            best_sampler.normal(sum(lengths), D),
+            offsets_of(lengths, best_sampler.device),
+            best_sampler.timestamps(sum(lengths)),
         )
-        with torch.autocast(sampler.device.type, BF16):
+        with torch.autocast(best_sampler.device.type, BF16):
             assert_close(compiled(*inputs), layer(*inputs))
             narrow = inputs[0].to(BF16), *inputs[1:]
             assert_close(compiled(*narrow), layer(*narrow))

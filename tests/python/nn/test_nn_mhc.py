@@ -189,14 +189,14 @@ def test_the_state_dict_has_the_stored_layout():
 
 @pytest.mark.large
 @shifted_or_not
-def test_the_stack_compiles_and_autocasts(sampler, shifted):
+def test_the_stack_compiles_and_autocasts(best_sampler, shifted):
     stack = HyperStack([nn.Linear(D, D) for _ in range(3)], D, shifted=shifted, checkpoint_every=2)
-    stack = trained(stack).to(sampler.device)
+    stack = trained(stack).to(best_sampler.device)
     torch.compiler.reset()
     compiled = torch.compile(stack, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (5, 11):
-        x = sampler.normal(tokens, D)
-        with torch.autocast(sampler.device.type, BF16):
+        x = best_sampler.normal(tokens, D)
+        with torch.autocast(best_sampler.device.type, BF16):
             results = compiled(x), stack(x)
         assert_close(*(with_gradients(result, stack) for result in results))
 

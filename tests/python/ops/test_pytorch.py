@@ -48,11 +48,11 @@ def trained(model, inputs):
 
 @pytest.mark.large
 @pytest.mark.parametrize("options", [{"dynamic": True}, {"mode": "reduce-overhead"}], ids=str)
-def test_compiled_training(sampler, options):
+def test_compiled_training(best_sampler, options):
     torch.compiler.reset()
     compiled = torch.compile(mhc_model, fullgraph=True, **options)
     for step in range(4):
-        inputs = mhc_model_inputs(sampler, 9 + step * options.get("dynamic", 0))
+        inputs = mhc_model_inputs(best_sampler, 9 + step * options.get("dynamic", 0))
         torch.compiler.cudagraph_mark_step_begin()
         # The compiler may add up a tensor's gradients in another order and precision.
         for result, expected in zip(
@@ -71,11 +71,11 @@ def test_checkpointing_and_autocast_keep_the_gradients(sampler):
 
 
 @pytest.mark.large
-def test_compiles_once_for_all_sizes(sampler):
+def test_compiles_once_for_all_sizes(best_sampler):
     torch.compiler.reset()
     compiled = torch.compile(block, fullgraph=True, dynamic=True)
     for tokens, stance in ((21, "default"), (50, "fail_on_recompile"), (600, "fail_on_recompile")):
-        inputs = block_inputs(sampler, tokens)
+        inputs = block_inputs(best_sampler, tokens)
         with torch.compiler.set_stance(stance):
             assert_same_bits(compiled(*inputs), block(*inputs))
 

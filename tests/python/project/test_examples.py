@@ -227,9 +227,10 @@ def test_the_recommender_beats_the_most_popular_twice_on_movielens(tmp_path):
     assert model >= 2 * popular > 0
 
 
-@pytest.fixture
-def trained(recommend, tmp_path):
+@pytest.fixture(scope="module")
+def trained(tmp_path_factory):
     """A log in which 6 users come and go, and weights for it."""
+    tmp_path = tmp_path_factory.mktemp("trained")
     draw = random.Random(0)
     rows = (f"{i // 9 % 6 if i % 2 else 0},{draw.randrange(20)},{60 * i}\n" for i in range(600))
     (log := tmp_path / "log.csv").write_text(CSV + "".join(rows))
