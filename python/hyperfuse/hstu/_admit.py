@@ -42,6 +42,8 @@ begin_call, end_call = ops.hstu_begin_call.default, ops.after_all.default
 
 def checksum(like: Tensor, tensors: list[Tensor], seed: int) -> Tensor:
     """Returns int64 parts on `like`'s device, whose sum is the checksum of the tensors there."""
+    # An offloaded weight would send the call to the meta kernel, which writes nothing.
+    tensors = [each for each in tensors if not each.is_meta]
     if torch.compiler.is_compiling() or type(like) is not Tensor or like.is_meta:
         return _checksum(like, [each.detach() for each in tensors], seed)  # type: ignore[no-any-return]
     return _checksum_now(like, tensors, seed)  # type: ignore[no-any-return]

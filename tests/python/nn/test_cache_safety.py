@@ -310,6 +310,17 @@ def test_a_changed_model_is_noticed(device, kind, change, tmp_path):
     service.check([0], [2])
 
 
+@each_cache
+def test_an_offloaded_weight_does_not_look_like_a_change(best_device, kind):
+    accelerate = pytest.importorskip("accelerate")
+    service = kind(new_stack(best_device))
+    accelerate.cpu_offload(service.stack.layers[0].output, execution_device=best_device)
+    for count in (20, 3, 2):
+        service.check([0], [count])
+    lengths = service.cache[0].lengths[:1].tolist() if kind is SlotService else None
+    assert (lengths or service.cache.lengths([0])) == [25]
+
+
 OTHER_SETTINGS = {
     "dim": 8, "heads": 4, "qk_dim": 4, "v_dim": 4, "kv_heads": 1, "max_seq_len": 9, "alpha": 2.0,
     "scale": 0.5, "eps": 1e-2, "causal": False, "max_attn_len": 3, "min_full_attn_seq_len": 12,

@@ -251,7 +251,7 @@ def begin_call(
     batch = page_table, cached_lengths, seq_offsets, num_targets, num_contexts, *times
     numbers = x.shape[0], cache.page_size, seed_of(layers), model.hash_of(overrides), lookahead
     if torch.compiler.is_compiling() or isinstance(x, FakeTensor) or x.is_meta:
-        weights = [each.detach() for each in weights]
+        weights = [each.detach() for each in weights if not each.is_meta]
         admitted: Tensor = _ops.begin_call(*batch, weights, *numbers, cache._pool.own_tensors())
         return admitted
     if cache._access.block is not None:
