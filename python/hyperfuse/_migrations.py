@@ -90,7 +90,7 @@ def _slots_state(state: State) -> State:
 
 
 def _pages_state(state: State) -> State:
-    """Format 2 does not say who wrote the pages, and leaves other users' rows in them."""
+    """Upgrades format 2, which does not say who wrote the pages and leaves old rows in them."""
     if "_pool" in state:
         return state
     state = dict(state)
@@ -109,7 +109,7 @@ def _allocator_state(state: State) -> State:
 
 
 def _file_of_version_1(content: State, stack: nn.Module) -> State:
-    """It has no checksum, no options, and a fingerprint of fewer settings."""
+    """Upgrades a file that has no checksum, no options, and a fingerprint of fewer settings."""
     of_layer = "heads", "kv_heads", "qk_dim", "v_dim", "silu_on_u_only", "bucket_divisor"
     of_attention = "alpha", "scale", "causal", "max_attn_len"
     expected = cached_model.fingerprint(

@@ -32,7 +32,7 @@ def hc_pre(
     sinkhorn_iters: int = 20,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """`mhc.pre`."""
+    """Calls `mhc.pre`."""
     if x.dim() >= 2 and hc_mult != x.shape[-2]:
         raise ValueError(f"hc_mult: expected the {x.shape[-2]} streams of x, got {hc_mult}")
     return mhc.pre(x, hc_fn, hc_scale, hc_base, sinkhorn_iters=sinkhorn_iters, eps=eps)
@@ -40,7 +40,7 @@ def hc_pre(
 
 @checked
 def hc_post_bmm1(h_out: Tensor, H_post: Tensor) -> Tensor:
-    """`mhc.distribute` on `[B, S, C]` and `[B, S, n]`."""
+    """Calls `mhc.distribute` on `[B, S, C]` and `[B, S, n]`."""
     _check_ranks(h_out, H_post)
     return mhc.distribute(h_out, H_post)
 
@@ -50,7 +50,7 @@ hc_post_bmm1_forward = hc_post_bmm1
 
 @checked
 def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of `h_out` and `H_post`, both fp32."""
+    """Returns the gradients of `h_out` and `H_post`, both in fp32."""
     _check_ranks(h_out, H_post)
     if h_out.dtype in (torch.bfloat16, torch.float16):
         h_out = h_out.float()  # The gradient has its type.
@@ -60,7 +60,7 @@ def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tu
 
 @checked
 def mhc_post(x: Tensor, h_post: Tensor) -> Tensor:
-    """`mhc.broadcast`."""
+    """Calls `mhc.broadcast`."""
     return mhc.broadcast(x, h_post)
 
 
@@ -76,7 +76,7 @@ def triton_hstu_attention_fwd(
     mask: Tensor | None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """`hstu.attention`. `mask` applies only when `causal`, and `None` is fastest."""
+    """Calls `hstu.attention`. `mask` applies only when `causal`, and `None` is fastest."""
     mask = mask if causal else None
     return hstu.attention(
         q, k, v, seq_offsets, max_seq_len, alpha=alpha, causal=causal, bias=bias, mask=mask
@@ -95,7 +95,7 @@ def triton_hstu_attention_bwd(
     causal: bool,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of `q`, `k` and `v`, without running the forward."""
+    """Returns the gradients of `q`, `k` and `v`, without running the forward."""
     grads = attention_backward_op.call(
         grad_out=grad,
         q=q,
@@ -114,13 +114,13 @@ def triton_hstu_attention_bwd(
 def rab_time_forward_triton(
     ts_w: Tensor, timestamps: Tensor, bucketization_divisor: float
 ) -> Tensor:
-    """`hstu.time_bias` with `repeat=2`."""
+    """Calls `hstu.time_bias` with `repeat=2`."""
     return hstu.time_bias(ts_w, timestamps, bucket_divisor=bucketization_divisor, repeat=2)
 
 
 @checked
 def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -> Tensor:
-    """`[layers, B, s, s]` summed by bucket into fp32 `[layers, 128]`.
+    """Sums `[layers, B, s, s]` by bucket into fp32 `[layers, 128]`.
 
     The buckets are any tensor of `B (s/2)^2` integers, each covering a 2 x 2 block.
     """

@@ -69,7 +69,7 @@ def _blocks(model: nn.Module) -> list[nn.Module]:
 def _fully_shard(
     module: Any, mesh: "DeviceMesh", dtype: torch.dtype, wide: set[int], casts_inputs: bool
 ) -> None:
-    """`wide` are the ids of the weights that keep their type."""
+    """Shards one module. `wide` has the ids of the weights that keep their type."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     policy = partial(MixedPrecisionPolicy, dtype, torch.float32, cast_forward_inputs=casts_inputs)

@@ -18,7 +18,7 @@ def tensor_names(operator: str, mix_streams: bool = True) -> list[str]:
 
 
 def without_comb(function: Callable[..., Any]) -> Callable[..., Any]:
-    """`post` or a form of `pre` that does not mix, with no `comb` in its arguments or results."""
+    """Wraps `post` or a form of `pre` so that it does not mix, and has no `comb`."""
     name = function.__name__
 
     def call(*inputs: Tensor, **settings: Any) -> Any:
@@ -40,11 +40,11 @@ class Sampler:
         return torch.randn(shape, generator=self._generator, device=self.device, dtype=dtype)
 
     def uniform(self, *shape: int, low: float = 0.0) -> Tensor:
-        """In (`low`, 1)."""
+        """Returns values between `low` and 1."""
         return torch.empty(shape, device=self.device).uniform_(low, 1, generator=self._generator)
 
     def timestamps(self, *shape: int) -> Tensor:
-        """Unix seconds in order along the last axis, with gaps from a second to three months."""
+        """Returns Unix seconds, sorted along the last axis, with gaps of a second to 3 months."""
         return 1_700_000_000 + ((90 * 86400) ** self.uniform(*shape)).long().cumsum(-1)
 
     def mhc_inputs(
@@ -56,7 +56,7 @@ class Sampler:
         dtype: torch.dtype,
         mix_streams: bool = True,
     ) -> tuple[Tensor, ...]:
-        """The tensors that a function of `hyperfuse.mhc` takes by position.
+        """Returns the tensors that a function of `hyperfuse.mhc` takes by position.
 
         Without `mix_streams` they are those of `without_comb`.
         """
@@ -86,7 +86,7 @@ class Sampler:
     def attention_inputs(
         self, lengths: Sequence[int], heads: int, qk_size: int, v_size: int, dtype: torch.dtype
     ) -> tuple[Tensor, ...]:
-        """`q, k, v, seq_offsets`."""
+        """Returns `q, k, v, seq_offsets`."""
         sizes = (qk_size, qk_size, v_size)
         rows = (self.normal(sum(lengths), heads, size, dtype=dtype) for size in sizes)
         return *rows, torch.tensor([0, *accumulate(lengths)], device=self.device)

@@ -10,12 +10,12 @@ RelativeBias = Any  # A `hstu.RelativeBias`. These formulas import nothing of th
 
 
 def query_positions(positions: Tensor, first_query: int) -> Tensor:
-    """They are negative for the queries beyond the number of keys."""
+    """Returns the queries' positions, which are negative for those beyond the number of keys."""
     return torch.arange(first_query, len(positions), device=positions.device)
 
 
 def time_between(later: Tensor, earlier: Tensor) -> Tensor:
-    """Their difference, which saturates for integers."""
+    """Returns the difference of the times, which saturates for integers."""
     difference = later - earlier
     if difference.is_floating_point():
         return difference
@@ -33,7 +33,7 @@ def visible(
     contextual_seq_len: int = 0,
     target_group_size: int = 1,
 ) -> Tensor:
-    """Bool `[queries, keys]`, from one sequence's `arange`."""
+    """Returns a bool `[queries, keys]`, from one sequence's `arange`."""
     shift, history = max(contextual_seq_len - 1, 0), len(positions) - (targets or 0)
     queries = query_positions(positions, first_query)[:, None]
     top = len(positions) - shift - (targets or 0)
@@ -83,7 +83,7 @@ def time_bias(
 
 
 def _relative(bias: RelativeBias, between: Tensor | None, distances: Tensor) -> list[Tensor]:
-    """Its terms, from the times between the events and from `p(j) - p(i)`."""
+    """Returns the bias's terms, from the times between the events and from `p(j) - p(i)`."""
     terms = []
     if bias.time_weights is not None and between is not None:
         last = len(bias.time_weights) - 1
@@ -113,7 +113,7 @@ def attention(
     key_ranges: Tensor | None = None,
     **masks: Any,
 ) -> Tensor:
-    """A sequence at a time."""
+    """Computes attention for one sequence at a time."""
     if k.shape[1] != q.shape[1]:
         k, v = (rows.repeat_interleave(q.shape[1] // k.shape[1], 1) for rows in (k, v))
     scale = 1 / max_seq_len if scale is None else scale
@@ -179,7 +179,7 @@ def padded_attention(
     alpha: float,
     relative_bias: RelativeBias | None = None,
 ) -> Tensor:
-    """Causal, with every sequence padded to `max_seq_len`. The sequences must fill the rows."""
+    """Computes causal attention padded to `max_seq_len`. The sequences must fill the rows."""
     rows = torch.arange(len(q), device=q.device)
     sequence = torch.searchsorted(seq_offsets, rows, right=True) - 1
     place = (sequence, rows - seq_offsets[sequence])

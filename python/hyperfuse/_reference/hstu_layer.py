@@ -70,7 +70,7 @@ def bias_gradient(grad_y: Tensor, *, dtype: torch.dtype | None = None) -> Tensor
 
 
 def philox(counter: list[Tensor], key: Tensor) -> list[Tensor]:
-    """Philox4x32-7, on words of 32 bits that are held in int64."""
+    """Computes Philox4x32-7, on words of 32 bits that are held in int64."""
     keys = [key & _WORD, key >> 32 & _WORD]
     for _ in range(7):
         first, second = counter[0] * 0xD2511F53, counter[2] * 0xCD9E8D57

@@ -61,7 +61,7 @@ def pre_shifted(
     eps_after_softmax: bool = True,
     norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Any, ...]:
-    """Without a `gate`, `y` uses the one computed here."""
+    """Computes the shifted `pre`. Without a `gate`, `y` uses the one computed here."""
     n = x.shape[-2]
     streams = _widened(x)
     mixes = _mixes(streams, fn, norm_eps, norm_eps_inside_sqrt)

@@ -132,7 +132,7 @@ def register_gradients(
 
 
 def refuse_backward(operator: Operator, public_name: str) -> Operator:
-    """Without this, PyTorch would only warn and leave the inputs without gradients."""
+    """Makes a backward raise. PyTorch would only warn, and leave the inputs without gradients."""
 
     def refuse(*_: object) -> NoReturn:
         raise NotImplementedError(f"{public_name} has no backward")
@@ -175,7 +175,7 @@ def _define_node(
     total: Sum | None = None,
     shape_only: str | None = None,
 ) -> Any:
-    """Its `apply` takes a function that runs the operator, and then every argument."""
+    """Returns a node whose `apply` takes a function that runs the operator, then its arguments."""
     names, tensor_names = tuple(operator.defaults), operator.tensor_names
     gradient_names = [f"grad_{name}" for name in names]
     if total is not None:

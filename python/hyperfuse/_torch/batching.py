@@ -16,7 +16,7 @@ def register_batching(overload: Any, registry: torch.library.Library) -> None:
         return results, tree_map_only(Tensor, lambda _: 0, results)
 
     def legacy_rule(*values: Any) -> Any:
-        """For `torch.autograd`'s `vectorize` and `is_grads_batched`, which have their own vmap."""
+        """Batches for the older vmap behind `vectorize` and `is_grads_batched`."""
         dims = [0 if _is_legacy_batched(value) else None for value in values]
         plain = [
             value if dim is None else private.remove_batch_dim(value, 1, 1, 0)
@@ -36,7 +36,7 @@ def _is_legacy_batched(value: object) -> bool:
 
 
 def _loop(overload: Any, values: Sequence[Any], dims: Sequence[int | None], count: int) -> Any:
-    """The results, stacked. An empty batch takes its shapes from one call on zeros."""
+    """Returns the results, stacked. An empty batch takes its shapes from one call on zeros."""
 
     def entry(value: Any, dim: int | None, index: int) -> Any:
         if dim is None:

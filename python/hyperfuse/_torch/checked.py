@@ -36,7 +36,7 @@ _DESCRIPTIONS = {
 
 
 def checked(function: _Function) -> _Function:
-    """A wrong type, or a meta tensor beside real ones, becomes a ValueError with its name.
+    """Makes a wrong type, or a meta tensor beside real ones, a ValueError with its name.
 
     NumPy's scalars and one-value tensors count as numbers. A call with a `torch.fx` proxy is
     recorded as one node.
@@ -63,7 +63,7 @@ def checked(function: _Function) -> _Function:
 
 
 def check_no_meta_beside_real(arguments: dict[str, Any]) -> None:
-    """One meta tensor selects an operator's meta kernel, which computes nothing."""
+    """Refuses a mix, since one meta tensor selects the meta kernel, which computes nothing."""
     tensors = _tensors_in(arguments)
     real = [tensor.device for tensor in tensors.values() if not tensor.is_meta]
     for name, tensor in tensors.items():
@@ -74,7 +74,7 @@ def check_no_meta_beside_real(arguments: dict[str, Any]) -> None:
 def _with_fast_path(
     function: Callable[..., Any], types: dict[str, _Types], otherwise: Callable[..., Any]
 ) -> Callable[..., Any]:
-    """A wrapper that calls `function` if the arguments have exactly these types.
+    """Returns a wrapper that calls `function` if the arguments have exactly these types.
 
     It has the same real signature, which `torch.fx` needs.
     """
@@ -108,7 +108,7 @@ def _with_fast_path(
 
 
 def _fast_test(value: str, allowed: _Types, classes: dict[str, type]) -> str:
-    """Source code. The classes that it names are added to `classes`."""
+    """Returns the source code of a type test, and adds the classes that it names to `classes`."""
 
     def test(kind: Any) -> str:
         if kind is NoneType:
@@ -136,7 +136,7 @@ def _types_of(annotation: Any) -> _Types:
 
 
 def _field_types(kind: type) -> dict[str, _Types]:
-    """Empty unless it is a NamedTuple."""
+    """Returns a NamedTuple's field types, and none for any other type."""
     fields = kind.__annotations__ if hasattr(kind, "_fields") else {}
     return {name: _types_of(annotation) for name, annotation in fields.items()}
 

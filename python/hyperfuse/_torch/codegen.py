@@ -9,7 +9,7 @@ from typing import Any
 
 
 def define(name: str, parameters: str, body: str, **names: object) -> Callable[..., Any]:
-    """`def name(parameters): body`, where the body may use `names`."""
+    """Compiles `def name(parameters): body`, where the body may use `names`."""
     source = (
         f"def close_over({', '.join(names)}):\n"
         f"    def {name}({parameters}):\n{indent(body, ' ' * 8)}\n"

@@ -19,7 +19,7 @@ def define_call(
     call_overload: Callable[..., object],
     record: Callable[..., object],
 ) -> Callable[..., dict[str, Tensor]]:
-    """A function from the arguments to the results, both by name. `tensors` are argument names.
+    """Returns a function from arguments to results, both by name. `tensors` are argument names.
 
     Where nothing would intercept the call, it goes straight to the dispatcher, or to `record` if it
     needs a gradient: the autograd kernel is Python, and it and `torch.ops` take longer than a small

@@ -72,7 +72,7 @@ class Operator:
             reraise(error, arguments)
 
     def name_arguments(self, values: Sequence[Any]) -> Named:
-        """The dispatcher leaves out the last arguments if they have their defaults."""
+        """Names them, and adds the last ones, which the dispatcher omits if they are defaults."""
         return self.defaults | dict(zip(self.defaults, values, strict=False))
 
     def name_results(self, results: Any) -> Named:
@@ -84,7 +84,7 @@ class Operator:
         return ordered if len(ordered) > 1 else ordered[0]
 
     def register(self, shapes: Callable[..., Named], flops: Flops | None = None) -> "Operator":
-        """Both take the arguments by name. `shapes` returns empty results."""
+        """Registers functions that take the arguments by name. `shapes` returns empty results."""
 
         def fake(*values: Any) -> Any:
             arguments = self.name_arguments(values)

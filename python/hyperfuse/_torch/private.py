@@ -95,12 +95,12 @@ def is_hooked(module: nn.Module, idle_forward_hooks: int = 0) -> bool:
 
 
 def is_intercepted(module: nn.Module) -> bool:
-    """Offloading replaces an instance's `forward`, and provides the weights only within it."""
+    """Says whether it has hooks or, as under offloading, an instance's own `forward`."""
     return is_hooked(module) or "forward" in vars(module)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether a fused kernel may stand in for a call of it. Sharding and LoRA change its class."""
+    """Says whether a fused kernel may stand in for it. Sharding and LoRA change its class."""
     # Not `is_intercepted`, since every eager call of a layer asks this several times.
     return type(module) is kind and not (
         module._forward_hooks

@@ -32,7 +32,7 @@ def _may_fuse() -> bool:
 
 
 def _is_gradient_read(x_new: Tensor) -> bool:
-    """By a hook, or perhaps by `autograd.grad` or `backward(inputs=...)`."""
+    """Says whether a hook, `autograd.grad` or `backward(inputs=...)` may read the gradient."""
     is_partial = not private.is_whole_backward()
     return private.has_gradient_hooks(x_new) or x_new.retains_grad or is_partial
 

@@ -38,7 +38,7 @@ def hstu_mha(
     attn_func: Tensor | None = None,
     scaling_seqlen: int = -1,
 ) -> Tensor:
-    """`hstu.attention`. Dropout while training is refused, and so is training `attn_scale`.
+    """Calls `hstu.attention`. It refuses dropout while training, and training `attn_scale`.
 
     `attn_func` is the whole mask within the causal one: it replaces the context's and the targets'.
     """
@@ -93,7 +93,7 @@ def delta_hstu_mha(
     enable_tma: bool = False,
     scaling_seqlen: int = -1,
 ) -> Tensor:
-    """`delta_q` holds the same number of last positions of every sequence."""
+    """Attends with `delta_q`, which holds the same number of last positions of every sequence."""
     rows, sequences = delta_q.shape[0], seq_offsets.shape[0] - 1
     each = rows // max(sequences, 1)
     if each * sequences != rows:

@@ -34,7 +34,7 @@ class HyperConnectionModule(_host.HyperConnectionModule):
         *,
         checkpoint_fn: Callable[..., Any] | None = None,
     ) -> Any:
-        """From `[s, b, n d]` to `y, comb, post`, and with `return_residual` the streams."""
+        """Maps `[s, b, n d]` to `y, comb, post`, and with `return_residual` the streams too."""
         reason = why_not_mhc(hidden_states.device, self.n, self.sinkhorn_iterations)
         if self.sinkhorn_eps != self.compute_h_eps:
             reason = "the gate and Sinkhorn have different epsilons"
@@ -76,7 +76,7 @@ class HyperConnectionModule(_host.HyperConnectionModule):
         bias: Tensor | None,
         **options: Any,
     ) -> Any:
-        """`post`, which the host calls directly or under its recomputation."""
+        """Runs `post`. Megatron-Core calls this directly or under its recomputation."""
         dtype = original_residual.dtype
         reason = why_not_mhc(x.device, self.n)
         if options["training"] and options["dropout_prob"] > 0:

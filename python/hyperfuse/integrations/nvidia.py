@@ -149,7 +149,7 @@ def _check_settings(queries: int, keys: int, scaling_seqlen: int, quant_mode: in
 
 
 def _check_counts(q: Tensor, offsets: dict[str, Any], **counts: Tensor | None) -> None:
-    """These are computed with before any operator can check them."""
+    """Checks the counts that are used here before any operator can check them."""
     sequences = max(offsets["cu_seqlens_q"].numel() - 1, 0)
     for name, tensor in (offsets | counts).items():
         size = sequences + (name in offsets)
@@ -206,7 +206,7 @@ def _attend(arguments: dict[str, Any], queries: _Slots, keys: _Slots) -> Tensor:
 def _attend_paged(
     arguments: dict[str, Any], queries: _Slots, keys: _Slots, cache: Tensor, paging: dict[str, Any]
 ) -> Tensor:
-    """The pages hold all but the targets. `k` and `v` are laid out as `q`."""
+    """Attends to pages that hold all but the targets. `k` and `v` are laid out as `q`."""
     offsets, ids, last_lengths = paging.values()
     targets = arguments["num_targets"]
     is_gathered = "bias" in arguments or queries.used is not None

@@ -98,7 +98,7 @@ class STULayers(_host.STULayers):
         batch: dict[str, Tensor],
         **kwargs: Any,
     ) -> Any:
-        """From `[B, N, dim]` to the same, with zeros where `timeline_mask [B, N, 1]` is False."""
+        """Maps `[B, N, dim]` to the same, with zeros where `timeline_mask [B, N, 1]` is False."""
         present = timeline_mask.squeeze(-1).bool()
         reason = why_not_on(seqs.device) or _why_not_masks(present, attn_mask)
         if falls_back("RecTools", reason or max(map(_why_not_block, self.stu_blocks), default="")):

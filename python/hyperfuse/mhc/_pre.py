@@ -72,7 +72,7 @@ def post_pre(
     eps_after_softmax: bool = True,
     norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, _Comb]:
-    """`post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
+    """Runs `post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
     mixing = sinkhorn_iters, eps, eps_after_softmax, mix_streams, post_mult, post_eps
     norms = norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps
     results = _run(x, fn, scale, base, mixing, norms, (h, post, comb))
@@ -98,7 +98,7 @@ def pre_shifted(
     eps_after_softmax: bool = True,
     norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, _Comb, Tensor]:
-    """`pre` with `y` collapsed by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
+    """Runs `pre`, collapsing by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
     mixing = sinkhorn_iters, eps, eps_after_softmax, mix_streams, post_mult, post_eps
     norms = norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps
     results = _run(x, fn, scale, base, mixing, norms, gate=gate)
@@ -127,7 +127,7 @@ def post_pre_shifted(
     eps_after_softmax: bool = True,
     norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, _Comb, Tensor]:
-    """`post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
+    """Runs `post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
     mixing = sinkhorn_iters, eps, eps_after_softmax, mix_streams, post_mult, post_eps
     norms = norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps
     results = _run(x, fn, scale, base, mixing, norms, (h, post, comb), gate=gate)
@@ -138,7 +138,7 @@ def post_pre_shifted(
 def head(
     x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, norm_eps: float = 1e-6
 ) -> Tensor:
-    """The `y` of `pre` alone, for after the last layer: `fn [n, n d]`, `scale [1]`, `base [n]`."""
+    """Returns only `pre`'s `y`, after the last layer: `fn [n, n d]`, `scale [1]`, `base [n]`."""
     return head_op.call(x=x, fn=fn, scale=scale, base=base, eps=eps, norm_eps=norm_eps)["y"]
 
 

@@ -41,7 +41,7 @@ def _is_returned(operator: Operator, result: str, arguments: Named) -> bool:
 def _strategies(
     operator: Operator, token_argument: str, other_axes: int, *values: Any
 ) -> list[tuple[list[Any], list[Any]]]:
-    """Each is the placements of the results and of the arguments."""
+    """Returns pairs of the results' placements and the arguments'."""
     arguments = operator.name_arguments(values)
     inputs = [name if hasattr(arguments[name], "placements") else None for name in arguments]
     results = [

@@ -81,7 +81,7 @@ class Attention(Case):
         return q, k, v, *self._extras(sampler), offsets, *grads
 
     def exact(self, *inputs: Tensor) -> Results:
-        """A sequence, or a head of a long one, at a time, since memory grows as its square."""
+        """Computes one sequence or head at a time, since memory grows as its square."""
         if self.way == "forward":
             return self._forward(_reference, *inputs)
         *arguments, offsets, grad = inputs
@@ -131,7 +131,7 @@ class Attention(Case):
         return Contender(with_gradients(forward, -1))
 
     def _without_extras(self, kind: type["Attention"]) -> Contender:
-        """Our own kernel on a simpler case of the same sizes."""
+        """Returns our own kernel on a simpler case of the same sizes."""
         plain = kind(**vars(self))
         ours, last = plain.contenders()["hyperfuse"](), -1 if self.way == "forward" else -2
         return Contender(

@@ -16,7 +16,7 @@ class Case(ABC):
 
     @property
     def is_captured(self) -> bool:
-        """Whether the GPU's calls are replayed from a CUDA graph."""
+        """Says whether the GPU's calls are replayed from a CUDA graph."""
         return True
 
     @property
@@ -28,28 +28,28 @@ class Case(ABC):
 
     @abstractmethod
     def exact(self, *inputs: Tensor) -> Results:
-        """The formula, to be given float64 inputs."""
+        """Returns the formula, which takes float64 inputs."""
 
     @abstractmethod
     def contenders(self) -> dict[str, Callable[[], Contender]]:
-        """By name. Making one raises ImportError if its package is missing."""
+        """Returns their makers by name. One raises ImportError if its package is missing."""
 
     def truth(self, inputs: tuple[Tensor, ...], contender: Contender) -> Results:
         return (contender.exact or self.exact)(*in_float64(inputs))
 
     @property
     def least_bytes(self) -> int | None:
-        """For work that is bound by memory."""
+        """Returns the bytes that must move, if the work is bound by memory."""
         return None
 
     @property
     def flops(self) -> int | None:
-        """For work that is bound by arithmetic."""
+        """Returns the operations needed, if the work is bound by arithmetic."""
         return None
 
 
 def with_gradients(function: Callable[..., Results], count: int) -> Callable[..., Results]:
-    """From `count` inputs and then the results' gradients, to the floating inputs' gradients."""
+    """Maps `count` inputs and then the results' gradients to the floating inputs' gradients."""
 
     def run(*tensors: Tensor) -> Results:
         inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors[:count]]

@@ -125,7 +125,7 @@ class Layers(Case):
         forward_of: Callable[[Any], Forward],
         convert: Callable[[HSTUStack], nn.Module] = copy.copy,
     ) -> Contender:
-        """Its result is checked without dropout."""
+        """Returns a contender whose result is checked without dropout."""
         steps: dict[bool, Callable[..., Results]] = {}
 
         def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:

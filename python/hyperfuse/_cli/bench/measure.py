@@ -45,7 +45,7 @@ def measure_case(case: Case, device: torch.device, names: Sequence[str]) -> list
 
 
 def largest_error(results: Results, truths: Results) -> float:
-    """As a share of each result's largest true value. NaN counts as infinite."""
+    """Returns it as a share of each result's largest true value. NaN counts as infinite."""
     shares = [
         float((result - truth).abs_().max() / truth.abs().max())
         for result, truth in zip(as_tuple(results), as_tuple(truths), strict=True)
@@ -92,7 +92,7 @@ def _check(
     input_sets: Sequence[tuple[Tensor, ...]],
     measurement: Measurement,
 ) -> Timer | None:
-    """A timer, if the contender's result is right."""
+    """Returns a timer, if the contender's result is right."""
     if device.type == "cpu" and measurement.contender in GPU_ONLY:
         measurement.status = "needs a GPU"
         return None

@@ -20,7 +20,7 @@ _DTYPE_NAMES = {torch.bfloat16: "", torch.float16: "/fp16", torch.float32: "/fp3
 
 
 def _rows_moved(operator: str, n: int) -> tuple[int, int]:
-    """The least rows of d values of the streams' type that a token moves, forward and backward."""
+    """Returns the least rows of d values that a token moves, in the forward and the backward."""
     return {
         "pre": (n + 1, 2 * n + 1),
         "post": (2 * n + 1, 3 * n + 2),
@@ -160,7 +160,7 @@ class ChainHostTime(HostTime):
         }
 
     def _leaves(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        """The results' gradients, the state, and for each link its own weights."""
+        """Returns the results' gradients, the state, and each link's own weights."""
         leaves = (*inputs[:4], *inputs[4:7] * self.links)
         return *inputs[7:], *(each.detach().requires_grad_() for each in leaves)
 

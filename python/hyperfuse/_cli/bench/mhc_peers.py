@@ -42,7 +42,7 @@ def liger(operator: str) -> Contender:
 
 
 def megatron(operator: str) -> Contender:
-    """The calls of Megatron-Core's module with `use_fused_mhc`, which rounds the coefficients."""
+    """Makes the calls of Megatron-Core's module with `use_fused_mhc`, which rounds coefficients."""
     kernels = import_module("megatron.core.fusions.fused_mhc_kernels")
     layer = import_module("megatron.core.transformer.hyper_connection")
     names = tensor_names(operator)
@@ -85,7 +85,7 @@ def megatron(operator: str) -> Contender:
 
 
 def vllm(operator: str) -> Contender:
-    """The TileLang functions that vLLM's DeepSeek-V4 calls, for `pre` and `post_pre`."""
+    """Wraps the TileLang functions that vLLM's DeepSeek-V4 calls for `pre` and `post_pre`."""
     kernels = import_module("vllm.model_executor.kernels.mhc.tilelang")
     function = getattr(kernels, f"mhc_{operator.replace('post', 'fused_post')}_tilelang")
     count = len(tensor_names(operator))

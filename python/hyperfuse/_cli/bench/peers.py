@@ -31,7 +31,7 @@ class Contender:
 
 
 def backward_alone(forward: Callable[..., Results]) -> Contender:
-    """From the inputs and then the result's gradient, to the floating-point inputs' gradients."""
+    """Returns a function from the inputs and the result's gradient to the inputs' gradients."""
 
     def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
         arguments = [
@@ -74,12 +74,12 @@ def copy_into_new(bytes_moved: int) -> Contender:
 
 
 def _milliseconds(call: Callable[[], object]) -> float:
-    """A quick look, to choose between a peer's ways of being called."""
+    """Times a call roughly, to choose between a peer's ways of being called."""
     return float(import_module("triton.testing").do_bench(call))
 
 
 def cudnn_attention(length: int, *, backward: bool) -> Contender:
-    """Softmax attention of the same shape: another formula, but the same products."""
+    """Returns softmax attention of the same shape: another formula, but the same products."""
     attend = partial(scaled_dot_product_attention, is_causal=True)
 
     def batched(inputs: tuple[Tensor, ...]) -> list[Tensor]:

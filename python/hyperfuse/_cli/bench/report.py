@@ -91,7 +91,7 @@ def case_record(case: Case, measurements: Sequence[Measurement]) -> Record:
 
 
 def check_can_create(flag: str, path: Path, keep: bool = False) -> None:
-    """Only creating a file shows that its name, folder and permissions are good."""
+    """Tries to create the file, since only that shows that its name and folder are good."""
     try:
         path.touch(exist_ok=False)
     except OSError as error:
@@ -117,7 +117,7 @@ def _check_layout(value: Any, layout: Any, place: str) -> None:
 
 
 def _check_rates(record: Record) -> None:
-    """What a rate is computed from."""
+    """Checks the numbers from which rates are computed."""
     _check_above_zero(record["copy_bytes_per_second"], "copy_bytes_per_second")
     for index, case in enumerate(record["cases"]):
         if not case["flops"]:

@@ -38,7 +38,7 @@ def _show(record: report.Record, chart_path: Path | None) -> bool:
 def show_saved(
     patterns: Sequence[str], peers: Sequence[str], path: Path, chart_path: Path | None
 ) -> bool:
-    """Like `run_bench`, from an earlier run's file."""
+    """Shows an earlier run's file as `run_bench` would."""
     if chart_path:
         chart.check_can_draw(chart_path)
     record = report.read_record(path)

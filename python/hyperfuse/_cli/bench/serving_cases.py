@@ -39,7 +39,7 @@ class Cached(Case):
 
     @property
     def least_bytes(self) -> int:
-        """Those of `k` and `v`."""
+        """Returns the bytes of `k` and `v`."""
         return 2 * self.histories * self.length * self.kv_heads * self.head_size * _DTYPE.itemsize
 
     def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
@@ -232,7 +232,7 @@ class Extend(Case):
 
 
 def _mark_stored(pages: PagedCache) -> None:
-    """In place of the stack's call, which is not part of this time."""
+    """Stands in for the stack's call, which is not part of this time."""
     if (block := pages._access.block) is not None:
         block.is_stored = True
 

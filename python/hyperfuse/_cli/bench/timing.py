@@ -28,15 +28,15 @@ class Timer:
         self._repeats = max(1, round(_ROUND_SECONDS / self._seconds(1)))
 
     def microseconds(self) -> float:
-        """For one call."""
+        """Returns the time of one call."""
         return 1e6 * self._seconds(self._repeats) / (self._repeats * len(self._calls))
 
     def eager(self, device: torch.device) -> "Timer":
-        """With no graph, so the GPU waits for the host as it would for a user."""
+        """Times it with no graph, so the GPU waits for the CPU as it would for a user."""
         return Timer(self._calls[:1], device, graph=False)
 
     def peak_bytes(self) -> int:
-        """Of the GPU's memory during one call, beyond its inputs."""
+        """Returns the most GPU memory that one call takes, beyond its inputs."""
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         self._calls[0]()
@@ -60,7 +60,7 @@ class Timer:
 
 
 def median_times(timers: Sequence[Timer]) -> list[float]:
-    """The timers take turns, so that a drift in clock speed falls on all of them."""
+    """Runs the timers in turns, so that a drift in clock speed falls on all of them."""
     rounds = [[timer.microseconds() for timer in timers] for _ in range(ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 

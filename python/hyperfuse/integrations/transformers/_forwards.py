@@ -32,14 +32,14 @@ class _Streams(NamedTuple):
 
 
 def _epsilon(norm: Any) -> float:
-    """Its name differs between versions."""
+    """Returns the norm's epsilon, whose name differs between versions."""
     return float(norm.variance_epsilon if hasattr(norm, "variance_epsilon") else norm.eps)
 
 
 def connection_forward(
     module: Any, hidden_streams: Tensor, *previous: Any, **norm: Any
 ) -> tuple[Tensor, ...]:
-    """`post, comb, y` as before, or without mixing `post, y`.
+    """Returns `post, comb, y` as the original does, or without mixing `post, y`.
 
     With the previous `h, post, comb`, the new streams come last.
     """
@@ -70,14 +70,14 @@ def head_forward(module: Any, x: Tensor) -> Tensor:
 
 
 def is_own_norm(norm: nn.Module, connection: Any) -> bool:
-    """Whether it is the weighted RMS norm of the connection's own model."""
+    """Says whether it is the weighted RMS norm of the connection's own model."""
     kind = type(norm)
     is_own = kind.__module__ == type(connection.input_norm).__module__
     return is_own and kind.__name__.endswith("RMSNorm") and hasattr(norm, "weight")
 
 
 def _connect(connection: nn.Module, norm: Any, streams: _Streams) -> tuple[Tensor, _Streams]:
-    """Any waiting `post`, the connection and the norm: `y`, and the streams with new coefficients.
+    """Runs any waiting `post`, the connection and the norm. Returns `y` and the new streams.
 
     They are one step, unless something depends on a module's own arguments or results.
     """
@@ -122,13 +122,13 @@ FAMILIES: dict[str, Callable[..., tuple[Any, ...]]] = {
 
 
 def family_of(layer: nn.Module) -> str:
-    """Empty for any other module. Sharding makes a subclass."""
+    """Returns the model family, or "" for any other module. Sharding makes a subclass."""
     return next((kind.__name__ for kind in type(layer).__mro__ if kind.__name__ in FAMILIES), "")
 
 
 @private.assume_constant_result
 def parameters_of(kind: Any) -> tuple[str, ...]:
-    """Of a layer's `forward`, after the streams."""
+    """Returns the parameters of a layer's `forward` that follow the streams."""
     return _parameters_of(kind)
 
 
@@ -139,7 +139,7 @@ def _parameters_of(kind: Any) -> tuple[str, ...]:
 
 
 def run_layer(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-    """The host checkpoints it as it does its own."""
+    """Runs a layer, which transformers checkpoints as it does its own."""
     defers = any(layer is each for each in kwargs.pop(_DEFERRING, ()))
     names = parameters_of(type(layer))
     if args:
@@ -165,7 +165,7 @@ def run_layer(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def _keeps_streams_private(layer: Any) -> bool:
-    """Whether nothing but the layer itself sees its argument and its result.
+    """Says whether nothing but the layer itself sees its argument and its result.
 
     The hooks that record transformers' outputs stay installed, but are idle unless asked.
     """
@@ -181,7 +181,7 @@ def _device_of(connection: nn.Module) -> Any:
 
 
 def run_model(model: Any, *args: Any, **kwargs: Any) -> Any:
-    """The model's own loop hands each layer's result straight to the next."""
+    """Runs the model's own loop, which hands each layer's result straight to the next."""
     recorded = kwargs.get("output_hidden_states", model.config.output_hidden_states)
     layers = list(model.layers)[: model.config.num_hidden_layers]
     # Layers that are compiled one by one share their code only if they all do the same.

@@ -14,7 +14,7 @@ Forward = Callable[..., Any]
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:
-    """The class that has its `forward`, apart from any patch. Sharding makes subclasses too."""
+    """Returns the class that has its unpatched `forward`. Sharding makes subclasses too."""
     return next(
         kind
         for kind in type(module).__mro__
@@ -29,12 +29,12 @@ def _is_wrapper(kind: Any) -> bool:
 
 
 def forward_of(module: nn.Module) -> Forward | None:
-    """What `set_forward` gave it."""
+    """Returns the function that `set_forward` gave it."""
     return getattr(type(module), "replaced_by", None)
 
 
 def set_forward(module: nn.Module, forward: Forward | None) -> None:
-    """`forward` takes the module first. None restores the class's own."""
+    """Gives it a `forward` that takes the module first. None restores the class's own."""
     kinds = type(module).__mro__
     old: Any = next((kind for kind in kinds if "replaced_by" in vars(kind)), None)
     old = old or next(kind for kind in kinds if not _is_from_torch(kind))

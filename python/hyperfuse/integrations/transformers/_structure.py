@@ -29,7 +29,7 @@ def _has(module: nn.Module, *names: str) -> bool:
 
 
 def forward_for(module: nn.Module) -> Callable[..., Any] | None:
-    """What would replace the module's `forward`, going by its parts."""
+    """Returns the function that would replace the module's `forward`, going by its parts."""
     if _has(module, "hc_mult", "input_norm", "hc_eps", "fn", "scale", "base"):
         return forwards.connection_forward
     if _has(module, "hc_mult", "input_norm", "eps", "hc_fn", "hc_scale", "hc_base"):
@@ -55,12 +55,12 @@ class _Sublayer(nn.Module):
 
 
 def _inner(module: nn.Module) -> nn.Module:
-    """Itself, unless it is an adapter's wrapper of a module that we patch."""
+    """Returns the module itself, or the one that we patch inside an adapter's wrapper."""
     return next(filter(forward_for, module.modules()), module)
 
 
 def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
-    """Of the same class and settings, with small weights on the CPU and with no hooks."""
+    """Returns a module of the same class and settings, with small CPU weights and no hooks."""
     module = _inner(module)
     copy: Any = object.__new__(own_class(module))
     nn.Module.__init__(copy)
@@ -89,7 +89,7 @@ def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
 
 @torch.no_grad()
 def agrees(module: nn.Module, forward: Callable[..., Any]) -> bool:
-    """Whether `forward` gives the module's own results, and its sublayers the same keywords."""
+    """Says whether `forward` gives the module's results, and its sublayers the same keywords."""
     if forward is forwards.run_model:
         return True
     is_layer = forward is forwards.run_layer

@@ -37,7 +37,7 @@ _FUNCTIONS: dict[str, _Form] = {
 
 
 def _in_place_of(theirs: Callable[..., Any], form: _Form, declared: Callable[..., Any]) -> Any:
-    """A function with the arguments of `declared`, which calls `theirs` where `form` cannot run."""
+    """Returns a function with the arguments of `declared`. It runs `form`, or else `theirs`."""
     parameters = inspect.signature(declared).parameters
     if unknown := parameters.keys() - forms.KNOWN_ARGUMENTS - {"self"}:
         raise ImportError(

@@ -59,7 +59,7 @@ def _settings(given: Arguments) -> dict[str, Any]:
 
 
 def _gate(given: Arguments) -> Tensor:
-    """A model's first layer has none, and takes stream 0."""
+    """Returns the gate. A model's first layer has none, and takes stream 0."""
     gate: Tensor | None = given["pre_mix"]
     if gate is None:
         x = given["residual"]
@@ -75,7 +75,7 @@ def pre(given: Arguments) -> tuple[Tensor, ...]:
 
 
 def pre_broadcast(given: Arguments) -> tuple[Tensor, ...]:
-    """From `[T, d]`, which it copies into the streams."""
+    """Runs `pre` on `[T, d]`, which it copies into the streams."""
     embedded = given["residual"]
     streams = given["fn"].shape[1] // embedded.shape[1]
     x = embedded.unsqueeze(1).repeat(1, streams, 1)
@@ -117,7 +117,7 @@ def post_pre_shifted(given: Arguments) -> tuple[Tensor, ...]:
 
 
 def any_shifted(given: Arguments) -> tuple[Tensor, ...]:
-    """With or without a `post` before it. The streams come first."""
+    """Runs the shifted `pre`, with or without a `post` before it. The streams come first."""
     if given["sublayer_out"] is None:
         return given["residual"], *pre_shifted(given)
     if given["x"] is not None:

@@ -45,7 +45,7 @@ class CacheModule(nn.Module):
 
 
 def _reduce_to_copy(module: CacheModule) -> tuple[Any, ...]:
-    """`torch.multiprocessing` would share the memory itself."""
+    """Pickles a copy, where `torch.multiprocessing` would share the memory itself."""
     state = module.__getstate__()  # type: ignore[no-untyped-call]
     buffers = {
         name: each if each is None else each.clone() for name, each in module._buffers.items()

@@ -18,7 +18,7 @@ from hyperfuse.nn._cache.page_pool import OPTIONS, STORED, WRITER, PagePool, lay
 from hyperfuse.nn._cache.tensor_archive import Reader, Stored, Writer, replacing
 
 _FORMAT, _VERSION = "hyperfuse.PagedCache", 2
-# A pool may fill its device, so a copy takes only so many bytes and such a share of it at a time.
+# A pool may fill its device, so a copy takes at most these bytes, and this share of it, at once.
 _PIECE_BYTES, _LEAST_PIECES = 2**22, 32
 
 FilePath = str | os.PathLike[str]
@@ -117,12 +117,12 @@ def _buffers(pool: PagePool) -> dict[str, Tensor]:
 
 
 def _rows(buffer: Tensor, pages: Tensor) -> Tensor:
-    """A file has these pages of a pool, and every scale."""
+    """Returns the rows that a file holds: these pages of a pool, and every scale."""
     return pages if buffer.dim() > 1 else torch.arange(len(buffer), device="cpu")
 
 
 def _pieces(buffer: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-    """The buffer as rows of bytes, with a few of the numbers at a time."""
+    """Yields the buffer as rows of bytes, with a few of the numbers at a time."""
     rows = buffer.data.view(len(buffer), -1).view(torch.uint8)
     step = max(min(_PIECE_BYTES // rows.shape[1], len(rows) // _LEAST_PIECES), 1)
     for first in range(0, len(numbers), step):

@@ -88,7 +88,7 @@ def add_layer(
 
 
 def undo_earlier_layers(x: Tensor) -> None:
-    """After a layer has raised, so that the whole request can be repeated."""
+    """Takes their new items back after a layer has raised, so that the request can be repeated."""
     if (note := getattr(x, "cached_layers", None)) is not None:
         _undo(Chain(*note).steps, True)
 

@@ -62,7 +62,7 @@ class PageAccess:
             _watch_optimisers()
 
     def moved(self) -> None:
-        """The cache has new buffers."""
+        """Records that the cache has new buffers."""
         device = self.pool.records.device
         self._gpu = device.index if device.type == "cuda" else None
         self._stream: Any = None
@@ -87,7 +87,7 @@ class PageAccess:
             raise ValueError("cache: expected one outside any `extend` block, got one inside")
 
     def settle(self) -> None:
-        """Before the buffers are copied or moved."""
+        """Brings the cache up to date before its buffers are copied or moved."""
         if self.block is None:
             self._enter()
         self.pool.move_home()
@@ -157,7 +157,7 @@ class PageAccess:
             self.block = None
 
     def admit(self, arguments: tuple[Any, ...], branch: Branch | None = None) -> Tensor:
-        """The call's `cached_lengths`, checked. `arguments` are `hstu_admit`'s first."""
+        """Returns the checked `cached_lengths`. `arguments` are `hstu_admit`'s first."""
         block, table = self.block, arguments[0]
         if self._gpu is not None:
             if torch.cuda.is_current_stream_capturing():
@@ -178,7 +178,7 @@ class PageAccess:
         return lengths
 
     def finish(self, page_table: Tensor) -> None:
-        """Every layer has run."""
+        """Records that every layer has run."""
         block = self.block
         if block is not None and block.called_with == page_table.data_ptr():
             block.is_stored, block.called_with = True, -1
@@ -214,7 +214,7 @@ class PageAccess:
         self._model_stamp, self._writer = stamp, writer
 
     def _stamp(self) -> object:
-        """It changes when PyTorch knows that the model has. Each call's checksum sees the rest."""
+        """Returns what changes when PyTorch sees the model change. The checksum sees the rest."""
         pool = self.pool
         tensors = model.weights_of(pool.stack) + [x for each in pool.layers for x in each.scales()]
         return seed_of(layers_of(pool.stack)), [(id(x), version_of(x)) for x in tensors]
@@ -283,7 +283,7 @@ class PageAccess:
 
 @cache
 def _watch_optimisers() -> None:
-    """The fused ones advance no tensor's version."""
+    """Notices optimisers' steps, since the fused ones advance no tensor's version."""
 
     def forget_stamps(*_: object) -> None:
         for access in () if torch.compiler.is_compiling() else _accesses():

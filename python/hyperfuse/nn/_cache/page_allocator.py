@@ -44,7 +44,7 @@ class PageAllocator:
         return copy
 
     def reset(self, users: Iterable[tuple[User, int]] = ()) -> None:
-        """These users, with these lengths, get the first pages in turn."""
+        """Gives these users, with these lengths, the first pages in turn."""
         histories: OrderedDict[User, History] = OrderedDict()
         numbers, used = _numbered(0, self.pages), 0
         for user, length in users:
@@ -62,7 +62,7 @@ class PageAllocator:
         return list(map(itemgetter(0), found)), list(map(itemgetter(1), found))
 
     def truncate(self, user: User, length: int) -> None:
-        """A length of 0 drops the user."""
+        """Shortens a history. A length of 0 drops the user."""
         pages, end = self.histories.get(user, _NO_HISTORY)[1], self.pages_for(length) * ENTRY_BYTES
         if length:
             self.histories[user] = length, pages[:end]
@@ -116,7 +116,7 @@ class PageAllocator:
     def _check_fits(
         self, users: Sequence[User], lengths: list[int], totals: list[int], needs: list[int]
     ) -> None:
-        """`needs` are in bytes of page numbers."""
+        """Raises if there is no room. `needs` are in bytes of page numbers."""
         needed = sum(needs)
         if len(set(users)) < len(users):
             needed = sum(dict(zip(users, needs, strict=True)).values())

@@ -159,7 +159,7 @@ class PagePool:
         self.clear_dirty()
 
     def clear_dirty(self, numbers: Tensor | None = None) -> None:
-        """`numbers` are the dirty pages', if they are on the device already."""
+        """Wipes the freed pages. Give their `numbers` if those are on the device already."""
         if not self.allocator.dirty or self.records.is_meta:
             return
         if numbers is None:

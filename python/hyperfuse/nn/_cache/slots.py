@@ -49,7 +49,7 @@ class _Claim:
         _claims[self.key] = self
 
     def wipe_unused_rows(self) -> None:
-        """They hold targets, and the items of sequences whose lengths were set to 0."""
+        """Zeroes the rows that hold targets, or items of sequences whose lengths were set to 0."""
         k, lengths = self.buffers["k"], self.buffers["lengths"]
         with self.lock, disable_dispatch_modes():
             places = torch.arange((len(k) - 1) // len(lengths), device=k.device)

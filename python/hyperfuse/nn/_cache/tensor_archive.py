@@ -117,7 +117,7 @@ class Reader(zipfile.ZipFile):
 
 @contextmanager
 def replacing(target: Path) -> Iterator[IO[bytes]]:
-    """A file that takes `target`'s place and mode once it is whole. A new one is its owner's alone.
+    """Yields a file that takes `target`'s place and mode once it is whole. A new one is private.
 
     Until then it has one name for each target, so the next writer removes what a killed one left.
     """

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from hyperfuse.nn._cache.page_allocator import User
 
-_MOST = 2**16  # At least so many users are remembered.
+_MOST = 2**16  # The least number of users that are remembered.
 
 
 class _Recent:

@@ -21,7 +21,7 @@ STU_NAMES = {
 
 
 def stu_arguments(layer: Any) -> dict[str, Any]:
-    """Of the `HSTULayer` that computes the same."""
+    """Returns the arguments of the `HSTULayer` that computes the same."""
     if not hasattr(layer, "_uvqk_weight"):
         raise ValueError(f"layer: expected a STULayer, got {type(layer).__name__}")
     # These three are TorchEasyRec's.

@@ -10,7 +10,7 @@ from hyperfuse._torch.private import version_of
 
 
 def _contents(value: Any, seen: set[int]) -> Iterator[Any]:
-    """The tensors that can be reached from it, each with its version."""
+    """Finds the tensors that can be reached from it, each with its version."""
     if id(value) in seen or isinstance(value, type | ModuleType):
         return
     seen.add(id(value))

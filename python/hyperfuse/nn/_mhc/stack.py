@@ -33,7 +33,7 @@ class HyperStack(nn.Module):
     A new stack is close to `x = x + sublayer(x)` for each; with `init="identity"` it is that.
 
     Args:
-        checkpoint_every: Keeps the activations only every so many sublayers; 0 keeps all.
+        checkpoint_every: Keeps the activations once in this many sublayers; 0 keeps all.
         streams_in, streams_out: For a stage of a pipeline, takes or returns `[..., streams, dim]`.
             In the shifted form the gate follows, as the second argument or result.
         shifted: DeepSeek-V4.1's form, in which each collapse uses the previous step's gate.
@@ -87,7 +87,7 @@ class HyperStack(nn.Module):
         self.head = None if shifted or streams_out else HyperHead(dim, streams, **of_head)
 
     def reset_parameters(self) -> None:
-        """Those of the connections and the head. The sublayers' are their own business."""
+        """Resets the connections and the head, and leaves the sublayers alone."""
         for module in (*self.connections, self.head):
             if isinstance(module, HyperConnection | HyperHead):
                 module.reset_parameters()
@@ -124,7 +124,7 @@ class HyperStack(nn.Module):
     def _run(
         self, indices: range, args: tuple[Any, ...], kwargs: dict[str, Any], *state: Any
     ) -> tuple[Any, ...]:
-        """The state is what a connection takes: `x, h, post, comb, gate`."""
+        """Runs sublayers on a connection's arguments: `x, h, post, comb, gate`."""
         x, h, post, comb, gate = state
         for index in indices:
             results = self.connections[index](x, h, post, comb, gate)
@@ -166,7 +166,7 @@ def _first_gate(args: tuple[Any, ...]) -> Any:
 def _enter(
     x: Tensor, gate: Tensor | None, dim: int, streams: int, streams_in: bool, shifted: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The first streams and gate."""
+    """Returns the first streams and gate."""
     tail = (streams, dim) if streams_in else (dim,)
     if x.shape[-len(tail) :] != tail:
         expected = ", ".join(map(str, tail))
