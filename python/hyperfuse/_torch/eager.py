@@ -18,20 +18,22 @@ def define_call(
     result_names: Sequence[str],
     call_overload: Callable[..., object],
     record: Callable[..., object],
+    by_position: Sequence[str] = (),
 ) -> Callable[..., dict[str, Tensor]]:
     """Returns a function from arguments to results, both by name. `tensors` are argument names.
 
     Where nothing would intercept the call, it goes straight to the dispatcher, or to `record` if it
     needs a gradient: the autograd kernel is Python, and it and `torch.ops` take longer than a small
-    launch.
+    launch. The arguments that are named in `by_position` come first, in that order.
     """
     names = ", ".join(defaults)
+    keywords = [name for name in defaults if name not in by_position]
     by_name = "{" + ", ".join(f"{name!r}: {name}" for name in defaults) + "}"
     needs_gradient = " or ".join(f"({x} is not None and {x}.requires_grad)" for x in tensors)
     results = ", ".join(f"_{name}" for name in result_names)
     call = define(
         overload.overloadpacket.__name__,
-        f"*, {names}",
+        ", ".join([*by_position, *(["*", *keywords] if keywords else [])]),
         f"""
 if (
     _is_compiling()

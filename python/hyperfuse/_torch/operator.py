@@ -49,15 +49,20 @@ class Operator:
         # Runs it and adds its node to the autograd graph. `register_backward` sets it.
         self.record: Callable[..., Named] | None = None
         # Takes keywords. One that is left out has the default of the C++ struct.
-        self.call = define_call(
+        self.call = self.taking_first(())
+        register_batching(self.overload, registry)
+
+    def taking_first(self, names: Sequence[str]) -> Callable[..., Named]:
+        """Returns a `call` that takes these arguments by position, since many keywords are slow."""
+        return define_call(
             self.overload,
             self.defaults,
             self.tensor_names,
             self.result_names,
             self.call_overload,
             self._record,
+            names,
         )
-        register_batching(self.overload, registry)
 
     def call_overload(self, arguments: Named) -> Named:
         """Calls it through `torch.ops`. It needs every argument, in their order."""

@@ -80,18 +80,6 @@ class Pages(NamedTuple):
     cached_lengths: Tensor
 
 
-_NAMES = (
-    "x",
-    "update",
-    "seed",
-    *(
-        name
-        for kind in (LayerWeights, LayerSettings, AttentionSettings, Batch, Pages)
-        for name in kind._fields
-    ),
-)
-
-
 def layer(
     x: Tensor,
     update: Tensor | None,
@@ -106,9 +94,10 @@ def layer(
     So a stack adds each residual within the next layer's norm.
     """
     seed = draw_seed(settings.dropout, x)
-    values = x, update, seed, *weights, *settings, *attention, *batch, *(pages or ())
-    operator = layer_op if pages is None else paged_layer_op
-    results = operator.call(**dict(zip(_NAMES, values, strict=False)))
+    if pages is None:
+        results = _call(x, update, seed, *weights, *settings, *attention, *batch)
+    else:
+        results = _call_paged(x, update, seed, *weights, *settings, *attention, *batch, *pages)
     return results["x_new"], results["next_update"]
 
 
@@ -163,3 +152,8 @@ layer_backward_op = define_backward(
 )
 paged_layer_op = Operator("hstu_paged_layer").register(_layer_shapes, _flops)
 refuse_backward(paged_layer_op, "a layer with a cache")
+
+_TUPLES = LayerWeights, LayerSettings, AttentionSettings, Batch
+_NAMES = ["x", "update", "seed", *(name for kind in _TUPLES for name in kind._fields)]
+_call = layer_op.taking_first(_NAMES)
+_call_paged = paged_layer_op.taking_first([*_NAMES, *Pages._fields])

@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
@@ -75,7 +76,7 @@ def _why_not_whole(batch: Batch, overrides: dict[str, Any], paging: tuple[Any, .
             or (tensor.requires_grad and tensor is not batch.bias)
         ):
             return "a tensor of the batch is traced, of a subclass or needs a gradient"
-    if batch.seq_offsets is None or any(each is None for each in paging):
+    if batch.seq_offsets is None or (paging and (paging[0] is None or paging[1] is None)):
         return "a tensor of the batch is missing"
     for name, value in (*overrides.items(), ("target_group_size", batch.target_group_size)):
         if type(value) not in _NUMBERS.get(name, (int,)):
@@ -85,6 +86,8 @@ def _why_not_whole(batch: Batch, overrides: dict[str, Any], paging: tuple[Any, .
 
 def attention_settings(layer: Any, inputs: Inputs) -> AttentionSettings:
     own, overrides = layer._settings, inputs.overrides
+    if not (overrides or torch.compiler.is_compiling()):
+        return AttentionSettings(bucket_divisor=layer.bucket_divisor, **own)
     # A call's `max_seq_len` gives the size of its `bias` or `mask`, and not the scale.
     if (
         "max_seq_len" in overrides
