@@ -19,7 +19,7 @@ def test_the_manual_s_values(device):
     assert jagged.from_padded(padded, offsets, 6).tolist() == [1, 2, 3, 4, 0, 0]
 
 
-@pytest.mark.parametrize("count", [0, 1, 127, 128, 4095, 4096, 100_001])
+@pytest.mark.parametrize("count", [0, 1, 127, 128, 1023, 1024, 2047, 2048, 100_001, 600_000])
 def test_any_number_of_lengths(device, count):
     lengths = (Sampler(device).uniform(count) * 2**30).long()
     assert_same_bits(jagged.lengths_to_offsets(lengths), _reference.lengths_to_offsets(lengths))

@@ -25,8 +25,10 @@ class Draws(Random):
 
 
 @pytest.mark.parametrize("name", RANDOM)
-def test_random_calls(device, name, kernels, record_property, request):
-    expected, backend = RANDOM[name](device, Draws(request.node.name)), active_backend(device)
+def test_random_calls(device, name, kernels, record_property):
+    # The seed depends on the kind of call and the back end, and not on this function's name.
+    backend, (kind, *variant) = active_backend(device), name.split("-")
+    expected = RANDOM[name](device, Draws(f"test_{kind}[{'-'.join([backend, *variant])}]"))
     record_property("kernels", dict(kernels.counts))
     if backend == "sm90":
         assert kernels.names("sm90") >= set(expected.on_sm90)

@@ -35,8 +35,9 @@ def test_wrong_argument(sampler, make, argument, wrong, expected, got):
 def test_wrong_device(gpu, name):
     for make in load_records()[name].bad:
         operator, arguments = make(Sampler(gpu))
-        _, *others = (key for key, value in arguments.items() if torch.is_tensor(value))
-        for key in others:
+        tensors = [key for key, value in arguments.items() if torch.is_tensor(value)]
+        tensors.remove("x" if "x" in tensors else tensors[0])  # It decides the device.
+        for key in tensors:
             with pytest.raises(
                 ValueError, match=f"{key}: expected a tensor on cuda:0, got one on cpu"
             ):

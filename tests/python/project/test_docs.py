@@ -36,6 +36,7 @@ def test_the_packaged_example(tmp_path, monkeypatch):
 
 def test_the_captured_example(gpu):
     names = run_example(*examples("deployment.md", "python"))
+    names["model"].cache.reset_parameters()
     expected = names["model"](*names["inputs"])
     names = run_example(fragment("deployment.md", "CUDAGraph"), **names)
     assert_close(names["scores"].cpu(), expected, atol=1e-4, rtol=1e-4)

@@ -155,7 +155,10 @@ BAD = {
         ("weights", sized(0), "N at least 1", "[0]"),
     ],
 }
-RANDOM = {"mhc": random_mhc_of_any_shape, "mhc of a model": random_mhc_of_a_model_s_shape}
+RANDOM = {
+    "mhc_of_any_shape": random_mhc_of_any_shape,
+    "mhc_of_a_model_s_shape": random_mhc_of_a_model_s_shape,
+}
 STRESS = {
     **{name: partial(mhc_job, name, 600, 1024, BF16) for name in mhc.__all__},
     "pre-one-pass": partial(mhc_job, "pre", 650, 4096, BF16),

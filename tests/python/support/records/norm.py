@@ -76,7 +76,7 @@ def record(name):
     function, operator = getattr(hstu, name), f"hstu_{name.removeprefix('add_')}"
     operators = [operator] if name == "bias_gradient" else [operator, f"{operator}_backward"]
     bad = {lambda sampler: (function, good(name, sampler)): BAD[name]}
-    random = {"norms": random_norms}
+    random = {"the_operators_around_attention": random_norms}
     return Record(
         function, operators, partial(good, name), getattr(_reference, name), bad, random, STRESS
     )

@@ -69,7 +69,7 @@ BAD = {
     ]
 }
 RANDOM = {
-    f"paged-{mode}": partial(random_paged_attention, bias_mode=mode)
+    f"paged_attention-{mode}": partial(random_paged_attention, bias_mode=mode)
     for mode in ("none", "relative")
 }
 STRESS = {
