@@ -26,7 +26,8 @@ struct LayerNormArgs {
   Output y = {};                               // [total, dim]
   Output x_new = {};  // x + update, of x's type; only with `update` or `prenorm`
   double eps = 1e-6;
-  // Of y; by default that of `update`, or else of x. Only a float32 x allows another, narrower one.
+  // The type of y: by default that of `update`, or else of x. Only a float32 x allows a narrower
+  // one.
   std::optional<DType> dtype = std::nullopt;
   bool prenorm = false;  // Without an update, `x_new` then gets a copy of x.
   // A batch, as attention takes it. If a row of its padding or one of its targets is not finite,
@@ -62,7 +63,7 @@ struct GatedNormArgs {
   Input x = {};                                // [total, H, Dv], attention's result
   Input u = {};                                // [total, H Dv], before its SiLU
   std::optional<Input> weight = std::nullopt;  // [H Dv]; with `group_norm`, [H]
-  std::optional<Input> bias = std::nullopt;    // The same.
+  std::optional<Input> bias = std::nullopt;    // Shaped as `weight`.
   std::optional<Input> seed = std::nullopt;    // [1], int64; dropout needs it
   Output y = {};                               // [total, H Dv]; with `concat`, [total, 3 H Dv]
   double eps = 1e-6;
@@ -132,8 +133,8 @@ struct LayerBackwardArgs {
 // The layer on new items, which it appends to pages. `seq_offsets` delimit the new rows.
 struct PagedLayerArgs {
   LayerArgs forward = {};  // It needs no `attended`.
-  PagedAttentionArgs paged =
-      {};  // The layer fills in its `attention`, `target_aware` and `saturate`.
+  // The layer fills in its `attention`, `target_aware` and `saturate`.
+  PagedAttentionArgs paged = {};
 };
 
 // These three need the context's `framework`, and no workspace.

@@ -25,7 +25,7 @@ struct ToPaddedArgs {
   Input offsets = {};  // [B + 1]
   Output padded = {};  // [B, max_len, ...]
   std::int64_t max_len = 0;
-  // Of the values' type, and shaped as their last axes or as one value. By default, zeros.
+  // One value, or the last axes of a row, in the values' type. By default the fill is zero.
   std::optional<Input> fill = std::nullopt;
 };
 

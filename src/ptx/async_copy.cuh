@@ -14,7 +14,7 @@ __device__ __forceinline__ void cp_async(int bytes, void* target, const void* so
                : "memory");
 }
 
-// Of 4, 8 or 16 bytes, through L1.
+// Copies 4, 8 or 16 bytes, through L1.
 template <int kBytes>
 __device__ __forceinline__ void cp_async_cached(void* target, const void* source) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(

@@ -66,7 +66,7 @@ struct alignas(1024) Tile {
     return lane_address(lane / 16 * 8 + lane % 8, first_column, lane / 8 % 2);
   }
 
-  // Of 16 bytes, `units` on from that column. The row is the lane's number, modulo 8.
+  // Returns the address `units` times 16 bytes past that column. Modulo 8, `row` is the lane.
   HF_DEVICE std::uint32_t lane_address(int row, int column, int units) const {
     const int swizzle = kRowBytes == 128 ? lane_index() % 8 : lane_index() / 2 % 4;
     return ptx::shared_address(panels[column / kPanelColumns]) + row * kRowBytes +

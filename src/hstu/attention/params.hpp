@@ -32,7 +32,7 @@ struct Pages {
   const float* scales = nullptr;  // By head, for FP8; null stands for ones.
   std::int64_t scale_stride = 0;
 
-  // Of the row of a sequence's item.
+  // Returns where the row of a sequence's item starts.
   HF_HOST_DEVICE std::int64_t offset(const PageTable& table, int index, int position,
                                      int head) const {
     return table.page(index, position >> table.log2_page_size) * page_stride +

@@ -65,7 +65,7 @@ class Head {
     if (problem_.heads_per_kv_head.remainder(head_) == 0) write_kv_gradients();
   }
 
-  // Of this head's key head, which the following heads may share.
+  // Writes the gradients of this head's key head, which the following heads may share.
   void write_kv_gradients() const {
     for (int key = 0; key < sequence_.length; ++key) {
       Row grad_k{};

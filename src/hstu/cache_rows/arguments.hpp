@@ -19,7 +19,7 @@ struct CacheRowsArgs {
   // The parts of the model's checksum, and of the one that wrote the cached items. If they differ,
   // a sequence that has any is bad, and loses them.
   std::optional<Input> checksum = std::nullopt, writer = std::nullopt;
-  // Of the layer before: its `kept_lengths`, which this layer's must equal, and its Lookahead.
+  // The previous layer's `kept_lengths`, which this layer's must equal, and its Lookahead.
   std::optional<Input> earlier_lengths = std::nullopt;
   std::int64_t lookahead = 0;
   Output cache_rows = {};    // [rows]; B capacity, a spare row, for what belongs in no slot

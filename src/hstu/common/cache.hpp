@@ -11,7 +11,7 @@
 
 namespace hyperfuse::hstu {
 
-// A checksum is kept as so many terms, so that a GPU's blocks need not wait for each other.
+// A checksum is kept as this many terms, so that a GPU's blocks need not wait for each other.
 inline constexpr int kChecksumParts = 128;
 
 // Stands for the checksum of items from a release that kept none.
@@ -28,7 +28,7 @@ HF_HOST_DEVICE std::uint64_t checksum_term(std::uint32_t low, std::uint32_t high
   return std::uint64_t{low + place * 0x9E3779B1U} * (high + place * 0x85EBCA77U);
 }
 
-// Of a word at any address, which zeros complete if the tensor ends in it.
+// Returns the term of a word at any address. If the tensor ends in it, zeros complete it.
 HF_HOST_DEVICE std::uint64_t checksum_term_at(const void* data, std::int64_t bytes, int tensor,
                                               std::int64_t word) {
   std::uint64_t bits = 0;
@@ -37,7 +37,7 @@ HF_HOST_DEVICE std::uint64_t checksum_term_at(const void* data, std::int64_t byt
   return checksum_term(bits, bits >> 32U, tensor, word);
 }
 
-// Of the parts from `first` on, in steps that let a GPU's threads share them.
+// Adds up the parts from `first` on, in steps that let a GPU's threads share them.
 HF_HOST_DEVICE std::uint64_t sum_of_parts(const std::int64_t* parts, int first = 0, int step = 1) {
   std::uint64_t sum = 0;
   for (int i = first; i < kChecksumParts; i += step) sum += parts[i];

@@ -64,7 +64,7 @@ class Normaliser {
     return y;
   }
 
-  // Of the last `forward`.
+  // Adds the gradients of the last `forward`.
   void add_backward(const Values& grad_y, Values& grad_x) {
     const double mean = mean_of([&](int i) { return grad_y[i] * weight(i); });
     const double slope = mean_of([&](int i) { return grad_y[i] * weight(i) * standard_[i]; });

@@ -8,7 +8,7 @@ namespace hyperfuse::mhc {
 // Projection, coefficients and collapse: every form of `pre`, and `head`.
 struct PreParams : ProblemShape {
   InputPtr x = {}, fn = {}, scale = {}, base = {};
-  int scales = 3;  // `fn` and `base` have the rows of so many of the gate, `post` and `comb`.
+  int scales = 3;  // How many of the gate, `post` and `comb` have rows in `fn` and `base`.
   InputPtr given_gate = {};
   InputPtr norm_weight = {};
   bool norm_weight_is_narrow = false;  // It holds `dtype`.

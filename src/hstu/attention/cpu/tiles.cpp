@@ -228,7 +228,7 @@ const float* HeadTiles::load_terms() const {
   return terms.data;
 }
 
-// Of the 64 keys from `first_key` on.
+// Returns a bit for each of the 64 keys from `first_key` on.
 std::uint64_t HeadTiles::visible_keys(int query, int first_key) const {
   const auto bits = [&](Range keys) {
     return bits_of({keys.begin - first_key, keys.end - first_key});

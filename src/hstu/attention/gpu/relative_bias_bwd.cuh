@@ -99,6 +99,7 @@ HF_DEVICE void take_target_gradients(const GpuAttentionParams& problem, Fragment
     }
     columns[group] = gpu::column_reduce_scatter(in_group);
   }
+  // The reduction left each lane the sum of one column: its row's number picks which of its eight.
   const int column = first_lane_row() / 2 * 8 + first_lane_column() + first_lane_row() % 2;
   add_diagonals(problem, coord.n - first_lane_column() - last, column, kChunkColumns, columns);
   HF_UNROLL

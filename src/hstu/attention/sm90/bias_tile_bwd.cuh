@@ -31,6 +31,7 @@ HF_DEVICE void add_precomputed_chunks(TimeGradients<kCount>& time, const Relativ
   HF_UNROLL
   for (int i = 0; i < 2 * kRounds; ++i) {
     totals[i] = gpu::quad_reduce_scatter(sums[i % 2] + i / 2 * 4);
+    // In round i / 2, lane t of a quad got row t % 2 of the round's chunk t / 2.
     buckets[i] = bias.segment((i / 2 * 2 + lane / 2 % 2) % kChunks, lane % 2).buckets[i % 2];
   }
   HF_UNROLL

@@ -6,7 +6,7 @@
 
 namespace hyperfuse::mhc {
 
-// Lane 4 g + t has token g of a tile, and so many pairs of columns of a chunk.
+// Lane 4 g + t has token g of a tile, and this many pairs of columns of a chunk.
 inline constexpr int kPairs = kLaneColumns / 2;
 // Tensor cores truncate their sums, so a chain over more tiles of tokens would be biased.
 inline constexpr int kMaxChainTiles = 128;

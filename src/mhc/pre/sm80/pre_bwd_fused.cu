@@ -183,7 +183,7 @@ class Warp {
     store(params_.grad_x, first_token, pre_.streams, values);
   }
 
-  // Into the warp's stream of an array that has so many.
+  // Writes the warp's stream of `array [tokens, streams, d]`.
   HF_DEVICE void store(OutputPtr array, int first_token, int streams, const Values& values) const {
     const int lane = gpu::unhoisted_lane_index();
     const int column = chunk_start() + lane % 4 * kLaneColumns;

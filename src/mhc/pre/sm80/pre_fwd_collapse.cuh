@@ -27,7 +27,7 @@ class TokenCollapse {
       ptx::prefetch_l2(pre_.norm_weight.as<std::byte>() + at);
   }
 
-  // `parts` has the halves of so many groups.
+  // `parts` has two halves for each of the `groups`.
   HF_DEVICE void run(const float* parts, int groups) const {
     __shared__ float group_squares[kGroupsAtOnce];
     const int half_warp = static_cast<int>(threadIdx.x / kGroupLanes);

@@ -16,6 +16,7 @@ class Chunk {
                   const TileCoefficients& coefficients)
       : inputs_(inputs), later_(later), first_unit_(first_unit) {
     const int lane = gpu::unhoisted_lane_index();
+    // As in an MMA's fragment, lane 4 g + t has token g and the pair of columns 2 t.
     first_word_ = ptx::shared_address(inputs.unit(0, lane / 4, first_unit) + 2 * (lane % 4));
     const uint4 first = coefficients.first_dots[lane];
     const auto last = coefficients.last[lane];

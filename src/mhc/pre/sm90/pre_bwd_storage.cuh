@@ -39,8 +39,8 @@ struct alignas(1024) Panel {
     return ptx::shared_address(unit(row, gpu::lane_index() % kTokensPerTile, number));
   }
 
-  // An address so many rows and units on. The unit's number and `units` share no bit. Spelled so,
-  // ptxas does not keep a register for each unit.
+  // Advances an address by rows and units. The unit's number and `units` share no bit. In this
+  // form, ptxas does not keep a register for each unit.
   static HF_DEVICE std::uint32_t moved(std::uint32_t address, int row_count, int units) {
     return (address ^ units * kAlignment) + row_count * sizeof(rows[0]);
   }

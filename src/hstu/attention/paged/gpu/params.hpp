@@ -18,7 +18,7 @@ struct PagedTiling {
 
   int rows;  // Of an M tile.
   int sharers;
-  int split_keys;    // A sequence gets a split for each so many cached items.
+  int split_keys;    // A sequence gets a split for each run of this many cached items.
   int partial_rows;  // The most in all the splits of one sequence together.
 
   HF_HOST_DEVICE int packed_rows(const Sequence& sequence) const {
