@@ -62,5 +62,6 @@ return {{{", ".join(f"{name!r}: _{name}" for name in result_names)}}}""",
         _handle=private.handle_and_schema(overload)[0],
         _reraise=reraise,
     )
+    call.__defaults__ = tuple(defaults[name] for name in by_position)
     call.__kwdefaults__ = defaults
     return call

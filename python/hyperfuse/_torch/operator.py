@@ -49,11 +49,14 @@ class Operator:
         # Runs it and adds its node to the autograd graph. `register_backward` sets it.
         self.record: Callable[..., Named] | None = None
         # Takes keywords. One that is left out has the default of the C++ struct.
-        self.call = self.taking_first(())
+        self.call: Callable[..., dict[str, Tensor]] = self._define_call(())
         register_batching(self.overload, registry)
 
-    def taking_first(self, names: Sequence[str]) -> Callable[..., Named]:
-        """Returns a `call` that takes these arguments by position, since many keywords are slow."""
+    def take_by_position(self, names: Sequence[str]) -> None:
+        """Lets `call` take these arguments first, by position, since many keywords are slow."""
+        self.call = self._define_call(names)
+
+    def _define_call(self, names: Sequence[str]) -> Callable[..., Named]:
         return define_call(
             self.overload,
             self.defaults,

@@ -94,10 +94,8 @@ def layer(
     So a stack adds each residual within the next layer's norm.
     """
     seed = draw_seed(settings.dropout, x)
-    if pages is None:
-        results = _call(x, update, seed, *weights, *settings, *attention, *batch)
-    else:
-        results = _call_paged(x, update, seed, *weights, *settings, *attention, *batch, *pages)
+    operator = layer_op if pages is None else paged_layer_op
+    results = operator.call(x, update, seed, *weights, *settings, *attention, *batch, *pages or ())
     return results["x_new"], results["next_update"]
 
 
@@ -155,5 +153,5 @@ refuse_backward(paged_layer_op, "a layer with a cache")
 
 _TUPLES = LayerWeights, LayerSettings, AttentionSettings, Batch
 _NAMES = ["x", "update", "seed", *(name for kind in _TUPLES for name in kind._fields)]
-_call = layer_op.taking_first(_NAMES)
-_call_paged = paged_layer_op.taking_first([*_NAMES, *Pages._fields])
+layer_op.take_by_position(_NAMES)
+paged_layer_op.take_by_position([*_NAMES, *Pages._fields])

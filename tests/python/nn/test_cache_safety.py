@@ -5,9 +5,10 @@ import inspect
 import io
 import pickle
 import random
+import re
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from multiprocessing.reduction import ForkingPickler
 
 import pytest
@@ -273,15 +274,22 @@ def test_an_old_table_inside_another_block(device, is_clone):
 
 @pytest.mark.large
 @pytest.mark.parametrize("deployment", ["compile", "export", "AOTInductor"])
-def test_a_deployed_model_is_checked_and_saved(best_device, deployment, tmp_path):
+def test_a_deployed_model_is_checked_and_saved(best_device, deployment, tmp_path, capfd):
+    @contextmanager
+    def refused(message):
+        """An older AOTInductor prints an operator's message, and raises with one of its own."""
+        with reported(f"{message}|API call failed") as caught:
+            yield
+        assert re.search(message, str(caught.value) + capfd.readouterr().err)
+
     torch.compiler.reset()
     service, kept = Service(new_stack(best_device), pages=6, max_pages_per_user=4), []
     serve = DEPLOYMENTS[deployment](Served(service), tmp_path)
     service.check([1, 2], [20, 3], [2, 3], serve=lambda *x: serve(*kept.extend(x) or x))
-    with reported("page_table: expected one from the cache's open"):
+    with refused("page_table: expected one from the cache's open"):
         serve(*kept)
     with (
-        reported("expected new_counts' (22|6) items"),
+        refused("expected new_counts' (22|6) items"),
         service.cache.extend([3, 4], [22, 6]) as paging,
     ):
         serve(*kept[:4], *paging)

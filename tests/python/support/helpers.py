@@ -185,8 +185,8 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS)
 @contextmanager
 def reported(message):
     """A bad value in the block raises this: at once on the CPU, and on a GPU by `check`."""
-    with pytest.raises((ValueError, RuntimeError), match=message):  # noqa: PT012
-        yield
+    with pytest.raises((ValueError, RuntimeError), match=message) as caught:  # noqa: PT012
+        yield caught
         hyperfuse.check()
     # The calls after it in the block may have met the same.
     with suppress(ValueError):

@@ -37,11 +37,11 @@ class KernelLog:
     def _recording(self, operator):
         call = operator.call
 
-        def call_and_record(**arguments):
+        def call_and_record(*values, **arguments):
             if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack():
-                return call(**arguments)
+                return call(*values, **arguments)
             ops.take_last_kernel()
-            results = call(**arguments)
+            results = call(*values, **arguments)
             for line in ops.take_last_kernel().splitlines():
                 backend, kernel, reason = line.split("\t")
                 self.counts[f"{backend} {kernel}"] += 1
