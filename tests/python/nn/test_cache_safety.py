@@ -329,6 +329,13 @@ def test_an_offloaded_weight_does_not_look_like_a_change(best_device, kind):
     assert (lengths or service.cache.lengths([0])) == [25]
 
 
+def test_a_layer_that_the_cache_lacks_is_not_skipped():
+    service = Service(new_stack())
+    service.stack.layers.append(HSTULayer(D, 2, 8, 8).eval())
+    with pytest.raises(ValueError, match="shorter"):
+        service.request([0], [5])
+
+
 OTHER_SETTINGS = {
     "dim": 8, "heads": 4, "qk_dim": 4, "v_dim": 4, "kv_heads": 1, "max_seq_len": 9, "alpha": 2.0,
     "scale": 0.5, "eps": 1e-2, "causal": False, "max_attn_len": 3, "min_full_attn_seq_len": 12,

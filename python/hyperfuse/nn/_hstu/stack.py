@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable
 from functools import partial
-from itertools import repeat
 from typing import Any
 
 import torch
@@ -96,7 +95,8 @@ class HSTUStack(nn.Module):
         table, lengths = options.pop("page_table", None), options.pop("cached_lengths", None)
         times = timestamps, query_timestamps
         if cache is None and table is None and lengths is None:
-            return self._run(x, seq_offsets, times, options, repeat(None))
+            layers: Any = self._modules["layers"]
+            return self._run(x, seq_offsets, times, options, [None] * len(layers))
         if not isinstance(cache, PagedCache):
             got = "None" if cache is None else type(cache).__name__
             raise ValueError(f"cache: expected a PagedCache, from new_cache, got {got}")
@@ -127,7 +127,7 @@ class HSTUStack(nn.Module):
     ) -> Tensor:
         update = inputs = None
         layers: Any = self._modules["layers"]
-        for layer, cache in zip(layers, caches, strict=False):
+        for layer, cache in zip(layers, caches, strict=True):
             if not _is_only_its_step(layer):
                 x, update = x if update is None else x + update, None
                 further = options if cache is None else options | {"cache": cache}
