@@ -40,10 +40,14 @@ appending_calls = partial(_eager("query"), "appending_calls")
 begin_call, end_call = ops.hstu_begin_call.default, ops.after_all.default
 
 
+def without_offloaded(weights: list[Tensor]) -> list[Tensor]:
+    """An offloaded weight would send a call to the meta kernel, which writes nothing."""
+    return [each for each in weights if not each.is_meta]
+
+
 def checksum(like: Tensor, tensors: list[Tensor], seed: int) -> Tensor:
     """Returns int64 parts on `like`'s device, whose sum is the checksum of the tensors there."""
-    # An offloaded weight would send the call to the meta kernel, which writes nothing.
-    tensors = [each for each in tensors if not each.is_meta]
+    tensors = without_offloaded(tensors)
     if torch.compiler.is_compiling() or type(like) is not Tensor or like.is_meta:
         return _checksum(like, [each.detach() for each in tensors], seed)  # type: ignore[no-any-return]
     return _checksum_now(like, tensors, seed)  # type: ignore[no-any-return]

@@ -332,7 +332,7 @@ def test_an_offloaded_weight_does_not_look_like_a_change(best_device, kind):
 def test_a_layer_that_the_cache_lacks_is_not_skipped():
     service = Service(new_stack())
     service.stack.layers.append(HSTULayer(D, 2, 8, 8).eval())
-    with pytest.raises(ValueError, match="shorter"):
+    with pytest.raises(ValueError, match=r"cache: expected one of \d layers"):
         service.request([0], [5])
 
 

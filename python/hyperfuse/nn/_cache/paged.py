@@ -206,9 +206,11 @@ class PagedCache(nn.Module):
         return self
 
 
-def check_serves(cache: PagedCache, stack: nn.Module) -> None:
+def check_serves(cache: PagedCache, stack: Any) -> None:
     """A copy of the cache's stack, such as one from another pickle, takes the cache over."""
     pool = cache._pool
+    if len(layers := stack._modules["layers"]) != len(pool.layers):
+        raise ValueError(f"cache: expected one of {len(layers)} layers, got {len(pool.layers)}")
     if pool.stack is stack:
         return
     if torch.compiler.is_compiling() or (
@@ -251,7 +253,7 @@ def begin_call(
     batch = page_table, cached_lengths, seq_offsets, num_targets, num_contexts, *times
     numbers = x.shape[0], cache.page_size, seed_of(layers), model.hash_of(overrides), lookahead
     if torch.compiler.is_compiling() or isinstance(x, FakeTensor) or x.is_meta:
-        weights = [each.detach() for each in weights if not each.is_meta]
+        weights = [each.detach() for each in _ops.without_offloaded(weights)]
         admitted: Tensor = _ops.begin_call(*batch, weights, *numbers, cache._pool.own_tensors())
         return admitted
     if cache._access.block is not None:
