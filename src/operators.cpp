@@ -60,8 +60,10 @@ std::int64_t query(std::string_view name, std::int64_t argument) {
   if (name == "max_last_bucket") return hstu::kMaxLastBucket;
   if (name == "max_norm_width") return hstu::kMaxNormWidth;
   if (name == "max_positions") return hstu::kMaxPositions;
+  if (name == "max_retrieval_width") return retrieval::kMaxWidth;
   if (name == "max_sinkhorn_iters") return mhc::kMaxSinkhornIters;
   if (name == "max_streams") return mhc::kMaxStreams;
+  if (name == "max_top_k") return retrieval::kMaxTopK;
   if (name == "saved_size") return mhc::saved_size(static_cast<int>(argument));
   reject("name", "that of a query", name);
 }

@@ -7,6 +7,7 @@
 #include "hstu/admit/arguments.hpp"
 #include "hstu/cache_rows/arguments.hpp"
 #include "hstu/layer/arguments.hpp"
+#include "hstu/stack/arguments.hpp"
 #include "hstu/time_bias/arguments.hpp"
 #include "jagged/lengths_to_offsets/arguments.hpp"
 #include "jagged/padded/arguments.hpp"
@@ -14,6 +15,8 @@
 #include "mhc/post/arguments.hpp"
 #include "mhc/pre/arguments.hpp"
 #include "mhc/sinkhorn/arguments.hpp"
+#include "retrieval/loss/arguments.hpp"
+#include "retrieval/top_k/arguments.hpp"
 
 #define HF_BOTH_WAYS(KIND, family, function, kOperator) \
   KIND(family, function, kOperator) KIND(family, function##_backward, kOperator##Backward)
@@ -38,10 +41,14 @@
   PUBLIC(hstu, sum_by_bucket, kSumByBucket)                     \
   PUBLIC(hstu, bias_gradient, kBiasGradient)                    \
   HF_BOTH_WAYS(COMPOSITE, hstu, layer, kLayer)                  \
+  HF_BOTH_WAYS(COMPOSITE, hstu, stack, kStack)                  \
   COMPOSITE(hstu, paged_layer, kPagedLayer)                     \
   PUBLIC(jagged, lengths_to_offsets, kLengthsToOffsets)         \
   PUBLIC(jagged, to_padded, kToPadded)                          \
   PUBLIC(jagged, from_padded, kFromPadded)                      \
+  HF_BOTH_WAYS(PUBLIC, retrieval, sampled_softmax_loss, kLoss)  \
+  PUBLIC(retrieval, top_k, kTopK)                               \
+  PUBLIC(retrieval, rank, kRank)                                \
   INTERNAL(mhc, pre_inference, kPreInference)                   \
   INTERNAL(hstu, paged_attention_append, kPagedAttentionAppend) \
   INTERNAL(hstu, cache_rows, kCacheRows)                        \

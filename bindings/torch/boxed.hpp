@@ -54,6 +54,12 @@ class Arguments {
     });
   }
 
+  void pop(const table::AllowTf32& /*entry*/, StableIValue value, auto& /*args*/) {
+    allows_tf32_ = to<bool>(value);
+  }
+
+  bool allows_tf32() const { return allows_tf32_; }
+
   template <class Member>
   void describe(const table::Tensor<Member>& entry, auto& args) {
     if (const MaybeTensor& tensor = tensors_[next_tensor_++])
@@ -73,15 +79,24 @@ class Arguments {
     return torch::stable::detail::to<Value>(value);
   }
 
-  template <class Value>
-  static void unbox(StableIValue value, Value& target) {
-    target = to<Value>(value);
+  // A number that is none of an enum's stays so, for the plan to refuse.
+  template <class Enum>
+  static Enum as_enum(std::int64_t number) {
+    return static_cast<Enum>(std::min<std::uint64_t>(number, UINT8_MAX));
   }
 
-  // A number that is no DType stays one, for the plan to refuse.
+  template <class Value>
+  static void unbox(StableIValue value, Value& target) {
+    if constexpr (std::is_enum_v<Value>) {
+      target = as_enum<Value>(to<std::int64_t>(value));
+    } else {
+      target = to<Value>(value);
+    }
+  }
+
   static void unbox(StableIValue value, std::optional<DType>& target) {
     if (const auto number = to<std::optional<std::int64_t>>(value))
-      target = static_cast<DType>(std::min<std::uint64_t>(*number, UINT8_MAX));
+      target = as_enum<DType>(*number);
   }
 
   static void assign(Input& member, Input view) { member = std::move(view); }
@@ -90,6 +105,7 @@ class Arguments {
   std::vector<MaybeTensor> tensors_;
   std::vector<std::vector<Tensor>> lists_;
   std::size_t next_tensor_ = 0, next_list_ = 0;
+  bool allows_tf32_ = false;
 };
 
 inline StableIValue boxed(const std::shared_ptr<void>& owner, bool is_optional) {
@@ -117,7 +133,8 @@ void run_boxed(StableIValue* stack, std::uint64_t argument_count, std::uint64_t 
 
   TorchThreads threads;
   TorchFramework framework;
-  const Context context{.threads = &threads, .framework = &framework};
+  const Context context{
+      .allow_tf32 = arguments.allows_tf32(), .threads = &threads, .framework = &framework};
   last_kernels().clear();
   try {
     const Results results =

@@ -17,9 +17,8 @@ struct Context {
   void* workspace = nullptr;
   std::size_t workspace_bytes = 0;
 
-  // A demand and a permission. Today's kernels are the same with either: all give the same bits on
-  // every run, and none trades fp32's accuracy for tf32's speed.
-  bool deterministic = false;
+  bool deterministic = false;  // A demand that every kernel meets anyway.
+  // Lets attention and retrieval on a GPU round the inputs of their float32 products to tf32.
   bool allow_tf32 = false;
 
   ThreadPool* threads = nullptr;  // For the CPU; by default, `default_thread_pool()`.

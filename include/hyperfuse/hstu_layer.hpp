@@ -1,9 +1,9 @@
 // A whole HSTU layer, and what it does between its two matrix products and attention.
 // docs/layer_operators.md has the formulas.
 //
-// Every function throws std::invalid_argument for a wrong argument. All but the whole layer's do so
-// before they write anything.
-// `workspace_bytes` reads only the inputs' descriptions, so the outputs may be set after it.
+// Every function throws std::invalid_argument for a wrong argument. All but the layer's and the
+// stack's do so before they write anything. `workspace_bytes` reads only the inputs' descriptions,
+// so the outputs may be set after it.
 #pragma once
 
 #include <cstddef>
@@ -137,10 +137,29 @@ struct PagedLayerArgs {
   PagedAttentionArgs paged = {};
 };
 
-// These three need the context's `framework`, and no workspace.
+// L layers with the same settings, one after another. They take no dense `bias`.
+struct StackArgs {
+  // The weights and the `seed` have a first axis of L. `x_new` and `next_update` are the last
+  // layer's. Any other output is [L, n], where n is a layer's number of elements, rounded up to a
+  // multiple of 8. The elements that this adds are zero.
+  LayerArgs layers = {};
+  Output inputs = {};  // [L - 1, n]: the other layers' `x_new`
+  // A backward needs `inputs` and `attended`, and without `recompute` the other outputs.
+  bool has_backward = true;
+};
+
+struct StackBackwardArgs {
+  // `forward.input_norm.x` is the forward's `x_new`. The weights' gradients are [L, n] too.
+  LayerBackwardArgs layers = {};
+  Input inputs = {};
+};
+
+// These five need the context's `framework`, and no workspace.
 void layer(const LayerArgs& args, const Context& context);
 void layer_backward(const LayerBackwardArgs& args, const Context& context);
 void paged_layer(const PagedLayerArgs& args, const Context& context);
+void stack(const StackArgs& args, const Context& context);
+void stack_backward(const StackBackwardArgs& args, const Context& context);
 
 // x_new = x + update, rounded; y = layer_norm(x_new) weight + bias
 void layer_norm(const LayerNormArgs& args, const Context& context);

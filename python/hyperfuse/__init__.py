@@ -1,7 +1,7 @@
 """Fused mHC and HSTU operators for PyTorch."""
 
 from hyperfuse import _migrations as _migrations
-from hyperfuse import compat, distributed, hstu, integrations, jagged, mhc, nn
+from hyperfuse import compat, distributed, hstu, integrations, jagged, mhc, nn, retrieval
 from hyperfuse._torch.explain import KernelChoice, explain
 from hyperfuse._torch.library import check
 
@@ -16,5 +16,6 @@ __all__ = [
     "jagged",
     "mhc",
     "nn",
+    "retrieval",
 ]
 __version__ = "0.1.0"

@@ -120,6 +120,12 @@ struct RequestBits {
   Traits traits = {};
 };
 
+// The context's `allow_tf32`. PyTorch's stable interface cannot read its own setting.
+struct AllowTf32 {
+  std::string_view name = "allow_tf32";
+  Traits traits = kAdded;
+};
+
 // The entries of a member struct, such as the forward's arguments in those of a backward.
 template <class Member, class Entries>
 struct Group {
@@ -185,7 +191,9 @@ struct SchemaValue {
 inline SchemaValue schema_value(bool value) { return {"bool", value ? "True" : "False"}; }
 inline SchemaValue schema_value(std::int64_t value) { return {"int", std::to_string(value)}; }
 // By its number, which no release changes.
-inline SchemaValue schema_value(DType value) {
+template <class Enum>
+  requires std::is_enum_v<Enum>
+SchemaValue schema_value(Enum value) {
   return schema_value(static_cast<std::int64_t>(value));
 }
 
@@ -225,6 +233,10 @@ SchemaValue schema_value(const Request<Value, Member>& /*entry*/, auto& /*args*/
 template <class Results>
 SchemaValue schema_value(const RequestBits<Results>& /*entry*/, auto& /*args*/) {
   return schema_value(std::int64_t{0});
+}
+
+inline SchemaValue schema_value(const AllowTf32& /*entry*/, auto& /*args*/) {
+  return schema_value(false);
 }
 
 // `verbose` adds every default and the results' names, which the registered schema must not have.

@@ -27,12 +27,17 @@ InputPtr Call::contiguous(const Input& input, DType dtype) {
   const bool aligned = !on_gpu() || is_aligned(input.data);
   if (count == 0 || (input.dtype == dtype && aligned && is_contiguous(input))) return {input.data};
   const OutputPtr target = scratch(count, dtype);
+  enqueue_copy(input, target, dtype);
+  return target.in();
+}
+
+void Call::enqueue_copy(const Input& input, OutputPtr target, DType dtype) {
+  if (element_count(input.sizes) == 0) return;
   if (!on_gpu()) {
     enqueue_threaded([=](ThreadPool& pool) { gather_on_cpu(input, target.address, dtype, pool); });
   } else if constexpr (kCudaBuilt) {
     enqueue([=](void* stream) { gather_on_gpu(input, target.address, dtype, stream); });
   }
-  return target.in();
 }
 
 InputRows Call::rows(const Input& input) {

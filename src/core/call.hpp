@@ -32,6 +32,9 @@ class Call {
   Device device() const { return device_; }
   bool on_gpu() const { return device_.kind == DeviceKind::cuda; }
   BackendLimit limit() const { return limit_; }
+  // A plan must need no more scratch memory with it than without, since a size query has no
+  // context.
+  bool allows_tf32() const { return context_.allow_tf32; }
 
   // A plan that has work chooses its kernel, and then dispatches on `backend`.
   void choose(KernelChoice choice) { kernel_ = choice; }
@@ -69,6 +72,8 @@ class Call {
   // Runs `plan` and returns what it queues as one function, without adding it to this call's queue.
   Work plan_fallback(const std::function<void()>& plan);
   void enqueue_threaded(std::function<void(ThreadPool&)> work);
+  // `target` is contiguous. On a GPU a conversion is to or from float32.
+  void enqueue_copy(const Input& input, OutputPtr target, DType dtype);
   void enqueue_zeros(OutputPtr target, std::int64_t count, DType dtype);
   void enqueue_zeros(OutputRows target, std::int64_t rows, std::int64_t width, DType dtype);
 

@@ -1,4 +1,4 @@
-// The copy that turns any view into a contiguous array, widening its type if asked.
+// The copy that turns any view into a contiguous array, converting its type if asked.
 #pragma once
 
 #include <cstdint>

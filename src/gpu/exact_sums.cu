@@ -11,14 +11,21 @@ namespace {
 
 constexpr int kEntriesPerBlock = 8;
 
-template <class T>
+HF_HOST_DEVICE int blocks_for(const ExactResult& result) {
+  return ceil_div(result.sums.entries, kEntriesPerBlock);
+}
+
 __global__ void __launch_bounds__(kEntriesPerBlock* ExactSums::kBins)
-    write_kernel(const ExactSums sums, const Factor factor, T* target) {
+    write_kernel(const ExactResult one, const ExactResult other, const Factor factor) {
+  const bool is_of_one = blockIdx.x < static_cast<unsigned>(blocks_for(one));
+  const ExactResult result = is_of_one ? one : other;
+  const ExactSums& sums = result.sums;
   __shared__ double totals[ExactSums::kBins][kEntriesPerBlock];
   ptx::pdl_wait_and_trigger();
   const unsigned bin = threadIdx.x / kEntriesPerBlock;
   const unsigned column = threadIdx.x % kEntriesPerBlock;
-  const unsigned entry = blockIdx.x * kEntriesPerBlock + column;
+  const unsigned entry =
+      (blockIdx.x - (is_of_one ? 0 : blocks_for(one))) * kEntriesPerBlock + column;
   const bool exists = entry < static_cast<unsigned>(sums.entries);
   double total = 0;
 #pragma unroll 8
@@ -29,8 +36,10 @@ __global__ void __launch_bounds__(kEntriesPerBlock* ExactSums::kBins)
   __syncthreads();
   if (bin > 0 || !exists) return;
   for (int higher = 1; higher < ExactSums::kBins; ++higher) total += totals[higher][column];
-  target[entry] =
-      static_cast<T>(total * factor.number * (factor.value == nullptr ? 1 : *factor.value));
+  with_entry_type<false>(result.dtype, [&]<class T>() {
+    result.target.as<T>()[entry] =
+        static_cast<T>(total * factor.number * (factor.value == nullptr ? 1 : *factor.value));
+  });
 }
 
 }  // namespace
@@ -42,13 +51,11 @@ ExactSums plan_exact_sums(int entries, Call& call) {
   return sums;
 }
 
-void write_exact_sums(const ExactSums& sums, Factor factor, OutputPtr target, DType dtype,
-                      Call& call) {
-  const Launch launch{.blocks = ceil_div(sums.entries, kEntriesPerBlock),
-                      .threads = kEntriesPerBlock * ExactSums::kBins};
-  with_device_type(dtype, [&]<class T>() {
-    launch.enqueue(call, write_kernel<T>, sums, factor, target.as<T>());
-  });
+void write_exact_sums(const ExactResult& one, const ExactResult& other, Factor factor, Call& call) {
+  if (!one.sums && !other.sums) return;
+  Launch{.blocks = blocks_for(one) + blocks_for(other),
+         .threads = kEntriesPerBlock * ExactSums::kBins}
+      .enqueue(call, write_kernel, one, other, factor);
 }
 
 }  // namespace hyperfuse::gpu

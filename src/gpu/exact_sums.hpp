@@ -48,8 +48,13 @@ struct Factor {
   const float* value = nullptr;
 };
 
-// Queues the kernel that rounds the totals into `target`.
-void write_exact_sums(const ExactSums& sums, Factor factor, OutputPtr target, DType dtype,
-                      Call& call);
+struct ExactResult {
+  ExactSums sums;
+  OutputPtr target;
+  DType dtype;
+};
+
+// Queues one kernel that rounds the totals of both into their targets. Either may have no sums.
+void write_exact_sums(const ExactResult& one, const ExactResult& other, Factor factor, Call& call);
 
 }  // namespace hyperfuse::gpu

@@ -63,11 +63,16 @@ void gather_on_gpu(const Input& source, void* target, DType target_dtype, void* 
   StridedIndex index(source);
   const std::int64_t count = element_count(source.sizes);
   const int per_vector = kAlignment / size_of(source.dtype);
-  const bool widens = source.dtype != target_dtype;
-  if (!widens && is_aligned(source.data) && vectorise(index, per_vector)) {
+  const bool converts = source.dtype != target_dtype;
+  if (!converts && is_aligned(source.data) && vectorise(index, per_vector)) {
     return gather<uint4, uint4>(source.data, target, count / per_vector, index, stream);
   }
-  if (widens) {
+  if (converts && source.dtype == DType::float32) {
+    return gpu::with_16_bit_type(target_dtype, [&]<class T>() {
+      gather<float, T>(source.data, target, count, index, stream);
+    });
+  }
+  if (converts) {
     return gpu::with_16_bit_type(source.dtype, [&]<class T>() {
       gather<T, float>(source.data, target, count, index, stream);
     });

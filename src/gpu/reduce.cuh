@@ -15,6 +15,15 @@ HF_DEVICE float warp_reduce_sum(float value) {
   return value;
 }
 
+HF_DEVICE int inclusive_warp_sum(int value) {
+  HF_UNROLL
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const int before = __shfl_up_sync(kAllLanes, value, distance);
+    if (lane_index() >= distance) value += before;
+  }
+  return value;
+}
+
 // Reduce-scatter over four lanes: the lane with t = lane % 4 gets the sum of their values[t].
 // `partners` are the lanes with t ^ 1 and t ^ 2.
 HF_DEVICE float quad_reduce_scatter(const float* values, const int (&partners)[2]) {

@@ -35,6 +35,17 @@ __device__ __forceinline__ float tanh_approx(float x) {
   return x;
 }
 
+// Rounds to nearest. The tensor cores would truncate.
+__device__ __forceinline__ std::uint32_t to_tf32(float x) {
+  std::uint32_t word;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+#else
+  asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(x));
+#endif
+  return word;
+}
+
 // These round to nearest even.
 __device__ __forceinline__ std::uint32_t pack_bf16(float low, float high) {
   std::uint32_t word;

@@ -8,3 +8,4 @@ from hyperfuse._reference.hstu import *  # noqa: F403
 from hyperfuse._reference.hstu_layer import *  # noqa: F403
 from hyperfuse._reference.jagged import *  # noqa: F403
 from hyperfuse._reference.mhc import *  # noqa: F403
+from hyperfuse._reference.retrieval import *  # noqa: F403

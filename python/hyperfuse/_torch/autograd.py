@@ -30,6 +30,7 @@ class Sum(NamedTuple):
     result: str
     first: str
     second: str
+    is_always_taken: bool = False  # Even without `second`, when it usually equals `first`.
 
 
 def define_backward(
@@ -194,7 +195,7 @@ def _define_node(
         if saved:
             kept |= {name: results[i] for name, i in saved.items()}
             ctx.mark_non_differentiable(*[kept[name] for name in saved if kept[name] is not None])
-        if total is not None and kept[total.second] is not None:
+        if total is not None and (total.is_always_taken or kept[total.second] is not None):
             kept |= {total.first: operator.name_results(results)[total.result], total.second: None}
         if shape_only is not None:
             kept[shape_only] = kept[shape_only].shape

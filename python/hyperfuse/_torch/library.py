@@ -19,8 +19,10 @@ ops: Any = torch.ops.hyperfuse
 MAX_COUNT: int = ops.query("max_count")  # Of rows times heads, of sequences, and of pages.
 MAX_HEAD_SIZE: int = ops.query("max_head_size")
 MAX_NORM_WIDTH: int = ops.query("max_norm_width")
+MAX_RETRIEVAL_WIDTH: int = ops.query("max_retrieval_width")
 MAX_SINKHORN_ITERS: int = ops.query("max_sinkhorn_iters")
 MAX_STREAMS: int = ops.query("max_streams")
+MAX_TOP_K: int = ops.query("max_top_k")
 
 
 def reraise(error: RuntimeError, arguments: dict[str, Any] | None = None) -> NoReturn:

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from hyperfuse._torch.autocast import autocast
+from hyperfuse._torch.autocast import allows_tf32, autocast
 from hyperfuse._torch.autograd import define_backward
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.nested import Jagged, refuse_given
@@ -140,6 +140,7 @@ def attention(
         target_group_size=target_group_size,
         key_ranges=key_ranges,
         q_lengths=q_lengths,
+        allow_tf32=allows_tf32(q),
     )["out"]
     return out if queries is None else queries.nest(out)
 

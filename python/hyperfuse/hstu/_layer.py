@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hyperfuse._torch.autocast import allows_tf32
 from hyperfuse._torch.autograd import Sum, define_backward, refuse_backward
 from hyperfuse._torch.operator import Named, Operator
 from hyperfuse.hstu._attention import attention_flops
@@ -95,11 +96,21 @@ def layer(
     """
     seed = draw_seed(settings.dropout, x)
     operator = layer_op if pages is None else paged_layer_op
-    results = operator.call(x, update, seed, *weights, *settings, *attention, *batch, *pages or ())
+    results = operator.call(
+        x,
+        update,
+        seed,
+        *weights,
+        *settings,
+        *attention,
+        *batch,
+        *pages or (),
+        allow_tf32=allows_tf32(weights.uvqk_weight),
+    )
     return results["x_new"], results["next_update"]
 
 
-def _layer_shapes(x: Tensor, uvqk_weight: Tensor, output_weight: Tensor, **arguments: Any) -> Named:
+def layer_shapes(x: Tensor, uvqk_weight: Tensor, output_weight: Tensor, **arguments: Any) -> Named:
     def rows(*sizes: int) -> Tensor:
         return uvqk_weight.new_empty((x.shape[0], *sizes))
 
@@ -128,30 +139,30 @@ def _flops_of_parts(x: Tensor, heads: int, qk_dim: int, v_dim: int, **arguments:
     return [first, attention_flops(q, v, **arguments), second]
 
 
-def _flops(**arguments: Any) -> int:
+def layer_flops(**arguments: Any) -> int:
     return sum(_flops_of_parts(**arguments))
 
 
-def _backward_flops(wanted: int, **arguments: Any) -> int:
+def backward_flops(wanted: int, **arguments: Any) -> int:
     wants = {name: wanted >> bit & 1 for bit, name in enumerate(layer_backward_op.result_names)}
     first, attention, second = _flops_of_parts(**arguments)
     first *= 1 + wants["grad_uvqk_weight"] + arguments["recompute"]
     return int(first + attention * 5 // 2 + second * (1 + wants["grad_output_weight"]))
 
 
-def _fill_gradients(grads: Named, kept: Named) -> Named:
+def fill_gradients(grads: Named, kept: Named) -> Named:
     is_given = grads["next_update"] is not None
     return {} if is_given else {"next_update": kept["uvqk_weight"].new_zeros(kept["x"].shape)}
 
 
-layer_op = Operator("hstu_layer").register(_layer_shapes, _flops)
+layer_op = Operator("hstu_layer").register(layer_shapes, layer_flops)
 layer_backward_op = define_backward(
-    layer_op, _backward_flops, fill=_fill_gradients, total=Sum("x_new", "x", "update")
+    layer_op, backward_flops, fill=fill_gradients, total=Sum("x_new", "x", "update")
 )
-paged_layer_op = Operator("hstu_paged_layer").register(_layer_shapes, _flops)
+paged_layer_op = Operator("hstu_paged_layer").register(layer_shapes, layer_flops)
 refuse_backward(paged_layer_op, "a layer with a cache")
 
 _TUPLES = LayerWeights, LayerSettings, AttentionSettings, Batch
-_NAMES = ["x", "update", "seed", *(name for kind in _TUPLES for name in kind._fields)]
-layer_op.take_by_position(_NAMES)
-paged_layer_op.take_by_position([*_NAMES, *Pages._fields])
+BY_POSITION = ["x", "update", "seed", *(name for kind in _TUPLES for name in kind._fields)]
+layer_op.take_by_position(BY_POSITION)
+paged_layer_op.take_by_position([*BY_POSITION, *Pages._fields])

@@ -1,5 +1,6 @@
 """HSTU's layers for RecTools: `HSTUModel(transformer_layers_type=STULayers)`."""
 
+from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
@@ -7,7 +8,8 @@ from torch import Tensor, nn
 
 from hyperfuse._torch.library import MAX_HEAD_SIZE, MAX_NORM_WIDTH
 from hyperfuse._torch.private import is_plain
-from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights, layer
+from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights
+from hyperfuse.hstu._stack import layers
 from hyperfuse.integrations._hosts import falls_back, require, why_not_on
 from hyperfuse.nn._hstu.parts import dropout_rate, is_fused_layer_norm, product_dtype
 
@@ -57,33 +59,28 @@ def _why_not_masks(present: Tensor, hidden: Tensor | None) -> str:
     return ""
 
 
-def _step(block: Any, x: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
-    """Runs `HSTULayer`'s operator on RecTools' weights."""
-    first, last, output, bias = (
-        block.norm_input,
-        block.norm_attn_output,
-        block.output_mlp,
-        block.rel_attn,
-    )
-    weights = LayerWeights(
+def _weights_of(block: Any) -> LayerWeights:
+    first, last, bias = block.norm_input, block.norm_attn_output, block.rel_attn
+    return LayerWeights(
         first.weight,
         first.bias,
         block.uvqk_proj.T,
         None,
         last.weight,
         last.bias,
-        output.weight,
-        output.bias,
+        block.output_mlp.weight,
+        block.output_mlp.bias,
         bias.time_weights if bias.relative_time_attention else None,
         bias.pos_weights if bias.relative_pos_attention else None,
     )
-    if dtype := product_dtype(x):
-        weights = weights.with_products_in(dtype)
+
+
+def _settings_of(block: Any) -> LayerSettings:
     sizes = block.n_heads, block.n_heads, block.attention_dim, block.linear_hidden_dim
-    settings = LayerSettings(
-        *sizes, first.eps, last.eps, dropout_rate(block.dropout_mlp), not torch.is_grad_enabled()
+    epsilons = block.norm_input.eps, block.norm_attn_output.eps
+    return LayerSettings(
+        *sizes, *epsilons, dropout_rate(block.dropout_mlp), not torch.is_grad_enabled()
     )
-    return layer(x, update, weights, settings, AttentionSettings(block.session_max_len), batch)
 
 
 class STULayers(_host.STULayers):
@@ -113,10 +110,14 @@ class STULayers(_host.STULayers):
             times, next_times = (part.flatten()[rows] for part in (stamps[:, :-1], stamps[:, 1:]))
             batch_of_rows = Batch(offsets, times, next_times)
         padded = seqs.flatten(0, 1)
-        x, update = padded.index_select(0, rows), None
-        for block in self.stu_blocks:
-            x, update = _step(block, x, update, batch_of_rows)
-        x = x if update is None else x + update
+        x = padded.index_select(0, rows)
+        for length, group in groupby(self.stu_blocks, lambda block: block.session_max_len):
+            weights, settings = zip(
+                *((_weights_of(each), _settings_of(each)) for each in group), strict=True
+            )
+            x = layers(
+                x, weights, settings, AttentionSettings(length), batch_of_rows, product_dtype(x)
+            )
         return x.new_zeros(padded.shape).index_copy_(0, rows, x).view_as(seqs)
 
 

@@ -54,7 +54,8 @@ inline constexpr std::tuple kAttentionOptions{
         .with({.symbolic = true, .has_default = true}),
     HF_ADDED(key_ranges),
     HF_ADDED(q_lengths),
-    HF_CHECKED(bias_scale, check_finite).with(kAdded)};
+    HF_CHECKED(bias_scale, check_finite).with(kAdded),
+    table::AllowTf32{}};
 
 inline constexpr std::tuple kAttentionArguments{HF_TENSOR(q), HF_TENSOR(k), HF_TENSOR(v),
                                                 kAttentionOptions};

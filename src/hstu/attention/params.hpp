@@ -14,7 +14,7 @@
 namespace hyperfuse::hstu {
 
 // [rows, heads, width], contiguous along the last axis. Strides are in elements. On the GPU each
-// head's row starts on a 16-byte boundary.
+// head's row starts on a 16-byte boundary, unless it is fp32 in a call without pages.
 struct HeadRows {
   const void* data = nullptr;
   std::int64_t row_stride = 0, head_stride = 0;
@@ -115,6 +115,7 @@ struct AttentionParams {
   Scalar bias_scale = Scalar(1);
   KeyRanges key_ranges = {};
   PagedKv pages = {};  // If `batch` has a page table.
+  bool allows_tf32 = false;
   bool is_backward = false;
   // Forward only.
   OutputRows out = {};

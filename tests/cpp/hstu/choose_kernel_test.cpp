@@ -12,7 +12,7 @@ TEST(ChooseAttentionKernel, OnlySixteenBitTypesGetHoppersKernels) {
   problem.dtype = DType::float32;
   const KernelChoice choice = choose_attention_kernel(problem, {Backend::sm90});
   EXPECT_EQ(choice.backend, Backend::cuda);
-  EXPECT_EQ(choice.reason, "the sm90 kernels need bfloat16 or float16");
+  EXPECT_EQ(choice.reason, "the faster kernels need bfloat16, float16, or tf32 to be allowed");
 }
 
 TEST(ChooseAttentionKernel, AScaleForEachRowSlowsOnlyTheBackward) {

@@ -52,6 +52,13 @@ class Tensors {
     return {made.memory.address(), dtype, sizes, device_};
   }
 
+  // A result that has guards, but whose values are not compared.
+  Output opaque(DType dtype, const Shape& sizes) {
+    Output made = result(dtype, sizes);
+    results_.back().count = 0;
+    return made;
+  }
+
   Output like(const Input& input) { return result(input.dtype, input.sizes); }
   Input normal_like(const Output& output) { return normal(output.dtype, output.sizes); }
 
@@ -77,6 +84,10 @@ class Tensors {
         std::transform(static_cast<const T*>(data), static_cast<const T*>(data) + result.count,
                        values.numbers.begin(), [](T value) { return static_cast<double>(value); });
       };
+      if (result.dtype == DType::int64) {
+        read.operator()<std::int64_t>();
+        continue;
+      }
       result.dtype == DType::int32 ? read.operator()<std::int32_t>()
                                    : with_host_type(result.dtype, read);
     }

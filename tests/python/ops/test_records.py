@@ -31,11 +31,15 @@ def as_leaf(tensor, trains=True):
     return tensor.detach().requires_grad_(trains and tensor.is_floating_point())
 
 
+def constants_of(record):
+    return ("weights", "log_q") if "loss" in record.function.__name__ else ("mask", "fill")
+
+
 def calls_of(record, device):
     """Runs the good call without gradients, and then with them."""
     good = record.good(Sampler(device))
     trained = tree_map_only(torch.Tensor, as_leaf, good)
-    trained |= {name: good[name] for name in ("mask", "fill") if name in good}
+    trained |= {name: good[name] for name in constants_of(record) if name in good}
     with Calls() as calls:
         record.function(**good)
         results = as_tuple(record.function(**trained))
@@ -79,7 +83,7 @@ def test_the_good_call_reaches_its_operators_and_passes_opcheck(record, best_dev
             continue
         trains = operator.record is not None and "inference" not in name
         arguments = [
-            as_leaf(value, trains and key not in ("mask", "fill"))
+            as_leaf(value, trains and key not in constants_of(record))
             if torch.is_tensor(value)
             else value
             for key, value in zip(operator.defaults, calls[name], strict=False)

@@ -33,6 +33,7 @@ USES = {
     "mhc/pre": {"mhc/post"},
     "hstu/admit": {"hstu/attention"},
     "hstu/layer": {"hstu/attention", "hstu/norm"},
+    "hstu/stack": {"hstu/layer"},
 }
 LEVELS = [
     {"_reference"},

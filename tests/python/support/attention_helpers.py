@@ -5,7 +5,16 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from helpers import BF16, FP16, FP32, assert_same_bits, assert_within, gradients, widened
+from helpers import (
+    BF16,
+    FP16,
+    FP32,
+    Tf32Products,
+    assert_same_bits,
+    assert_within,
+    gradients,
+    widened,
+)
 from hyperfuse import _reference, hstu
 from hyperfuse._cli.samples import Sampler
 
@@ -65,11 +74,17 @@ class AttentionCall:
         out = attention(**with_relative_bias(self.arguments | leaves))
         return out.detach(), *torch.autograd.grad(out, list(leaves.values()), self.grad_out)
 
+    def plain(self):
+        if not (self.grad_out.dtype == FP32 and torch.backends.cuda.matmul.allow_tf32):
+            return self.run(_reference.attention)
+        with Tf32Products():
+            return self.run(_reference.attention)
+
     def truth(self):
         return self.map(lambda tensor: widened([tensor])[0]).run(_reference.attention)
 
     def assert_accurate(self, attention=hstu.attention):
-        ways = self.run(attention), self.run(_reference.attention), self.truth()
+        ways = self.run(attention), self.plain(), self.truth()
         keys = self.arguments["seq_offsets"]
         queries = self.arguments.get("q_offsets", keys)
         offsets = {"out": queries, "q": queries, "k": keys, "v": keys}

@@ -4,6 +4,7 @@ from functools import cache
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import hyperfuse
 from hyperfuse import _reference, mhc
@@ -25,6 +26,29 @@ WEIGHTS = ("fn", "scale", "base", "weights", "out_norm_weight")
 FEW_VALUES = 80  # Those of `base` at 8 streams.
 STEPS = ["pre", "post_pre", "pre_shifted", "post_pre_shifted"]
 each_mhc_operator = pytest.mark.parametrize("name", mhc.__all__)
+
+
+@contextmanager
+def tf32(is_allowed=True):
+    matmul = torch.backends.cuda.matmul
+    before, matmul.allow_tf32 = matmul.allow_tf32, is_allowed
+    try:
+        yield
+    finally:
+        matmul.allow_tf32 = before
+
+
+class Tf32Products(TorchDispatchMode):
+    """Plain PyTorch with tf32 in every matrix product on a GPU. cuBLAS leaves small ones exact."""
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        if (
+            function.overloadpacket.__name__ in ("mm", "bmm")
+            and args[0].is_cuda
+            and args[0].dtype == FP32
+        ):
+            args = [((each.view(torch.int32) + 0x1000) & -0x2000).view(FP32) for each in args]
+        return function(*args, **kwargs or {})
 
 
 def by_speed(device, on_gpu, vectorised, reference):

@@ -35,7 +35,7 @@ FUNCTIONS = {
     name: getattr(module, name)
     for module in MODULES
     for name in module.__all__
-    if name != "RelativeBias"
+    if name not in ("RelativeBias", "patch", "unpatch")
 }
 
 

@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend
 
 from hyperfuse import _reference, hstu
 from hyperfuse._cli.bench import peers
-from hyperfuse._cli.bench.case import Case, with_gradients
-from hyperfuse._cli.bench.peers import Contender, Results
+from hyperfuse._cli.bench.case import Case
+from hyperfuse._cli.bench.peers import Contender, Results, with_gradients
 from hyperfuse._cli.samples import Sampler
 
 _HEADS = 4
@@ -158,9 +159,7 @@ class Attention(Case):
             return found
         backward = self.way == "backward"
         if self.equal:
-            return found | {
-                "cudnn": partial(peers.cudnn_attention, self.longest, backward=backward)
-            }
+            return found | {"cudnn": partial(peers.softmax_attention, self.longest, self.way)}
         meta = partial(peers.meta_attention, self.longest, self.alpha, backward=backward)
         return found | {"meta": meta}
 
@@ -333,3 +332,17 @@ class ContextsAndGroups(Targets):
     def _peers(self) -> dict[str, Callable[[], Contender]]:
         kinds = {"scalar": ScalarContext, "causal": Targets}
         return {name: partial(self._without_extras, kind) for name, kind in kinds.items()}
+
+
+class Tf32(Attention):
+    """fp32 with tf32 allowed, beside the only fused attention that PyTorch has for fp32."""
+
+    allows_tf32 = True
+
+    @property
+    def _options(self) -> str:
+        return "+tf32"
+
+    def _peers(self) -> dict[str, Callable[[], Contender]]:
+        backend = SDPBackend.EFFICIENT_ATTENTION
+        return {"efficient": partial(peers.softmax_attention, self.longest, self.way, backend)}

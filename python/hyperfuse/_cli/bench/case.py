@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 
-import torch
 from torch import Tensor
 
 from hyperfuse._cli.bench.peers import Contender, Results
@@ -13,6 +12,8 @@ from hyperfuse._cli.samples import Sampler, in_float64
 class Case(ABC):
     times_the_host = False  # Otherwise the device's time counts.
     is_whole_model = False  # Then the eager wall time and the peak memory are measured too.
+    rotates_inputs = True  # On a GPU, through more of them than its L2 holds.
+    allows_tf32 = False
 
     @property
     def is_captured(self) -> bool:
@@ -46,14 +47,3 @@ class Case(ABC):
     def flops(self) -> int | None:
         """Returns the operations needed, if the work is bound by arithmetic."""
         return None
-
-
-def with_gradients(function: Callable[..., Results], count: int) -> Callable[..., Results]:
-    """Maps `count` inputs and then the results' gradients to the floating inputs' gradients."""
-
-    def run(*tensors: Tensor) -> Results:
-        inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors[:count]]
-        leaves = [tensor for tensor in inputs if tensor.requires_grad]
-        return torch.autograd.grad(function(*inputs), leaves, tensors[count:])
-
-    return run

@@ -4,7 +4,7 @@ import copy
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from importlib import import_module
 from itertools import accumulate
 from types import ModuleType
@@ -16,8 +16,8 @@ from torch.nn.functional import linear, silu
 
 from hyperfuse import _reference, hstu
 from hyperfuse._cli.bench import peers
-from hyperfuse._cli.bench.case import Case, with_gradients
-from hyperfuse._cli.bench.peers import Contender, Results
+from hyperfuse._cli.bench.case import Case
+from hyperfuse._cli.bench.peers import Contender, Results, with_gradients
 from hyperfuse._cli.samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack
 from hyperfuse.nn._hstu.stu import STU_NAMES, STU_OPTIONS
@@ -174,6 +174,59 @@ class Layers(Case):
     def _parts(self) -> Contender:
         parts = _Parts(self)
         return Contender(parts.run, parts.prepare, parts.exact, parts.check)
+
+
+@dataclass(frozen=True)
+class LayersHostTime(Case):
+    """The host's time for a training step of the paper's layers, on a batch that is no work."""
+
+    layers: int
+
+    times_the_host = True
+    allows_tf32 = True
+    rotates_inputs = False
+
+    @property
+    def name(self) -> str:
+        return f"nn.HSTUStack+backward/host/layers{self.layers}"
+
+    def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
+        x, grad = sampler.normal(2, 32, 256)
+        offsets = torch.tensor([0, len(x)], device=sampler.device)
+        return x, offsets, sampler.timestamps(len(x)), offsets[:1], grad
+
+    def exact(self, *inputs: Tensor) -> Results:
+        stack = self._stack(inputs[0].device).double().eval()
+        return _step(partial(unfused, _reference, stack), stack, *inputs)[:2]
+
+    def contenders(self) -> dict[str, Callable[[], Contender]]:
+        def ours() -> Contender:
+            on = cache(self._stack)
+
+            def run(x: Tensor, offsets: Tensor, times: Tensor, _: Tensor, grad: Tensor) -> Tensor:
+                stack, weights = on(x.device), weights_on(x.device)
+                for weight in weights:
+                    weight.grad = None
+                stack(x, offsets, times).backward(grad)
+                return x
+
+            def check(*inputs: Tensor) -> Results:
+                stack = self._stack(inputs[0].device).eval()
+                return _step(_fused(stack), stack, *inputs)[:2]
+
+            weights_on = cache(lambda device: [*on(device).parameters()])
+            return Contender(run, check=check)
+
+        return {"hyperfuse": ours, "add": peers.add}
+
+    def _stack(self, device: torch.device) -> HSTUStack:
+        with torch.random.fork_rng([]):
+            torch.default_generator.manual_seed(0)
+            layers = (
+                HSTULayer(256, 8, 32, 32, max_seq_len=200, dropout=_DROPOUT)
+                for _ in range(self.layers)
+            )
+            return HSTUStack(layers).to(device)
 
 
 class _Parts:

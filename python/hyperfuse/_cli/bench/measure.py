@@ -57,11 +57,12 @@ def _input_sets(case: Case, device: torch.device) -> list[tuple[Tensor, ...]]:
     sampler = Sampler(device)
     first = case.inputs(sampler)
     wanted = math.ceil(_ROTATED_BYTES / sum(tensor.nbytes for tensor in first))
-    count = min(wanted, _MOST_INPUT_SETS) if device.type == "cuda" else 1
+    count = min(wanted, _MOST_INPUT_SETS) if device.type == "cuda" and case.rotates_inputs else 1
     return [first, *(case.inputs(sampler) for _ in range(count - 1))]
 
 
 def _measure_here(case: Case, device: torch.device, names: Sequence[str]) -> list[Measurement]:
+    torch.backends.cuda.matmul.allow_tf32 = case.allows_tf32
     input_sets = _input_sets(case, device)
     found = [Measurement(name) for name in names]
     timed = []
@@ -81,7 +82,8 @@ def _measure_here(case: Case, device: torch.device, names: Sequence[str]) -> lis
         measurement.microseconds = microseconds
     if case.is_whole_model and device.type == "cuda":
         eager = [timer.eager(device) for _, timer in timed]
-        for (measurement, _), timer, wall in zip(timed, eager, median_times(eager), strict=True):
+        walls = median_times(eager) if case.is_captured else times
+        for (measurement, _), timer, wall in zip(timed, eager, walls, strict=True):
             measurement.wall_microseconds, measurement.peak_bytes = wall, timer.peak_bytes()
     return found
 

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hyperfuse import _reference, mhc
 from hyperfuse._cli.bench import mhc_peers, peers
-from hyperfuse._cli.bench.case import Case, with_gradients
-from hyperfuse._cli.bench.peers import Contender, Results
+from hyperfuse._cli.bench.case import Case
+from hyperfuse._cli.bench.peers import Contender, Results, with_gradients
 from hyperfuse._cli.samples import Sampler, as_tuple, tensor_names, without_comb
 
 _TOKENS_AT_ONCE = 8192

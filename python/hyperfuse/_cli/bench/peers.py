@@ -14,7 +14,7 @@ from hyperfuse._cli.samples import as_tuple
 
 Results = Tensor | tuple[Tensor, ...]
 
-GPU_ONLY = frozenset({"cudnn", "liger", "megatron", "meta", "nvidia", "vllm"})
+GPU_ONLY = frozenset({"cudnn", "efficient", "liger", "megatron", "meta", "nvidia", "vllm"})
 # A fault in a kernel ends its process's CUDA context, and this peer has such faults.
 ISOLATED = frozenset({"meta"})
 
@@ -28,6 +28,17 @@ class Contender:
     exact: Callable[..., Results] | None = None
     # What is compared with the formula, if that is not `run`.
     check: Callable[..., Results] | None = None
+
+
+def with_gradients(function: Callable[..., Results], count: int) -> Callable[..., Results]:
+    """Maps `count` inputs and then the results' gradients to the floating inputs' gradients."""
+
+    def run(*tensors: Tensor) -> Results:
+        inputs = [t.detach().requires_grad_(t.is_floating_point()) for t in tensors[:count]]
+        leaves = [tensor for tensor in inputs if tensor.requires_grad]
+        return torch.autograd.grad(function(*inputs), leaves, tensors[count:])
+
+    return run
 
 
 def backward_alone(forward: Callable[..., Results]) -> Contender:
@@ -78,7 +89,9 @@ def _milliseconds(call: Callable[[], object]) -> float:
     return float(import_module("triton.testing").do_bench(call))
 
 
-def cudnn_attention(length: int, *, backward: bool) -> Contender:
+def softmax_attention(
+    length: int, way: str, backend: SDPBackend = SDPBackend.CUDNN_ATTENTION
+) -> Contender:
     """Returns softmax attention of the same shape: another formula, but the same products."""
     attend = partial(scaled_dot_product_attention, is_causal=True)
 
@@ -87,25 +100,27 @@ def cudnn_attention(length: int, *, backward: bool) -> Contender:
         return [torch.unflatten(tensor, 0, (-1, length)).transpose(1, 2) for tensor in rows]
 
     def forward(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             return attend(q, k, v)
 
     def either_way(function: Callable[..., Results]) -> Contender:
-        return backward_alone(function) if backward else Contender(function)
+        if way == "both":
+            return Contender(with_gradients(function, 3))
+        return backward_alone(function) if way == "backward" else Contender(function)
 
-    cudnn, plain = either_way(forward), either_way(attend)
+    fused, plain = either_way(forward), either_way(attend)
 
     def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
         views = batched(inputs)
-        layouts = (cudnn.prepare(*views), cudnn.prepare(*(view.contiguous() for view in views)))
-        return min(layouts, key=lambda layout: _milliseconds(partial(cudnn.run, *layout)))
+        layouts = (fused.prepare(*views), fused.prepare(*(view.contiguous() for view in views)))
+        return min(layouts, key=lambda layout: _milliseconds(partial(fused.run, *layout)))
 
     def exact(*inputs: Tensor) -> Results:
         sequences = zip(*batched(inputs), strict=True)
         results = [as_tuple(plain.run(*plain.prepare(*sequence))) for sequence in sequences]
         return tuple(map(torch.stack, zip(*results, strict=True)))
 
-    return Contender(cudnn.run, prepare, exact)
+    return Contender(fused.run, prepare, exact)
 
 
 def meta_attention(max_seq_len: int, alpha: float, *, backward: bool) -> Contender:

@@ -157,6 +157,8 @@ def _rate(record: Record, case: Record, microseconds: float) -> str:
         return f"{case['flops'] / (microseconds * 1e-6) / record['mm_flops_per_second']:.0%} of mm"
     if case["flops"]:
         return f"{case['flops'] / microseconds / 1e6:.3g} TFLOP/s"
+    if not case["least_bytes"]:
+        return ""
     share = case["least_bytes"] / (microseconds * 1e-6) / record["copy_bytes_per_second"]
     return f"{share:.0%} of copy"
 

@@ -32,7 +32,9 @@ def _show(record: report.Record, chart_path: Path | None) -> bool:
     if chart_path:
         chart.draw(record, chart_path)
         print(f"Drew {chart_path}")
-    return all(case["measurements"][0]["status"] == "ok" for case in record["cases"])
+    # A case in another project's code cannot run without that.
+    ours = (case["measurements"][0]["status"] for case in record["cases"])
+    return all(status == "ok" or status.startswith("not installed") for status in ours)
 
 
 def show_saved(

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from hyperfuse._torch.explain import note_route
 from hyperfuse._torch.private import is_any_autocast_enabled, is_plain
 from hyperfuse.hstu import _layer as whole
+from hyperfuse.hstu._stack import layers as run_layers
+from hyperfuse.hstu._stack import may_stack
 from hyperfuse.nn._cache.cached_call import with_no_dropout
 from hyperfuse.nn._cache.graph_branch import Branch
 from hyperfuse.nn._cache.layer_pages import LayerPages, page_arguments
@@ -64,6 +66,25 @@ def step(
     if branch:  # It computes `cached_lengths`.
         branch.join()
     return x, parts.output(layer, parts.attend_paged(layer, qkv, inputs, attention, cache), u)
+
+
+def run_together(layers: Any, x: Tensor, inputs: Inputs) -> Tensor | None:
+    """Returns the result of all these layers, or None unless each can be the fused operator."""
+    if inputs.why_not_whole or not may_stack(x, inputs.batch):
+        return None
+    first, is_autocast = layers[0], is_any_autocast_enabled()
+    attention, casts = attention_settings(first, inputs), first._casts_weights
+    weights = []
+    for layer in layers:
+        if _why_not_modules(layer) or layer._casts_weights != casts:
+            return None
+        weights.append(_weights_of(layer))
+        if _why_not_tensors(x, None, weights[-1], is_autocast, casts):
+            return None
+        if layer._settings != first._settings or layer.bucket_divisor != first.bucket_divisor:
+            return None
+    dtype = parts.product_dtype(x) or x.dtype if is_autocast or casts else None
+    return run_layers(x, weights, [*map(_settings_of, layers)], attention, inputs.batch, dtype)
 
 
 def _why_not_modules(layer: Any) -> str:

@@ -22,8 +22,9 @@ from hyperfuse.nn._hstu.layer import HSTULayer
 class HSTUStack(nn.Module):
     """`HSTULayer`s of one `dim`, one after another on the same batch.
 
-    It checks the batch once, and adds each layer's residual within the next layer's norm. A layer
-    that is hooked, wrapped or sharded, or has its own `forward`, is called as any module is.
+    It checks the batch once, and adds each layer's residual within the next layer's norm. Small
+    layers that are alike run as one operator. A layer that is hooked, wrapped or sharded, or has
+    its own `forward`, is called as any module is.
     """
 
     @checked
@@ -96,6 +97,15 @@ class HSTUStack(nn.Module):
         times = timestamps, query_timestamps
         if cache is None and table is None and lengths is None:
             layers: Any = self._modules["layers"]
+            layers = list(layers)
+            if (
+                len(layers) > 1
+                and not torch.compiler.is_compiling()
+                and all(map(_is_only_its_step, layers))
+            ):
+                x, inputs = rows_for(layers[0], x), inputs_of(seq_offsets, *times, options, False)
+                if (result := route.run_together(layers, x, inputs)) is not None:
+                    return result
             return self._run(x, seq_offsets, times, options, [None] * len(layers))
         if not isinstance(cache, PagedCache):
             got = "None" if cache is None else type(cache).__name__

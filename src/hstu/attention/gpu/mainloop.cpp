@@ -20,11 +20,25 @@ SplitKvPartials plan_split_kv(const GpuAttentionParams& problem, int block_m, Ca
 
 }  // namespace
 
+PaddedResult padded_result(const AttentionParams& problem, OutputRows result, int width, Pass pass,
+                           Call& call) {
+  // The scheduler zeroes the rows before the first sequence and after the last. Other unwritten
+  // rows are the unused part of a slot, and the keys of a sequence with no queries.
+  const Batch& batch = problem.batch;
+  const bool has_gaps =
+      is_kv_pass(pass) ? batch.q_offsets || batch.seq_lengths
+                       : (batch.q_offsets ? batch.q_lengths : batch.seq_lengths).data != nullptr;
+  const Operands side = is_kv_pass(pass) ? key_operands(problem) : query_operands(problem);
+  const std::int64_t row = result ? std::int64_t{side.heads} * width : 0;
+  if (has_gaps) call.enqueue_zeros(result, side.rows, row, problem.dtype);
+  const int bytes = size_of(problem.dtype);
+  return {{result.first, result.stride * bytes}, row * bytes};
+}
+
 MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n,
                          Call& call) {
   expect_entry_type(problem.bias.dtype);
   expect_entry_type(problem.mask.dtype);
-  const Batch& batch = problem.batch;
   const Operands queries = query_operands(problem);
   const Operands keys = key_operands(problem);
   MainloopParams mainloop{.problem = problem,
@@ -34,16 +48,8 @@ MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block
                           .split_kv = {}};
   mainloop.split_kv = plan_split_kv(problem, block_m, call);
 
-  // The scheduler zeroes the rows before the first sequence and after the last. Other unwritten
-  // rows are the unused part of a slot, and the keys of a sequence with no queries.
-  const bool has_gaps =
-      is_kv_pass(pass) ? batch.q_offsets || batch.seq_lengths
-                       : (batch.q_offsets ? batch.q_lengths : batch.seq_lengths).data != nullptr;
   const auto padded = [&](OutputRows result, int width) {
-    const std::int64_t row = result ? std::int64_t{mainloop.m.heads} * width : 0;
-    if (has_gaps) call.enqueue_zeros(result, mainloop.m.rows, row, problem.dtype);
-    const int bytes = size_of(problem.dtype);
-    return PaddedResult{{result.first, result.stride * bytes}, row * bytes};
+    return padded_result(problem, result, width, pass, call);
   };
   const Tiling tiling{.is_kv_pass = is_kv_pass(pass),
                       .rows = block_m,

@@ -82,6 +82,10 @@ struct MainloopParams {
   SplitKvPartials split_kv;
 };
 
+// Describes a pass's result for its scheduler, and queues the zeros that the scheduler leaves out.
+PaddedResult padded_result(const AttentionParams& problem, OutputRows result, int width, Pass pass,
+                           Call& call);
+
 // Queues the scheduler, and zeroes the result rows that no block will write.
 MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n,
                          Call& call);

@@ -95,6 +95,21 @@ inline bool shares_relative_bias(const AttentionParams& problem) {
          !has_ranges_or_shared_keys(problem) && problem.heads % (size <= 32 ? 4 : 2) == 0;
 }
 
+inline constexpr int kMaxTf32HeadSize = 128;
+
+// For an fp32 call on a GPU.
+inline std::string_view why_not_tf32(const AttentionParams& problem) {
+  if (!problem.allows_tf32)
+    return "the faster kernels need bfloat16, float16, or tf32 to be allowed";
+  const bool suits = bias_mode_of(problem) != BiasMode::dense && !problem.batch.page_table &&
+                     !problem.batch.q_offsets && !has_ranges_or_shared_keys(problem) &&
+                     larger(problem.qk_size, problem.v_size) <= kMaxTf32HeadSize;
+  return suits
+             ? ""
+             : "the tf32 kernel takes head sizes up to 128, without pages, q_offsets, key_ranges, "
+               "fewer key heads or a dense bias or mask";
+}
+
 // The longest sequence that Hopper's kernel for short ones takes, or 0. Past these lengths the
 // mainloop's wgmma is faster.
 constexpr int longest_short_sequence(int head_dim, bool is_backward, bool has_bias) {
@@ -134,6 +149,8 @@ namespace sm80 {
 void forward(const GpuAttentionParams& problem, Call& call);
 // Computes the gradients of q, k and v.
 void backward(const GpuAttentionParams& problem, Call& call);
+// The forward or the whole backward, with its own tables. Needs `why_not_tf32` to be empty.
+void attend_in_tf32(const AttentionParams& checked, Call& call);
 // Serves sm90 too.
 void bias_backward(const GpuAttentionParams& problem, Call& call);
 // Also appends.

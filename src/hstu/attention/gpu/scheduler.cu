@@ -19,24 +19,27 @@ __global__ void __launch_bounds__(kThreads, 1)
   if (blockIdx.x == 0) {
     list_tiles<false>(batch, tiling, schedule, short_sequences, interleaved_tiles);
   } else {
-    fill_rows_without_tiles<false>(batch, tiling.is_kv_pass, one, other, errors);
+    fill_rows_without_tiles<false>(batch, tiling.is_kv_pass, errors, one, other);
   }
   ptx::pdl_wait();
 }
 
 }  // namespace
 
-Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedResult one,
-                       PaddedResult other, Call& call) {
+Schedule allocate_schedule(const GpuAttentionParams& problem, Tiling tiling, Call& call) {
   const Batch& batch = problem.batch;
   const int rows = tiling.is_kv_pass ? batch.key_rows : batch.query_rows;
   const int capacity = std::min(rows / tiling.rows + batch.sequences, rows) +
                        (tiling.split_queries > 0 ? batch.key_rows / kSplitKeys : 0);
-  const Schedule schedule{
-      .capacity = capacity,
-      .state = call.scratch<ScheduleState>(1),
-      .tiles = call.scratch<MTile>(capacity),
-      .block_masks = call.scratch<BlockMask>(problem.key_ranges ? capacity : 0)};
+  return {.capacity = capacity,
+          .state = call.scratch<ScheduleState>(1),
+          .tiles = call.scratch<MTile>(capacity),
+          .block_masks = call.scratch<BlockMask>(problem.key_ranges ? capacity : 0)};
+}
+
+Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedResult one,
+                       PaddedResult other, Call& call) {
+  const Schedule schedule = allocate_schedule(problem, tiling, call);
   // Only the first pass counts the short sequences.
   ShortSequences short_sequences = problem.short_sequences;
   if (tiling.is_kv_pass) short_sequences.state = nullptr;
@@ -44,8 +47,8 @@ Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedR
   const int heads = tiling.is_kv_pass ? problem.kv_heads : problem.heads;
   const int interleaved_tiles = ceil_div(2 * gpu::multiprocessors(call.device()), heads);
   gpu::Launch{.blocks = 1 + kPaddingBlocks, .threads = kThreads}.enqueue(
-      call, schedule_kernel, batch, tiling, schedule, short_sequences, interleaved_tiles, one,
-      other, call.error_sink(reject_value));
+      call, schedule_kernel, problem.batch, tiling, schedule, short_sequences, interleaved_tiles,
+      one, other, call.error_sink(reject_value));
   if (problem.key_ranges) enqueue_block_masks(problem, tiling, schedule, call);
   return schedule;
 }

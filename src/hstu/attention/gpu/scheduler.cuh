@@ -3,7 +3,7 @@
 // without keys, and NaN for a bad sequence.
 #pragma once
 
-#include "gpu/launch.cuh"
+#include "gpu/reduce.cuh"
 #include "hstu/attention/gpu/scheduler.hpp"
 
 namespace hyperfuse::hstu::scheduler {
@@ -14,21 +14,12 @@ inline constexpr int kPaddingBlocks = 64;
 
 HF_DEVICE int bin_of(int tiles) { return max(kBins - tiles, 0); }
 
-HF_DEVICE int inclusive_warp_sum(int value) {
-  HF_UNROLL
-  for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
-    const int before = __shfl_up_sync(gpu::kAllLanes, value, distance);
-    if (gpu::lane_index() >= distance) value += before;
-  }
-  return value;
-}
-
 HF_DEVICE int inclusive_block_sum(int value) {
   static_assert(kThreads == gpu::kWarpSize * gpu::kWarpSize);
   __shared__ int warp_totals[gpu::kWarpSize];
   const int warp = gpu::warp_index();
   const int lane = gpu::lane_index();
-  value = inclusive_warp_sum(value);
+  value = gpu::inclusive_warp_sum(value);
   if (lane == gpu::kWarpSize - 1) warp_totals[warp] = value;
   __syncthreads();
   return value + __reduce_add_sync(gpu::kAllLanes, lane < warp ? warp_totals[lane] : 0);
@@ -183,14 +174,13 @@ HF_DEVICE void report_bad_sequence(const Batch& batch, const auto& error_of, Err
 
 // Each padding block reads every sequence for itself, so that none waits for another.
 template <bool kIsPaged>
-HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, const PaddedResult& one,
-                                       const PaddedResult& other, ErrorSink errors) {
+HF_DEVICE void fill_rows_without_tiles(const Batch& batch, bool is_kv_pass, ErrorSink errors,
+                                       const auto&... results) {
   const Integers offsets = is_kv_pass ? batch.seq_offsets : batch.query_offsets();
   const int rows = is_kv_pass ? batch.key_rows : batch.query_rows;
   const auto fill = [&](std::int64_t begin, std::int64_t end, Filling filling) {
     if (begin >= end) return;
-    fill_rows(one, begin, end, filling);
-    fill_rows(other, begin, end, filling);
+    (fill_rows(results, begin, end, filling), ...);
   };
   bool has_no_keys = false;  // Whether the sequence last read has queries alone.
   const auto error_of = [&](int index) {

@@ -87,7 +87,8 @@ struct PaddedResult {
 Schedule plan_schedule(const GpuAttentionParams& problem, Tiling tiling, PaddedResult one,
                        PaddedResult other, Call& call);
 
-// The part of that for key ranges.
+// The parts of that for the memory, and for key ranges.
+Schedule allocate_schedule(const GpuAttentionParams& problem, Tiling tiling, Call& call);
 void enqueue_block_masks(const GpuAttentionParams& problem, Tiling tiling, const Schedule& schedule,
                          Call& call);
 

@@ -72,15 +72,13 @@ TableInputs plan_tables(GpuAttentionParams& problem, Call& call) {
   return inputs;
 }
 
-GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call) {
-  GpuAttentionParams problem{checked};
+TableInputs plan_tables_and_sums(GpuAttentionParams& problem, Call& call) {
   const RelativeBiasParams& relative = problem.relative;
-  if (!relative && !problem.key_ranges) return problem;
   const TableInputs inputs = plan_tables(problem, call);
   if (relative.has_floating_times()) {
     int* num_targets = call.scratch<int>(problem.batch.sequences);
     gpu::Launch{.blocks = problem.batch.sequences, .threads = kThreads}.enqueue(
-        call, check_times_kernel, checked, num_targets, call.error_sink(reject_value));
+        call, check_times_kernel, problem, num_targets, call.error_sink(reject_value));
     problem.batch.num_targets = {.data = num_targets, .stride = 1, .is_int64 = false};
   }
   RelativeTables& tables = problem.tables;
@@ -88,6 +86,13 @@ GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call) {
   if (relative.position.gradient) {
     tables.position_sums = gpu::plan_exact_sums(relative.position.count, call);
   }
+  return inputs;
+}
+
+GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call) {
+  GpuAttentionParams problem{checked};
+  if (!problem.relative && !problem.key_ranges) return problem;
+  const TableInputs inputs = plan_tables_and_sums(problem, call);
   const int threads = std::max(inputs.entries, problem.is_backward ? kLeastClearingThreads : 0);
   gpu::Launch{.blocks = ceil_div(threads, kThreads), .threads = kThreads}.enqueue(
       call, tables_kernel, problem, inputs);
@@ -100,11 +105,11 @@ void write_relative_gradients(const GpuAttentionParams& problem, Call& call) {
   const gpu::Factor factor{
       .number = unit_of(problem.dtype) * (scale.values == nullptr ? scale.number.as<double>() : 1),
       .value = scale.is_per_row() ? nullptr : scale.values};
-  const auto write = [&](const gpu::ExactSums& sums, const Weights& weights) {
-    if (sums) gpu::write_exact_sums(sums, factor, weights.gradient, weights.dtype, call);
-  };
-  write(problem.tables.time_sums, problem.relative.time);
-  write(problem.tables.position_sums, problem.relative.position);
+  const RelativeBiasParams& relative = problem.relative;
+  gpu::write_exact_sums(
+      {problem.tables.time_sums, relative.time.gradient, relative.time.dtype},
+      {problem.tables.position_sums, relative.position.gradient, relative.position.dtype}, factor,
+      call);
 }
 
 }  // namespace hyperfuse::hstu

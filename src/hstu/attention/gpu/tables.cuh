@@ -15,6 +15,8 @@ struct TableInputs {
 
 // Allocates the problem's tables, but not the sums of their gradients.
 TableInputs plan_tables(GpuAttentionParams& problem, Call& call);
+// Allocates those sums too, and queues the check of floating-point timestamps.
+TableInputs plan_tables_and_sums(GpuAttentionParams& problem, Call& call);
 
 HF_DEVICE float weight_at(const Weights& weights, int index) {
   float weight = 0;

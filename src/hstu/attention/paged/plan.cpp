@@ -129,7 +129,7 @@ PageTable page_table_of(const PagedAttentionArgs& args, const Batch& batch, Devi
 }  // namespace
 
 AttentionParams problem_of(const PagedAttentionArgs& args, Call& call) {
-  AttentionParams problem = problem_of(new_rows_of(args.attention), call, "q_offsets");
+  AttentionParams problem = problem_of(new_rows_of(args.attention), call, true);
   problem.pages = paged_kv_of(args, problem, call.device());
   problem.batch.page_table = page_table_of(args, problem.batch, call.device());
   if (!args.target_aware) problem.batch.num_targets = {};

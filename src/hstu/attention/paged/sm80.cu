@@ -30,14 +30,15 @@ struct Config {
                                       int warp, bool has_rows) {
     HF_UNROLL
     for (int i = 0; i < kBlockN / 2; ++i) s[i] = 0;
-    if (has_rows) gemm_qk(s, q.template part<kWarpRows>(warp * kWarpRows), k, kHeadDim);
+    if (has_rows)
+      gemm_qk<OperandA<T>>(s, q.template part<kWarpRows>(warp * kWarpRows), k, kHeadDim);
   }
 
   static HF_DEVICE void end_qk_gemm(float (& /*s*/)[kBlockN / 2]) {}
 
   static HF_DEVICE void begin_pv_gemm(float (&sums)[kHeadDim / 2], const float (&p)[kBlockN / 2],
                                       const KvTile& v, bool has_rows) {
-    if (has_rows) gemm_pv(sums, p, v);
+    if (has_rows) gemm_pv<OperandA<T>>(sums, p, v);
   }
 
   static HF_DEVICE void end_pv_gemm(float (& /*sums*/)[kHeadDim / 2]) {}

@@ -132,7 +132,9 @@ Weights weights_of(std::string_view argument, const std::optional<Input>& given,
   Check(argument, *given, call.device())
       .floating()
       .shape_if(given->sizes.size() == 1 && suits(given->sizes[0]), expected);
-  return {.values = call.contiguous(*given, call.on_gpu() ? given->dtype : DType::float64),
+  return {.values = call.on_gpu() && is_contiguous(*given)
+                        ? InputPtr{given->data}
+                        : call.contiguous(*given, call.on_gpu() ? given->dtype : DType::float64),
           .count = static_cast<int>(given->sizes[0]),
           .dtype = given->dtype};
 }
@@ -158,7 +160,7 @@ RelativeBiasParams relative_of(const AttentionArgs& args, Call& call) {
 
 }  // namespace
 
-HeadRows head_rows(const Input& tensor, Call& call) {
+HeadRows head_rows(const Input& tensor, Call& call, bool has_pages) {
   if (element_count(tensor.sizes) == 0) return {};
   const std::int64_t width = tensor.sizes[2];
   const int per_unit = kAlignment / size_of(tensor.dtype);
@@ -170,15 +172,16 @@ HeadRows head_rows(const Input& tensor, Call& call) {
     return stride(axis) > 0 && stride(axis) < (std::int64_t{1} << 32U) &&
            stride(axis) % per_unit == 0;
   };
-  const bool readable = !call.on_gpu() || (is_aligned(tensor.data) && suits_gpu(0) && suits_gpu(1));
+  const bool takes_any = !call.on_gpu() || (tensor.dtype == DType::float32 && !has_pages);
+  const bool readable = takes_any || (is_aligned(tensor.data) && suits_gpu(0) && suits_gpu(1));
   if (readable && (width == 1 || stride(2) == 1)) return {tensor.data, stride(0), stride(1)};
   const std::int64_t pitch = call.aligned_width(tensor);
   return {call.aligned_rows(tensor).address, tensor.sizes[1] * pitch, pitch};
 }
 
-AttentionParams problem_of(const AttentionArgs& args, Call& call, std::string_view offsets_name) {
+AttentionParams problem_of(const AttentionArgs& args, Call& call, bool has_pages) {
   check_rows(args);
-  const Batch batch = batch_of(args, offsets_name);
+  const Batch batch = batch_of(args, has_pages ? "q_offsets" : "seq_offsets");
   call.run_on(args.q.device);
   const auto heads = static_cast<int>(args.q.sizes[1]);
   const auto kv_heads = static_cast<int>(args.k.sizes[1]);
@@ -190,15 +193,16 @@ AttentionParams problem_of(const AttentionArgs& args, Call& call, std::string_vi
                           .heads_per_kv_head = FastDivmod(heads > 0 ? heads / kv_heads : 1),
                           .batch = batch,
                           .masks = {},
-                          .q = head_rows(args.q, call),
-                          .k = head_rows(args.k, call),
-                          .v = head_rows(args.v, call),
+                          .q = head_rows(args.q, call, has_pages),
+                          .k = head_rows(args.k, call, has_pages),
+                          .v = head_rows(args.v, call, has_pages),
                           .alpha = {},
                           .scale = scale_of(args),
                           .bias = dense_matrices_of("bias", args.bias, args, false),
                           .mask = dense_matrices_of("mask", args.mask, args, true),
                           .relative = relative_of(args, call),
-                          .key_ranges = key_ranges_of(args)};
+                          .key_ranges = key_ranges_of(args),
+                          .allows_tf32 = call.allows_tf32()};
   table::load_settings(kAttentionArguments, args, problem);
   if (args.num_targets && args.relative_bias.position_weights) {
     problem.relative.target_group = problem.masks.target_group;

@@ -6,15 +6,14 @@
 namespace hyperfuse::hstu {
 
 // Checks the forward's inputs but not their values, and starts the call. The problem has no results
-// yet. `offsets_name` is what the caller knows `seq_offsets` as.
-AttentionParams problem_of(const AttentionArgs& args, Call& call,
-                           std::string_view offsets_name = "seq_offsets");
+// yet. With pages, the caller knows `seq_offsets` as `q_offsets`.
+AttentionParams problem_of(const AttentionArgs& args, Call& call, bool has_pages = false);
 
 // The same with pages.
 AttentionParams problem_of(const PagedAttentionArgs& args, Call& call);
 
 // Copies only if the device cannot read the rows where they are.
-HeadRows head_rows(const Input& tensor, Call& call);
+HeadRows head_rows(const Input& tensor, Call& call, bool has_pages = false);
 
 // Throws for the first bad value, if `may_check_values`.
 void check_attention_values(const AttentionParams& problem, Device device, void* stream);

@@ -14,12 +14,10 @@ struct Names {
 #define HF_NAMES(name) \
   Names{name, name "_backward", name "_split_kv", name " + short", name "_backward + short"}
 // In the order of Kernel.
-constexpr std::array kNames{HF_NAMES("attention"),
-                            HF_NAMES("attention_relative"),
-                            HF_NAMES("attention_dense"),
-                            HF_NAMES("attention_dense_tma"),
-                            HF_NAMES("attention_head_groups"),
-                            HF_NAMES("paged_attention")};
+constexpr std::array kNames{
+    HF_NAMES("attention"),           HF_NAMES("attention_relative"),    HF_NAMES("attention_dense"),
+    HF_NAMES("attention_dense_tma"), HF_NAMES("attention_head_groups"), HF_NAMES("attention_tf32"),
+    HF_NAMES("paged_attention")};
 
 std::string_view name_of(const AttentionKernel& chosen, const AttentionParams& problem) {
   const Names& names = kNames.at(static_cast<int>(chosen.id));
@@ -56,11 +54,13 @@ AttentionKernel choose_attention_kernel(const AttentionParams& problem, BackendL
   if (!is_for_gpu(limit.backend)) {
     general = choose_general_kernel({}, problem.dtype, limit);
   } else if (problem.dtype != DType::bfloat16 && problem.dtype != DType::float16) {
-    general = {Backend::cuda, {}, "the sm90 kernels need bfloat16 or float16"};
+    general = {Backend::cuda, {}, why_not_tf32(problem)};
   }
   AttentionKernel chosen{{general, problem.batch.page_table
                                        ? Kernel::paged
                                        : static_cast<Kernel>(bias_mode_of(problem))}};
+  if (problem.dtype == DType::float32 && is_for_gpu(chosen.backend) && chosen.reason.empty())
+    chosen.id = Kernel::tf32;
   if (chosen.backend == Backend::sm90 && chosen.id != Kernel::paged) specialise(chosen, problem);
   chosen.kernel = name_of(chosen, problem);
   return chosen;

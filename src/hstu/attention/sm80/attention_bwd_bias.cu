@@ -116,8 +116,8 @@ class TileSum {
   }
 
   static HF_DEVICE void multiply(float (&products)[kSide / 2], const Rows* pair, int columns_left) {
-    gemm_qk(products, pair[0].template part<kWarpRows>(warp_row()), pair[1],
-            min(columns_left, kColumns));
+    gemm_qk<OperandA<T>>(products, pair[0].template part<kWarpRows>(warp_row()), pair[1],
+                         min(columns_left, kColumns));
   }
 
   const GpuAttentionParams& problem_;

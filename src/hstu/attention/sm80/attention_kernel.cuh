@@ -54,11 +54,11 @@ template <class T, Pass kPass, int kHeadDim, int kRows>
 HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, Scores<T, kPass, kRows>& scores,
                         float early_factor, const Tile<T, kRows, kHeadDim>& k_tile,
                         const Tile<T, kRows, kHeadDim>& v_tile) {
-  if constexpr (has_pv_gemm(kPass)) gemm_pv(sums.pv, scores.s, v_tile);
+  if constexpr (has_pv_gemm(kPass)) gemm_pv<OperandA<T>>(sums.pv, scores.s, v_tile);
   if constexpr (has_ds_gemm(kPass)) {
     HF_UNROLL
     for (int i = 0; i < kRows / 2; ++i) scores.dp[i] *= early_factor;
-    gemm_pv(sums.dqk, scores.dp, k_tile);
+    gemm_pv<OperandA<T>>(sums.dqk, scores.dp, k_tile);
   }
 }
 
@@ -129,9 +129,9 @@ __global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1
       return shared.kv[stage][i].template part<S::kWarpBlockN>(warp_split * S::kWarpBlockN);
     };
     Scores<T, kPass, S::kWarpBlockN> scores{};
-    gemm_qk(scores.s, q_rows(0), kv_rows(0), problem.qk_size);
+    gemm_qk<OperandA<T>>(scores.s, q_rows(0), kv_rows(0), problem.qk_size);
     if constexpr (has_ds_gemm(kPass)) {
-      gemm_qk(scores.dp, q_rows(1), kv_rows(1), problem.v_size);
+      gemm_qk<OperandA<T>>(scores.dp, q_rows(1), kv_rows(1), problem.v_size);
     }
     // Masks and biases read the sequence again: keeping all of it would spill registers.
     const Fragment fragment{mainloop.schedule.tiles[number].sequence,

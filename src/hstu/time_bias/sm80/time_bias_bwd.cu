@@ -187,7 +187,7 @@ void run(const BucketSums& problem, const Buckets& buckets, Call& call) {
       launch.enqueue(call, sums_kernel<Time, T>, problem, buckets, plan);
     });
   });
-  gpu::write_exact_sums(sums, {}, problem.sums, problem.sum_dtype, call);
+  gpu::write_exact_sums({sums, problem.sums, problem.sum_dtype}, {}, {}, call);
 }
 
 }  // namespace hyperfuse::hstu::sm80

@@ -9,6 +9,7 @@ from helpers import (
     FP16,
     FP32,
     by_speed,
+    tf32,
 )
 from hyperfuse import _reference, hstu
 from hyperfuse._cli.samples import Sampler
@@ -125,6 +126,27 @@ def random_attention(device, draw, bias_mode, split_kv):
     return Kernels([forward, f"{forward}_backward"], on_gpu, on_gpu)
 
 
+def random_tf32(device, draw):
+    for largest_size, bias_mode in in_turn([8, 16, 32, 64, 128], ["none", "relative", "relative"]):
+        lengths = [
+            draw.randint(16, by_speed(device, 500, 40, 20)) for _ in range(draw.randint(1, 4))
+        ]
+        arguments = draw_arguments(draw, bias_mode, lengths, 0, largest_size)
+        arguments |= dict.fromkeys(("queries", "kv_heads", "ranges")) | {
+            "heads": draw.randint(1, 9)
+        }
+        call = sample_call(Sampler(device, draw.getrandbits(31)), dtype=FP32, **arguments)
+        layout = draw.layout()
+        with tf32():
+            call.map(lambda t, layout=layout: layout(t) if t.dim() else t).assert_accurate()
+    return Kernels(["attention"], ["attention_tf32", "attention_tf32_backward"])
+
+
+def tf32_job(heads, size, sampler):
+    options = {"buckets": 128, "positions": 100, "targets": [3, 0, 0, 9]}
+    return tf32()(sample_call(sampler, [400, 0, 77, 260], heads, (size, size), FP32, **options).run)
+
+
 def attention_job(size, dtype, sampler, longest=1300, **options):
     return sample_call(sampler, [longest, 0, 77, 260], 2, (size, size), dtype, **options).run
 
@@ -182,11 +204,13 @@ RANDOM = {
     f"attention-{mode}-{way}": partial(random_attention, bias_mode=mode, split_kv=way == "split-KV")
     for mode in ("none", "relative", "dense")
     for way in ("prefill", "split-KV")
-}
+} | {"tf32": random_tf32}
 STRESS = {
     **{f"attention-{size}": partial(attention_job, size, BF16) for size in (32, 64, 128, 256)},
     "attention-long": partial(attention_job, 64, BF16, longest=2500),
     "attention-fp32": partial(attention_job, 32, FP32),
+    "attention-tf32": partial(tf32_job, 3, 25),
+    "attention-tf32-wide": partial(tf32_job, 1, 128),
     "attention-relative": partial(attention_job, 64, BF16, buckets=128, positions=500),
     "attention-dense": partial(attention_job, 128, FP16, bias=(1, 1, FP16), max_attn_len=300),
     "attention-dense-tma": partial(attention_job, 64, BF16, longest=520, bias=(4, 2, BF16)),

@@ -27,7 +27,13 @@ def formula(stack, x, seq_offsets, timestamps):
     return unfused(_reference, stack, x, seq_offsets, timestamps, seq_offsets[1:] * 0)
 
 
-def whole_layer(stack, **batch):
+def whole_layer(stack, x, **batch):
+    for layer in stack.layers:
+        x = layer(x, **batch)
+    return x
+
+
+def whole_stack(stack, **batch):
     return stack(**batch)
 
 
@@ -72,6 +78,7 @@ def record(function, kernel, *operators):
 
 RECORDS = [
     record(whole_layer, "attention_relative", "hstu_layer", "hstu_layer_backward"),
+    record(whole_stack, "attention_relative", "hstu_stack", "hstu_stack_backward"),
     record(layer_with_slots, "attention_relative", "hstu_cache_rows", "hstu_checksum"),
     record(
         layer_with_pages,

@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   const Batch& batch = params.problem.batch;
   if (blockIdx.x == 0) return list_tiles<true>(batch, params.tiling, params.schedule, {}, 0);
   if (blockIdx.x <= kPaddingBlocks)
-    return fill_rows_without_tiles<true>(batch, false, out, {}, params.errors);
+    return fill_rows_without_tiles<true>(batch, false, params.errors, out);
   const auto threads = static_cast<int>((gridDim.x - 1 - kPaddingBlocks) * kThreads);
   const auto thread = static_cast<int>((blockIdx.x - 1 - kPaddingBlocks) * kThreads + threadIdx.x);
   // From the last thread down, since the first have the first sequences.

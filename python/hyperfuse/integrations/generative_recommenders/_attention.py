@@ -13,8 +13,6 @@ from hyperfuse import hstu
 from hyperfuse._torch.checked import checked
 from hyperfuse.integrations._mask_function import key_ranges_of
 
-__all__ = ["delta_hstu_mha", "hstu_mha"]
-
 
 @checked
 def hstu_mha(

@@ -1,0 +1,165 @@
+"""Layers with the same settings as one operator, for steps that wait for the host."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hyperfuse._torch import private
+from hyperfuse._torch.autocast import allows_tf32
+from hyperfuse._torch.autograd import Sum, refuse_backward, register_gradients
+from hyperfuse._torch.operator import Named, Operator
+from hyperfuse.hstu import _layer
+from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights
+from hyperfuse.hstu._norm import draw_seed
+
+# Past this size of x the device is slower than the host. A call for each layer then frees memory
+# sooner, and lets DDP send one layer's gradients during the next one's backward.
+_MOST_ELEMENTS = 2**22
+# The weights are copied side by side, which must take less time than the calls that it saves.
+_MOST_GPU_WEIGHTS, _MOST_CPU_WEIGHTS = 2**20, 2**16
+
+
+def may_stack(x: Tensor, batch: Batch) -> bool:
+    """A traced graph gains nothing from it."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is Tensor
+        and x.numel() <= _MOST_ELEMENTS
+        and batch.bias is None
+        and not (private.are_transforms_active() or private.jit_tracing_state())
+    )
+
+
+def layers(
+    x: Tensor,
+    weights: Sequence[LayerWeights],
+    settings: Sequence[LayerSettings],
+    attention: AttentionSettings,
+    batch: Batch,
+    product_dtype: torch.dtype | None,
+) -> Tensor:
+    """Runs layers one after another: in one call if that helps and they are alike.
+
+    Args:
+        product_dtype: The type to which the matrices and their biases are cast, if any.
+    """
+    if len(weights) > 1 and may_stack(x, batch) and _are_small_and_alike(x, weights, settings):
+        stacked = LayerWeights(*map(_stacked, zip(*weights, strict=True)))
+        if product_dtype is not None:
+            stacked = stacked.with_products_in(product_dtype)
+        seed = draw_seed(settings[0].dropout, x, (len(weights), 1))
+        results = stack_op.call(
+            x,
+            None,
+            seed,
+            *stacked,
+            *settings[0],
+            *attention,
+            *batch,
+            allow_tf32=allows_tf32(stacked.uvqk_weight),
+            has_backward=torch.is_grad_enabled() and private.any_requires_grad(x, *stacked),
+        )
+        return results["x_new"] + results["next_update"]
+    update = None
+    for own, own_settings in zip(weights, settings, strict=True):
+        cast = own if product_dtype is None else own.with_products_in(product_dtype)
+        x, update = _layer.layer(x, update, cast, own_settings, attention, batch)
+    return x if update is None else x + update
+
+
+def _are_small_and_alike(
+    x: Tensor, weights: Sequence[LayerWeights], settings: Sequence[LayerSettings]
+) -> bool:
+    most = max(x.numel(), _MOST_GPU_WEIGHTS if x.is_cuda else _MOST_CPU_WEIGHTS)
+    if weights[0].uvqk_weight.numel() > most or len(set(settings)) > 1:
+        return False
+    kinds = (
+        {None if each is None else (each.shape, each.dtype, each.device) for each in of_layers}
+        for of_layers in zip(*weights, strict=True)
+    )
+    return all(len(kind) == 1 for kind in kinds)
+
+
+def _stacked(of_layers: Any) -> Any:
+    first = of_layers[0]
+    if first is None:
+        return None
+    if first.dim() == 2 and not first.is_contiguous():
+        return _StackedTransposes.apply(*of_layers)
+    return torch.stack(of_layers)
+
+
+class _StackedTransposes(torch.autograd.Function):
+    """Stacks transposed views. A gradient in another layout than its weight's would be copied."""
+
+    @staticmethod
+    def forward(_ctx: Any, *views: Tensor) -> Tensor:
+        return torch.stack([each.T for each in views]).mT
+
+    @staticmethod
+    def backward(_ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return grads[0].mT.contiguous().mT.unbind()
+
+
+def _rows_of(like: Tensor, count: int, shape: Sequence[int]) -> Tensor:
+    """Returns a result with an aligned row for each layer."""
+    return like.new_empty((count, (math.prod(shape) + 7) // 8 * 8))
+
+
+def _first_layer(arguments: Named) -> Named:
+    return arguments | {name: arguments[name][0] for name in ("uvqk_weight", "output_weight")}
+
+
+def _shapes(has_backward: bool, **arguments: Any) -> Named:
+    count, x = arguments["uvqk_weight"].shape[0], arguments["x"]
+    of_one = _layer.layer_shapes(**_first_layer(arguments))
+    results = {name: of_one.pop(name) for name in ("x_new", "next_update")}
+    if not has_backward:
+        return results
+    saved = {
+        name: _rows_of(each, count, each.shape) for name, each in of_one.items() if each is not None
+    }
+    return results | saved | {"saved_inputs": _rows_of(x, count - 1, x.shape)}
+
+
+def _gradient_shapes(x: Tensor, wanted: int, **arguments: Any) -> Named:
+    weights = {name: arguments[name] for name, bit in _WANTED.items() if wanted & bit}
+    return {"grad_x": x.new_empty(x.shape)} | {
+        f"grad_{name}": _rows_of(each, each.shape[0], each.shape[1:])
+        for name, each in weights.items()
+    }
+
+
+def _gradients(grads: Named, wanted: set[str], kept: Named) -> Named:
+    grads |= _layer.fill_gradients(grads, kept)
+    del kept["has_backward"]
+    kept |= {f"grad_{name}": grads[name] for name in ("x_new", "next_update")}
+    kept["wanted"] = sum(_WANTED.get(name, 0) for name in wanted)
+    found = stack_backward_op.call(**kept)
+    for name in wanted & _WANTED.keys():
+        shape = kept[name].shape
+        found[f"grad_{name}"] = found[f"grad_{name}"][:, : math.prod(shape[1:])].view(shape)
+    return found
+
+
+def _for_all_layers(flops: Any) -> Any:
+    return lambda **arguments: len(arguments["uvqk_weight"]) * flops(**_first_layer(arguments))
+
+
+stack_op = Operator("hstu_stack").register(_shapes, _for_all_layers(_layer.layer_flops))
+stack_backward_op = refuse_backward(
+    Operator("hstu_stack_backward").register(
+        _gradient_shapes, _for_all_layers(_layer.backward_flops)
+    ),
+    "the gradient of hstu.stack",
+)
+_WANTED = {
+    name.removeprefix("grad_"): 1 << bit
+    for bit, name in enumerate(stack_backward_op.result_names)
+    if bit
+}
+register_gradients(stack_op, _gradients, total=Sum("x_new", "x", "update", is_always_taken=True))
+stack_op.take_by_position(_layer.BY_POSITION)

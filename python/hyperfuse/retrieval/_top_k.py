@@ -1,0 +1,87 @@
+"""Exact searches of a table, with no matrix of scores."""
+
+import torch
+from torch import Tensor
+
+from hyperfuse._torch.autocast import allows_tf32
+from hyperfuse._torch.autograd import refuse_backward
+from hyperfuse._torch.checked import checked
+from hyperfuse._torch.operator import Named, Operator
+from hyperfuse.retrieval._common import query_for, result_dtype
+
+
+@checked
+def top_k(
+    query: Tensor,
+    table: Tensor,
+    k: int,
+    *,
+    exclude: Tensor | None = None,
+    exclude_offsets: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Returns the `k` largest of each `query[r] . table[i]`, and their rows `i`, both `[T, k]`.
+
+    The scores are float32 and fall. Of equal ones the lower row comes first, and a NaN never wins.
+    Once no row is left, the rest are -inf and -1. The scores have no gradient.
+
+    Args:
+        query: `[T, D]`. It may have 16 bits beside a float32 `table`.
+        table: `[V, D]`.
+        k: From 1 to 4096.
+        exclude: The rows that each query must not get, in any order and with -1 for none. It is
+            `[T, S]`, or flat with `exclude_offsets [T + 1]`.
+    """
+    found = top_k_op.call(
+        query=query_for(table, query),
+        table=table,
+        exclude=exclude,
+        exclude_offsets=exclude_offsets,
+        k=k,
+        allow_tf32=allows_tf32(table),
+    )
+    return found["scores"], found["rows"]
+
+
+@checked
+def rank(
+    query: Tensor,
+    table: Tensor,
+    targets: Tensor,
+    *,
+    exclude: Tensor | None = None,
+    exclude_offsets: Tensor | None = None,
+) -> Tensor:
+    """Returns the place, from 1, that `top_k` would give the row `targets[r]` for each query.
+
+    It is `V + 1` for a target that is excluded, or whose score is NaN.
+    """
+    return rank_op.call(
+        query=query_for(table, query).detach(),
+        table=table.detach(),
+        exclude=exclude,
+        exclude_offsets=exclude_offsets,
+        targets=targets,
+        allow_tf32=allows_tf32(table),
+    )["ranks"]
+
+
+def _top_k_shapes(query: Tensor, k: int, **_: object) -> Named:
+    shape = (*query.shape[:1], k)
+    return {
+        "scores": query.new_empty(shape, dtype=result_dtype(query)),
+        "rows": query.new_empty(shape, dtype=torch.int64),
+    }
+
+
+def _rank_shapes(query: Tensor, **_: object) -> Named:
+    return {"ranks": query.new_empty(query.shape[:1], dtype=torch.int64)}
+
+
+def _flops(query: Tensor, table: Tensor, **_: object) -> int:
+    return 2 * query.numel() * table.shape[0]
+
+
+top_k_op = refuse_backward(
+    Operator("retrieval_top_k").register(_top_k_shapes, _flops), "retrieval.top_k"
+)
+rank_op = Operator("retrieval_rank").register(_rank_shapes, _flops)
