@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, normalize, rms_norm, silu
+from torch.nn.functional import cross_entropy, normalize, silu
 
 from hyperfuse.hstu import RelativeBias
 from hyperfuse.nn import HSTULayer, HSTUStack
+from hyperfuse.retrieval import sampled_softmax_loss
 from interactions import Histories
 
 LONGEST = 200
@@ -90,11 +91,21 @@ class PlainHSTULayer(HSTULayer):
         return out
 
 
+def plain_loss(queries: Tensor, table: Tensor, targets: Tensor, others: Tensor) -> Tensor:
+    """The model's loss on PyTorch's own operators."""
+    right = (queries * normalize(table[targets])).sum(1, keepdim=True)
+    wrong = (queries @ normalize(table[others]).T).masked_fill(
+        others == targets[:, None], -torch.inf
+    )
+    return cross_entropy(torch.cat([right, wrong], 1), torch.zeros_like(targets), reduction="sum")
+
+
 class Recommender(nn.Module):
     def __init__(
         self, item_count: int, longest: int, *, plain: bool = False, dim: int = 50
     ) -> None:
         super().__init__()
+        self.plain = plain
         self.items = nn.Embedding(item_count, dim)
         nn.init.trunc_normal_(self.items.weight, std=0.02)
         self.dropout = nn.Dropout(0.2)
@@ -104,32 +115,20 @@ class Recommender(nn.Module):
         )
 
     def encode(self, batch: Batch) -> Tensor:
-        return normalize(self._transform(self.items(batch.items), batch)) / TEMPERATURE
+        """Returns each row's query, whose product with an item's unit vector is the item's score."""
+        x = self.dropout(self.items(batch.items) * self.items.embedding_dim**0.5)
+        # A query knows when the next item is asked for.
+        x = self.stack(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
+        return normalize(x) / TEMPERATURE
 
     def forward(self, batch: Batch) -> Tensor:
-        """The sum of the rows' losses, against one sample of other items.
-
-        A step this small is bound by the host. So there is one lookup, and `rms_norm`, one kernel
-        each way, stands for `normalize` times `sqrt(dim)`.
-        """
-        rows, dim = len(batch.items), self.items.embedding_dim
+        """The sum of the rows' losses, against one sample of other items."""
         others = torch.randint(self.items.num_embeddings, (NEGATIVES,), device=batch.items.device)
-        embedded = self.items(torch.cat([batch.items, batch.next_items, others]))
-        inputs, candidates = embedded.split([rows, rows + NEGATIVES])
-        next_items, other_items = rms_norm(candidates, [dim], eps=1e-12).split([rows, NEGATIVES])
-        queries = rms_norm(self._transform(inputs, batch), [dim], eps=1e-12) / (dim * TEMPERATURE)
-        right = (queries * next_items).sum(1, keepdim=True)
-        wrong = queries @ other_items.T
-        wrong = wrong.masked_fill(others == batch.next_items[:, None], -torch.inf)
-        logits = torch.cat([right, wrong], 1)
-        return cross_entropy(logits, torch.zeros_like(batch.items), reduction="sum")
+        inputs = self.encode(batch), self.items.weight, batch.next_items, others
+        if self.plain:
+            return plain_loss(*inputs)
+        return sampled_softmax_loss(*inputs, normalize=True, reduction="sum")
 
-    def scores(self, batch: Batch) -> Tensor:
-        """Of every item, to follow each history."""
-        return self.encode(batch)[batch.offsets[1:] - 1] @ normalize(self.items.weight).T
-
-    def _transform(self, embedded: Tensor, batch: Batch) -> Tensor:
-        x = self.dropout(embedded * self.items.embedding_dim**0.5)
-        # A query knows when the next item is asked for.
-        out: Tensor = self.stack(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
-        return out
+    def search_inputs(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """The query that follows each history, and the table to search with it."""
+        return self.encode(batch)[batch.offsets[1:] - 1], normalize(self.items.weight)

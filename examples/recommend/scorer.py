@@ -88,8 +88,10 @@ class Scorer(nn.Module):
         device = self.model.items.weight.device
         items, times, next_items, next_times = torch.from_numpy(request.history).to(device).T
         offsets = torch.tensor([0, len(items)], device=device)
-        scores = self.model.scores(Batch(items, times, next_items, next_times, offsets))
-        return scores[0].cpu()[request.candidates]
+        query, table = self.model.search_inputs(
+            Batch(items, times, next_items, next_times, offsets)
+        )
+        return (table @ query[0]).cpu()[request.candidates]
 
 
 def requests(histories: Histories) -> Iterator[Request]:

@@ -12,6 +12,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
+from hyperfuse.retrieval import rank
 from interactions import Histories, add_log_options, read_histories
 from recommender import LONGEST, Batch, Recommender, make_batch
 
@@ -31,14 +32,14 @@ class Quality(NamedTuple):
 
 @torch.no_grad()
 def evaluate(
-    score: Callable[[Batch], Tensor], histories: Histories, device: torch.device
+    search_inputs: Callable[[Batch], tuple[Tensor, Tensor]],
+    histories: Histories,
+    device: torch.device,
 ) -> Quality:
     sums = torch.zeros(2, device=device)
     for users in torch.arange(len(histories.items))[RANK::RANKS].split(256):
         batch = make_batch(histories, users.tolist(), LONGEST, held_out=True, device=device)
-        scores = score(batch)
-        right = scores.gather(1, batch.next_items[batch.offsets[1:] - 1, None])
-        ranks = (~(scores < right)).sum(1)  # From 1. Ties and NaN count against the right item.
+        ranks = rank(*search_inputs(batch), batch.next_items[batch.offsets[1:] - 1])
         sums += torch.stack([(ranks <= TOP).sum(), ((ranks <= TOP) / torch.log2(ranks + 1)).sum()])
     if distributed.is_initialized():
         distributed.all_reduce(sums)
@@ -47,8 +48,10 @@ def evaluate(
 
 def most_popular(histories: Histories, device: torch.device) -> Quality:
     seen = torch.cat([items[:-1] for items in histories.items])
-    counts = seen.bincount(minlength=histories.item_count).to(device)
-    return evaluate(lambda batch: counts.expand(len(batch.offsets) - 1, -1), histories, device)
+    counts = seen.bincount(minlength=histories.item_count).to(device, torch.float32)[:, None]
+    return evaluate(
+        lambda batch: (counts.new_ones(len(batch.offsets) - 1, 1), counts), histories, device
+    )
 
 
 def train(
@@ -81,7 +84,7 @@ def train(
                 distributed.all_reduce(total)
             losses.append(float(total) / int(rows.sum()))
             seconds += time.perf_counter() - start
-            qualities.append(evaluate(model.eval().scores, histories, device))
+            qualities.append(evaluate(model.eval().search_inputs, histories, device))
             progress.set_postfix_str(f"loss {losses[-1]:.3f}, {qualities[-1]}")
     return model, losses, qualities, seconds
 

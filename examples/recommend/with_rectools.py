@@ -1,4 +1,4 @@
-"""Fits RecTools' HSTUModel on the CPU, on its own layers and on ours."""
+"""Fits RecTools' HSTUModel on the CPU, on its own layers and loss and on ours."""
 
 import argparse
 import time
@@ -10,11 +10,10 @@ import torch
 from pytorch_lightning import Trainer, seed_everything
 from rectools import Columns
 from rectools.dataset import Dataset
-from rectools.dataset.context import get_context
 from rectools.models import HSTUModel
 from rectools.models.nn.transformers import hstu as host
 
-from hyperfuse.integrations.rectools import STULayers
+from hyperfuse.integrations.rectools import STULayers, convert, rank
 from interactions import Histories, add_log_options, read_histories
 
 
@@ -76,7 +75,6 @@ def main() -> None:
     for name, kind in ("RecTools", host.STULayers), ("hyperfuse", STULayers):
         seed_everything(0, verbose=False)
         model = HSTUModel(
-            transformer_layers_type=kind,
             session_max_len=args.length,
             n_factors=args.factors,
             n_heads=args.heads,
@@ -86,10 +84,9 @@ def main() -> None:
             recommend_torch_device="cpu",
         )
         start = time.perf_counter()
-        model.fit(past)
+        convert(model, kind).fit(past)
         seconds = time.perf_counter() - start
-        found = model.recommend(last[Columns.User], past, 10, True, context=get_context(last))
-        hit_rate = len(found.merge(last, on=Columns.UserItem)) / len(last)
+        hit_rate = (rank(model, past, last) <= 10).mean()
         layers = f"layers {layer_seconds(model):.3f} s an epoch"
         print(f"{name}: fit {seconds:.1f} s, {layers}, HR@10 {hit_rate:.3f}")
 

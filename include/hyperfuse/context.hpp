@@ -18,7 +18,7 @@ struct Context {
   std::size_t workspace_bytes = 0;
 
   bool deterministic = false;  // A demand that every kernel meets anyway.
-  // Lets attention and retrieval on a GPU round the inputs of their float32 products to tf32.
+  // Lets the operators on a GPU round the inputs of their float32 products to tf32.
   bool allow_tf32 = false;
 
   ThreadPool* threads = nullptr;  // For the CPU; by default, `default_thread_pool()`.

@@ -119,7 +119,30 @@ HF_DEFINE_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")
 HF_DEFINE_WGMMA(64, 32, "%32", "%33", "%34", "%35", "%36", "%37", "%38")
 HF_DEFINE_WGMMA(128, 64, "%64", "%65", "%66", "%67", "%68", "%69", "%70")
 HF_DEFINE_WGMMA(256, 128, "%128", "%129", "%130", "%131", "%132", "%133", "%134")
+
+// In tf32, a is [64 x 8], and the rows of `b` always run along the summed values.
+#define HF_WGMMA_TF32(n, count, flag, operands, ...)                                         \
+  asm volatile("{\n.reg .pred add;\nsetp.ne.b32 add, " flag ", 0;\n"                         \
+               "wgmma.mma_async.sync.aligned.m64n" #n "k8.f32.tf32.tf32"                     \
+               " {" HF_SUM_##count "}, " operands ", add, 1, 1;\n}"                          \
+               : HF_BIND_##count(0) : "r"(static_cast<int>(accumulate)), __VA_ARGS__)
+
+#define HF_DEFINE_WGMMA_TF32(n, count, p0, p1, p2, p3, p4, p5)                               \
+  __device__ __forceinline__ void wgmma_tf32(float (&sum)[count], const std::uint32_t (&a)[4], \
+                                             std::uint64_t b, bool accumulate) {             \
+    HF_WGMMA_TF32(n, count, p0, "{" p2 ", " p3 ", " p4 ", " p5 "}, " p1,                     \
+                  "l"(b), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]));                       \
+  }
+
+HF_DEFINE_WGMMA_TF32(32, 16, "%16", "%17", "%18", "%19", "%20", "%21")
+HF_DEFINE_WGMMA_TF32(64, 32, "%32", "%33", "%34", "%35", "%36", "%37")
+HF_DEFINE_WGMMA_TF32(128, 64, "%64", "%65", "%66", "%67", "%68", "%69")
 // clang-format on
+
+__device__ __forceinline__ void wgmma_tf32(float (&sum)[16], std::uint64_t a, std::uint64_t b,
+                                           bool accumulate) {
+  HF_WGMMA_TF32(32, 16, "%16", "%17, %18", "l"(a), "l"(b));
+}
 
 }  // namespace hyperfuse::ptx
 // NOLINTEND(misc-const-correctness)

@@ -21,7 +21,7 @@ from rectools.models.nn.transformers import hstu as host
 
 import hyperfuse
 from helpers import assert_within
-from hyperfuse.integrations.rectools import STULayers, convert
+from hyperfuse.integrations.rectools import LightningModule, STULayers, convert, rank
 from manual import fragment, run_example
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -67,7 +67,7 @@ def test_results_and_gradients_are_as_exact_as_the_host_s(by_time, by_position):
     truth = training_step(build(host.STULayers), torch.float64)
     for index, ways in enumerate(zip(ours, theirs, truth, strict=True)):
         assert_within(3 if index else 2, f"tensor {index}", *(each.detach() for each in ways))
-    assert "hstu_layer_backward" in {
+    assert "hstu_stack_backward" in {
         each.operator for each in hyperfuse.explain(training_step, build(STULayers))
     }
 
@@ -136,13 +136,12 @@ def quiet_trainer(epochs):
 def fit(interactions, kind, epochs, seed=0, **settings):
     seed_everything(seed, verbose=False)
     model = HSTUModel(
-        transformer_layers_type=kind,
         get_trainer_func=quiet_trainer,
         get_trainer_func_kwargs={"epochs": epochs},
         recommend_torch_device="cpu",
         **settings,
     )
-    return model.fit(Dataset.construct(interactions))
+    return convert(model, kind).fit(Dataset.construct(interactions))
 
 
 def recommend(model, interactions, requests):
@@ -156,20 +155,80 @@ def split_last(log):
     return log.drop(last.index), last
 
 
-def test_a_fitted_model_converts_both_ways_and_saves(tmp_path):
+def random_log():
     generator = torch.Generator().manual_seed(0)
-    log = pd.DataFrame({
-        Columns.User: torch.randint(20, (400,), generator=generator).numpy(),
-        Columns.Item: torch.randint(60, (400,), generator=generator).numpy(),
+    return split_last(pd.DataFrame({
+        Columns.User: 100 + torch.randint(20, (400,), generator=generator).numpy(),
+        Columns.Item: 7 * torch.randint(60, (400,), generator=generator).numpy(),
         Columns.Datetime: pd.date_range("2020-01-01", periods=400, freq="h"),
-    })  # fmt: skip
-    past, last = split_last(log)
+    }))  # fmt: skip
+
+
+@pytest.mark.parametrize("distance", ["dot", "cosine"])
+@pytest.mark.parametrize("loss", ["softmax", "sampled_softmax", "BCE"])
+def test_the_loss_and_its_gradients_are_the_host_s(loss, distance):
+    options = {
+        "similarity_module_kwargs": {"distance": distance},
+        "lightning_module_kwargs": {"logits_t": 0.5},
+    }
+    model = fit(
+        random_log()[0],
+        host.STULayers,
+        1,
+        n_factors=16,
+        session_max_len=24,
+        loss=loss,
+        n_negatives=30,
+        **options,
+    )
+    batch, module = (
+        next(iter(model.data_preparator.get_dataloader_train())),
+        model.lightning_model.eval(),
+    )
+    batch["yw"] *= torch.arange(24) % 3
+    module.log = lambda *_, **__: None
+
+    def step():
+        value = module.training_step(copy.deepcopy(batch), 0)
+        return value, torch.autograd.grad(value, [*module.parameters()], materialize_grads=True)
+
+    expected = step()
+    assert type(convert(model).lightning_model) is LightningModule
+    torch.testing.assert_close(step(), expected, rtol=1e-3, atol=1e-5)
+    operators = {each.operator for each in hyperfuse.explain(step)}
+    assert ("retrieval_sampled_softmax_loss" in operators) == (loss != "BCE")
+
+
+@pytest.mark.parametrize("filter_viewed", [True, False])
+def test_rank_is_the_place_among_the_recommendations(filter_viewed):
+    past, last = random_log()
+    model, dataset = (
+        fit(past, STULayers, 1, n_factors=16, session_max_len=24),
+        Dataset.construct(past),
+    )
+    last = last.iloc[3:].copy()
+    last.iloc[0, last.columns.get_loc(Columns.Item)] = 1  # No such item.
+    every = model.recommend(
+        last[Columns.User], dataset, 60, filter_viewed, context=get_context(last)
+    )
+    expected = last.merge(every, "left", on=Columns.UserItem)[Columns.Rank]
+    found = rank(model, dataset, last, filter_viewed=filter_viewed)
+    assert found.index.equals(last.index)
+    assert found.fillna(0).tolist() == expected.fillna(0).tolist()
+    assert 9 < found.count() < len(last)
+    with pytest.raises(ValueError, match="held_out: expected one row a user"):
+        rank(model, dataset, past)
+
+
+def test_a_fitted_model_converts_both_ways_and_saves(tmp_path):
+    past, last = random_log()
     model = fit(past, host.STULayers, 2, n_factors=16, session_max_len=24)
     expected, weights = recommend(model, past, last), copy.deepcopy(model.torch_model.state_dict())
     for kind in (STULayers, host.STULayers):
         convert(model, kind).save(tmp_path / "model")
         for each in (model, load_model(tmp_path / "model"), pickle.loads(pickle.dumps(model))):
             assert type(each.torch_model.transformer_layers) is kind
+            assert (type(each.lightning_model) is LightningModule) == (kind is STULayers)
             torch.testing.assert_close(each.torch_model.state_dict(), weights, rtol=0, atol=0)
             pd.testing.assert_frame_equal(recommend(each, past, last), expected, atol=1e-4)
     convert(model).fit_partial(Dataset.construct(past), 1, 1)

@@ -92,9 +92,9 @@ def bias_gradient(grad_y: Tensor, *, dtype: torch.dtype | None = None) -> Tensor
     return bias_gradient_op.call(grad_y=grad_y, dtype=dtype_number(dtype))["grad_bias"]
 
 
-def draw_seed(dropout: float, like: Tensor, shape: tuple[int, ...] = (1,)) -> Tensor | None:
+def draw_seed(dropout: float, like: Tensor) -> Tensor | None:
     """Draws it on the device, so that a CUDA graph draws a new one each time."""
-    return torch.randint(2**62, shape, device=like.device) if dropout > 0 else None
+    return torch.randint(2**62, (1,), device=like.device) if dropout > 0 else None
 
 
 def dtype_number(dtype: torch.dtype | None) -> int | None:

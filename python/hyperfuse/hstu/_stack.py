@@ -40,21 +40,31 @@ def layers(
     attention: AttentionSettings,
     batch: Batch,
     product_dtype: torch.dtype | None,
+    is_transposed: bool = False,
 ) -> Tensor:
     """Runs layers one after another: in one call if that helps and they are alike.
 
     Args:
         product_dtype: The type to which the matrices and their biases are cast, if any.
+        is_transposed: Each `uvqk_weight` is `[dim, columns]`, as the hosts keep it.
     """
     if len(weights) > 1 and may_stack(x, batch) and _are_small_and_alike(x, weights, settings):
-        stacked = LayerWeights(*map(_stacked, zip(*weights, strict=True)))
+        kinds: Any = zip(*weights, strict=True)
+        of_kinds: list[Any] = [None if each[0] is None else torch.stack(each) for each in kinds]
+        stacked = LayerWeights(*of_kinds)
+        if is_transposed:
+            # Otherwise each layer's gradient would be copied into its weight's layout.
+            if stacked.uvqk_weight.requires_grad:
+                stacked.uvqk_weight.register_hook(_contiguous)  # type: ignore[no-untyped-call]
+            stacked = stacked._replace(uvqk_weight=stacked.uvqk_weight.mT)
         if product_dtype is not None:
             stacked = stacked.with_products_in(product_dtype)
-        seed = draw_seed(settings[0].dropout, x, (len(weights), 1))
+        # A draw for each, as in a loop over the layers. One draw of all gives other numbers.
+        seeds: list[Any] = [draw_seed(settings[0].dropout, x) for _ in weights]
         results = stack_op.call(
             x,
             None,
-            seed,
+            None if seeds[0] is None else torch.stack(seeds),
             *stacked,
             *settings[0],
             *attention,
@@ -65,7 +75,8 @@ def layers(
         return results["x_new"] + results["next_update"]
     update = None
     for own, own_settings in zip(weights, settings, strict=True):
-        cast = own if product_dtype is None else own.with_products_in(product_dtype)
+        cast = own._replace(uvqk_weight=own.uvqk_weight.T) if is_transposed else own
+        cast = cast if product_dtype is None else cast.with_products_in(product_dtype)
         x, update = _layer.layer(x, update, cast, own_settings, attention, batch)
     return x if update is None else x + update
 
@@ -83,25 +94,8 @@ def _are_small_and_alike(
     return all(len(kind) == 1 for kind in kinds)
 
 
-def _stacked(of_layers: Any) -> Any:
-    first = of_layers[0]
-    if first is None:
-        return None
-    if first.dim() == 2 and not first.is_contiguous():
-        return _StackedTransposes.apply(*of_layers)
-    return torch.stack(of_layers)
-
-
-class _StackedTransposes(torch.autograd.Function):
-    """Stacks transposed views. A gradient in another layout than its weight's would be copied."""
-
-    @staticmethod
-    def forward(_ctx: Any, *views: Tensor) -> Tensor:
-        return torch.stack([each.T for each in views]).mT
-
-    @staticmethod
-    def backward(_ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
-        return grads[0].mT.contiguous().mT.unbind()
+def _contiguous(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.contiguous()
 
 
 def _rows_of(like: Tensor, count: int, shape: Sequence[int]) -> Tensor:

@@ -1,12 +1,14 @@
-"""HSTU's layers for RecTools: `HSTUModel(transformer_layers_type=STULayers)`."""
+"""HSTU's layers, its softmax losses and the ranks of held-out items, for RecTools."""
 
+from functools import partial
 from itertools import groupby
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from hyperfuse._torch.library import MAX_HEAD_SIZE, MAX_NORM_WIDTH
+from hyperfuse import retrieval
+from hyperfuse._torch.library import MAX_HEAD_SIZE, MAX_NORM_WIDTH, MAX_RETRIEVAL_WIDTH
 from hyperfuse._torch.private import is_plain
 from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights
 from hyperfuse.hstu._stack import layers
@@ -15,9 +17,13 @@ from hyperfuse.nn._hstu.parts import dropout_rate, is_fused_layer_norm, product_
 
 require("rectools", least="0.19", below="0.20")
 
+from pandas import Series
+from rectools import Columns
+from rectools.dataset.context import get_context
 from rectools.models.nn.transformers import hstu as _host
+from rectools.models.nn.transformers import lightning, similarity, torch_backbone
 
-__all__ = ["STULayers", "convert"]
+__all__ = ["LightningModule", "STULayers", "convert", "rank"]
 
 _Model = TypeVar("_Model")
 
@@ -64,7 +70,7 @@ def _weights_of(block: Any) -> LayerWeights:
     return LayerWeights(
         first.weight,
         first.bias,
-        block.uvqk_proj.T,
+        block.uvqk_proj,
         None,
         last.weight,
         last.bias,
@@ -116,15 +122,129 @@ class STULayers(_host.STULayers):
                 *((_weights_of(each), _settings_of(each)) for each in group), strict=True
             )
             x = layers(
-                x, weights, settings, AttentionSettings(length), batch_of_rows, product_dtype(x)
+                x,
+                weights,
+                settings,
+                AttentionSettings(length),
+                batch_of_rows,
+                product_dtype(x),
+                is_transposed=True,
             )
         return x.new_zeros(padded.shape).index_copy_(0, rows, x).view_as(seqs)
 
 
-def convert(model: _Model, layers_type: type = STULayers) -> _Model:
-    """Moves an `HSTUModel`, fitted or not, to these layers in place, and returns it.
+def _why_not_scores(backbone: Any) -> str:
+    if not is_plain(backbone, torch_backbone.TransformerTorchBackbone):
+        return "the backbone is hooked or replaced"
+    if not is_plain(backbone.similarity_module, similarity.DistanceSimilarityModule):
+        return "the similarity is hooked or replaced"
+    return why_not_on(backbone.item_model.device)
 
-    Its weights and its optimiser's state stay. RecTools' own `STULayers` moves it back.
+
+def _compared(backbone: Any, sessions: Tensor, items: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the rows whose dot products are RecTools' scores."""
+    module = backbone.similarity_module
+    if module.distance != "cosine":
+        return sessions, items
+    return module._get_embeddings_norm(sessions), module._get_embeddings_norm(items)
+
+
+class LightningModule(lightning.TransformerLightningModule):
+    """RecTools' training with the losses "softmax" and "sampled_softmax" fused."""
+
+    def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
+        backbone = self.torch_model
+        if self.loss not in ("softmax", "sampled_softmax") or falls_back(
+            "RecTools", _why_not_scores(backbone)
+        ):
+            return super().training_step(batch, batch_idx)
+        items = backbone.item_model.get_all_embeddings()
+        if falls_back(
+            "RecTools",
+            f"n_factors is over {MAX_RETRIEVAL_WIDTH}" * (items.shape[1] > MAX_RETRIEVAL_WIDTH),
+        ):
+            return super().training_step(batch, batch_idx)
+        is_used = batch["y"] != 0
+        query, table = _compared(backbone, backbone.encode_sessions(batch, items)[is_used], items)
+        targets = batch["y"][is_used]
+        arguments: dict[str, Any] = {"targets": targets, "sampled": None}
+        if self.loss == "sampled_softmax":
+            # RecTools counts a negative that is the target too, so no id may equal the target's.
+            arguments = {
+                "targets": targets,
+                "sampled": batch["negatives"][is_used],
+                "positives": nn.functional.embedding(targets, table),
+                "table_ids": targets.new_zeros(()).expand(len(table)),
+            }
+        losses = retrieval.sampled_softmax_loss(
+            query,
+            table,
+            temperature=self.logits_t,
+            weights=batch["yw"][is_used],
+            reduction="none",
+            **arguments,
+        )
+        loss = losses.sum() / (losses > 0).sum()
+        self.log(
+            self.train_loss_name, loss, on_step=False, on_epoch=True, prog_bar=self.verbose > 0
+        )
+        return loss
+
+
+@torch.no_grad()
+def rank(model: Any, dataset: Any, held_out: Any, *, filter_viewed: bool = True) -> Any:
+    """Returns the place, from 1, that `model.recommend` would give each held-out item.
+
+    Args:
+        dataset: The users' histories.
+        held_out: A data frame with one interaction for each of some users. Its time is that of the
+            request.
+
+    Returns:
+        A series with `held_out`'s index. It is NaN for an item that would never be recommended,
+        and for a user who has no known item.
+    """
+    if not getattr(model, "is_fitted", False):
+        raise ValueError(f"model: expected a fitted HSTUModel, got {type(model).__name__} unfitted")
+    if reason := _why_not_scores(model.torch_model):
+        raise ValueError(f"model: expected RecTools' own scores, got one where {reason}")
+    users, preparator = held_out[Columns.User], model.data_preparator
+    if users.duplicated().any():
+        raise ValueError(
+            f"held_out: expected one row a user, got {users[users.duplicated()].iloc[0]} twice"
+        )
+    known = preparator.transform_dataset_u2i(dataset, users.to_numpy(), get_context(held_out))
+    loader = preparator.get_dataloader_recommend(known, model.recommend_batch_size)
+    sessions, items = model.lightning_model._get_user_item_embeddings(
+        loader, model.recommend_torch_device
+    )
+    # The first rows are those of the padding and other tokens.
+    first = preparator.n_item_extra_tokens
+    query, table = _compared(model.torch_model, sessions.to(items.device), items[first:])
+    rows = users.map(known.user_id_map.to_internal)
+    targets = held_out[Columns.Item].map(known.item_id_map.to_internal) - first
+    is_known = rows.notna() & (targets >= 0)
+    rows, targets = (each[is_known].to_numpy("int64") for each in (rows, targets))
+    on_device = partial(torch.tensor, dtype=torch.int64, device=table.device)
+    exclusions = {}
+    if filter_viewed:
+        seen = known.get_user_item_matrix(include_weights=False, include_warm_items=True)[rows][
+            :, first:
+        ]
+        exclusions = {"exclude": on_device(seen.indices), "exclude_offsets": on_device(seen.indptr)}
+    ranks = retrieval.rank(query[on_device(rows)], table, on_device(targets), **exclusions)
+    found = Series(float("nan"), held_out.index, name=Columns.Rank)
+    found[is_known.to_numpy()] = (
+        ranks.double().masked_fill(ranks > len(table), torch.nan).cpu().numpy()
+    )
+    return found
+
+
+def convert(model: _Model, layers_type: type = STULayers) -> _Model:
+    """Moves an `HSTUModel`, fitted or not, to these layers and losses in place, and returns it.
+
+    Its weights and its optimiser's state stay. RecTools' own `STULayers` moves it back. A lightning
+    module of your own stays too.
     """
     kinds = (_host.STULayers, STULayers)
     if layers_type not in kinds:
@@ -134,8 +254,12 @@ def convert(model: _Model, layers_type: type = STULayers) -> _Model:
     if model.transformer_layers_type not in kinds:
         raise ValueError(f"model: expected STULayers, got {model.transformer_layers_type.__name__}")
     model.transformer_layers_type = layers_type
+    trainings = (lightning.TransformerLightningModule, LightningModule)
+    if model.lightning_module_type in trainings:
+        model.lightning_module_type = trainings[kinds.index(layers_type)]
     if model.is_fitted:
         module = model.lightning_model
+        module.__class__ = model.lightning_module_type
         module.torch_model.transformer_layers.__class__ = layers_type
         # A saved model is rebuilt from this.
         module.model_config = module.hparams["model_config"] = model.get_config(simple_types=True)

@@ -9,6 +9,7 @@
 #include "core/dtype.hpp"
 #include "core/layout.hpp"
 #include "hstu/layer/arguments.hpp"
+#include "hstu/layer/params.hpp"
 
 namespace hyperfuse::hstu {
 namespace {
@@ -39,6 +40,35 @@ Input transposed(const Input& matrix) {
           {matrix.sizes[1], matrix.sizes[0]},
           matrix.device,
           {stride_of(matrix, 1), stride_of(matrix, 0)}};
+}
+
+struct SmallLinear {
+  Device device;
+  LinearParams params;
+
+  SmallLinear(const Input& a, const Input& b, const std::optional<Input>& bias, const Input& out)
+      : device(a.device),
+        params{.a = factor_of(a),
+               .b = factor_of(b),
+               .columns = static_cast<int>(a.sizes[1]),
+               .bias = bias ? static_cast<const float*>(bias->data) : nullptr,
+               .bias_stride = bias ? stride_of(*bias, 0) : 0,
+               .out = floats_of(out)} {}
+
+  static float* floats_of(const Input& result) {
+    return static_cast<float*>(const_cast<void*>(result.data));
+  }
+
+  static LinearParams::Factor factor_of(const Input& matrix) {
+    return {static_cast<const float*>(matrix.data), stride_of(matrix, 0), stride_of(matrix, 1),
+            static_cast<int>(matrix.sizes[0])};
+  }
+};
+
+void plan(const SmallLinear& linear, Call& call) {
+  call.run_on(linear.device);
+  call.choose({Backend::cuda, "linear_tf32"});
+  if constexpr (kCudaBuilt) sm80::run(linear.params, call);
 }
 
 // The steps that the forward makes and the backward may repeat. Each writes to `given`, unless that
@@ -83,6 +113,16 @@ class Layer {
   std::int64_t gated_width() const { return (args_.gate.concat ? 3 : 1) * u_columns().end; }
   Shape attended_shape() const { return {rows(), args_.heads, args_.v_dim}; }
 
+  // Whether the matrix products are ours. Larger ones are faster in the framework's library.
+  bool is_small() const {
+    constexpr std::int64_t kMostWeights = 1 << 16;
+    constexpr std::int64_t kMostProducts = 1 << 28;
+    const std::int64_t weights = x().sizes[1] * std::max(all_columns().end, gated_width());
+    return runner_.context.allow_tf32 && x().device.kind == DeviceKind::cuda &&
+           dtype() == DType::float32 && weights <= kMostWeights && rows() * weights > 0 &&
+           rows() * weights <= kMostProducts;
+  }
+
   // An allocation costs half as much as a launch, so a small batch takes one for all of the
   // forward's temporaries.
   void share_temporaries(bool with_attended) {
@@ -117,6 +157,10 @@ class Layer {
   // out = input weight^T + bias
   Held linear(Held out, const Input& input, const Input& weight,
               std::optional<Input> bias = {}) const {
+    if (is_small()) {
+      run(SmallLinear(input, weight, bias, out.view), runner_);
+      return out;
+    }
     if (bias) bias = with_strides(std::move(*bias));
     framework().linear(with_strides(input), with_strides(weight), bias, writable(out.view));
     return out;
@@ -154,6 +198,18 @@ class Layer {
     Held activated = temporary("activated", given, vqk.sizes);
     run(SiluArgs{vqk, writable(activated.view)}, runner_);
     return activated;
+  }
+
+  // The first product for all columns. If it is ours, it also fills `activated`.
+  Held project_all(const Input& normed, Held& activated) {
+    if (!is_small() || args_.silu_on_u_only) return project(args_.uvqk, normed, all_columns());
+    Held uvqk = temporary("uvqk", args_.uvqk, {rows(), all_columns().end});
+    activated = temporary("activated", args_.activated, {rows(), vqk_columns().size()});
+    SmallLinear product(normed, args_.uvqk_weight, args_.uvqk_bias, uvqk.view);
+    product.params.activated = SmallLinear::floats_of(activated.view);
+    product.params.first_activated = static_cast<int>(vqk_columns().begin);
+    run(product, runner_);
+    return uvqk;
   }
 
   // Returns v, q and k.
@@ -300,12 +356,25 @@ class Backward {
     if (of_weight) {
       Held out =
           layer_.result("a matrix's gradient", *of_weight, grad.dtype, {grad.sizes[1], x.sizes[1]});
-      results_.add(*of_weight,
-                   layer_.linear(std::move(out), transposed(grad), transposed(x)).owner);
+      results_.add(*of_weight, out.owner);
+      if (layer_.is_small())
+        return add_small_gradients({transposed(grad), transposed(x), {}, out.view}, of_bias);
+      layer_.linear(std::move(out), transposed(grad), transposed(x));
     }
     if (!of_bias) return;
     const BiasGradientArgs sum{grad, *of_bias};
     results_.add(*of_bias, run(sum, runner_).find(sum.grad_bias));
+  }
+
+  void add_small_gradients(SmallLinear product, const std::optional<Output>& of_bias) {
+    product.params.is_split = true;
+    if (of_bias) {
+      const Held sums =
+          layer_.result("a bias's gradient", *of_bias, DType::float32, {product.params.a.rows});
+      results_.add(*of_bias, sums.owner);
+      product.params.row_sums = SmallLinear::floats_of(sums.view);
+    }
+    run(product, runner_);
   }
 
   // Makes a part's optional result the layer's.
@@ -336,9 +405,11 @@ Results run_forward(const LayerArgs& args, const Runner& runner, bool has_backwa
   const Held x_new = layer.result("x_new", args.x_new, layer.x().dtype, layer.x().sizes);
   results.add(args.x_new, x_new.owner);
   Held normed = layer.normalise(args.normed, &x_new);
-  Held uvqk = layer.project(args.uvqk, normed.view, layer.all_columns());
+  Held activated;
+  Held uvqk = layer.project_all(normed.view, activated);
   finish(args.normed, normed);
-  Held activated = layer.activate(args.activated, part_of(uvqk.view, 1, layer.vqk_columns()));
+  if (activated.view.sizes.empty())
+    activated = layer.activate(args.activated, part_of(uvqk.view, 1, layer.vqk_columns()));
   const Held attended =
       has_backward ? layer.result("attended", args.attended, layer.dtype(), layer.attended_shape())
                    : layer.temporary("attended", args.attended, layer.attended_shape());

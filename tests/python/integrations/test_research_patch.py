@@ -3,6 +3,7 @@
 import copy
 import importlib
 import sys
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -11,7 +12,7 @@ import torch
 from torch.testing import assert_close
 
 import hyperfuse
-from helpers import BF16, assert_within, tf32
+from helpers import BF16, Tf32Products, assert_within, tf32
 from hyperfuse._cli.bench.paper_cases import PaperModel, build_model, loss_of
 from hyperfuse._cli.samples import Sampler
 from hyperfuse.integrations import _hosts
@@ -63,7 +64,9 @@ def step(model, case=CASE, sampling="local", ids_from=1, has_times=True, **loss_
 
 
 def assert_as_exact(model, **options):
-    theirs, truth = step(model, **options), step(copy.deepcopy(model).double(), **options)
+    with Tf32Products() if torch.backends.cuda.matmul.allow_tf32 else nullcontext():
+        theirs = step(model, **options)
+    truth = step(copy.deepcopy(model).double(), **options)
     patch()
     ours = step(model, **options)
     assert_close(

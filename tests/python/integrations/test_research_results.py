@@ -30,6 +30,9 @@ CLASSES = {
     "modeling.sequential.losses.sampled_softmax": {
         "SampledSoftmaxLoss": ["forward", "jagged_forward"]
     },
+    "modeling.sequential.input_features_preprocessors": {
+        "LearnablePositionalEmbeddingInputFeaturesPreprocessor": ["forward"]
+    },
     "modeling.sequential.autoregressive_losses": {"LocalNegativesSampler": []},
     "modeling.similarity_module": {
         "SequentialEncoderWithLearnedSimilarityModule": ["similarity_fn"]

@@ -1,12 +1,16 @@
 """Layers that are alike run as one operator, with the results of one call for each."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
 import hyperfuse
-from helpers import BF16, assert_same_bits
+from helpers import BF16, Tf32Products, assert_same_bits, assert_within, tf32
+from hyperfuse import _reference
+from hyperfuse._cli.bench.layer_cases import _fused, _step, unfused
 from hyperfuse._cli.samples import Sampler
 from hyperfuse.hstu import _stack
 from hyperfuse.nn import HSTULayer, HSTUStack
@@ -128,3 +132,32 @@ def test_it_counts_every_layer_s_flops(monkeypatch):
             stack(x, torch.tensor([0, 9]), torch.arange(9)).sum().backward()
         counts.append(counter.get_total_flops())
     assert counts[0] == counts[1] > 0
+
+
+@pytest.mark.parametrize(
+    ("dim", "heads", "rows"), [(50, 2, 77), (50, 1, 3000), (64, 8, 1000), (128, 2, 130), (3, 1, 40)]
+)
+@pytest.mark.parametrize(
+    "options", [{}, {"recompute": True, "uvqk_bias": True}, STU_OPTIONS], ids=str
+)
+def test_small_layers_in_tf32_have_their_own_matrix_products(gpu, dim, heads, rows, options):
+    torch.manual_seed(0)
+    size, sampler = dim // heads, Sampler(gpu)
+    stack = HSTUStack(
+        HSTULayer(dim, heads, size, size, max_seq_len=99, **options) for _ in range(2)
+    )
+    offsets = torch.tensor([*range(0, rows, 99), rows], device=gpu)
+    x, grad = sampler.normal(2, rows, dim)
+    batch = offsets, sampler.timestamps(rows), offsets[1:] * 0
+    plain = partial(_step, partial(unfused, _reference, stack.to(gpu)), stack)
+    with tf32():
+        ours = _step(_fused(stack), stack, x, *batch, grad)
+        kernels = {each.kernel for each in hyperfuse.explain(_fused(stack), x, *batch)}
+    with Tf32Products():
+        rounded = plain(x, *batch, grad)
+    stack.double()
+    for index, ways in enumerate(
+        zip(ours, rounded, plain(x.double(), *batch, grad.double()), strict=True)
+    ):
+        assert_within(3, f"tensor {index}", *ways)
+    assert "linear_tf32" in kernels

@@ -81,7 +81,7 @@ def suite(device: torch.device) -> list[Case]:
             Tf32(size, 1024, equal=True, tokens=32768, dtype=torch.float32, way="both")
             for size in (32, 64, 128)
         ),
-        *(LayersHostTime(layers) for layers in (1, 16)),
+        *(LayersHostTime(layers, dim) for dim in (64, 256) for layers in (1, 16)),
         *(_RANKING, replace(_RANKING, recompute=True), replace(_RANKING, autocast=True)),
         *(_LONG_RANKING, _RETRIEVAL, _SMALL_RETRIEVAL),
         *(Mhc(name, tokens) for name in ("pre", "post") for tokens in (1, 16, 512, 8192)),

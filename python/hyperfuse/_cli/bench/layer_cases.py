@@ -181,6 +181,7 @@ class LayersHostTime(Case):
     """The host's time for a training step of the paper's layers, on a batch that is no work."""
 
     layers: int
+    dim: int
 
     times_the_host = True
     allows_tf32 = True
@@ -188,10 +189,10 @@ class LayersHostTime(Case):
 
     @property
     def name(self) -> str:
-        return f"nn.HSTUStack+backward/host/layers{self.layers}"
+        return f"nn.HSTUStack+backward/host/d{self.dim}/layers{self.layers}"
 
     def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
-        x, grad = sampler.normal(2, 32, 256)
+        x, grad = sampler.normal(2, 32, self.dim)
         offsets = torch.tensor([0, len(x)], device=sampler.device)
         return x, offsets, sampler.timestamps(len(x)), offsets[:1], grad
 
@@ -223,7 +224,9 @@ class LayersHostTime(Case):
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             layers = (
-                HSTULayer(256, 8, 32, 32, max_seq_len=200, dropout=_DROPOUT)
+                HSTULayer(
+                    self.dim, 8, self.dim // 8, self.dim // 8, max_seq_len=200, dropout=_DROPOUT
+                )
                 for _ in range(self.layers)
             )
             return HSTUStack(layers).to(device)

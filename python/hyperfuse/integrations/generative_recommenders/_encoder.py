@@ -48,15 +48,14 @@ def jagged_forward(
     batch = Batch(x_offsets)
     if all_timestamps is not None:
         # A query has the time of the next event, and the last one its own.
-        next_times = torch.cat([all_timestamps[:, 1:], all_timestamps[:, -1:]], 1)
-        times = (
-            jagged.from_padded(each, x_offsets, len(x)) for each in (all_timestamps, next_times)
-        )
-        batch = Batch(x_offsets, *times)
-    saved_columns = sum(2 * x.shape[1] + 2 * each.uvqk_weight.shape[0] for each in weights)
+        pairs = torch.cat([all_timestamps, all_timestamps[:, -1:]], 1).unfold(1, 2, 1)
+        batch = Batch(x_offsets, *jagged.from_padded(pairs, x_offsets, len(x)).unbind(1))
+    saved_columns = sum(2 * x.shape[1] + 2 * each.uvqk_weight.shape[1] for each in weights)
     is_large = len(x) * saved_columns * x.element_size() > _MOST_SAVED_BYTES
     settings = [_settings_of(block, is_large or not torch.is_grad_enabled()) for block in blocks]
-    return layers(x, weights, settings, AttentionSettings(length), batch, product_dtype), []
+    return layers(
+        x, weights, settings, AttentionSettings(length), batch, product_dtype, is_transposed=True
+    ), []
 
 
 def _why_not_inputs(x: Tensor, timestamps: Tensor | None, mask: Tensor) -> str:
@@ -135,7 +134,7 @@ def _weights_of(block: Any, has_times: bool) -> LayerWeights:
     output, bias = block._modules["_o"], block._modules.get("_rel_attn_bias")
     relative = (bias._ts_w, bias._pos_w) if has_times else (None, None)
     return LayerWeights(
-        None, None, block._uvqk.T, None, None, None, output.weight, output.bias, *relative
+        None, None, block._uvqk, None, None, None, output.weight, output.bias, *relative
     )
 
 

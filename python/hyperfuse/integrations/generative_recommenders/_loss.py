@@ -4,7 +4,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from hyperfuse import jagged, retrieval
@@ -12,6 +12,7 @@ from hyperfuse._torch.library import MAX_RETRIEVAL_WIDTH
 from hyperfuse._torch.private import is_plain, version_of
 from hyperfuse.integrations._hosts import why_not_on
 from hyperfuse.integrations.generative_recommenders._host import is_left_to_host, research
+from hyperfuse.integrations.generative_recommenders._positions import is_plain_lookup
 from hyperfuse.nn._hstu.inputs import PLAIN_TENSORS
 
 # For a sampler's ids: their version and the padding row, and whether that row is among them.
@@ -119,10 +120,8 @@ def _why_not_sampler(sampler: Any) -> str:
         in_batch = research("modeling.sequential.autoregressive_losses").InBatchNegativesSampler
         return "" if is_plain(sampler, in_batch) else "the sampler is hooked or replaced"
     embedding = sampler._item_emb
-    if not is_plain(embedding, nn.Embedding):
-        return "the items' embedding is hooked or replaced"
-    if embedding.sparse or embedding.scale_grad_by_freq or embedding.max_norm is not None:
-        return "the items' embedding has sparse, scale_grad_by_freq or max_norm"
+    if not is_plain_lookup(embedding):
+        return "the items' embedding is hooked or replaced, or has sparse, scale_grad_by_freq or max_norm"
     ids, padding = sampler._all_item_ids, embedding.padding_idx
     state = version_of(ids), padding
     if _known_ids.get(ids, (None,))[0] != state:

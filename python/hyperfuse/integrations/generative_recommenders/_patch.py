@@ -9,7 +9,13 @@ from typing import Any
 
 import torch
 
-from hyperfuse.integrations.generative_recommenders import _encoder, _evaluation, _fbgemm, _loss
+from hyperfuse.integrations.generative_recommenders import (
+    _encoder,
+    _evaluation,
+    _fbgemm,
+    _loss,
+    _positions,
+)
 from hyperfuse.integrations.generative_recommenders._host import RESEARCH, research
 
 # Each owner, name and the host's own value, or None if it had none.
@@ -25,11 +31,17 @@ def patch() -> None:
     """
     unpatch()
     loss = research("modeling.sequential.losses.sampled_softmax").SampledSoftmaxLoss
+    inputs = research("modeling.sequential.input_features_preprocessors")
     replacements: list[tuple[Any, str, Callable[..., Any]]] = [
         (
             research("modeling.sequential.hstu").HSTUJagged,
             "jagged_forward",
             _encoder.jagged_forward,
+        ),
+        (
+            inputs.LearnablePositionalEmbeddingInputFeaturesPreprocessor,
+            "forward",
+            _positions.forward,
         ),
         (loss, "forward", _loss.forward),
         (loss, "jagged_forward", _loss.jagged_forward),

@@ -90,6 +90,9 @@ PaddedResult padded_result(const AttentionParams& problem, OutputRows result, in
 MainloopParams plan_pass(const GpuAttentionParams& problem, Pass pass, int block_m, int block_n,
                          Call& call);
 
+// Queues the tables and the scheduler of the tf32 mainloop. Its passes share the schedule.
+Schedule prepare_tf32(GpuAttentionParams& problem, int block_m, int head_groups, Call& call);
+
 // Call it after queueing the pass's kernel. It combines any split-KV partials.
 void finish_pass(const MainloopParams& mainloop, Call& call);
 

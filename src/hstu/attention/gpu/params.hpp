@@ -157,7 +157,8 @@ void bias_backward(const GpuAttentionParams& problem, Call& call);
 void attend_paged(const AttentionParams& problem, Call& call);
 }  // namespace sm80
 
-// These take 16-bit types. Each computes the forward, or the gradients of q, k and v.
+// All but `attend_in_tf32` take 16-bit types. Each computes the forward, or the gradients of q, k
+// and v.
 namespace sm90 {
 // Each bias mode has its own kernels, so that no call pays for what it does not use. Each is
 // instantiated in its own file, to compile in parallel.
@@ -167,6 +168,7 @@ void run_mainloop(const GpuAttentionParams& problem, Call& call);
 void run_mainloop_in_head_groups(const GpuAttentionParams& problem, Call& call);
 // Those two call it after their schedulers, which look for the short sequences.
 void attend_short(const GpuAttentionParams& problem, Call& call);
+void attend_in_tf32(const AttentionParams& checked, Call& call);
 // Needs `loads_bias_by_tma`.
 void attend_with_dense_bias(const GpuAttentionParams& problem, Call& call);
 // Also appends.

@@ -40,7 +40,8 @@ void run_on_gpu(const AttentionKernel& chosen, const AttentionParams& checked, C
   const bool on_sm90 = chosen.backend == Backend::sm90;
   if (chosen.id == Kernel::paged)
     return (on_sm90 ? sm90::attend_paged : sm80::attend_paged)(checked, call);
-  if (chosen.id == Kernel::tf32) return sm80::attend_in_tf32(checked, call);
+  if (chosen.id == Kernel::tf32)
+    return (on_sm90 ? sm90::attend_in_tf32 : sm80::attend_in_tf32)(checked, call);
   GpuAttentionParams problem = enqueue_tables(checked, call);
   if (chosen.longest_short > 0)
     problem.short_sequences = {chosen.longest_short, call.scratch<ShortSequences::State>(1)};

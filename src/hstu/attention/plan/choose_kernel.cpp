@@ -59,9 +59,12 @@ AttentionKernel choose_attention_kernel(const AttentionParams& problem, BackendL
   AttentionKernel chosen{{general, problem.batch.page_table
                                        ? Kernel::paged
                                        : static_cast<Kernel>(bias_mode_of(problem))}};
-  if (problem.dtype == DType::float32 && is_for_gpu(chosen.backend) && chosen.reason.empty())
+  if (problem.dtype == DType::float32 && is_for_gpu(chosen.backend) && chosen.reason.empty()) {
     chosen.id = Kernel::tf32;
-  if (chosen.backend == Backend::sm90 && chosen.id != Kernel::paged) specialise(chosen, problem);
+    if (larger(problem.qk_size, problem.v_size) > 16) chosen.backend = limit.backend;
+  } else if (chosen.backend == Backend::sm90 && chosen.id != Kernel::paged) {
+    specialise(chosen, problem);
+  }
   chosen.kernel = name_of(chosen, problem);
   return chosen;
 }

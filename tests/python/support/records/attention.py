@@ -139,7 +139,7 @@ def random_tf32(device, draw):
         layout = draw.layout()
         with tf32():
             call.map(lambda t, layout=layout: layout(t) if t.dim() else t).assert_accurate()
-    return Kernels(["attention"], ["attention_tf32", "attention_tf32_backward"])
+    return Kernels(["attention"], *[["attention_tf32", "attention_tf32_backward"]] * 2)
 
 
 def tf32_job(heads, size, sampler):

@@ -6,6 +6,7 @@ from functools import partial
 import torch
 from torch.testing import assert_close
 
+from helpers import tf32
 from hyperfuse import _reference
 from hyperfuse._cli.bench.layer_cases import unfused
 from hyperfuse._cli.samples import Sampler
@@ -68,11 +69,23 @@ def random_calls(function, kernel, device, draw):
     return Kernels(*[[kernel, "layer_norm", "gated_norm"]] * 2)
 
 
+def stack_job(sampler):
+    call = good(sampler, (300, 41), 2, 25)
+    stack = call.pop("stack")
+    return tf32()(lambda: torch.autograd.grad(stack(**call).square().sum(), [*stack.parameters()]))
+
+
 def record(function, kernel, *operators):
     bad = [("x", sized(8, 9), "[total, 8]", "[8, 9]"), ("timestamps", sized(7), "[8]", "[7]")]
     random = {function.__name__: partial(random_calls, function, kernel)}
     return Record(
-        function, operators, good, formula, {lambda sampler: (function, good(sampler)): bad}, random
+        function,
+        operators,
+        good,
+        formula,
+        {lambda sampler: (function, good(sampler)): bad},
+        random,
+        {"stack-tf32": stack_job},
     )
 
 
