@@ -115,7 +115,7 @@ class Recommender(nn.Module):
         )
 
     def encode(self, batch: Batch) -> Tensor:
-        """Returns each row's query, whose product with an item's unit vector is the item's score."""
+        """Returns each row's query. Its product with an item's unit vector is the item's score."""
         x = self.dropout(self.items(batch.items) * self.items.embedding_dim**0.5)
         # A query knows when the next item is asked for.
         x = self.stack(x, batch.offsets, batch.times, query_timestamps=batch.next_times)

@@ -14,6 +14,18 @@ __device__ __forceinline__ void cp_async(int bytes, void* target, const void* so
                : "memory");
 }
 
+// Copies 4 bytes through L1. Unless they `exist`, it reads nothing and writes zeros.
+__device__ __forceinline__ void cp_async_word(bool exist, void* target, const void* source) {
+  asm volatile(
+      "{\n"
+      ".reg .pred ignore;\n"
+      "setp.eq.b32 ignore, %2, 0;\n"
+      "cp.async.ca.shared.global [%0], [%1], 4, ignore;\n"
+      "}" ::"r"(static_cast<std::uint32_t>(__cvta_generic_to_shared(target))),
+      "l"(source), "r"(static_cast<int>(exist))
+      : "memory");
+}
+
 // Copies 4, 8 or 16 bytes, through L1.
 template <int kBytes>
 __device__ __forceinline__ void cp_async_cached(void* target, const void* source) {

@@ -55,7 +55,7 @@ def layers(
         if is_transposed:
             # Otherwise each layer's gradient would be copied into its weight's layout.
             if stacked.uvqk_weight.requires_grad:
-                stacked.uvqk_weight.register_hook(_contiguous)  # type: ignore[no-untyped-call]
+                stacked.uvqk_weight.register_hook(_contiguous)
             stacked = stacked._replace(uvqk_weight=stacked.uvqk_weight.mT)
         if product_dtype is not None:
             stacked = stacked.with_products_in(product_dtype)

@@ -15,13 +15,8 @@ namespace hyperfuse::gpu::sm80 {
 // Starts to fill 16 bytes with `count` floats from any address, and then zeros.
 HF_DEVICE void load_unaligned(float* target, const float* source, int count) {
   HF_UNROLL
-  for (int i = 0; i < kFullVector<float>; ++i) {
-    if (i < count) {
-      ptx::cp_async_cached<sizeof(float)>(target + i, source + i);
-    } else {
-      target[i] = 0;
-    }
-  }
+  for (int i = 0; i < kFullVector<float>; ++i)
+    ptx::cp_async_word(i < count, target + i, source + i);
 }
 
 template <class T, int kRows, int kColumns>

@@ -30,11 +30,8 @@ HF_DEVICE void load(Tile& tile, const LinearParams::Factor& factor, int first_ro
   HF_UNROLL
   for (int i = 0; i < kRows * kChunk / kThreads;
        ++i, from += step, row += row_step, column += column_step) {
-    if (row < factor.rows - first_row && column < columns.size()) {
-      ptx::cp_async_cached<sizeof(float)>(&tile.rows[row][column], from);
-    } else {
-      tile.rows[row][column] = 0;
-    }
+    ptx::cp_async_word(row < factor.rows - first_row && column < columns.size(),
+                       &tile.rows[row][column], from);
   }
 }
 

@@ -15,6 +15,19 @@ TEST(ChooseAttentionKernel, OnlySixteenBitTypesGetHoppersKernels) {
   EXPECT_EQ(choice.reason, "the faster kernels need bfloat16, float16, or tf32 to be allowed");
 }
 
+TEST(ChooseAttentionKernel, Tf32UsesWgmmaOnlyForLargerHeads) {
+  AttentionParams problem{};
+  problem.dtype = DType::float32;
+  problem.allows_tf32 = true;
+  problem.qk_size = problem.v_size = 32;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).backend, Backend::cuda);
+  problem.is_backward = true;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).backend, Backend::sm90);
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::cuda}).kernel, "attention_tf32_backward");
+  problem.v_size = 256;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).kernel, "attention_backward");
+}
+
 TEST(ChooseAttentionKernel, AScaleForEachRowSlowsOnlyTheBackward) {
   AttentionParams problem{};
   problem.dtype = DType::bfloat16;

@@ -135,7 +135,8 @@ def test_it_counts_every_layer_s_flops(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("dim", "heads", "rows"), [(50, 2, 77), (50, 1, 3000), (64, 8, 1000), (128, 2, 130), (3, 1, 40)]
+    ("dim", "heads", "rows"),
+    [(50, 2, 77), (50, 1, 3000), (64, 8, 1000), (128, 2, 130), (19, 1, 40)],
 )
 @pytest.mark.parametrize(
     "options", [{}, {"recompute": True, "uvqk_bias": True}, STU_OPTIONS], ids=str

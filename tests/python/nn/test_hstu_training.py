@@ -120,7 +120,7 @@ def test_the_whole_layer_gives_what_the_operators_give_one_by_one(device, kind, 
     stack = new_stack(device, kind, sizes=sizes, dropout=0.3, recompute=recompute)
     batch = new_batch(device)
     options = {"seq_lengths": torch.tensor([60, 0, 290], device=device)}
-    assert "layer_backward" in operators_of(lambda: step(stack, stack, *batch, **options))
+    assert "stack_backward" in operators_of(lambda: step(stack, stack, *batch, **options))
     fused = step(stack, stack, *batch, **options)
     for layer in stack.layers:
         layer.output.register_forward_hook(lambda *_: None)

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from torch import Tensor
 
 from hyperfuse._cli.bench.peers import Contender, Results
+from hyperfuse._cli.bench.timing import ROUND_SECONDS
 from hyperfuse._cli.samples import Sampler, in_float64
 
 
@@ -14,6 +15,7 @@ class Case(ABC):
     is_whole_model = False  # Then the eager wall time and the peak memory are measured too.
     rotates_inputs = True  # On a GPU, through more of them than its L2 holds.
     allows_tf32 = False
+    round_seconds = ROUND_SECONDS
 
     @property
     def is_captured(self) -> bool:

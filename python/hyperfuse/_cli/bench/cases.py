@@ -19,7 +19,7 @@ from hyperfuse._cli.bench.attention_cases import (
 from hyperfuse._cli.bench.case import Case
 from hyperfuse._cli.bench.layer_cases import Layers, LayersHostTime
 from hyperfuse._cli.bench.mhc_cases import ChainHostTime, HostTime, Mhc
-from hyperfuse._cli.bench.paper_cases import PaperModel
+from hyperfuse._cli.bench.paper_cases import ML_1M, PAPER_MODELS
 from hyperfuse._cli.bench.retrieval_cases import Loss, TopK
 from hyperfuse._cli.bench.serving_cases import Cached, CachedLayer, Extend, Paged
 from hyperfuse._cli.bench.time_bias_cases import TimeBias
@@ -28,16 +28,9 @@ _RANKING = Layers("ranking", dim=512, heads=8, sequences=256, longest=1024, is_s
 _LONG_RANKING = Layers("long_ranking", dim=1024, heads=4, sequences=32, longest=4096, is_stu=True)
 _RETRIEVAL = Layers("retrieval", dim=256, heads=8, sequences=1024, longest=200, is_stu=False)
 _SMALL_RETRIEVAL = replace(_RETRIEVAL, shape="small_retrieval", sequences=128)
-# The paper's large configurations, with the sizes in the order of the class's fields.
-_PAPER_MODELS = (
-    PaperModel("ml1m", 50, 8, 2, 200, 165, 128, 128, 3952),
-    PaperModel("ml20m", 256, 16, 8, 200, 144, 128, 128, 131_262),
-    PaperModel("books", 64, 16, 8, 50, 14, 128, 512, 695_762),
-    PaperModel("ml3b", 256, 16, 8, 500, 700, 96, 128, 855_776),
-)
 _LOSSES = [
     Loss(each.shape, sum(each.lengths), each.items, each.dim, each.negatives)
-    for each in _PAPER_MODELS
+    for each in PAPER_MODELS
 ]
 
 
@@ -66,12 +59,12 @@ def suite(device: torch.device) -> list[Case]:
                 for dtype in (torch.float32, torch.bfloat16)
             ),
             *(replace(_SMALL_RETRIEVAL, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)),
-            replace(_PAPER_MODELS[0], shape="ml1m/batch16", users=16),
+            replace(ML_1M, shape="ml1m/batch16", users=16),
             replace(_LOSSES[0], shape="ml1m/t2048", rows=2048),
             TopK(256, 1_000_000, 128, 100, torch.float32),
         ]
     return [
-        *_PAPER_MODELS,
+        *PAPER_MODELS,
         *_LOSSES,
         replace(_LOSSES[1], is_skewed=True),
         replace(_LOSSES[1], shape="ml20m/r4096", negatives=4096, is_shared=True),

@@ -110,7 +110,7 @@ def _check(
     del results
     if case.times_the_host:
         return Timer(calls[:1], torch.device("cpu"))
-    return Timer(calls, device, graph=case.is_captured)
+    return Timer(calls, device, graph=case.is_captured, round_seconds=case.round_seconds)
 
 
 def _measure_in_child(case: Case, device: torch.device, name: str) -> Measurement:

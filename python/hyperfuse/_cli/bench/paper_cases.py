@@ -20,7 +20,7 @@ from hyperfuse.integrations.generative_recommenders import _patch
 from hyperfuse.integrations.generative_recommenders._host import research
 
 _DROPOUT = 0.2
-_OUTPUT_LENGTH = 11  # The host pads every history by this.
+OUTPUT_LENGTH = 11  # The host pads every history by this.
 _CHECKED_USERS = 3
 
 
@@ -41,6 +41,7 @@ class PaperModel(Case):
     allows_tf32 = True
     is_whole_model = True
     rotates_inputs = False
+    round_seconds = 0.2  # A few steps would not show the pace of a host that stays on one model.
 
     @property
     def name(self) -> str:
@@ -59,7 +60,7 @@ class PaperModel(Case):
         return [min(max(round(length), 5), self.longest) for length in drawn]
 
     def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
-        shape = self.users, self.longest + _OUTPUT_LENGTH
+        shape = self.users, self.longest + OUTPUT_LENGTH
         lengths = torch.tensor(self.lengths, device=sampler.device)
         is_used = torch.arange(shape[1], device=sampler.device) <= lengths[:, None]
         ids = (sampler.uniform(*shape) * self.items).long().clamp(max=self.items - 1) + 1
@@ -81,6 +82,16 @@ class PaperModel(Case):
         return {"hyperfuse": partial(contender, True), "unpatched": partial(contender, False)}
 
 
+# The paper's large configurations, with the sizes in the order of the class's fields.
+ML_1M = PaperModel("ml1m", 50, 8, 2, 200, 165, 128, 128, 3952)
+PAPER_MODELS = (
+    ML_1M,
+    PaperModel("ml20m", 256, 16, 8, 200, 144, 128, 128, 131_262),
+    PaperModel("books", 64, 16, 8, 50, 14, 128, 512, 695_762),
+    PaperModel("ml3b", 256, 16, 8, 500, 700, 96, 128, 855_776),
+)
+
+
 @lru_cache(1)
 def _switch(is_patched: bool) -> None:
     """Without FBGEMM, the unpatched code gets our jagged operators too."""
@@ -97,9 +108,10 @@ class Training:
         device: torch.device,
         is_patched: bool,
         dtype: torch.dtype = torch.float32,
+        seed: int = 0,
     ) -> None:
         self._is_patched = is_patched
-        with _seeded(device), device, contextlib.redirect_stdout(io.StringIO()):
+        with _seeded(device, seed), device, contextlib.redirect_stdout(io.StringIO()):
             self.model = build_model(case).to(dtype)
             self.sampler = research(
                 "modeling.sequential.autoregressive_losses"
@@ -110,6 +122,7 @@ class Training:
                 True,
                 1e-6,
             )
+        self.table: Tensor = self.sampler._item_emb.weight
         kind = research("modeling.sequential.losses.sampled_softmax").SampledSoftmaxLoss
         self.loss = kind(case.negatives, TEMPERATURE, self.model)
         self.optimizer = torch.optim.AdamW(
@@ -119,7 +132,7 @@ class Training:
     def step(self, *batch: Tensor) -> Tensor:
         _switch(self._is_patched)
         loss = loss_of(self.model, self.loss, self.sampler, *batch)
-        loss.backward()  # type: ignore[no-untyped-call]
+        loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.detach()
@@ -131,13 +144,13 @@ class Training:
             few = (each[:_CHECKED_USERS] for each in batch)
             loss = loss_of(self.model.eval(), self.loss, self.sampler, *few)
         self.model.train()
-        return loss.detach(), *torch.autograd.grad(loss, self.sampler._item_emb.weight)
+        return loss.detach(), *torch.autograd.grad(loss, self.table)
 
 
 @contextlib.contextmanager
-def _seeded(device: torch.device) -> Any:
+def _seeded(device: torch.device, seed: int = 0) -> Any:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         yield
 
 
@@ -150,7 +163,7 @@ def build_model(case: PaperModel, **changes: Any) -> Any:
     ).LearnablePositionalEmbeddingInputFeaturesPreprocessor
     arguments = {
         "max_sequence_len": case.longest,
-        "max_output_len": _OUTPUT_LENGTH,
+        "max_output_len": OUTPUT_LENGTH,
         "embedding_dim": case.dim,
         "num_blocks": case.layers,
         "num_heads": case.heads,
@@ -165,7 +178,7 @@ def build_model(case: PaperModel, **changes: Any) -> Any:
         "similarity_module": research(
             "rails.similarities.dot_product_similarity_fn"
         ).DotProductSimilarity(),
-        "input_features_preproc_module": inputs(case.longest + _OUTPUT_LENGTH, case.dim, _DROPOUT),
+        "input_features_preproc_module": inputs(case.longest + OUTPUT_LENGTH, case.dim, _DROPOUT),
         "output_postproc_module": part("output_postprocessors").L2NormEmbeddingPostprocessor(
             case.dim
         ),

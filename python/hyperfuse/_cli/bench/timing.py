@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 ROUNDS = 7
-_ROUND_SECONDS = 0.02
+ROUND_SECONDS = 0.02
 
 Call = Callable[[], object]
 
@@ -15,7 +15,14 @@ Call = Callable[[], object]
 class Timer:
     """Times `calls`, which do the same work on different inputs."""
 
-    def __init__(self, calls: Sequence[Call], device: torch.device, *, graph: bool = True) -> None:
+    def __init__(
+        self,
+        calls: Sequence[Call],
+        device: torch.device,
+        *,
+        graph: bool = True,
+        round_seconds: float = ROUND_SECONDS,
+    ) -> None:
         self._calls = calls  # They own the inputs that the graph reads.
         self._on_gpu = device.type == "cuda"
         self._run: Call = self._call_all
@@ -25,7 +32,7 @@ class Timer:
             with torch.cuda.graph(captured):
                 self._run()
             self._run = captured.replay
-        self._repeats = max(1, round(_ROUND_SECONDS / self._seconds(1)))
+        self._repeats = max(1, round(round_seconds / self._seconds(1)))
 
     def microseconds(self) -> float:
         """Returns the time of one call."""

@@ -49,7 +49,8 @@ def jagged_forward(
     if all_timestamps is not None:
         # A query has the time of the next event, and the last one its own.
         pairs = torch.cat([all_timestamps, all_timestamps[:, -1:]], 1).unfold(1, 2, 1)
-        batch = Batch(x_offsets, *jagged.from_padded(pairs, x_offsets, len(x)).unbind(1))
+        of_keys, of_queries = jagged.from_padded(pairs, x_offsets, len(x)).unbind(1)
+        batch = Batch(x_offsets, of_keys, of_queries)
     saved_columns = sum(2 * x.shape[1] + 2 * each.uvqk_weight.shape[1] for each in weights)
     is_large = len(x) * saved_columns * x.element_size() > _MOST_SAVED_BYTES
     settings = [_settings_of(block, is_large or not torch.is_grad_enabled()) for block in blocks]

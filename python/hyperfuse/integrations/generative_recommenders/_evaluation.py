@@ -32,7 +32,7 @@ class _Rows(NamedTuple):
         return self.rows[places].masked_fill_(self.sorted_ids[places] != ids, -1)
 
 
-_known_rows: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_known_rows: Any = WeakTensorKeyDictionary()
 
 
 def _rows_of(module: Any) -> _Rows:

@@ -16,7 +16,7 @@ from hyperfuse.integrations.generative_recommenders._positions import is_plain_l
 from hyperfuse.nn._hstu.inputs import PLAIN_TENSORS
 
 # For a sampler's ids: their version and the padding row, and whether that row is among them.
-_known_ids: Any = WeakTensorKeyDictionary()  # type: ignore[no-untyped-call]
+_known_ids: Any = WeakTensorKeyDictionary()
 
 
 def forward(
@@ -121,7 +121,7 @@ def _why_not_sampler(sampler: Any) -> str:
         return "" if is_plain(sampler, in_batch) else "the sampler is hooked or replaced"
     embedding = sampler._item_emb
     if not is_plain_lookup(embedding):
-        return "the items' embedding is hooked or replaced, or has sparse, scale_grad_by_freq or max_norm"
+        return "the embedding is hooked or replaced, or has sparse, scale_grad_by_freq or max_norm"
     ids, padding = sampler._all_item_ids, embedding.padding_idx
     state = version_of(ids), padding
     if _known_ids.get(ids, (None,))[0] != state:

@@ -4,7 +4,7 @@
 // tile's mask and bias, and the reduction of the bias's gradients. One kernel runs both passes of
 // the backward.
 //
-// A back end gives the shared memory `S`, with the loads and the GEMMs. The tensor cores would
+// A back end gives the shared memory `S`, with the pipeline and the GEMMs. The tensor cores would
 // truncate, so each thread rounds what it has loaded, in place. For that it need only wait for its
 // own copies.
 #pragma once
@@ -25,7 +25,7 @@ struct Shape {
   static constexpr int kHeadDim = kHeadDimension;
   static constexpr bool kIsBackward = kBackward;
   static constexpr int kBlockM = kRows;
-  static constexpr int kThreads = kBlockM / kWarpRows * gpu::kWarpSize;
+  static constexpr int kThreads = kBlockM / kWarpRows * gpu::kWarpSize;  // Of the consumers.
   static constexpr int kHeads = larger(64 / kHeadDim, 1);
   static constexpr int kColumns = kHeads * kHeadDim;
   static constexpr int kUnits = kColumns / kUnit;  // Of a row.
@@ -48,13 +48,21 @@ struct Source {
     const int count = head < heads.end ? min(max(width - column, 0), kUnit) : 0;
     const float* first = tensor.at<float>(first_row, heads.begin);
     const float* from = tensor.at<float>(first_row + row, head) + column;
+    const bool is_aligned =
+        InputRows{{first}, tensor.row_stride | tensor.head_stride}.is_aligned_to(kAlignment,
+                                                                                 sizeof(float));
+    if (is_aligned && count == kUnit && row + (kCount - 1) * step < rows) [[likely]] {
+      HF_UNROLL
+      for (int i = 0; i < kCount; ++i, from += step * tensor.row_stride)
+        ptx::cp_async(kAlignment, target_of(row + i * step), from);
+      return;
+    }
     const auto for_rows = [&](auto copy) {
-#pragma unroll 4
+#pragma unroll 2
       for (int i = 0; i < kCount; ++i, row += step, from += step * tensor.row_stride)
         copy(static_cast<float*>(target_of(row)), row < rows ? count : 0);
     };
-    if (!InputRows{{first}, tensor.row_stride | tensor.head_stride}.is_aligned_to(kAlignment,
-                                                                                  sizeof(float)))
+    if (!is_aligned)
       return for_rows([&](float* to, int values) { gpu::sm80::load_unaligned(to, from, values); });
     for_rows([&](float* to, int values) {
       ptx::cp_async(values * sizeof(float), to, values > 0 ? from : first);
@@ -101,74 +109,59 @@ HF_DEVICE int warp_row() {
   return static_cast<int>(gpu::unhoisted_thread_index() / gpu::kWarpSize) * kWarpRows;
 }
 
-// One pass for one M tile.
+// A block's work.
+template <Pass kWhich>
+struct WorkTile {
+  static constexpr Pass kPass = kWhich;
+
+  const GpuAttentionParams& problem;
+  const Sequence& sequence;
+  int first, first_head;
+
+  template <int kBlockM>
+  HF_DEVICE auto block_range() const {
+    return BlockRange<is_kv_pass(kPass), kBlockM, kBlockN>(problem.masks,
+                                                           {sequence, first, MTile::kNoSplit});
+  }
+
+  HF_DEVICE Source m_source(int operand) const { return source(is_kv_pass(kPass), operand, first); }
+  HF_DEVICE Source n_source(int operand, NTile tile) const {
+    return source(!is_kv_pass(kPass), operand, tile.first);
+  }
+
+  HF_DEVICE Source source(bool of_keys, int operand, int position) const {
+    const HeadRows& of_queries = operand == 0 ? problem.q : problem.grad_out;
+    return {of_keys ? (operand == 0 ? problem.k : problem.v) : of_queries,
+            sequence.k_row_offset + position,
+            sequence.length - position,
+            operand == 0 ? problem.qk_size : problem.v_size,
+            {first_head, problem.heads}};
+  }
+};
+
+// A warp's share of that. `Gemms` has gemm_qk and gemm_pv for one head of the current N tile.
 template <class S, Pass kPass>
-class Mainloop {
+class Consumer {
   static constexpr bool kIsKvPass = is_kv_pass(kPass);
 
  public:
-  HF_DEVICE Mainloop(const GpuAttentionParams& problem, S& shared, const Sequence& sequence,
-                     int first, int first_head)
-      : problem_(problem),
-        shared_(shared),
-        sequence_(sequence),
-        first_(first),
-        first_head_(first_head) {}
-
-  HF_DEVICE void run() {
-    BlockRange<kIsKvPass, S::kBlockM, kBlockN> block_range(problem_.masks,
-                                                           {sequence_, first_, MTile::kNoSplit});
-    NTile next{};
-    const auto load_next = [&](int stage) {
-      next = block_range.next();
-      shared_.load_n(stage, source(!kIsKvPass, 0, next.first), source(!kIsKvPass, 1, next.first));
-      ptx::cp_async_commit();
-    };
-    HF_UNROLL
-    for (int i = 0; i < S::kMOperands; ++i)
-      InTurn<S, S::kBlockM>().load(shared_.m[i], source(kIsKvPass, i, first_));
-    load_next(0);
-    ptx::cp_async_wait<0>();
-    HF_UNROLL
-    for (auto& tile : shared_.m) InTurn<S, S::kBlockM>().round(tile);
-    shared_.keep_m(kept_);
-    HF_NO_UNROLL
-    for (int stage = 0;; stage = (stage + 1) % S::kStages) {
-      ptx::cp_async_wait<0>();
-      shared_.template publish_n<kPass>(stage);
-      const NTile tile = next;
-      if (S::kStages == 2 && !tile.is_last) load_next(1 - stage);
-      if (is_seen(tile)) add_tile(tile, stage);
-      if (tile.is_last) break;
-      if constexpr (S::kStages == 1) {
-        __syncthreads();
-        load_next(0);
-      }
-    }
-    if constexpr (kPass == Pass::grad_q) time_gradients_.finish(problem_.tables);
-    store();
-  }
-
- private:
-  HF_DEVICE Source source(bool of_keys, int operand, int first) const {
-    const HeadRows& of_queries = operand == 0 ? problem_.q : problem_.grad_out;
-    return {of_keys ? (operand == 0 ? problem_.k : problem_.v) : of_queries,
-            sequence_.k_row_offset + first,
-            sequence_.length - first,
-            operand == 0 ? problem_.qk_size : problem_.v_size,
-            {first_head_, problem_.heads}};
-  }
+  HF_DEVICE explicit Consumer(const WorkTile<kPass>& work)
+      : problem_(work.problem),
+        sequence_(work.sequence),
+        first_(work.first),
+        first_head_(work.first_head),
+        length_(work.sequence.length) {}
 
   // Whether any row of the warp's GEMMs may meet any of the tile's.
   HF_DEVICE bool is_seen(NTile tile) const {
     const int first = first_ + warp_row() / S::kGemmRows * S::kGemmRows;
     const bool is_past_diagonal =
         kIsKvPass ? tile.first + kBlockN <= first : tile.first >= first + S::kGemmRows;
-    return gpu::warp_any(first < sequence_.length &&
+    return gpu::warp_any(first < length_ &&
                          !(tile.mask_mode == MaskMode::causal && is_past_diagonal));
   }
 
-  HF_DEVICE void add_tile(NTile tile, int stage) {
+  HF_DEVICE void add_tile(NTile tile, const auto& gemms) {
     const FragmentCoord coord(first_ + warp_row(), tile.first);
     const Fragment fragment{sequence_, 0, coord, static_cast<bool>(problem_.relative),
                             tile.mask_mode};
@@ -195,7 +188,7 @@ class Mainloop {
       if (head > 0 && first_head_ + head >= problem_.heads) break;
       float products[S::kMOperands][kElements] = {};
       float (&s)[kElements] = products[0];
-      shared_.gemm_qk(products, kept_, stage, head);
+      gemms.gemm_qk(products, head);
       HF_UNROLL
       for (int i = 0; i < kElements; ++i) s[i] = fmaf(s[i], problem_.alpha.as<float>(), terms[i]);
       if (tile.mask_mode != MaskMode::none) {
@@ -210,7 +203,7 @@ class Mainloop {
         ds[i] = silu.ds;
         ds_of_heads[i] = head == 0 ? silu.ds : ds_of_heads[i] + silu.ds;
       }
-      shared_.gemm_pv(sums_[head], s, ds, stage, head);
+      gemms.gemm_pv(sums_[head], s, ds, head);
     }
     if constexpr (kPass == Pass::grad_q) {
       if (problem_.tables.time_sums)
@@ -219,10 +212,11 @@ class Mainloop {
     }
   }
 
-  HF_DEVICE void store() const {
+  HF_DEVICE void finish() {
+    if constexpr (kPass == Pass::grad_q) time_gradients_.finish(problem_.tables);
     const int position = first_ + warp_row() + first_lane_row();
     const int row = sequence_.k_row_offset + position;
-    const int rows_left = sequence_.length - position;
+    const int rows_left = length_ - position;
     const float late = GradientFactors<float>(problem_).late;
     const RowScales scales(problem_.scale, row, rows_left);
     HF_UNROLL
@@ -242,18 +236,17 @@ class Mainloop {
     }
   }
 
+ private:
   const GpuAttentionParams& problem_;
-  S& shared_;
   const Sequence& sequence_;
-  int first_, first_head_;
-  typename S::KeptM kept_ = {};
+  int first_, first_head_, length_;
   Accumulators<float, kPass, S::kHeadDim> sums_[S::kHeads] = {};
   TimeGradients<kElements> time_gradients_;
 };
 
 // The group of heads changes fastest, then the pass, then the tile.
 template <class S>
-__global__ void __launch_bounds__(S::kThreads, S::kResidentBlocks)
+__global__ void __launch_bounds__(S::kBlockThreads, S::kResidentBlocks)
     attention_kernel(const __grid_constant__ GpuAttentionParams problem, const Schedule schedule) {
   extern __shared__ __align__(alignof(S)) std::byte memory[];
   S& shared = *reinterpret_cast<S*>(memory);
@@ -261,16 +254,16 @@ __global__ void __launch_bounds__(S::kThreads, S::kResidentBlocks)
   const auto first_head = static_cast<int>(blockIdx.x % groups * S::kHeads);
   const auto number = static_cast<int>(blockIdx.x / groups / S::kMOperands);
   ptx::pdl_wait_and_trigger();
-  if (number >= schedule.state->tiles) return;
+  if (gpu::warp_any(number >= schedule.state->tiles)) return;
   const MTile& tile = schedule.tiles[number];
   if constexpr (!S::kIsBackward) {
-    Mainloop<S, Pass::out>(problem, shared, tile.sequence, tile.first, first_head).run();
+    shared.run(WorkTile<Pass::out>{problem, tile.sequence, tile.first, first_head});
   } else if (blockIdx.x / groups % 2 == 0) {
-    Mainloop<S, Pass::grad_q>(problem, shared, tile.sequence, tile.first, first_head).run();
+    shared.run(WorkTile<Pass::grad_q>{problem, tile.sequence, tile.first, first_head});
   } else {
     // The first keys have as much work as the last queries.
     const int mirrored = round_up(tile.sequence.length, S::kBlockM) - S::kBlockM - tile.first;
-    Mainloop<S, Pass::grad_kv>(problem, shared, tile.sequence, mirrored, first_head).run();
+    shared.run(WorkTile<Pass::grad_kv>{problem, tile.sequence, mirrored, first_head});
   }
 }
 
@@ -287,7 +280,7 @@ void attend(const AttentionParams& checked, Call& call) {
     const int groups = ceil_div(problem.heads, S::kHeads);
     const Schedule schedule = prepare_tf32(problem, S::kBlockM, groups, call);
     gpu::Launch{.blocks = std::int64_t{schedule.capacity} * S::kMOperands * groups,
-                .threads = S::kThreads,
+                .threads = S::kBlockThreads,
                 .shared_bytes = sizeof(S)}
         .enqueue(call, attention_kernel<S>, problem, schedule);
   };

@@ -61,7 +61,9 @@ AttentionKernel choose_attention_kernel(const AttentionParams& problem, BackendL
                                        : static_cast<Kernel>(bias_mode_of(problem))}};
   if (problem.dtype == DType::float32 && is_for_gpu(chosen.backend) && chosen.reason.empty()) {
     chosen.id = Kernel::tf32;
-    if (larger(problem.qk_size, problem.v_size) > 16) chosen.backend = limit.backend;
+    // With smaller heads the activation sets the time, and mma.sync has more warps for it.
+    if (larger(problem.qk_size, problem.v_size) > (problem.is_backward ? 16 : 32))
+      chosen.backend = limit.backend;
   } else if (chosen.backend == Backend::sm90 && chosen.id != Kernel::paged) {
     specialise(chosen, problem);
   }

@@ -1,4 +1,4 @@
-// The loads and GEMMs of hstu/attention/gpu/tf32_mainloop.cuh with mma.sync, for any GPU.
+// The pipeline and GEMMs of hstu/attention/gpu/tf32_mainloop.cuh with mma.sync, for any GPU.
 #include "hstu/attention/gpu/tf32_mainloop.cuh"
 
 namespace hyperfuse::hstu::sm80 {
@@ -11,6 +11,7 @@ struct SharedStorage : tf32::Shape<kHeadDim, kIsBackward, 64> {
   using Shape = tf32::Shape<kHeadDim, kIsBackward, 64>;
   using Shape::kMOperands, Shape::kSteps;
   static constexpr int kMostBytes = gpu::kPortableSharedBytes;
+  static constexpr int kBlockThreads = Shape::kThreads;
   static constexpr int kGemmRows = kWarpRows;
   // With one stage, the multiprocessor's other block works during the loads.
   static constexpr int kStages = kHeadDim == 128 ? 1 : 2;
@@ -21,59 +22,88 @@ struct SharedStorage : tf32::Shape<kHeadDim, kIsBackward, 64> {
   static constexpr int kRun = smaller(kHeadDim / 8, tf32::kUnit);
 
   using KeptM = std::uint32_t[kKeepsM ? kMOperands * kFragments : 1][4];
-  using NTile = gpu::sm80::Tile<float, kBlockN, Shape::kColumns>;
+  using NRows = gpu::sm80::Tile<float, kBlockN, Shape::kColumns>;
 
   gpu::sm80::Tile<float, Shape::kBlockM, Shape::kColumns> m[kMOperands];
-  NTile n[kStages][2];
+  NRows n[kStages][2];
 
-  HF_DEVICE void keep_m(KeptM& kept) const {
+  template <Pass kPass>
+  HF_DEVICE void run(const tf32::WorkTile<kPass>& work) {
+    auto block_range = work.template block_range<Shape::kBlockM>();
+    NTile next{};
+    const auto load_next = [&](int stage) {
+      next = block_range.next();
+      HF_UNROLL
+      for (int i = 0; i < 2; ++i)
+        InTurn<Shape, kBlockN>().load(n[stage][i], work.n_source(i, next));
+      ptx::cp_async_commit();
+    };
+    HF_UNROLL
+    for (int i = 0; i < kMOperands; ++i)
+      InTurn<Shape, Shape::kBlockM>().load(m[i], work.m_source(i));
+    load_next(0);
+    ptx::cp_async_wait<0>();
+    HF_UNROLL
+    for (auto& tile : m) InTurn<Shape, Shape::kBlockM>().round(tile);
+    KeptM kept = {};
     if constexpr (kKeepsM) {
       __syncthreads();
       HF_UNROLL
       for (int i = 0; i < kMOperands * kFragments; ++i) load_m(kept[i], i);
     }
-  }
-
-  HF_DEVICE void load_n(int stage, const tf32::Source& first, const tf32::Source& second) {
-    InTurn<Shape, kBlockN>().load(n[stage][0], first);
-    InTurn<Shape, kBlockN>().load(n[stage][1], second);
-  }
-
-  template <Pass kPass>
-  HF_DEVICE void publish_n(int stage) {
-    HF_UNROLL
-    for (NTile& tile : n[stage]) InTurn<Shape, kBlockN>().round(tile);
-    __syncthreads();
-  }
-
-  HF_DEVICE void gemm_qk(float (&products)[kMOperands][kElements], KeptM& kept, int stage,
-                         int head) const {
-    // The lanes name the rows so that each B operand lands in neighbouring registers.
-    const int lane = gpu::lane_index();
-    const int lane_row = lane / 16 * 8 + lane % 8;
-    HF_UNROLL
-    for (int i = 0; i < kSteps * kMOperands; ++i) {
-      const int operand = i % kMOperands;
-      const int fragment = head * kSteps + i / kMOperands;
-      std::uint32_t (&a)[4] = kept[kKeepsM ? operand * kFragments + fragment : 0];
-      if (!kKeepsM) load_m(a, operand * kFragments + fragment);
-      const int column = fragment * kStep + lane / 8 % 2 * tf32::kUnit;
+    tf32::Consumer<SharedStorage, kPass> consumer(work);
+    HF_NO_UNROLL
+    for (int stage = 0;; stage = (stage + 1) % kStages) {
+      ptx::cp_async_wait<0>();
       HF_UNROLL
-      for (int row = 0; row < kBlockN; row += 16) {
-        std::uint32_t b[4];
-        ptx::ldmatrix(b, __cvta_generic_to_shared(&n[stage][operand].rows[row + lane_row][column]));
-        ptx::mma_tf32(accumulator(products[operand], row / 8), a, b[0], b[1]);
-        ptx::mma_tf32(accumulator(products[operand], row / 8 + 1), a, b[2], b[3]);
+      for (NRows& rows : n[stage]) InTurn<Shape, kBlockN>().round(rows);
+      __syncthreads();
+      const NTile tile = next;
+      if (kStages == 2 && !tile.is_last) load_next(1 - stage);
+      if (consumer.is_seen(tile)) consumer.add_tile(tile, Gemms{*this, kept, stage});
+      if (tile.is_last) break;
+      if constexpr (kStages == 1) {
+        __syncthreads();
+        load_next(0);
       }
     }
+    consumer.finish();
   }
 
-  template <Pass kPass>
-  HF_DEVICE void gemm_pv(Accumulators<float, kPass, kHeadDim>& sums, const float (&p)[kElements],
-                         const float (&ds)[kElements], int stage, int head) const {
-    if constexpr (has_pv_gemm(kPass)) add_rows(sums.pv, p, n[stage][1], head);
-    if constexpr (has_ds_gemm(kPass)) add_rows(sums.dqk, ds, n[stage][0], head);
-  }
+  struct Gemms {
+    const SharedStorage& shared;
+    KeptM& kept;
+    int stage;
+
+    HF_DEVICE void gemm_qk(float (&products)[kMOperands][kElements], int head) const {
+      // The lanes name the rows so that each B operand lands in neighbouring registers.
+      const int lane = gpu::lane_index();
+      const int lane_row = lane / 16 * 8 + lane % 8;
+      HF_UNROLL
+      for (int i = 0; i < kSteps * kMOperands; ++i) {
+        const int operand = i % kMOperands;
+        const int fragment = head * kSteps + i / kMOperands;
+        std::uint32_t (&a)[4] = kept[kKeepsM ? operand * kFragments + fragment : 0];
+        if (!kKeepsM) shared.load_m(a, operand * kFragments + fragment);
+        const int column = fragment * kStep + lane / 8 % 2 * tf32::kUnit;
+        HF_UNROLL
+        for (int row = 0; row < kBlockN; row += 16) {
+          std::uint32_t b[4];
+          ptx::ldmatrix(
+              b, __cvta_generic_to_shared(&shared.n[stage][operand].rows[row + lane_row][column]));
+          ptx::mma_tf32(accumulator(products[operand], row / 8), a, b[0], b[1]);
+          ptx::mma_tf32(accumulator(products[operand], row / 8 + 1), a, b[2], b[3]);
+        }
+      }
+    }
+
+    template <Pass kPass>
+    HF_DEVICE void gemm_pv(Accumulators<float, kPass, kHeadDim>& sums, const float (&p)[kElements],
+                           const float (&ds)[kElements], int head) const {
+      if constexpr (has_pv_gemm(kPass)) add_rows(sums.pv, p, shared.n[stage][1], head);
+      if constexpr (has_ds_gemm(kPass)) add_rows(sums.dqk, ds, shared.n[stage][0], head);
+    }
+  };
 
   // A run of neighbouring columns is the same element of kRun accumulators.
   static HF_DEVICE void store(const float (&sums)[kHeadDim / 2], const float (&factors)[2],
@@ -104,7 +134,7 @@ struct SharedStorage : tf32::Shape<kHeadDim, kIsBackward, 64> {
   }
 
   static HF_DEVICE void add_rows(float (&sums)[kHeadDim / 2], const float (&factors)[kElements],
-                                 const NTile& tile, int head) {
+                                 const NRows& tile, int head) {
     HF_UNROLL
     for (int step = 0; step < kBlockN / kStep; ++step) {
       std::uint32_t a[4];

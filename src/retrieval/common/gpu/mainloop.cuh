@@ -25,34 +25,40 @@ void with_operand(const Embeddings& embeddings, Body body) {
   body.template operator()<Exact>();
 }
 
-template <class Operand, int kBlockN>
+template <class Operand, int kBlockN, int kStages = 2>
 struct Mainloop {
   using T = typename Operand::Element;
   static constexpr int kChunk = 128 / sizeof(T);
   template <int kRows>
   using Tile = gpu::sm80::Tile<T, kRows, kChunk>;
 
-  Tile<kBlockM> m[2];
-  Tile<kBlockN> n[2];
+  static constexpr int kUnit = Tile<kBlockM>::kUnit;
+  static constexpr int kUnits = kChunk / kUnit;
+  static constexpr int kRowsAtOnce = kMainloopThreads / kUnits;
 
-  // Starts to load a chunk of rows. row_of(i) gives the matrix's row, or a negative number for
-  // zeros.
+  Tile<kBlockM> m[kStages];
+  Tile<kBlockN> n[kStages];
+
+  // The row of a tile that this thread copies in that pass.
+  static HF_DEVICE int row_in_pass(int pass) {
+    return pass * kRowsAtOnce + static_cast<int>(gpu::unhoisted_thread_index() / kUnits);
+  }
+
+  // Starts to load a chunk of rows. row_of(pass, i) gives the matrix's row for the tile's row i, or
+  // a negative number for zeros.
   template <int kRows>
   static HF_DEVICE void load(Tile<kRows>& tile, const Matrix& matrix, int width, int chunk,
                              const auto& row_of) {
-    constexpr int kUnit = Tile<kRows>::kUnit;
-    constexpr int kUnits = kChunk / kUnit;
-    constexpr int kRowsAtOnce = kMainloopThreads / kUnits;
-    const unsigned thread = gpu::unhoisted_thread_index();
-    const auto unit = static_cast<int>(thread % kUnits);
+    const auto unit = static_cast<int>(gpu::unhoisted_thread_index() % kUnits);
+    const int first_row = row_in_pass(0);
     const int column = chunk * kChunk + unit * kUnit;
     const int values = min(width - column, kUnit);
     const bool converts = sizeof(T) == 4 && matrix.dtype != DType::float32;
     const auto for_rows = [&](auto body) {
 #pragma unroll 4
       for (int pass = 0; pass < kRows / kRowsAtOnce; ++pass) {
-        const int i = pass * kRowsAtOnce + static_cast<int>(thread / kUnits);
-        const int row = row_of(i);
+        const int i = first_row + pass * kRowsAtOnce;
+        const int row = row_of(pass, i);
         body(static_cast<T*>(tile.unit(i, unit)), max(row, 0), row < 0 ? 0 : max(values, 0));
       }
     };
@@ -96,19 +102,22 @@ struct Mainloop {
 
   // Calls load(tile, step, stage) and later compute(tile, step, stage), for each step of each tile.
   static HF_DEVICE void run(int tiles, int steps, const auto& load, const auto& compute) {
-    int tile = 0;
-    int step = -1;  // The first turn only loads.
+    struct Place {
+      int tile = 0, step = 0;
+    } loaded, computed;
+    const auto advance = [&](Place& place) {
+      place = place.step + 1 < steps ? Place{place.tile, place.step + 1} : Place{place.tile + 1, 0};
+    };
     HF_NO_UNROLL
-    for (int stage = 1; tile < tiles; stage ^= 1) {
-      ptx::cp_async_wait<0>();
+    for (unsigned turn = 0; computed.tile < tiles; ++turn) {
+      ptx::cp_async_wait<kStages - 2>();
       __syncthreads();
-      const int next_tile = step + 1 < steps ? tile : tile + 1;
-      const int next_step = step + 1 < steps ? step + 1 : 0;
-      if (next_tile < tiles) load(next_tile, next_step, stage ^ 1);
+      if (loaded.tile < tiles) load(loaded.tile, loaded.step, turn % kStages);
       ptx::cp_async_commit();
-      if (step >= 0) compute(tile, step, stage);
-      tile = next_tile;
-      step = next_step;
+      advance(loaded);
+      if (turn < kStages - 1) continue;  // The first turns only load.
+      compute(computed.tile, computed.step, (turn + 1) % kStages);
+      advance(computed);
     }
   }
 
@@ -116,6 +125,7 @@ struct Mainloop {
   // the queries and of the table.
   HF_DEVICE void score(const Embeddings& embeddings, int tiles, const auto& m_row,
                        const auto& n_row, const auto& epilogue) {
+    static_assert(kStages == 2);
     const int width = embeddings.width;
     const int chunks = ceil_div(width, kChunk);
     float scores[kBlockN / 2] = {};
@@ -124,8 +134,9 @@ struct Mainloop {
         [&](int tile, int chunk, int stage) {
           // One or two chunks of the queries stay in their stages.
           if (chunks > 2 || tile < 2 / chunks)
-            load(m[stage], embeddings.query, width, chunk, m_row);
-          load(n[stage], embeddings.table, width, chunk, [&](int i) { return n_row(tile, i); });
+            load(m[stage], embeddings.query, width, chunk, [&](int, int i) { return m_row(i); });
+          load(n[stage], embeddings.table, width, chunk,
+               [&](int, int i) { return n_row(tile, i); });
         },
         [&](int tile, int chunk, int stage) {
           multiply(scores, width, chunk, stage);

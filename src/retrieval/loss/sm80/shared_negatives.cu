@@ -17,6 +17,7 @@ using gpu::column_of, gpu::half_of;
 template <class Operand>
 constexpr int kSlice = Operand::kNeedsShortChains ? 128 : 256;
 constexpr int kScores = kSharedTile / 2;  // A lane's share of a tile.
+constexpr int kStages = 4;
 static_assert(kSharedTile == kBlockM);
 
 // A negative's score is `scale` times its dot product, less `offset`. For a query in the backward,
@@ -64,14 +65,14 @@ HF_DEVICE int first_row_of_lane() {
 
 template <class Operand>
 struct SharedStorage {
-  Mainloop<Operand, kSharedTile> mainloop;
-  Side sides[2][kSharedTile];  // Of the N tiles, in turn.
+  Mainloop<Operand, kSharedTile, kStages> mainloop;
+  Side sides[kStages][kSharedTile];  // Of the N tiles, in turn.
 };
 
 // A warp's sums of the N tiles' rows, for one slice of the columns.
 template <class Operand>
 class Attention {
-  using Loop = Mainloop<Operand, kSharedTile>;
+  using Loop = Mainloop<Operand, kSharedTile, kStages>;
   static constexpr int kChunks = kSlice<Operand> / Loop::kChunk;
   static constexpr int kChunkSums = Loop::kChunk / 2;
 
@@ -87,21 +88,34 @@ class Attention {
     Loop& loop = shared.mainloop;
     const int chunks = ceil_div(width_, Loop::kChunk);
     float scores[kScores];
+    // Finding a row reads memory, so it is done once for all of its chunks.
+    constexpr int kPasses = kSharedTile / Loop::kRowsAtOnce;
+    int m_rows[kPasses];
+    int n_rows[kPasses];
+    HF_UNROLL
+    for (int pass = 0; pass < kPasses; ++pass) m_rows[pass] = m_row(Loop::row_in_pass(pass));
     Loop::run(
         tiles, chunks + min(chunks - first_chunk_, kChunks),
         [&](int tile, int step, int stage) {
-          if (step < chunks) Loop::load(loop.m[stage], m, width_, step, m_row);
+          if (step == 0) {
+            HF_UNROLL
+            for (int pass = 0; pass < kPasses; ++pass)
+              n_rows[pass] = n_row(tile, Loop::row_in_pass(pass));
+          }
+          if (step < chunks)
+            Loop::load(loop.m[stage], m, width_, step, [&](int pass, int) { return m_rows[pass]; });
           Loop::load(loop.n[stage], n, width_, step < chunks ? step : first_chunk_ + step - chunks,
-                     [&](int i) { return n_row(tile, i); });
+                     [&](int pass, int) { return n_rows[pass]; });
           if (step == 0 && threadIdx.x < kSharedTile)
-            shared.sides[tile % 2][threadIdx.x] = side_of(tile, static_cast<int>(threadIdx.x));
+            shared.sides[tile % kStages][threadIdx.x] =
+                side_of(tile, static_cast<int>(threadIdx.x));
         },
         [&](int tile, int step, int stage) {
           HF_UNROLL
           for (float& score : scores) score = step == 0 ? 0 : score;
           if (step < chunks) loop.multiply(scores, width_, step, stage);
           if (step == chunks - 1)
-            activate(scores, shared.sides[tile % 2] + gpu::first_lane_column());
+            activate(scores, shared.sides[tile % kStages] + gpu::first_lane_column());
           HF_UNROLL
           for (int chunk = 0; chunk < kChunks; ++chunk) {
             if (step == chunks + chunk)

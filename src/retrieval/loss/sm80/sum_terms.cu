@@ -93,8 +93,11 @@ __global__ void __launch_bounds__(kThreads, Team::kResidentBlocks)
   team.write({sums.groups[level]}, DType::float32, group, total, 1);
 }
 
+template <class Own>
+constexpr int kResidentRowBlocks = std::is_same_v<Own, Team<4, 8>> ? 7 : Own::kResidentBlocks;
+
 template <class T, class Team>
-__global__ void __launch_bounds__(kThreads, Team::kResidentBlocks)
+__global__ void __launch_bounds__(kThreads, kResidentRowBlocks<Team>)
     rows_kernel(const __grid_constant__ LossBackwardParams params,
                 const __grid_constant__ Sums sums) {
   const Team team(params.width);
@@ -103,9 +106,10 @@ __global__ void __launch_bounds__(kThreads, Team::kResidentBlocks)
   const bool exists = item < params.items;
   Run run = exists ? sums.runs[item] : Run{};
   const bool has_gradient = exists && (sums.is_begun || run.begin < run.end);
-  typename Team::Values row;
+  // Most runs are short, so the limit is latency. The row waits in L2, and not in registers.
+  const bool needs_row = has_gradient && params.normalize;
+  if (needs_row) team.prefetch(params.table, item);
   typename Team::Values total;
-  team.read(row, params.table, item, has_gradient && params.normalize);
   team.read(total, {{params.grad_table.in(), params.width}, params.table.dtype}, item,
             exists && sums.is_begun);
   // Each level has the two ends of the run that the next level's groups do not cover.
@@ -125,6 +129,8 @@ __global__ void __launch_bounds__(kThreads, Team::kResidentBlocks)
     add_parts<T>(params, sums, team, level, part, total);
   }
   __syncwarp();
+  typename Team::Values row;
+  team.read(row, params.table, item, needs_row);
   const float factor = team.through_norm(params, total, row);
   if (!has_gradient) {
     HF_UNROLL

@@ -65,6 +65,12 @@ class Team {
     });
   }
 
+  HF_DEVICE void prefetch(const Matrix& matrix, std::int64_t row) const {
+    gpu::with_entry_type<false>(matrix.dtype, [&]<class T>() {
+      if (lane * kValues < width_) ptx::prefetch_l2(matrix.at<T>(row) + lane * kValues);
+    });
+  }
+
   // Stores `factor` times the values as a row of a contiguous matrix.
   HF_DEVICE void write(OutputPtr matrix, DType dtype, std::int64_t row, const Values& values,
                        float factor) const {
