@@ -71,6 +71,7 @@ def test_links(page):
         ("mhc", ["mhc.md"]),
         ("hstu", ["hstu.md", "time_bias.md", "layer_operators.md", "serving.md"]),
         ("jagged", ["jagged.md"]),
+        ("retrieval", ["retrieval.md"]),
         ("nn", ["layers.md", "serving.md"]),
         ("compat", ["moving.md"]),
         ("distributed", ["distributed.md"]),

@@ -68,6 +68,12 @@ def suite(device: torch.device) -> list[Case]:
         *_LOSSES,
         replace(_LOSSES[1], is_skewed=True),
         replace(_LOSSES[1], shape="ml20m/r4096", negatives=4096, is_shared=True),
+        *(
+            Loss(f"t{rows}/v{items}", rows, items, 64, 128, is_skewed=is_skewed)
+            for is_skewed in (False, True)
+            for rows, items in ((20_000, 200_000), (200_000, 200_000), (20_000, 2_000_000))
+        ),
+        *(TopK(users, 1_000_000, 128, 100) for users in (256, 2560)),
         *(TopK(128, 695_762, 64, 200), TopK(1024, 855_776, 256, 200)),
         *(TopK(users, 10_000_000, 128, 100) for users in (1, 256)),
         *(

@@ -13,18 +13,32 @@ HF_DEVICE void list_terms(const LossBackwardParams& params, const Terms& terms, 
   const Softmax<float> softmax = saved.softmaxes[row];
   const int count = params.own_negatives();
   const std::int64_t target = params.targets[row];
-  for (int j = gpu::lane_index(); j <= count; j += gpu::kWarpSize) {
-    int item = !params.positives && params.is_item(target) ? static_cast<int>(target) : kNoItem;
-    float probability = -softmax.negatives;  // The positive's, less 1.
-    if (j < count) {
-      item = params.counted(params.negative(row, j), target);
-      probability =
-          softmax.factor * math::exp(saved.scores[std::int64_t{row} * count + j] - softmax.maximum);
-    }
+  const auto list = [&](int j, int item, float probability) {
     const std::int64_t place = std::int64_t{row} * (count + 1) + j;
     terms.items[place] = item == kNoItem || of_dots == 0 ? params.items : item;
     terms.values[place] = {static_cast<std::uint32_t>(row), of_dots * probability};
+  };
+  constexpr int kBatch = 4;  // A lane's loads in flight.
+  for (int first = gpu::lane_index(); first < count; first += kBatch * gpu::kWarpSize) {
+    std::int64_t negatives[kBatch];
+    float scores[kBatch];
+    HF_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int j = min(first + i * gpu::kWarpSize, count - 1);
+      negatives[i] = params.negative(row, j);
+      scores[i] = saved.scores[std::int64_t{row} * count + j];
+    }
+    HF_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      if (const int j = first + i * gpu::kWarpSize; j < count)
+        list(j, params.counted(negatives[i], target),
+             softmax.factor * math::exp(scores[i] - softmax.maximum));
+    }
   }
+  if (gpu::lane_index() > 0) return;
+  // The positive's probability, less 1.
+  list(count, !params.positives && params.is_item(target) ? static_cast<int>(target) : kNoItem,
+       -softmax.negatives);
 }
 
 template <class Team>
