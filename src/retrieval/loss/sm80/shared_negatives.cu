@@ -118,8 +118,15 @@ class Attention {
             activate(scores, shared.sides[tile % kStages] + gpu::first_lane_column());
           HF_UNROLL
           for (int chunk = 0; chunk < kChunks; ++chunk) {
-            if (step == chunks + chunk)
-              gpu::sm80::gemm_pv<Operand>(sums_[chunk], scores, loop.n[stage]);
+            if (step != chunks + chunk) continue;
+            // Half of the tile at a time, or its values would not fit in the registers.
+            HF_UNROLL
+            for (int row = 0; row < kSharedTile; row += kSharedTile / 2) {
+              if (row > 0) gpu::scheduling_barrier(chunk);
+              gpu::sm80::gemm_pv<Operand>(
+                  sums_[chunk], *reinterpret_cast<float (*)[kScores / 2]>(scores + row / 2),
+                  loop.n[stage].template part<kSharedTile / 2>(row));
+            }
           }
         });
   }

@@ -58,7 +58,7 @@ __global__ void __launch_bounds__(kMainloopThreads, 1)
 }
 
 // The last selection, and a bitonic sort of `size` keys in shared memory.
-__global__ void __launch_bounds__(kMostThreads)
+__global__ void __launch_bounds__(kMostThreads, 1)
     finish_kernel(const __grid_constant__ SelectionParams params, int size,
                   const QueryState* of_offsets, float* scores, std::int64_t* rows) {
   extern __shared__ Key sorted[];
