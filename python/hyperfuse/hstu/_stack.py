@@ -135,7 +135,7 @@ def _gradients(grads: Named, wanted: set[str], kept: Named) -> Named:
     found = stack_backward_op.call(**kept)
     for name in wanted & _WANTED.keys():
         shape = kept[name].shape
-        found[f"grad_{name}"] = found[f"grad_{name}"][:, : math.prod(shape[1:])].view(shape)
+        found[f"grad_{name}"] = found[f"grad_{name}"].narrow(1, 0, math.prod(shape[1:])).view(shape)
     return found
 
 

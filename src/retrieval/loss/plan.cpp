@@ -50,10 +50,10 @@ LossParams params_of(const SampledSoftmaxLossArgs& args, Call& call) {
     check.shape("[T, D]", args.query.sizes);
     params.positives = {call.rows(*args.positives), args.positives->dtype};
   }
+  params.table_ids = integers_of("table_ids", args.table_ids, device, "[V]", params.items);
   if (args.table_ids && !args.positives)
     reject("positives", "a tensor, since there are table_ids", "none");
   if (args.table_ids && args.log_q) reject("log_q", "none, since there are table_ids", "a tensor");
-  params.table_ids = integers_of("table_ids", args.table_ids, device, "[V]", params.items);
   const auto reals = [&](std::string_view argument, const std::optional<Input>& given,
                          std::string_view axes, int count) -> InputPtr {
     if (!given) return {};

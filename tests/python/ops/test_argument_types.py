@@ -129,6 +129,9 @@ def test_none_is_the_default_or_refused(name):
             assert_same_outcome(result, expected_of(name), argument)
         elif (name, argument) == ("triton_hstu_attention_fwd", "mask"):  # It has no default.
             assert_same_outcome(result, expected_of(name, mask=torch.ones(1, 1, 4, 4)), argument)
+        elif argument == "sampled":  # Nor has this.
+            every_item = torch.arange(len(good_call(name)[1]["table"]))
+            assert_same_outcome(result, expected_of(name, sampled=every_item), argument)
         elif argument == "comb":  # Nor has this.
             comb = good_call(name)[1]["comb"]
             identity = torch.eye(comb.shape[-1]).expand_as(comb)
@@ -159,11 +162,11 @@ def as_tensors(arguments):
 
 
 def assert_gets_gradient(name, argument, value, result):
-    """Buckets are steps, a cached call has no gradient, and `kernel` may be anything."""
-    if "timestamps" in argument or argument == "kernel" or name.startswith(("cached", "paged")):
+    """Buckets and ranks are steps, a cached call has no gradient, and `kernel` may be anything."""
+    if "times" in argument or argument == "kernel" or name.startswith(("cached", "paged", "rank")):
         return
     total = sum(each.sum() for each in as_tuple(result))
-    if any(word in name for word in ("backward", "bwd", "gradient")):
+    if any(word in name for word in ("backward", "bwd", "gradient", "top_k")):
         with pytest.raises(NotImplementedError, match="has no backward"):
             total.backward()
     else:
