@@ -59,6 +59,7 @@ std::int64_t query(std::string_view name, std::int64_t argument) {
   if (name == "max_head_size") return hstu::kMaxHeadSize;
   if (name == "max_last_bucket") return hstu::kMaxLastBucket;
   if (name == "max_norm_width") return hstu::kMaxNormWidth;
+  if (name == "max_parts") return jagged::kMaxParts;
   if (name == "max_positions") return hstu::kMaxPositions;
   if (name == "max_retrieval_width") return retrieval::kMaxWidth;
   if (name == "max_sinkhorn_iters") return mhc::kMaxSinkhornIters;

@@ -6,9 +6,12 @@
 
 #include "hstu/admit/arguments.hpp"
 #include "hstu/cache_rows/arguments.hpp"
+#include "hstu/encode_positions/arguments.hpp"
 #include "hstu/layer/arguments.hpp"
 #include "hstu/stack/arguments.hpp"
+#include "hstu/target_rows/arguments.hpp"
 #include "hstu/time_bias/arguments.hpp"
+#include "jagged/concat/arguments.hpp"
 #include "jagged/lengths_to_offsets/arguments.hpp"
 #include "jagged/padded/arguments.hpp"
 #include "mhc/broadcast/arguments.hpp"
@@ -23,38 +26,44 @@
 
 // Each line gives a namespace, a function and its argument table. A COMPOSITE operator runs others,
 // and an INTERNAL one serves only the Python package.
-#define HF_FOR_EACH_OPERATOR(PUBLIC, COMPOSITE, INTERNAL)       \
-  HF_BOTH_WAYS(PUBLIC, mhc, pre, kPre)                          \
-  HF_BOTH_WAYS(PUBLIC, mhc, head, kHead)                        \
-  HF_BOTH_WAYS(PUBLIC, mhc, post, kPost)                        \
-  HF_BOTH_WAYS(PUBLIC, mhc, collapse, kCollapse)                \
-  HF_BOTH_WAYS(PUBLIC, mhc, distribute, kDistribute)            \
-  HF_BOTH_WAYS(PUBLIC, mhc, broadcast, kBroadcast)              \
-  HF_BOTH_WAYS(PUBLIC, mhc, sinkhorn, kSinkhorn)                \
-  HF_BOTH_WAYS(PUBLIC, hstu, attention, kAttention)             \
-  HF_BOTH_WAYS(PUBLIC, hstu, time_bias, kTimeBias)              \
-  HF_BOTH_WAYS(PUBLIC, hstu, layer_norm, kLayerNorm)            \
-  HF_BOTH_WAYS(PUBLIC, hstu, silu, kSilu)                       \
-  HF_BOTH_WAYS(PUBLIC, hstu, gated_norm, kGatedNorm)            \
-  PUBLIC(hstu, paged_attention, kPagedAttention)                \
-  PUBLIC(hstu, time_buckets, kTimeBuckets)                      \
-  PUBLIC(hstu, sum_by_bucket, kSumByBucket)                     \
-  PUBLIC(hstu, bias_gradient, kBiasGradient)                    \
-  HF_BOTH_WAYS(COMPOSITE, hstu, layer, kLayer)                  \
-  HF_BOTH_WAYS(COMPOSITE, hstu, stack, kStack)                  \
-  COMPOSITE(hstu, paged_layer, kPagedLayer)                     \
-  PUBLIC(jagged, lengths_to_offsets, kLengthsToOffsets)         \
-  PUBLIC(jagged, to_padded, kToPadded)                          \
-  PUBLIC(jagged, from_padded, kFromPadded)                      \
-  HF_BOTH_WAYS(PUBLIC, retrieval, sampled_softmax_loss, kLoss)  \
-  PUBLIC(retrieval, top_k, kTopK)                               \
-  PUBLIC(retrieval, rank, kRank)                                \
-  INTERNAL(mhc, pre_inference, kPreInference)                   \
-  INTERNAL(hstu, paged_attention_append, kPagedAttentionAppend) \
-  INTERNAL(hstu, cache_rows, kCacheRows)                        \
-  INTERNAL(hstu, checksum, kChecksum)                           \
-  INTERNAL(hstu, clear_pages, kClearPages)                      \
-  INTERNAL(hstu, admit, kAdmit)                                 \
+#define HF_FOR_EACH_OPERATOR(PUBLIC, COMPOSITE, INTERNAL)        \
+  HF_BOTH_WAYS(PUBLIC, mhc, pre, kPre)                           \
+  HF_BOTH_WAYS(PUBLIC, mhc, head, kHead)                         \
+  HF_BOTH_WAYS(PUBLIC, mhc, post, kPost)                         \
+  HF_BOTH_WAYS(PUBLIC, mhc, collapse, kCollapse)                 \
+  HF_BOTH_WAYS(PUBLIC, mhc, distribute, kDistribute)             \
+  HF_BOTH_WAYS(PUBLIC, mhc, broadcast, kBroadcast)               \
+  HF_BOTH_WAYS(PUBLIC, mhc, sinkhorn, kSinkhorn)                 \
+  HF_BOTH_WAYS(PUBLIC, hstu, attention, kAttention)              \
+  HF_BOTH_WAYS(PUBLIC, hstu, time_bias, kTimeBias)               \
+  HF_BOTH_WAYS(PUBLIC, hstu, layer_norm, kLayerNorm)             \
+  HF_BOTH_WAYS(PUBLIC, hstu, silu, kSilu)                        \
+  HF_BOTH_WAYS(PUBLIC, hstu, gated_norm, kGatedNorm)             \
+  HF_BOTH_WAYS(PUBLIC, hstu, swish_layer_norm, kSwishLayerNorm)  \
+  HF_BOTH_WAYS(PUBLIC, hstu, encode_positions, kEncodePositions) \
+  PUBLIC(hstu, paged_attention, kPagedAttention)                 \
+  PUBLIC(hstu, time_buckets, kTimeBuckets)                       \
+  PUBLIC(hstu, sum_by_bucket, kSumByBucket)                      \
+  PUBLIC(hstu, bias_gradient, kBiasGradient)                     \
+  HF_BOTH_WAYS(COMPOSITE, hstu, layer, kLayer)                   \
+  HF_BOTH_WAYS(COMPOSITE, hstu, stack, kStack)                   \
+  COMPOSITE(hstu, paged_layer, kPagedLayer)                      \
+  PUBLIC(jagged, lengths_to_offsets, kLengthsToOffsets)          \
+  PUBLIC(jagged, to_padded, kToPadded)                           \
+  PUBLIC(jagged, from_padded, kFromPadded)                       \
+  PUBLIC(jagged, concat, kConcat)                                \
+  PUBLIC(jagged, split, kSplit)                                  \
+  HF_BOTH_WAYS(PUBLIC, retrieval, sampled_softmax_loss, kLoss)   \
+  PUBLIC(retrieval, top_k, kTopK)                                \
+  PUBLIC(retrieval, rank, kRank)                                 \
+  INTERNAL(mhc, pre_inference, kPreInference)                    \
+  INTERNAL(hstu, paged_attention_append, kPagedAttentionAppend)  \
+  INTERNAL(hstu, target_rows, kTargetRows)                       \
+  HF_BOTH_WAYS(INTERNAL, hstu, target_layer, kTargetLayer)       \
+  INTERNAL(hstu, cache_rows, kCacheRows)                         \
+  INTERNAL(hstu, checksum, kChecksum)                            \
+  INTERNAL(hstu, clear_pages, kClearPages)                       \
+  INTERNAL(hstu, admit, kAdmit)                                  \
   INTERNAL(hstu, begin_call, kBeginCall)
 
 namespace hyperfuse {

@@ -2,7 +2,7 @@
 
 import argparse
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -23,6 +23,7 @@ SPREADSHEET_DAYS = (20000, 60000)
 LATEST_SECOND = 10**11
 # Two to learn from, and one to hold out.
 SHORTEST = 3
+MOST_STARS = 5
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Histories:
     items: list[Tensor]
     times: list[Tensor]
     item_count: int
+    ratings: list[Tensor] = field(default_factory=list)  # If they were asked for.
 
     @cached_property
     def transitions(self) -> list[NDArray[np.int64]]:
@@ -40,9 +42,9 @@ class Histories:
         return [np.hstack([each[:-1], each[1:]]) for each in events]
 
 
-def add_log_options(parser: argparse.ArgumentParser) -> None:
+def add_log_options(parser: argparse.ArgumentParser, columns: str = "USER,ITEM,TIME") -> None:
     parser.add_argument("--time-format", help="of the file's dates, such as %%d/%%m/%%Y")
-    parser.add_argument("--columns", metavar="USER,ITEM,TIME", help="by name, or by number from 1")
+    parser.add_argument("--columns", metavar=columns, help="by name, or by number from 1")
 
 
 def _as_dates(texts: "pd.Series[str]", time_format: str) -> "pd.Series[pd.Timestamp]":
@@ -96,11 +98,24 @@ def _check_is_not_cut_off(texts: "pd.Series[str]") -> None:
         )
 
 
+def _ratings(texts: "pd.Series[str]") -> Tensor:
+    numbers = pd.to_numeric(texts.str.replace(",", "."), errors="coerce").astype(float)
+    if not (is_stars := numbers.between(0, MOST_STARS)).all():
+        line = is_stars.idxmin()
+        raise ValueError(
+            f"line {line}: expected 0 to {MOST_STARS} stars, got {texts.to_dict()[line]!r}"
+        )
+    return torch.tensor(numbers.to_numpy(np.float32))
+
+
 def read_histories(
-    path: Path, time_format: str | None = None, columns: str | None = None
+    path: Path,
+    time_format: str | None = None,
+    columns: str | None = None,
+    with_ratings: bool = False,
 ) -> Histories:
     """Leaves out users with under SHORTEST items. Items at one time keep the file's order."""
-    table, is_open_ended = read_log(path, columns)
+    table, is_open_ended = read_log(path, columns, with_ratings)
     table = table[(table != "").any(axis=1)]
     for role in table.columns:
         if (is_missing := table[role].str.lower().isin(MISSING)).any():
@@ -120,6 +135,7 @@ def read_histories(
     order = torch.tensor(seconds).argsort(stable=True)
     order = order[users[order].argsort(stable=True)]
     times, counts = torch.tensor(seconds).long(), users.bincount().tolist()
+    ratings = [*_ratings(table["rating"])[order].split(counts)] if with_ratings else []
     return Histories(
-        [*items[order].split(counts)], [*times[order].split(counts)], int(items.max()) + 1
+        [*items[order].split(counts)], [*times[order].split(counts)], int(items.max()) + 1, ratings
     )

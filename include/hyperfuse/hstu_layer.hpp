@@ -36,6 +36,7 @@ struct LayerNormArgs {
   std::optional<Input> seq_offsets = std::nullopt;
   std::optional<Input> seq_lengths = std::nullopt;
   std::optional<Input> num_targets = std::nullopt;
+  bool rms = false;  // The mean is not subtracted.
 };
 
 // After a forward with an update, `forward.x` is its `x_new`, and `grad_x` serves the update too.
@@ -43,6 +44,22 @@ struct LayerNormBackwardArgs {
   LayerNormArgs forward = {};  // Without `update`. Its outputs and `dtype` are not used.
   Input grad_y = {};
   std::optional<Input> grad_x_new = std::nullopt;  // The residual's gradient, added to `grad_x`.
+  Output grad_x = {};
+  std::optional<Output> grad_weight = std::nullopt;
+  std::optional<Output> grad_bias = std::nullopt;
+};
+
+struct SwishLayerNormArgs {
+  Input x = {};                                // [total, dim]
+  std::optional<Input> weight = std::nullopt;  // [dim]
+  std::optional<Input> bias = std::nullopt;    // [dim]
+  Output y = {};
+  double eps = 1e-5;
+};
+
+struct SwishLayerNormBackwardArgs {
+  SwishLayerNormArgs forward = {};  // Its `y` is not used.
+  Input grad_y = {};
   Output grad_x = {};
   std::optional<Output> grad_weight = std::nullopt;
   std::optional<Output> grad_bias = std::nullopt;
@@ -59,17 +76,28 @@ struct SiluBackwardArgs {
   Output grad_x = {};  // Any row stride. It may be `grad_y` itself.
 };
 
+// What is applied to u.
+enum class Gate : std::uint8_t { silu, sigmoid, identity };
+
+// What stands before the gated values: gate(u) and x; either alone; gate(u) and norm(x).
+enum class Concat : std::uint8_t { ux, u, x, ua };
+
 struct GatedNormArgs {
   Input x = {};                                // [total, H, Dv], attention's result
-  Input u = {};                                // [total, H Dv], before its SiLU
+  Input u = {};                                // [total, H Dv], before the gate
   std::optional<Input> weight = std::nullopt;  // [H Dv]; with `group_norm`, [H]
   std::optional<Input> bias = std::nullopt;    // Shaped as `weight`.
   std::optional<Input> seed = std::nullopt;    // [1], int64; dropout needs it
-  Output y = {};                               // [total, H Dv]; with `concat`, [total, 3 H Dv]
+  Output y = {};  // [total, H Dv], and H Dv more for each part of `concat`
   double eps = 1e-6;
   double dropout = 0;  // Rounded to a multiple of 2^-16.
   bool group_norm = false;
   bool concat = false;
+  Concat concat_parts = Concat::ux;  // Only with `concat`.
+  Gate gate = Gate::silu;
+  bool rms = false;
+  // [total]: each row's number for dropout, if these are some rows of a larger call.
+  std::optional<Input> dropout_rows = std::nullopt;
 };
 
 struct GatedNormBackwardArgs {
@@ -168,13 +196,20 @@ std::size_t workspace_bytes(const LayerNormArgs& args);
 void layer_norm_backward(const LayerNormBackwardArgs& args, const Context& context);
 std::size_t workspace_bytes(const LayerNormBackwardArgs& args);
 
+// y = x sigmoid(layer_norm(x) weight + bias)
+void swish_layer_norm(const SwishLayerNormArgs& args, const Context& context);
+std::size_t workspace_bytes(const SwishLayerNormArgs& args);
+
+void swish_layer_norm_backward(const SwishLayerNormBackwardArgs& args, const Context& context);
+std::size_t workspace_bytes(const SwishLayerNormBackwardArgs& args);
+
 void silu(const SiluArgs& args, const Context& context);
 std::size_t workspace_bytes(const SiluArgs& args);
 
 void silu_backward(const SiluBackwardArgs& args, const Context& context);
 std::size_t workspace_bytes(const SiluBackwardArgs& args);
 
-// y = dropout(silu(u) norm(x)); with `concat`, dropout([silu(u), x, silu(u) norm(x)])
+// y = dropout([the parts of `concat`, gate(u) norm(x)])
 void gated_norm(const GatedNormArgs& args, const Context& context);
 std::size_t workspace_bytes(const GatedNormArgs& args);
 
@@ -189,6 +224,8 @@ std::size_t workspace_bytes(const BiasGradientArgs& args);
 // outputs.
 KernelChoice choose_kernel(const LayerNormArgs& args);
 KernelChoice choose_kernel(const LayerNormBackwardArgs& args);
+KernelChoice choose_kernel(const SwishLayerNormArgs& args);
+KernelChoice choose_kernel(const SwishLayerNormBackwardArgs& args);
 KernelChoice choose_kernel(const SiluArgs& args);
 KernelChoice choose_kernel(const SiluBackwardArgs& args);
 KernelChoice choose_kernel(const GatedNormArgs& args);

@@ -72,7 +72,7 @@ def _upgrade_states(kind: Any, upgrade: Callable[[State], State]) -> None:
 
 
 def _layer_state(state: State) -> State:
-    added = {"target_aware": True, "recompute": False, "_casts_weights": False}
+    added = {"target_aware": True, "recompute": False, "gate": "silu", "_casts_weights": False}
     return added | {"kv_heads": state["heads"], "_identity": slots.Identity()} | state
 
 
@@ -123,7 +123,9 @@ def _file_of_version_1(content: State, stack: nn.Module) -> State:
         for each in layers_of(stack)
     )
     options = json.dumps([cached_model.UNKNOWN] * len(json.loads(content["users"])))
-    model = file.fingerprint(stack) if content["model"] == expected else content["model"]
+    has_old_kinds = not any(any(cached_model.kinds_of(each)) for each in layers_of(stack))
+    is_same = has_old_kinds and content["model"] == expected
+    model = file.fingerprint(stack) if is_same else content["model"]
     return content | {"model": model, "options": options, "checksum": None}
 
 

@@ -102,7 +102,7 @@ def register_gradients(
     inference: Operator | None = None,
     constants: Mapping[str, str] | None = None,
     total: Sum | None = None,
-    shape_only: str | None = None,
+    shape_only: Sequence[str] = (),
 ) -> None:
     """Gives `forward` its node in the autograd graph.
 
@@ -110,7 +110,7 @@ def register_gradients(
         inference: `forward` without `saved`, which becomes `forward` when a gradient is needed. So
             a program that was traced under `no_grad` can still be trained.
         constants: The arguments whose gradient is not implemented, with their public names.
-        shape_only: An argument that is not saved. `gradients` gets its shape in its place.
+        shape_only: Arguments that are not saved. `gradients` gets their shapes in their place.
     """
 
     def record(keys: private.DispatchKeySet, values: Sequence[Any]) -> Any:
@@ -174,7 +174,7 @@ def _define_node(
     gradients: Gradients,
     constants: Mapping[str, str] | None = None,
     total: Sum | None = None,
-    shape_only: str | None = None,
+    shape_only: Sequence[str] = (),
 ) -> Any:
     """Returns a node whose `apply` takes a function that runs the operator, then its arguments."""
     names, tensor_names = tuple(operator.defaults), operator.tensor_names
@@ -182,7 +182,7 @@ def _define_node(
     if total is not None:
         gradient_names[names.index(total.second)] = f"grad_{total.first}"
     saved = {name: i for i, name in enumerate(operator.result_names) if name.startswith("saved")}
-    tensor_names = (*(name for name in tensor_names if name != shape_only), *saved)
+    tensor_names = (*(name for name in tensor_names if name not in shape_only), *saved)
 
     def forward(ctx: Any, run: Callable[..., Any], *values: Any) -> Any:
         kept = dict(zip(names, values, strict=True))
@@ -197,8 +197,8 @@ def _define_node(
             ctx.mark_non_differentiable(*[kept[name] for name in saved if kept[name] is not None])
         if total is not None and (total.is_always_taken or kept[total.second] is not None):
             kept |= {total.first: operator.name_results(results)[total.result], total.second: None}
-        if shape_only is not None:
-            kept[shape_only] = kept[shape_only].shape
+        for name in shape_only:
+            kept[name] = None if kept[name] is None else kept[name].shape
         ctx.save_for_backward(*map(kept.pop, tensor_names))
         ctx.settings = kept
         # An unused result then costs no tensor of zeros.

@@ -1,7 +1,7 @@
 """Checks a function's arguments against its annotations, and makes it a leaf for `torch.fx`."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import update_wrapper
 from os import PathLike
 from types import NoneType, UnionType
@@ -31,6 +31,7 @@ _DESCRIPTIONS = {
     str: "a string",
     NoneType: "None",
     Iterable: "an iterable",
+    Sequence: "a list",
     PathLike: "a path",
 }
 
@@ -185,7 +186,7 @@ def _find_tracer(values: Iterable[object]) -> TracerBase | None:
     for value in values:
         if isinstance(value, Proxy):
             return value.tracer
-        if isinstance(value, tuple) and (tracer := _find_tracer(value)):
+        if isinstance(value, (tuple, list)) and (tracer := _find_tracer(value)):
             return tracer
     return None
 

@@ -27,7 +27,7 @@ MAX_TOP_K: int = ops.query("max_top_k")
 
 def reraise(error: RuntimeError, arguments: dict[str, Any] | None = None) -> NoReturn:
     """Gives an exception its type back: PyTorch's stable interface makes RuntimeErrors."""
-    if re.match(r"\w+: expected .*, got ", str(error)):
+    if re.match(r"[\w\[\]]+: expected .*, got ", str(error)):
         raise ValueError(str(error)) from None
     if "out of memory. hyperfuse" in str(error):
         raise torch.OutOfMemoryError(str(error)) from None

@@ -69,7 +69,8 @@ def forward_nested(
     options = {name: jagged.rows(name, value) for name, value in options.items()}
     if jagged.lengths is not None:
         options["seq_lengths"] = jagged.lengths
-    return jagged.nest(forward(x.values(), jagged.offsets, **options))
+    result = forward(x.values(), jagged.offsets, **options)
+    return jagged.nest(result) if options.get("targets_only") is None else result
 
 
 def _check_jagged(name: str, tensor: Any) -> None:

@@ -85,7 +85,9 @@ class Operator:
 
     def name_results(self, results: Any) -> Named:
         names = self.result_names
-        return dict(zip(names, results if len(names) > 1 else [results], strict=True))
+        if len(names) == 1:
+            return {names[0]: results}
+        return {name: results[i] for i, name in enumerate(names)}  # A proxy has no length.
 
     def order_results(self, results: Mapping[str, Any]) -> Any:
         ordered = tuple(results.get(name) for name in self.result_names)

@@ -45,6 +45,10 @@ class LayerSettings(NamedTuple):
     group_norm: bool = False
     concat: bool = False
     target_aware: bool = True
+    concat_parts: int = 0
+    gate: int = 0
+    input_norm_rms: bool = False
+    output_norm_rms: bool = False
 
 
 class AttentionSettings(NamedTuple):
@@ -143,9 +147,9 @@ def layer_flops(**arguments: Any) -> int:
     return sum(_flops_of_parts(**arguments))
 
 
-def backward_flops(wanted: int, **arguments: Any) -> int:
+def backward_flops(wanted: int, count_parts: Any = _flops_of_parts, **arguments: Any) -> int:
     wants = {name: wanted >> bit & 1 for bit, name in enumerate(layer_backward_op.result_names)}
-    first, attention, second = _flops_of_parts(**arguments)
+    first, attention, second = count_parts(**arguments)
     first *= 1 + wants["grad_uvqk_weight"] + arguments["recompute"]
     return int(first + attention * 5 // 2 + second * (1 + wants["grad_output_weight"]))
 

@@ -11,6 +11,10 @@ from hyperfuse._torch.operator import Named, Operator
 
 # In the order of the C++ DType.
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+# Each of these is in the order of its C++ enum. They are Meta's words.
+NORMS = ("layer", "rms")
+GATES = ("silu", "sigmoid", "identity")
+CONCATS = ("ux", "u", "x", "ua")
 
 
 @checked
@@ -21,11 +25,15 @@ def layer_norm(
     *,
     eps: float = 1e-6,
     dtype: torch.dtype | None = None,
+    norm: str = "layer",
 ) -> Tensor:
-    """Normalises each row of `x [total, dim]`. A float32 `x` may give a 16-bit `dtype`."""
-    return layer_norm_op.call(x=x, weight=weight, bias=bias, eps=eps, dtype=dtype_number(dtype))[
-        "y"
-    ]
+    """Normalises each row of `x [total, dim]`. A float32 `x` may give a 16-bit `dtype`.
+
+    With `norm="rms"` the mean is not subtracted.
+    """
+    return layer_norm_op.call(
+        x=x, weight=weight, bias=bias, eps=eps, dtype=dtype_number(dtype), rms=is_rms(norm)
+    )["y"]
 
 
 @checked
@@ -36,13 +44,24 @@ def add_layer_norm(
     bias: Tensor | None = None,
     *,
     eps: float = 1e-6,
+    norm: str = "layer",
 ) -> tuple[Tensor, Tensor]:
     """Returns `layer_norm(x_new)` and `x_new = x + update`.
 
     The first has `update`'s type, and the second `x`'s. They differ only if `x` is float32.
     """
-    results = layer_norm_op.call(x=x, update=update, weight=weight, bias=bias, eps=eps)
+    results = layer_norm_op.call(
+        x=x, update=update, weight=weight, bias=bias, eps=eps, rms=is_rms(norm)
+    )
     return results["y"], results["x_new"]
+
+
+@checked
+def swish_layer_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float = 1e-5
+) -> Tensor:
+    """Returns `x * sigmoid(layer_norm(x) * weight + bias)`, for each row of `x [total, dim]`."""
+    return swish_layer_norm_op.call(x=x, weight=weight, bias=bias, eps=eps)["y"]
 
 
 @checked
@@ -60,18 +79,24 @@ def gated_norm(
     *,
     eps: float = 1e-6,
     group_norm: bool = False,
-    concat: bool = False,
+    concat: bool | str = False,
     dropout: float = 0.0,
     seed: Tensor | None = None,
+    norm: str = "layer",
+    gate: str = "silu",
 ) -> Tensor:
-    """Returns `dropout(silu(u) * norm(x))`, from `x [total, H, Dv]` and `u [total, H Dv]`.
+    """Returns `dropout(gate(u) * norm(x))`, from `x [total, H, Dv]` and `u [total, H Dv]`.
 
     Args:
         weight, bias: `[H Dv]`, or with `group_norm` `[H]`.
         group_norm: Normalises each head on its own.
-        concat: Returns `dropout([silu(u), x, silu(u) * norm(x)])`, three times as wide.
+        concat: What stands before that product, under the same dropout. True or "ux" gives
+            `gate(u)` and `x`, "u" and "x" give one of those, and "ua" gives `gate(u)` and
+            `norm(x)`.
         dropout: The share of values to drop. Give 0 for inference.
         seed: int64 `[1]`, which decides what is dropped. By default from PyTorch's generator.
+        norm: "layer" or "rms".
+        gate: "silu", "sigmoid", or "identity" for a `u` that has its activation already.
     """
     return gated_norm_op.call(
         x=x,
@@ -80,7 +105,10 @@ def gated_norm(
         bias=bias,
         eps=eps,
         group_norm=group_norm,
-        concat=concat,
+        concat=bool(concat),
+        concat_parts=concat_number("concat", concat),
+        gate=number_of("gate", gate, GATES),
+        rms=is_rms(norm),
         dropout=dropout,
         seed=draw_seed(dropout, x) if seed is None else seed,
     )["y"]
@@ -95,6 +123,25 @@ def bias_gradient(grad_y: Tensor, *, dtype: torch.dtype | None = None) -> Tensor
 def draw_seed(dropout: float, like: Tensor) -> Tensor | None:
     """Draws it on the device, so that a CUDA graph draws a new one each time."""
     return torch.randint(2**62, (1,), device=like.device) if dropout > 0 else None
+
+
+def number_of(name: str, value: str, choices: tuple[str, ...]) -> int:
+    if value not in choices:
+        raise ValueError(f"{name}: expected {' or '.join(map(repr, choices))}, got {value!r}")
+    return choices.index(value)
+
+
+def is_rms(norm: str) -> bool:
+    return number_of("norm", norm, NORMS) == 1
+
+
+def concat_number(name: str, concat: bool | str) -> int:
+    return number_of(name, concat, CONCATS) if isinstance(concat, str) else 0
+
+
+def gated_parts(concat: bool, concat_parts: int) -> int:
+    """Returns how many times as wide as `u` the result is."""
+    return 1 + len(CONCATS[concat_parts]) if concat else 1
 
 
 def dtype_number(dtype: torch.dtype | None) -> int | None:
@@ -113,10 +160,10 @@ def _layer_norm_shapes(x: Tensor, update: Tensor | None, dtype: int | None, **_:
     return {"y": _empty(update, x.shape, dtype), "x_new": _empty(x, x.shape)}
 
 
-def _gated_norm_shapes(u: Tensor, concat: bool, **_: object) -> Named:
+def _gated_norm_shapes(u: Tensor, concat: bool, concat_parts: int, **_: object) -> Named:
     if u.dim() != 2:
         raise ValueError(f"u: expected shape [total, H Dv], got {list(u.shape)}")
-    return {"y": _empty(u, (u.shape[0], u.shape[1] * (3 if concat else 1)))}
+    return {"y": _empty(u, (u.shape[0], u.shape[1] * gated_parts(concat, concat_parts)))}
 
 
 layer_norm_op = Operator("hstu_layer_norm").register(_layer_norm_shapes)
@@ -125,6 +172,10 @@ define_backward(
     fill=lambda grads, kept: {"y": torch.zeros_like(kept["x"])} if grads["y"] is None else {},
     total=Sum("x_new", "x", "update"),
 )
+swish_layer_norm_op = Operator("hstu_swish_layer_norm").register(
+    lambda x, **_: {"y": _empty(x, x.shape)}
+)
+define_backward(swish_layer_norm_op)
 silu_op = Operator("hstu_silu").register(lambda x: {"y": _empty(x, x.shape)})
 define_backward(silu_op)
 gated_norm_op = Operator("hstu_gated_norm").register(_gated_norm_shapes)

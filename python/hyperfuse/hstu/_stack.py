@@ -14,6 +14,7 @@ from hyperfuse._torch.operator import Named, Operator
 from hyperfuse.hstu import _layer
 from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights
 from hyperfuse.hstu._norm import draw_seed
+from hyperfuse.hstu._targets import Targets, target_layer
 
 # Past this size of x the device is slower than the host. A call for each layer then frees memory
 # sooner, and lets DDP send one layer's gradients during the next one's backward.
@@ -41,44 +42,59 @@ def layers(
     batch: Batch,
     product_dtype: torch.dtype | None,
     is_transposed: bool = False,
+    targets: Targets | None = None,
 ) -> Tensor:
     """Runs layers one after another: in one call if that helps and they are alike.
 
     Args:
         product_dtype: The type to which the matrices and their biases are cast, if any.
         is_transposed: Each `uvqk_weight` is `[dim, columns]`, as the hosts keep it.
+        targets: The last layer computes and returns only these rows.
     """
-    if len(weights) > 1 and may_stack(x, batch) and _are_small_and_alike(x, weights, settings):
-        kinds: Any = zip(*weights, strict=True)
+
+    def as_taken(own: LayerWeights) -> LayerWeights:
+        own = own._replace(uvqk_weight=own.uvqk_weight.mT) if is_transposed else own
+        return own if product_dtype is None else own.with_products_in(product_dtype)
+
+    count, update = len(weights) - (targets is not None), None
+    whole = weights[:count], settings[:count]
+    if count > 1 and may_stack(x, batch) and _are_small_and_alike(x, *whole):
+        kinds: Any = zip(*whole[0], strict=True)
         of_kinds: list[Any] = [None if each[0] is None else torch.stack(each) for each in kinds]
         stacked = LayerWeights(*of_kinds)
-        if is_transposed:
-            # Otherwise each layer's gradient would be copied into its weight's layout.
-            if stacked.uvqk_weight.requires_grad:
-                stacked.uvqk_weight.register_hook(_contiguous)
-            stacked = stacked._replace(uvqk_weight=stacked.uvqk_weight.mT)
-        if product_dtype is not None:
-            stacked = stacked.with_products_in(product_dtype)
-        # A draw for each, as in a loop over the layers. One draw of all gives other numbers.
-        seeds: list[Any] = [draw_seed(settings[0].dropout, x) for _ in weights]
-        results = stack_op.call(
-            x,
-            None,
-            None if seeds[0] is None else torch.stack(seeds),
-            *stacked,
-            *settings[0],
-            *attention,
-            *batch,
-            allow_tf32=allows_tf32(stacked.uvqk_weight),
-            has_backward=torch.is_grad_enabled() and private.any_requires_grad(x, *stacked),
-        )
-        return results["x_new"] + results["next_update"]
-    update = None
-    for own, own_settings in zip(weights, settings, strict=True):
-        cast = own._replace(uvqk_weight=own.uvqk_weight.T) if is_transposed else own
-        cast = cast if product_dtype is None else cast.with_products_in(product_dtype)
-        x, update = _layer.layer(x, update, cast, own_settings, attention, batch)
-    return x if update is None else x + update
+        # Otherwise each layer's gradient would be copied into its weight's layout.
+        if is_transposed and stacked.uvqk_weight.requires_grad:
+            stacked.uvqk_weight.register_hook(_contiguous)
+        x, update = _stack(x, as_taken(stacked), settings[0], attention, batch)
+    else:
+        for own, own_settings in zip(*whole, strict=True):
+            x, update = _layer.layer(x, update, as_taken(own), own_settings, attention, batch)
+    if targets is None:
+        return x if update is None else x + update
+    return target_layer(x, update, as_taken(weights[-1]), settings[-1], attention, batch, targets)
+
+
+def _stack(
+    x: Tensor,
+    stacked: LayerWeights,
+    settings: LayerSettings,
+    attention: AttentionSettings,
+    batch: Batch,
+) -> tuple[Tensor, Tensor]:
+    # A draw for each, as in a loop over the layers. One draw of all gives other numbers.
+    seeds: list[Any] = [draw_seed(settings.dropout, x) for _ in range(len(stacked.uvqk_weight))]
+    results = stack_op.call(
+        x,
+        None,
+        None if seeds[0] is None else torch.stack(seeds),
+        *stacked,
+        *settings,
+        *attention,
+        *batch,
+        allow_tf32=allows_tf32(stacked.uvqk_weight),
+        has_backward=torch.is_grad_enabled() and private.any_requires_grad(x, *stacked),
+    )
+    return results["x_new"], results["next_update"]
 
 
 def _are_small_and_alike(

@@ -1,5 +1,5 @@
 """hyperfuse in other projects' models. None of those is imported until it is needed."""
 
-from hyperfuse.integrations import generative_recommenders, nvidia, transformers
+from hyperfuse.integrations import generative_recommenders, nvidia, torcheasyrec, transformers
 
-__all__ = ["generative_recommenders", "nvidia", "transformers"]
+__all__ = ["generative_recommenders", "nvidia", "torcheasyrec", "transformers"]

@@ -1,4 +1,4 @@
-"""A drop-in replacement for `hstu_attn_varlen_func` of NVIDIA's recsys-examples and FBGEMM."""
+"""Drop-in replacements for the attention functions of NVIDIA's recsys-examples and FBGEMM."""
 
 from collections.abc import Sequence
 from numbers import Integral
@@ -14,7 +14,7 @@ from hyperfuse.hstu._attention import attention_op
 from hyperfuse.hstu._paged import paged_op
 from hyperfuse.integrations._mask_function import key_ranges_of
 
-__all__ = ["hstu_attn_varlen_func"]
+__all__ = ["cuda_hstu_attn_varlen", "hstu_attn_qkvpacked_func", "hstu_attn_varlen_func"]
 
 _UNLIMITED = MAX_COUNT
 _CAUSAL = (-1, 0)
@@ -118,6 +118,62 @@ def hstu_attn_varlen_func(
     except ValueError as error:
         name, _, rest = str(error).partition(":")
         raise ValueError(f"{_THEIR_NAMES.get(name, name)}:{rest}") from None
+
+
+@checked
+def hstu_attn_qkvpacked_func(
+    qkv: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scaling_seqlen: int = -1,
+    num_contexts: Tensor | None = None,
+    num_targets: Tensor | None = None,
+    target_group_size: int = 1,
+    window_size: Sequence[int] = (-1, -1),
+    alpha: float = 1.0,
+    rab: Tensor | None = None,
+    has_drab: bool = False,
+    func: Tensor | None = None,
+) -> Tensor:
+    """Calls `hstu_attn_varlen_func` on `qkv [total, 3, H, D]`, which it does not copy."""
+    if qkv.dim() != 4 or qkv.shape[1] != 3:
+        raise ValueError(f"qkv: expected shape [total, 3, H, D], got {list(qkv.shape)}")
+    q, k, v = qkv.unbind(1)
+    rows = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k
+    masks = num_contexts, num_targets, target_group_size, window_size
+    return hstu_attn_varlen_func(
+        q, k, v, *rows, scaling_seqlen, *masks, alpha, rab, has_drab, func=func
+    )
+
+
+@checked
+def cuda_hstu_attn_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    seqused_q: Tensor | None,
+    seqused_k: Tensor | None,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    scaling_seqlen: int,
+    num_targets: Tensor | None,
+    window_size: Sequence[int] = (-1, -1),
+    alpha: float = 1.0,
+    is_train: bool = True,
+) -> Tensor:
+    """Calls `hstu_attn_varlen_func`, on any device. Without `is_train` there is no gradient."""
+    if not is_train:
+        q, k, v = q.detach(), k.detach(), v.detach()
+    rows = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k
+    return hstu_attn_varlen_func(
+        q, k, v, *rows, scaling_seqlen, None, num_targets, 1, window_size, alpha
+    )
 
 
 class _Slots:

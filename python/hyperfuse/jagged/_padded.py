@@ -1,25 +1,12 @@
 """Between packed rows and a padded batch."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 
 from hyperfuse._torch.autograd import register_gradients
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.operator import Named, Operator
-
-# The types that the library knows. It copies any other as bytes.
-_KNOWN = (
-    torch.bfloat16,
-    torch.float16,
-    torch.float32,
-    torch.float64,
-    torch.int32,
-    torch.int64,
-    torch.bool,
-    torch.float8_e4m3fn,
-)
+from hyperfuse.jagged._rows import check_axes, in_known_type
 
 
 @checked
@@ -28,14 +15,13 @@ def to_padded(values: Tensor, offsets: Tensor, max_len: int, *, fill: int | floa
 
     Longer sequences are cut, and shorter ones end with rows of `fill`.
     """
-    _check_axes("values", values, "[total, ...]")
+    check_axes("values", values, "[total, ...]")
 
-    def pad(values: Tensor, fill: Tensor | None = None) -> Tensor:
-        return to_padded_op.call(values=values, offsets=offsets, max_len=max_len, fill=fill)[
-            "padded"
-        ]
+    def pad(values: Tensor, fill: Tensor | None = None) -> list[Tensor]:
+        results = to_padded_op.call(values=values, offsets=offsets, max_len=max_len, fill=fill)
+        return [results["padded"]]
 
-    return _in_known_type(pad, values, *([] if fill == 0 else [_as_value(fill, values)]))
+    return in_known_type(pad, values, *([] if fill == 0 else [_as_value(fill, values)]))[0]
 
 
 @checked
@@ -44,18 +30,12 @@ def from_padded(padded: Tensor, offsets: Tensor, total: int) -> Tensor:
 
     A row is zero if it is in no sequence, or past `max_len` in its own.
     """
-    _check_axes("padded", padded, "[B, max_len, ...]")
+    check_axes("padded", padded, "[B, max_len, ...]")
 
-    def pack(padded: Tensor) -> Tensor:
-        return from_padded_op.call(padded=padded, offsets=offsets, total=total)["values"]
+    def pack(padded: Tensor) -> list[Tensor]:
+        return [from_padded_op.call(padded=padded, offsets=offsets, total=total)["values"]]
 
-    return _in_known_type(pack, padded)
-
-
-def _check_axes(name: str, tensor: Tensor, axes: str) -> None:
-    if tensor.is_nested or tensor.dim() < axes.count(","):
-        got = "a nested tensor" if tensor.is_nested else list(tensor.shape)
-        raise ValueError(f"{name}: expected shape {axes}, got {got}")
+    return in_known_type(pack, padded)[0]
 
 
 def _as_value(fill: float, like: Tensor) -> Tensor:
@@ -68,18 +48,6 @@ def _as_value(fill: float, like: Tensor) -> Tensor:
     if not fits:
         raise ValueError(f"fill: expected a value that {like.dtype} holds, got {fill}")
     return like.new_full((), fill)
-
-
-def _in_known_type(function: Callable[..., Tensor], rows: Tensor, *others: Tensor) -> Tensor:
-    if rows.dtype in _KNOWN:
-        return function(rows, *others)
-    if rows.is_complex():
-        parts = (torch.view_as_real(each.resolve_conj()) for each in (rows, *others))
-        return torch.view_as_complex(function(*parts))
-    if rows.requires_grad and torch.is_grad_enabled():  # Other FP8 types. Bytes have no gradient.
-        return function(*(each.float() for each in (rows, *others))).to(rows.dtype)
-    as_bytes = (each[..., None].view(torch.float8_e4m3fn) for each in (rows, *others))
-    return function(*as_bytes).view(rows.dtype)[..., 0]
 
 
 def _padded_shapes(values: Tensor, offsets: Tensor, max_len: int, **_: object) -> Named:
@@ -99,6 +67,8 @@ def _padded_gradient(grads: Named, _wanted: set[str], kept: Named) -> Named:
 
 
 to_padded_op = Operator("jagged_to_padded").register(_padded_shapes)
-register_gradients(to_padded_op, _values_gradient, constants={"fill": "fill"}, shape_only="values")
+register_gradients(
+    to_padded_op, _values_gradient, constants={"fill": "fill"}, shape_only=["values"]
+)
 from_padded_op = Operator("jagged_from_padded").register(_packed_shapes)
-register_gradients(from_padded_op, _padded_gradient, shape_only="padded")
+register_gradients(from_padded_op, _padded_gradient, shape_only=["padded"])

@@ -27,7 +27,11 @@ inline constexpr std::tuple kLayerArguments{
     HF_SETTING(target_aware),
     Setting{"input_norm_eps", HF_MEMBER(input_norm.eps)},
     Setting{"output_norm_eps", HF_MEMBER(gate.eps)},
+    Setting{"input_norm_rms", HF_MEMBER(input_norm.rms)},
+    Setting{"output_norm_rms", HF_MEMBER(gate.rms)},
     Group{HF_MEMBER(gate), kGateSettings},
+    HF_SETTING(gate.concat_parts),
+    HF_SETTING(gate.gate),
     Group{HF_MEMBER(attention), kAttentionOptions}};
 
 inline constexpr std::tuple kLayerSaved{Tensor{"saved_attended", HF_MEMBER(attended)},
@@ -71,6 +75,31 @@ inline constexpr auto kLayerBackward = make_operator<LayerBackwardArgs>(
                of_forward(kLayerArguments)},
     kLayerGradients);
 
+// A last layer, of which only the targets' rows are read. The rows of `uvqk_weight` and `uvqk_bias`
+// are here those of u, q, v and k in turn, and `attention` has the targets' `q_offsets`.
+// `next_update` and `attended` have a row for each target. It saves no `activated` or `gated`, and
+// its `uvqk` has only v and k.
+struct TargetLayerArgs : LayerArgs {
+  Input target_rows = {};  // [targets], from `hstu_target_rows`
+  Output x_targets = {};   // Those rows of `x_new`.
+};
+
+struct TargetLayerBackwardArgs : LayerBackwardArgs {
+  Input target_rows = {};
+  std::optional<Input> grad_x_targets = std::nullopt;
+};
+
+inline constexpr auto kTargetLayer = make_operator<TargetLayerArgs>(
+    "hstu_target_layer", std::tuple{HF_TENSOR(target_rows), kLayerArguments},
+    std::tuple{HF_TENSOR(x_targets), kLayer.results});
+
+inline constexpr auto kTargetLayerBackward = make_operator<TargetLayerBackwardArgs>(
+    "hstu_target_layer_backward",
+    std::tuple{HF_OPTIONAL(grad_x_targets), HF_TENSOR(target_rows), kLayerBackward.arguments},
+    kLayerGradients);
+
+Results run(const TargetLayerArgs& args, const Runner& runner);
+Results run(const TargetLayerBackwardArgs& args, const Runner& runner);
 Results run(const LayerArgs& args, const Runner& runner);
 Results run(const LayerBackwardArgs& args, const Runner& runner);
 Results run(const PagedLayerArgs& args, const Runner& runner);

@@ -13,8 +13,9 @@ inline constexpr std::tuple kWeightRequests{request<bool>("wants_weight", HF_MEM
 inline constexpr std::tuple kWeightGradients{HF_OPTIONAL(grad_weight), HF_OPTIONAL(grad_bias)};
 
 inline constexpr std::tuple kLayerNormArguments{
-    HF_TENSOR(x),          HF_OPTIONAL(update),   kWeightArguments,     HF_SETTING(dtype),
-    HF_ADDED(seq_offsets), HF_ADDED(seq_lengths), HF_ADDED(num_targets)};
+    HF_TENSOR(x),          HF_OPTIONAL(update),         kWeightArguments,
+    HF_SETTING(dtype),     HF_ADDED(seq_offsets),       HF_ADDED(seq_lengths),
+    HF_ADDED(num_targets), HF_SETTING(rms).with(kAdded)};
 
 inline constexpr auto kLayerNorm = make_operator<LayerNormArgs>(
     "hstu_layer_norm", kLayerNormArguments, std::tuple{HF_TENSOR(y), HF_OPTIONAL(x_new)});
@@ -23,6 +24,16 @@ inline constexpr auto kLayerNormBackward = make_operator<LayerNormBackwardArgs>(
     "hstu_layer_norm_backward",
     std::tuple{HF_TENSOR(grad_y), HF_OPTIONAL(grad_x_new), kWeightRequests,
                of_forward(kLayerNormArguments)},
+    std::tuple{HF_TENSOR(grad_x), kWeightGradients});
+
+inline constexpr std::tuple kSwishLayerNormArguments{HF_TENSOR(x), kWeightArguments};
+
+inline constexpr auto kSwishLayerNorm = make_operator<SwishLayerNormArgs>(
+    "hstu_swish_layer_norm", kSwishLayerNormArguments, std::tuple{HF_TENSOR(y)});
+
+inline constexpr auto kSwishLayerNormBackward = make_operator<SwishLayerNormBackwardArgs>(
+    "hstu_swish_layer_norm_backward",
+    std::tuple{HF_TENSOR(grad_y), kWeightRequests, of_forward(kSwishLayerNormArguments)},
     std::tuple{HF_TENSOR(grad_x), kWeightGradients});
 
 inline constexpr std::tuple kSiluArguments{HF_TENSOR(x)};
@@ -36,8 +47,14 @@ inline constexpr auto kSiluBackward = make_operator<SiluBackwardArgs>(
 
 inline constexpr std::tuple kGateSettings{HF_OPTIONAL(seed), HF_SETTING(dropout),
                                           HF_SETTING(group_norm), HF_SETTING(concat)};
-inline constexpr std::tuple kGatedNormArguments{HF_TENSOR(x), HF_TENSOR(u), kWeightArguments,
-                                                kGateSettings};
+inline constexpr std::tuple kGatedNormArguments{HF_TENSOR(x),
+                                                HF_TENSOR(u),
+                                                kWeightArguments,
+                                                kGateSettings,
+                                                HF_SETTING(concat_parts).with(kAdded),
+                                                HF_SETTING(gate).with(kAdded),
+                                                HF_SETTING(rms).with(kAdded),
+                                                HF_ADDED(dropout_rows)};
 
 inline constexpr auto kGatedNorm =
     make_operator<GatedNormArgs>("hstu_gated_norm", kGatedNormArguments, std::tuple{HF_TENSOR(y)});
@@ -53,6 +70,8 @@ inline constexpr auto kBiasGradient = make_operator<BiasGradientArgs>(
 
 void plan(const LayerNormArgs& args, Call& call);
 void plan(const LayerNormBackwardArgs& args, Call& call);
+void plan(const SwishLayerNormArgs& args, Call& call);
+void plan(const SwishLayerNormBackwardArgs& args, Call& call);
 void plan(const SiluArgs& args, Call& call);
 void plan(const SiluBackwardArgs& args, Call& call);
 void plan(const GatedNormArgs& args, Call& call);

@@ -77,6 +77,12 @@ void run(const LayerNormParams& params, Call& call) {
   });
 }
 
+void run(const SwishNormParams& params, Call& call) {
+  simd::enqueue(call, [params](const simd::Machine& machine) {
+    run_norm(params, machine.threads, simd::norm_kernels(machine.backend).swish_norm);
+  });
+}
+
 void run(const GatedNormParams& params, Call& call) {
   simd::enqueue(call, [params](const simd::Machine& machine) {
     run_norm(params, machine.threads, simd::norm_kernels(machine.backend).gated_norm);

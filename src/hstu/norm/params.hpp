@@ -18,6 +18,7 @@ struct Norm {
   Scalar eps = {};
   // Otherwise there is one group, with a weight for each column.
   bool has_group_weights = false;
+  bool rms = false;
   // Contiguous, and each may be null. On the CPU, the weight and the bias are widened to double.
   DType weight_dtype = DType::float32;
   InputPtr weight = {}, bias = {};
@@ -43,14 +44,43 @@ struct LayerNormParams {
   OutputRows grad_x = {};
 };
 
+struct SwishNormParams {
+  Norm norm;
+  DType dtype;
+  InputRows x;
+  InputRows grad_y = {};   // Only in the backward.
+  OutputRows result = {};  // y, or the gradient of x.
+};
+
 // The parts of a concatenated row, in their order. Without `concat` there is only the last.
 enum Part : std::uint8_t { kGatePart, kInputPart, kGatedPart, kParts };
+
+struct GatedRow {
+  bool has_gate = false, has_input = false;
+  bool is_input_normed = false;
+
+  explicit GatedRow(const GatedNormArgs& args)
+      : has_gate(args.concat && args.concat_parts != Concat::x),
+        has_input(args.concat && args.concat_parts != Concat::u),
+        is_input_normed(args.concat && args.concat_parts == Concat::ua) {}
+
+  HF_HOST_DEVICE bool has(int part) const {
+    return part == kGatedPart || (part == kGatePart ? has_gate : has_input);
+  }
+  // The parts that stand before this one. For kParts that is all.
+  HF_HOST_DEVICE int before(int part) const {
+    return (part > kGatePart && has_gate ? 1 : 0) + (part > kInputPart && has_input ? 1 : 0) +
+           (part > kGatedPart ? 1 : 0);
+  }
+};
 
 struct GatedNormParams {
   Norm norm;
   DType dtype;
-  bool concat;
+  GatedRow row;
+  Gate gate;
   Dropout dropout;
+  Integers dropout_rows;
   InputRows x, u;
   bool is_backward = false;
   // Forward only.
@@ -59,10 +89,12 @@ struct GatedNormParams {
   InputRows grad_y = {};
   OutputRows grad_x = {}, grad_u = {};
 
-  HF_HOST_DEVICE bool has(int part) const { return concat || part == kGatedPart; }
   // A group's run in `y` starts at its segment times the size.
   HF_HOST_DEVICE int segment(int part, int group) const {
-    return (concat ? part * norm.groups : 0) + group;
+    return row.before(part) * norm.groups + group;
+  }
+  HF_HOST_DEVICE std::int64_t dropout_row(std::int64_t number) const {
+    return dropout_rows && number < norm.rows ? dropout_rows[number] : number;
   }
 };
 
@@ -82,6 +114,7 @@ struct ColumnSumParams {
 };
 
 HF_DECLARE_BACKENDS(LayerNormParams)
+HF_DECLARE_BACKENDS(SwishNormParams)
 HF_DECLARE_BACKENDS(GatedNormParams)
 HF_DECLARE_BACKENDS(SiluParams)
 HF_DECLARE_BACKENDS(ColumnSumParams)

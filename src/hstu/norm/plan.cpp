@@ -1,8 +1,9 @@
 // Checks and dispatch of the norms, SiLU and `bias_gradient`.
-#include <cmath>
+#include <array>
 
 #include "core/dtype.hpp"
 #include "core/outputs.hpp"
+#include "hstu/common/dropout.hpp"
 #include "hstu/norm/arguments.hpp"
 #include "hstu/norm/params.hpp"
 
@@ -64,7 +65,8 @@ SpareRows spare_rows_of(const LayerNormArgs& args) {
           integers_of("num_targets", args.num_targets, device, "[B]", count)};
 }
 
-LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
+// The norm of each whole row of `args.x`.
+Norm norm_of_rows(const auto& args, Call& call) {
   const Input& x = args.x;
   begin_with_matrix("x", x, call);
   Check("x", x, x.device)
@@ -72,22 +74,17 @@ LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
                 "[total, dim] with dim from 1 to 4096");
   Norm norm{.rows = x.sizes[0], .groups = 1, .size = static_cast<int>(x.sizes[1])};
   add_weights(norm, args, "[dim]", call);
-  return {.norm = norm,
-          .dtype = x.dtype,
-          .residual_dtype = x.dtype,
-          .x = call.rows(x),
-          .spare = spare_rows_of(args)};
+  return norm;
 }
 
-Dropout dropout_of(const GatedNormArgs& args, Device device) {
-  check_probability("dropout", args.dropout);
-  if (args.seed) Check("seed", *args.seed, device).dtype({DType::int64}).shape("[1]", {1});
-  if (args.dropout == 0) return {};
-  if (!args.seed) reject("seed", "a tensor, since there is dropout", "none");
-  const auto threshold = static_cast<std::uint32_t>(std::lround(args.dropout * Dropout::kLevels));
-  const double kept = 1 - static_cast<double>(threshold) / Dropout::kLevels;
-  return {static_cast<const std::int64_t*>(args.seed->data), threshold,
-          Scalar(kept > 0 ? 1 / kept : 0)};
+LayerNormParams layer_norm_inputs(const LayerNormArgs& args, Call& call) {
+  Norm norm = norm_of_rows(args, call);
+  norm.rms = args.rms;
+  return {.norm = norm,
+          .dtype = args.x.dtype,
+          .residual_dtype = args.x.dtype,
+          .x = call.rows(args.x),
+          .spare = spare_rows_of(args)};
 }
 
 GatedNormParams gated_norm_inputs(const GatedNormArgs& args, Call& call) {
@@ -105,22 +102,31 @@ GatedNormParams gated_norm_inputs(const GatedNormArgs& args, Call& call) {
   Norm norm{.rows = sizes[0],
             .groups = groups,
             .size = width / groups,
-            .has_group_weights = args.group_norm};
+            .has_group_weights = args.group_norm,
+            .rms = args.rms};
+  check_range("gate", static_cast<int>(args.gate), 0, static_cast<int>(Gate::identity));
+  check_range("concat_parts", static_cast<int>(args.concat_parts), 0,
+              args.concat ? static_cast<int>(Concat::ua) : 0);
   add_weights(norm, args, args.group_norm ? "[H]" : "[H Dv]", call);
   return {.norm = norm,
           .dtype = args.x.dtype,
-          .concat = args.concat,
-          .dropout = dropout_of(args, call.device()),
+          .row = GatedRow(args),
+          .gate = args.gate,
+          .dropout = dropout_of(args.dropout, args.seed, call.device()),
+          .dropout_rows =
+              integers_of("dropout_rows", args.dropout_rows, call.device(), "[total]", norm.rows),
           .x = call.rows(args.x),
           .u = rows_like("u", args.u, args.x.dtype, "[total, H Dv]", {norm.rows, width}, call)};
 }
 
 std::string_view gated_axes(const GatedNormParams& params) {
-  return params.concat ? "[total, 3 H Dv]" : "[total, H Dv]";
+  constexpr std::array<std::string_view, kParts> kAxes{"[total, H Dv]", "[total, 2 H Dv]",
+                                                       "[total, 3 H Dv]"};
+  return kAxes.at(params.row.before(kGatedPart));
 }
 
 Shape gated_shape(const GatedNormParams& params) {
-  return {params.norm.rows, std::int64_t{params.concat ? kParts : 1} * params.norm.width()};
+  return {params.norm.rows, std::int64_t{params.row.before(kParts)} * params.norm.width()};
 }
 
 void run_silu(std::string_view kernel, const Input& x, InputRows grad_y, OutputRows result,
@@ -164,6 +170,22 @@ void plan(const LayerNormBackwardArgs& args, Call& call) {
   if (params.norm.rows > 0) choose_and_dispatch("layer_norm_backward", params, params.dtype, call);
 }
 
+void plan(const SwishLayerNormArgs& args, Call& call) {
+  const Input& x = args.x;
+  SwishNormParams params{norm_of_rows(args, call), x.dtype, call.rows(x)};
+  params.result = contiguous_output("y", args.y, x.dtype, kRowAxes, x.sizes, call);
+  if (params.norm.rows > 0) choose_and_dispatch("swish_layer_norm", params, x.dtype, call);
+}
+
+void plan(const SwishLayerNormBackwardArgs& args, Call& call) {
+  const Input& x = args.forward.x;
+  SwishNormParams params{norm_of_rows(args.forward, call), x.dtype, call.rows(x)};
+  params.grad_y = rows_like("grad_y", args.grad_y, x.dtype, kRowAxes, x.sizes, call);
+  params.result = contiguous_output("grad_x", args.grad_x, x.dtype, kRowAxes, x.sizes, call);
+  add_weight_gradients(params.norm, args, call);
+  if (params.norm.rows > 0) choose_and_dispatch("swish_layer_norm_backward", params, x.dtype, call);
+}
+
 void plan(const SiluArgs& args, Call& call) {
   const Input& x = args.x;
   begin_with_matrix("x", x, call);
@@ -205,13 +227,16 @@ void plan(const BiasGradientArgs& args, Call& call) {
   const DType dtype = args.dtype.value_or(grad.dtype);
   if (dtype != grad.dtype)
     check_dtype("dtype", dtype, {DType::bfloat16, DType::float16, DType::float32});
-  const ColumnSumParams params{
-      .rows = grad.sizes[0],
-      .width = grad.sizes[1],
-      .dtype = grad.dtype,
-      .bias_dtype = dtype,
-      .grad_y = call.rows(grad),
-      .grad_bias = call.output("grad_bias", args.grad_bias, dtype, "[dim]", {grad.sizes[1]})};
+  // It may be any part of a longer vector.
+  const OutputRows sums =
+      call.output_rows("grad_bias", args.grad_bias, dtype, "[dim]", {grad.sizes[1]});
+  if (sums.stride != 1) reject("grad_bias", "a contiguous output", "a strided one");
+  const ColumnSumParams params{.rows = grad.sizes[0],
+                               .width = grad.sizes[1],
+                               .dtype = grad.dtype,
+                               .bias_dtype = dtype,
+                               .grad_y = call.rows(grad),
+                               .grad_bias = sums.first};
   if (element_count(grad.sizes) == 0)
     return call.enqueue_zeros(params.grad_bias, params.width, dtype);
   choose_and_dispatch("bias_gradient", params, params.dtype, call);

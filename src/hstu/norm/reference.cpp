@@ -1,4 +1,5 @@
 // The norms, SiLU and `bias_gradient`, as plain loops in double.
+#include <utility>
 #include <vector>
 
 #include "core/dtype.hpp"
@@ -39,6 +40,16 @@ double silu_derivative(double x) {
   return gate * (1 + x * (1 - gate));
 }
 
+double gate_of(Gate gate, double u) {
+  if (gate == Gate::identity) return u;
+  return gate == Gate::silu ? silu(u) : math::sigmoid(u);
+}
+
+double gate_derivative(Gate gate, double u) {
+  if (gate == Gate::identity) return 1;
+  return gate == Gate::silu ? silu_derivative(u) : math::sigmoid(u) * math::sigmoid(-u);
+}
+
 // The norm of one group after another, and the sums of its weights' gradients.
 class Normaliser {
  public:
@@ -48,7 +59,7 @@ class Normaliser {
   Values forward(const Values& x, int group, const SpareRows& spare = {}, std::int64_t row = 0) {
     group_ = group;
     standard_ = x;
-    const double mean = mean_of([&](int i) { return x[i]; });
+    const double mean = norm_.rms ? 0 : mean_of([&](int i) { return x[i]; });
     for (double& value : standard_) value -= mean;
     rstd_ = math::rsqrt(mean_of([&](int i) { return standard_[i] * standard_[i]; }) +
                         norm_.eps.as<double>());
@@ -66,7 +77,7 @@ class Normaliser {
 
   // Adds the gradients of the last `forward`.
   void add_backward(const Values& grad_y, Values& grad_x) {
-    const double mean = mean_of([&](int i) { return grad_y[i] * weight(i); });
+    const double mean = norm_.rms ? 0 : mean_of([&](int i) { return grad_y[i] * weight(i); });
     const double slope = mean_of([&](int i) { return grad_y[i] * weight(i) * standard_[i]; });
     for (int i = 0; i < norm_.size; ++i) {
       grad_x[i] += (grad_y[i] * weight(i) - mean - standard_[i] * slope) * rstd_;
@@ -118,6 +129,21 @@ void run_group(const LayerNormParams& params, Normaliser& normaliser, std::int64
   write(params.grad_x, params.residual_dtype, place, grad_x);
 }
 
+void run_group(const SwishNormParams& params, Normaliser& normaliser, std::int64_t row, int group) {
+  const Place place{row, 0, params.norm.size};
+  const Values x = read(params.x, params.dtype, place);
+  const Values grad_y = read(params.grad_y, params.dtype, place);
+  const Values normed = normaliser.forward(x, group);
+  Values result(place.count);
+  Values grad_normed(place.count);
+  for (int i = 0; i < params.norm.size; ++i) {
+    result[i] = (params.grad_y ? grad_y[i] : x[i]) * math::sigmoid(normed[i]);
+    grad_normed[i] = grad_y[i] * x[i] * gate_derivative(Gate::sigmoid, normed[i]);
+  }
+  if (params.grad_y) normaliser.add_backward(grad_normed, result);
+  write(params.result, params.dtype, place, result);
+}
+
 Values dropped(Values values, const Dropout& dropout, std::int64_t row, int segment) {
   for (int i = 0; dropout && i < std::ssize(values); ++i) {
     Philox bits = Dropout::counter(row, segment, i);
@@ -133,25 +159,28 @@ void run_group(const GatedNormParams& params, Normaliser& normaliser, std::int64
   const Values x = read(params.x, params.dtype, place_of(group));
   const Values u = read(params.u, params.dtype, place_of(group));
   const Values normed = normaliser.forward(x, group);
-  Values parts[kParts] = {Values(size), params.is_backward ? Values(size) : x, Values(size)};
+  const bool is_normed = params.row.is_input_normed;
+  Values parts[kParts] = {Values(size), Values(size), Values(size)};
   for (int i = 0; !params.is_backward && i < size; ++i) {
-    parts[kGatePart][i] = silu(u[i]);
-    parts[kGatedPart][i] = silu(u[i]) * normed[i];
+    parts[kGatePart][i] = gate_of(params.gate, u[i]);
+    parts[kInputPart][i] = is_normed ? normed[i] : x[i];
+    parts[kGatedPart][i] = parts[kGatePart][i] * normed[i];
   }
   for (int part = 0; part < kParts; ++part) {
-    if (!params.has(part)) continue;
+    if (!params.row.has(part)) continue;
     const int segment = params.segment(part, group);
     if (params.is_backward) parts[part] = read(params.grad_y, params.dtype, place_of(segment));
-    parts[part] = dropped(parts[part], params.dropout, row, segment);
+    parts[part] = dropped(parts[part], params.dropout, params.dropout_row(row), segment);
     if (!params.is_backward) write(params.y, params.dtype, place_of(segment), parts[part]);
   }
   if (!params.is_backward) return;
-  auto& [grad_u, grad_x, grad_gated] = parts;
+  auto& [grad_u, grad_x, grad_normed] = parts;
   for (int i = 0; i < size; ++i) {
-    grad_u[i] = (grad_u[i] + grad_gated[i] * normed[i]) * silu_derivative(u[i]);
-    grad_gated[i] *= silu(u[i]);
+    grad_u[i] = (grad_u[i] + grad_normed[i] * normed[i]) * gate_derivative(params.gate, u[i]);
+    grad_normed[i] *= gate_of(params.gate, u[i]);
+    if (is_normed) grad_normed[i] += std::exchange(grad_x[i], 0);
   }
-  normaliser.add_backward(grad_gated, grad_x);
+  normaliser.add_backward(grad_normed, grad_x);
   write(params.grad_u, params.dtype, place_of(group), grad_u);
   write(params.grad_x, params.dtype, place_of(group), grad_x);
 }
@@ -170,6 +199,7 @@ void run_groups(const auto& params, Call& call) {
 }  // namespace
 
 void run(const LayerNormParams& params, Call& call) { run_groups(params, call); }
+void run(const SwishNormParams& params, Call& call) { run_groups(params, call); }
 void run(const GatedNormParams& params, Call& call) { run_groups(params, call); }
 
 void run(const SiluParams& params, Call& call) {

@@ -51,11 +51,11 @@ HF_INLINE void write(T* row, int size, auto values_at) {
 class Normaliser {
  public:
   HF_INLINE Normaliser(const hstu::Norm& norm, NormColumns columns)
-      : size_(norm.size), eps_(norm.eps.as<float>()), columns_(columns) {}
+      : size_(norm.size), eps_(norm.eps.as<float>()), rms_(norm.rms), columns_(columns) {}
 
   HF_INLINE void measure(const Buffer& x, int group) {
     first_ = std::int64_t{group} * round_up(size_, kPadding);
-    const float mean = mean_of([&](int column) { return x[column]; });
+    const float mean = rms_ ? 0 : mean_of([&](int column) { return x[column]; });
     const float variance = mean_of([&](int column) {
       const Floats centred = lane_numbers() < size_ - column ? x[column] - mean : Floats{};
       centred_.set(column, centred);
@@ -90,6 +90,7 @@ class Normaliser {
       grad_standard_.set(column, grad * weight(column));
       return grad_standard_[column];
     });
+    if (rms_) grad_mean_ = 0;
     grad_slope_ = mean_of([&](int column) { return grad_standard_[column] * standard(column); });
   }
 
@@ -116,6 +117,7 @@ class Normaliser {
 
   int size_;
   float eps_;
+  bool rms_;
   NormColumns columns_;
   std::int64_t first_ = 0;  // The group's first entry in `columns_`.
   float rstd_ = 0, grad_mean_ = 0, grad_slope_ = 0;
@@ -160,6 +162,32 @@ void layer_norm(const hstu::LayerNormParams& params, NormColumns columns, Range6
   });
 }
 
+void swish_norm(const hstu::SwishNormParams& params, NormColumns columns, Range64 rows) {
+  with_type(params.dtype, [&]<class T>() {
+    const int size = params.norm.size;
+    Normaliser normaliser(params.norm, columns);
+    auto& buffers = thread_memory<std::array<Buffer, 2>>();
+    Buffer& x = buffers[0];
+    Buffer& grad = buffers[1];
+    for (std::int64_t row = rows.begin; row < rows.end; ++row) {
+      T* const result = params.result.at<T>(row);
+      x.read(params.x.at<T>(row), size);
+      normaliser.measure(x, 0);
+      if (!params.grad_y) {
+        write(result, size, [&](auto at) { return x[at] * sigmoid(normaliser.normed(at)); });
+        continue;
+      }
+      grad.read(params.grad_y.at<T>(row), size);
+      normaliser.measure_gradient([&](int at) {
+        const Floats gate = sigmoid(normaliser.normed(at));
+        grad.set(at, grad[at] * gate);  // What reaches x beside the norm.
+        return grad[at] * x[at] * (1 - gate);
+      });
+      write(result, size, [&](auto at) { return normaliser.grad_x(at) + grad[at]; });
+    }
+  });
+}
+
 template <class T>
 class GatedNorm {
  public:
@@ -170,43 +198,62 @@ class GatedNorm {
     x_.read(params_.x.at<T>(row) + offset(group), size_);
     u_.read(params_.u.at<T>(row) + offset(group), size_);
     normaliser_.measure(x_, group);
-    for (int at = 0; at < round_up(size_, kPair); at += kLanes) gate_.set(at, sigmoid(u_[at]));
+    for (int at = 0; at < round_up(size_, kPair); at += kLanes) activate(at);
     if (params_.is_backward) return backward(row, group);
     const auto write_part = [&](int part, auto values_at) {
-      if (!params_.has(part)) return;
+      if (!params_.row.has(part)) return;
       const int segment = params_.segment(part, group);
-      dropout_.draw(params_.dropout, row, segment, size_);
+      dropout_.draw(params_.dropout, params_.dropout_row(row), segment, size_);
       write(params_.y.at<T>(row) + offset(segment), size_,
             [&](auto at) { return dropout_.apply(at, values_at(at)); });
     };
-    write_part(kGatePart, [&](auto at) { return u_[at] * gate_[at]; });
-    write_part(kInputPart, [&](auto at) { return x_[at]; });
-    write_part(kGatedPart, [&](auto at) { return u_[at] * gate_[at] * normaliser_.normed(at); });
+    const bool is_normed = params_.row.is_input_normed;
+    write_part(kGatePart, [&](auto at) { return gate_[at]; });
+    write_part(kInputPart, [&](auto at) { return is_normed ? normaliser_.normed(at) : x_[at]; });
+    write_part(kGatedPart, [&](auto at) { return gate_[at] * normaliser_.normed(at); });
   }
 
  private:
   HF_INLINE std::int64_t offset(int segment) const { return std::int64_t{segment} * size_; }
 
+  // Fills `gate_`, and replaces u by the gate's derivative.
+  HF_INLINE void activate(int at) {
+    const Floats u = u_[at];
+    if (params_.gate == hstu::Gate::identity) {
+      gate_.set(at, u);
+      return u_.set(at, splat(1));
+    }
+    const Floats share = sigmoid(u);
+    const bool is_silu = params_.gate == hstu::Gate::silu;
+    gate_.set(at, is_silu ? u * share : share);
+    if (params_.is_backward) u_.set(at, is_silu ? silu_derivative(u, share) : share * (1 - share));
+  }
+
   HF_INLINE void backward(std::int64_t row, int group) {
+    const hstu::GatedRow& parts = params_.row;
     for (int part = 0; part < kParts; ++part) {
-      if (!params_.has(part)) continue;
+      if (!parts.has(part)) continue;
       const int segment = params_.segment(part, group);
       Buffer& grad = grads_[part];
       grad.read(params_.grad_y.at<T>(row) + offset(segment), size_);
-      dropout_.draw(params_.dropout, row, segment, size_);
+      dropout_.draw(params_.dropout, params_.dropout_row(row), segment, size_);
       for (int at = 0; at < size_; at += kLanes) grad.set(at, dropout_.apply(at, grad[at]));
     }
-    const auto plus_part = [&](int part, std::int64_t at, Floats values) {
-      return params_.concat ? values + grads_[part][at] : values;
+    const auto plus_part = [&](bool is_added, int part, std::int64_t at, Floats values) {
+      return is_added ? values + grads_[part][at] : values;
     };
     const Buffer& grad_gated = grads_[kGatedPart];
-    normaliser_.measure_gradient([&](int at) { return grad_gated[at] * (u_[at] * gate_[at]); });
-    write(params_.grad_u.at<T>(row) + offset(group), size_, [&](auto at) {
-      return plus_part(kGatePart, at, grad_gated[at] * normaliser_.normed(at)) *
-             silu_derivative(u_[at], gate_[at]);
+    normaliser_.measure_gradient([&](int at) {
+      return plus_part(parts.is_input_normed, kInputPart, at, grad_gated[at] * gate_[at]);
     });
-    write(params_.grad_x.at<T>(row) + offset(group), size_,
-          [&](auto at) { return plus_part(kInputPart, at, normaliser_.grad_x(at)); });
+    write(params_.grad_u.at<T>(row) + offset(group), size_, [&](auto at) {
+      return plus_part(parts.has_gate, kGatePart, at, grad_gated[at] * normaliser_.normed(at)) *
+             u_[at];
+    });
+    write(params_.grad_x.at<T>(row) + offset(group), size_, [&](auto at) {
+      return plus_part(parts.has_input && !parts.is_input_normed, kInputPart, at,
+                       normaliser_.grad_x(at));
+    });
   }
 
   Normaliser normaliser_;
@@ -265,7 +312,10 @@ HF_TARGET_END
 
 namespace hyperfuse::simd::HF_TARGET {
 
-constinit const NormKernels kNormKernels{
-    .layer_norm = layer_norm, .gated_norm = gated_norm, .silu = silu, .add_rows = add_rows};
+constinit const NormKernels kNormKernels{.layer_norm = layer_norm,
+                                         .swish_norm = swish_norm,
+                                         .gated_norm = gated_norm,
+                                         .silu = silu,
+                                         .add_rows = add_rows};
 
 }  // namespace hyperfuse::simd::HF_TARGET

@@ -18,6 +18,7 @@ struct NormColumns {
 
 struct NormKernels {
   void (*layer_norm)(const hstu::LayerNormParams&, NormColumns, Range64 rows);
+  void (*swish_norm)(const hstu::SwishNormParams&, NormColumns, Range64 rows);
   void (*gated_norm)(const hstu::GatedNormParams&, NormColumns, Range64 rows);
   void (*silu)(const hstu::SiluParams&, Range64 rows);
   // `sums` is padded.

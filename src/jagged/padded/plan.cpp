@@ -10,56 +10,27 @@ namespace hyperfuse::jagged {
 
 namespace {
 
-constexpr std::int64_t kMaxRows = std::int64_t{1} << 40U;
-
-// Checks a source whose first `axes` number its rows. It is copied only if its rows are not
-// contiguous, or if a stride is negative.
-PaddedParams inputs_of(std::string_view argument, Input source, int axes, const Input& offsets,
-                       Call& call) {
-  const Device device = source.device;
-  const Check check(argument, source, device);
-  check.shape_if(std::ssize(source.sizes) >= axes,
-                 axes == 1 ? "[total, ...]" : "[B, max_len, ...]");
-  const int size = size_of(source.dtype);
-  const std::int64_t width = element_count({source.sizes.begin() + axes, source.sizes.end()});
-  check.shape_if(width <= kMaxCount / size, "with rows of at most 2^30 bytes");
-  const int sequences = count_sequences("offsets", offsets, device);
-  const Integers checked = integers_of("offsets", offsets, device, "[B + 1]", sequences + 1);
-  call.run_on(device);
-  if (!is_contiguous(source, axes) || stride_of(source, 0) < 0 || stride_of(source, axes - 1) < 0) {
-    source.data = call.contiguous(source, source.dtype).address;
-    source.strides.clear();
-  }
-  return {.pads = axes == 1,
-          .sequences = sequences,
-          .max_len = 0,
-          .total = 0,
-          .offsets = checked,
-          .row_bytes = width * size,
-          .source = static_cast<const std::byte*>(source.data),
-          .sequence_stride = stride_of(source, 0) * size,
-          .row_stride = stride_of(source, axes - 1) * size,
-          .fill = nullptr,
-          .fill_bytes = 0,
-          .result = nullptr};
+[[noreturn]] void reject_padded_offsets(const BadValue& found) {
+  reject_offsets("offsets", "values", found);
 }
 
-void run(const PaddedParams& params, Call& call) {
-  if (!call.on_gpu()) {
-    call.enqueue([params](void* /*stream*/) {
-      for (int index = 0; index < params.sequences; ++index) {
-        if (const BadValue found = params.bad_sequence(index)) reject_padded_offsets(found);
-      }
-    });
-  }
-  // Any type is only bytes here.
-  choose_and_dispatch("copy_rows", params, DType::boolean, call);
-  call.enqueue_gpu_check();
+// The source's first `axes` number its rows.
+PaddedParams inputs_of(std::string_view argument, const Input& given, int axes,
+                       const Input& offsets, Call& call) {
+  call.run_on(given.device);
+  PaddedParams params;
+  const Input source = source_rows(argument, given, axes, params, call);
+  params.reject = reject_padded_offsets;
+  params.pads = axes == 1;
+  params.sequences = count_sequences("offsets", offsets, given.device);
+  params.offsets = integers_of("offsets", offsets, given.device, "[B + 1]", params.sequences + 1);
+  params.source = static_cast<const std::byte*>(source.data);
+  params.sequence_stride = stride_of(source, 0) * size_of(source.dtype);
+  params.row_stride = stride_of(source, axes - 1) * size_of(source.dtype);
+  return params;
 }
 
 }  // namespace
-
-void reject_padded_offsets(const BadValue& found) { reject_offsets("offsets", "values", found); }
 
 void plan(const ToPaddedArgs& args, Call& call) {
   const Input& values = args.values;
@@ -82,7 +53,7 @@ void plan(const ToPaddedArgs& args, Call& call) {
   sizes.insert(sizes.begin(), params.sequences);
   params.result =
       call.output("padded", args.padded, values.dtype, "[B, max_len, ...]", sizes).as<std::byte>();
-  run(params, call);
+  copy_rows(params, call);
 }
 
 void plan(const FromPaddedArgs& args, Call& call) {
@@ -96,7 +67,7 @@ void plan(const FromPaddedArgs& args, Call& call) {
   sizes[0] = args.total;
   params.result =
       call.output("values", args.values, padded.dtype, "[total, ...]", sizes).as<std::byte>();
-  run(params, call);
+  copy_rows(params, call);
 }
 
 }  // namespace hyperfuse::jagged

@@ -16,6 +16,8 @@ Exclusions exclusions_of(const SearchArgs& args, int queries, Call& call) {
   const Input& given = *args.exclude;
   const Check check("exclude", given, call.device());
   check.dtype({DType::int32, DType::int64});
+  const Integers offsets =
+      integers_of("exclude_offsets", args.exclude_offsets, call.device(), "[T + 1]", queries + 1);
   if (args.exclude_offsets) {
     check.shape_if(given.sizes.size() == 1, "[total], since there are exclude_offsets");
   } else {
@@ -24,8 +26,7 @@ Exclusions exclusions_of(const SearchArgs& args, int queries, Call& call) {
   }
   return {.items = {call.contiguous(given, given.dtype).address, 1, given.dtype == DType::int64},
           .count = element_count(given.sizes),
-          .offsets = integers_of("exclude_offsets", args.exclude_offsets, call.device(), "[T + 1]",
-                                 queries + 1),
+          .offsets = offsets,
           .per_query = given.sizes.back()};
 }
 

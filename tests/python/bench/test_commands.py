@@ -23,6 +23,7 @@ from hyperfuse._cli.bench.layer_cases import Layers
 from hyperfuse._cli.bench.measure import measure_case
 from hyperfuse._cli.bench.mhc_cases import ChainHostTime, Mhc
 from hyperfuse._cli.bench.peers import Contender
+from hyperfuse._cli.bench.ranking_cases import ROW_OPERATORS, RowOperator
 from hyperfuse._cli.bench.report import case_record, new_record, table
 from hyperfuse._cli.bench.run import run_bench
 from hyperfuse._cli.bench.serving_cases import Cached, CachedLayer, Paged
@@ -181,12 +182,26 @@ def test_vllm_gets_its_own_order_of_arguments_and_results(operator, norm, monkey
     assert [each.status for each in found] == ["ok"]
 
 
-@pytest.mark.parametrize("is_stu", [False, True])
+@pytest.mark.parametrize("kind", ["paper", "stu", "nvidia"])
 @pytest.mark.parametrize("options", [{}, {"recompute": True}, {"autocast": True}], ids=str)
-def test_layer_cases_agree_with_their_truth(is_stu, options):
-    case = Layers("tiny", dim=32, heads=2, sequences=5, longest=40, is_stu=is_stu, **options)
+def test_layer_cases_agree_with_their_truth(kind, options):
+    case = Layers("tiny", dim=32, heads=2, sequences=5, longest=40, kind=kind, targets=1, **options)
     found = measure_case(case, CPU, ["hyperfuse", "parts", "eager"])
     assert [each.status for each in found] == ["ok"] * 3
+
+
+@pytest.mark.parametrize("trains", [False, True])
+def test_cases_on_targets_agree_with_their_truth(trains):
+    case = Layers(
+        "tiny", 32, 2, 5, 40, "stu", targets=7, are_equal=True, trains=trains, targets_only=True
+    )
+    assert [each.status for each in measure_case(case, CPU, ["hyperfuse", "eager"])] == ["ok"] * 2
+
+
+@pytest.mark.parametrize("name", ROW_OPERATORS)
+def test_row_operators_agree_with_their_truth(name):
+    found = measure_case(RowOperator(name, sequences=2), CPU, ["hyperfuse", "copy"])
+    assert [each.status for each in found] == ["ok"] * 2
 
 
 def test_a_chain_agrees_with_its_truth():
@@ -195,7 +210,7 @@ def test_a_chain_agrees_with_its_truth():
 
 
 def test_a_whole_model_gets_a_wall_time_and_a_peak(hopper):
-    case = Layers("tiny", dim=256, heads=4, sequences=64, longest=400, is_stu=True)
+    case = Layers("tiny", dim=256, heads=4, sequences=64, longest=400, kind="stu", targets=1)
     peaks = []
     for each in (case, replace(case, recompute=True)):
         measurements = measure_case(each, hopper, ["hyperfuse"])

@@ -9,7 +9,9 @@ from torch.testing import assert_close
 
 import hyperfuse
 from helpers import BF16, FP32, assert_within, widened
+from hyperfuse import hstu
 from hyperfuse._cli.samples import Sampler
+from hyperfuse.integrations import nvidia
 from hyperfuse.integrations.generative_recommenders import delta_hstu_mha, hstu_mha
 from hyperfuse.integrations.nvidia import hstu_attn_varlen_func
 
@@ -248,3 +250,30 @@ def test_page_arrays_may_be_sized_for_a_larger_batch(sampler, queries):
     keys, values = (torch.cat([cache[1, i, :4], x[-1:]]) for i, x in enumerate((k, v)))
     weights = torch.nn.functional.silu(torch.einsum("ihd,jhd->hij", q, keys)).tril(5 - queries)
     assert_close(out, torch.einsum("hij,jhd->ihd", weights, values) / queries, rtol=1e-3, atol=1e-3)
+
+
+def test_fbgemm_s_other_entry_points(sampler):
+    qkv, offsets = (
+        sampler.normal(12, 3, 2, 8).requires_grad_(),
+        torch.tensor([0, 7, 12], device=sampler.device),
+    )
+    rows, targets = (offsets, offsets, None, None, 7, 7, 20), offsets.diff() // 2
+    options = {"num_targets": targets, "window_size": (-1, 0), "alpha": 0.5}
+    expected = hstu.attention(*qkv.unbind(1), offsets, 20, alpha=0.5, num_targets=targets)
+    for out in (
+        nvidia.hstu_attn_qkvpacked_func(qkv, *rows, **options),
+        nvidia.cuda_hstu_attn_varlen(*qkv.unbind(1), *rows, **options),
+    ):
+        torch.testing.assert_close(out, expected)
+        grads = (
+            torch.autograd.grad(each.square().sum(), qkv, retain_graph=True)
+            for each in (out, expected)
+        )
+        torch.testing.assert_close(*grads)
+    assert not nvidia.cuda_hstu_attn_varlen(
+        *qkv.unbind(1), *rows, **options, is_train=False
+    ).requires_grad
+    with pytest.raises(
+        ValueError, match=r"qkv: expected shape \[total, 3, H, D\], got \[12, 2, 2, 8\]"
+    ):
+        nvidia.hstu_attn_qkvpacked_func(qkv[:, :2], *rows)

@@ -16,7 +16,7 @@ from torch import nn
 from torch.testing import assert_close
 
 from hyperfuse.integrations.generative_recommenders import _patch, patch, unpatch
-from hyperfuse.integrations.generative_recommenders._host import RESEARCH, research
+from hyperfuse.integrations.generative_recommenders._host import PACKAGE, research
 
 STORED = Path(__file__).with_name("research_results.json")
 LENGTH, DIM, ITEMS = 5, 6, 12
@@ -51,7 +51,7 @@ def host(monkeypatch):
         for name, methods in classes.items():
             members = {each: lambda *_, **__: pytest.fail("left to the host") for each in methods}
             setattr(stand_in, name, type(name, (nn.Module,), members))
-        monkeypatch.setitem(sys.modules, f"{RESEARCH}.{module}", stand_in)
+        monkeypatch.setitem(sys.modules, f"{PACKAGE}.research.{module}", stand_in)
     yield
     unpatch()
     research.cache_clear()

@@ -31,6 +31,7 @@ KINDS = {
         "concat_output": True,
         "max_attn_len": 9,
     },
+    "rms": {"norm": "rms", "gate": "sigmoid", "concat_output": "ua", "affine_norms": True},
 }
 SUBMODULES = ["input_norm", "uvqk", "output_norm", "dropout", "output"]
 each_kind = pytest.mark.parametrize("kind", KINDS)
@@ -67,18 +68,18 @@ def formula(stack):
         for layer in stack.layers:
             uvqk = layer.uvqk(layer.input_norm(x))
             widths = [2 * size for size in (layer.v_dim, layer.v_dim, layer.qk_dim, layer.qk_dim)]
-            u, *rows = (uvqk if layer.silu_on_u_only else silu(uvqk)).split(widths, 1)
-            u = silu(u) if layer.silu_on_u_only else u
+            u, *rows = uvqk.split(widths, 1)
+            u = silu(u) if layer.gate == "silu" else u.sigmoid()
+            rows = rows if layer.silu_on_u_only else map(silu, rows)
             v, q, k = (each.unflatten(1, (2, -1)) for each in rows)
             bias = hstu.RelativeBias(layer.time_weights, times, None, layer.position_weights)
             out = _reference.attention(
                 q, k, v, offsets, relative_bias=bias, **layer._settings | options
             )
             is_grouped = isinstance(layer.output_norm, nn.GroupNorm)
-            gated = u * layer.output_norm(out if is_grouped else out.flatten(1)).flatten(1)
-            x = x + layer.output(
-                torch.cat([u, out.flatten(1), gated], 1) if layer.concat_output else gated
-            )
+            normed = layer.output_norm(out if is_grouped else out.flatten(1)).flatten(1)
+            before = {False: [], True: [u, out.flatten(1)], "ua": [u, normed]}[layer.concat_output]
+            x = x + layer.output(torch.cat([*before, u * normed], 1))
         return x
 
     return forward

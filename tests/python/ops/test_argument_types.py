@@ -1,5 +1,7 @@
 """Each argument of everything public, as each wrong type: the right result, or a ValueError."""
 
+import re
+
 import numpy as np
 import pytest
 import torch
@@ -43,6 +45,8 @@ def good_call(name):
 
 
 def as_list(value):
+    if isinstance(value, list):
+        return [value] * len(value)
     return value.tolist() if isinstance(value, Tensor) else [value]
 
 
@@ -99,7 +103,7 @@ def each_change(name, change):
 
 
 def assert_names(error, argument):
-    assert str(error).startswith(f"{argument}: expected "), f"{argument}: {error}"
+    assert re.match(rf"{argument}(\[\d\])?: expected ", str(error)), f"{argument}: {error}"
     assert ", got " in str(error)
     assert "\n" not in str(error)
 
@@ -127,6 +131,12 @@ def test_none_is_the_default_or_refused(name):
             assert_names(result, argument)
         elif argument.startswith("seqused"):  # They have no default.
             assert_same_outcome(result, expected_of(name), argument)
+        elif name == "swish_layer_norm" or (name, argument) == (
+            "cuda_hstu_attn_varlen",
+            "num_targets",
+        ):
+            neutral = good_call(name)[1][argument] * 0 + (argument == "weight")  # Nor have these.
+            assert_same_outcome(result, expected_of(name, **{argument: neutral}), argument)
         elif (name, argument) == ("triton_hstu_attention_fwd", "mask"):  # It has no default.
             assert_same_outcome(result, expected_of(name, mask=torch.ones(1, 1, 4, 4)), argument)
         elif argument == "sampled":  # Nor has this.

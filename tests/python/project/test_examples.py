@@ -261,6 +261,40 @@ def test_the_packaged_recommender_runs_without_python(best_device, trained, tmp_
     assert "594 of 594 requests" in subprocess.check_output([program, folder], text=True)
 
 
+@pytest.mark.parametrize(
+    ("text", "columns"),
+    [
+        ("7\t1\t2\t30\n7\t2\t4.5\t10\n7\t3\t5\t20\n", None),
+        ("Ratings\nTime;Stars;User;Item\n30;2;7;1\n10;4,5;7;2\n\n20;5;7;3\n", None),
+        ("a,b,c,d\n2,7,1,30\n4.5,7,2,10\n5,7,3,20\n", "b,c,d,a"),
+    ],
+)
+def test_ratings_follow_their_items(recommend, tmp_path, text, columns):
+    read, path = recommend("interactions").read_histories, tmp_path / "log"
+    path.write_text(text)
+    assert read(path, None, columns, with_ratings=True).ratings[0].tolist() == [4.5, 5, 2]
+    path.write_text(text.replace("5", "7"))
+    with pytest.raises(ValueError, match=r"line \d: expected 0 to 5 stars, got '7'"):
+        read(path, None, columns, with_ratings=True)
+
+
+def test_auc_counts_a_tie_as_half(recommend):
+    scores, is_liked = torch.tensor([1.0, 2, 2, 3]), torch.tensor([False, False, True, True])
+    assert recommend("rank").auc(scores, is_liked) == 3.5 / 4
+
+
+@pytest.mark.skipif(
+    "MOVIELENS_100K" not in os.environ, reason="needs MOVIELENS_100K, the path of its ratings"
+)
+def test_the_ranker_beats_popularity_and_serves_the_same_scores(best_device, tmp_path):
+    options = "--epochs=2", "--device", best_device, "--export", tmp_path / "ranker.pt2"
+    done = run_program(EXAMPLES / "recommend/rank.py", os.environ["MOVIELENS_100K"], *options)
+    assert done.returncode == 0, done.stdout + done.stderr
+    popular, model = map(float, re.findall(r"AUC ([\d.]+)", done.stdout))
+    assert model > popular + 0.02
+    assert "hyperfuse.jagged_concat" in str(torch.export.load(tmp_path / "ranker.pt2"))
+
+
 def test_the_recommender_never_overwrites(tmp_path):
     (path := tmp_path / "curve.png").write_text("earlier")
     done = run_program(EXAMPLES / "recommend/train.py", path, "--curve", path)

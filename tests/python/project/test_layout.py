@@ -32,7 +32,7 @@ BACK_ENDS = set().union(*PARTS.values())
 USES = {
     "mhc/pre": {"mhc/post"},
     "hstu/admit": {"hstu/attention"},
-    "hstu/layer": {"hstu/attention", "hstu/norm"},
+    "hstu/layer": {"hstu/attention", "hstu/norm", "hstu/target_rows"},
     "hstu/stack": {"hstu/layer"},
 }
 LEVELS = [

@@ -8,7 +8,7 @@ from helpers import assert_within, each_token, gradients, widened
 from hyperfuse import _reference, hstu
 from hyperfuse._cli.samples import Sampler, as_tuple
 
-NAMES = ["layer_norm", "add_layer_norm", "silu", "gated_norm"]
+NAMES = ["layer_norm", "add_layer_norm", "swish_layer_norm", "silu", "gated_norm"]
 WEIGHT_DRAWS = 8
 
 
@@ -24,6 +24,8 @@ def sample_layer_call(
     if weights is not None and name != "silu":
         count = heads if settings.get("group_norm") else heads * size
         inputs += [sampler.normal(count, dtype=weights) for _ in range(2)]
+    elif name == "swish_layer_norm":
+        settings |= {"weight": None, "bias": None}
     if name == "layer_norm" and residual:
         settings["dtype"] = dtype
     if settings.get("dropout"):

@@ -57,8 +57,11 @@ def function_arguments(name, device="cpu"):
         "bucket_timestamps": torch.arange(4, device=device),
         "cu_seqlens_q": given["q_offsets"], "cu_seqlens_k": given["seq_offsets"], "seqused_q": None,
         "seqused_k": None, "max_seqlen_q": 4, "max_seqlen_k": 4, "window_size": (-1, 0),
+        "qkv": torch.stack([given["k"]] * 3, 1),
         "rab": given["bias"], "has_drab": True,
     }  # fmt: skip
+    given |= {"scaling_seqlen": 4} if name.startswith("cuda") else {}
+    given |= {"cu_seqlens_q": given["seq_offsets"]} if "qkv" in name else {}
     return with_defaults(FUNCTIONS[name], given)
 
 

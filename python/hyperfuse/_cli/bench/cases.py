@@ -20,14 +20,21 @@ from hyperfuse._cli.bench.case import Case
 from hyperfuse._cli.bench.layer_cases import Layers, LayersHostTime
 from hyperfuse._cli.bench.mhc_cases import ChainHostTime, HostTime, Mhc
 from hyperfuse._cli.bench.paper_cases import ML_1M, PAPER_MODELS
+from hyperfuse._cli.bench.ranking_cases import ROW_OPERATORS, RowOperator, Transducer
 from hyperfuse._cli.bench.retrieval_cases import Loss, TopK
 from hyperfuse._cli.bench.serving_cases import Cached, CachedLayer, Extend, Paged
 from hyperfuse._cli.bench.time_bias_cases import TimeBias
 
-_RANKING = Layers("ranking", dim=512, heads=8, sequences=256, longest=1024, is_stu=True)
-_LONG_RANKING = Layers("long_ranking", dim=1024, heads=4, sequences=32, longest=4096, is_stu=True)
-_RETRIEVAL = Layers("retrieval", dim=256, heads=8, sequences=1024, longest=200, is_stu=False)
+_RANKING = Layers("ranking", dim=512, heads=8, sequences=256, longest=1024, kind="stu", targets=1)
+_LONG_RANKING = Layers(
+    "long_ranking", dim=1024, heads=4, sequences=32, longest=4096, kind="stu", targets=1
+)
+_RETRIEVAL = Layers("retrieval", dim=256, heads=8, sequences=1024, longest=200, kind="paper")
 _SMALL_RETRIEVAL = replace(_RETRIEVAL, shape="small_retrieval", sequences=128)
+_NVIDIA = Layers("nvidia", 1024, 4, 32, 4099, kind="nvidia", layers=8, are_equal=True)
+_MLPERF = Layers(
+    "mlperf", 512, 4, 10, 8848, "stu", layers=5, targets=2048, are_equal=True, trains=False
+)
 _LOSSES = [
     Loss(each.shape, sum(each.lengths), each.items, each.dim, each.negatives)
     for each in PAPER_MODELS
@@ -59,6 +66,7 @@ def suite(device: torch.device) -> list[Case]:
                 for dtype in (torch.float32, torch.bfloat16)
             ),
             *(replace(_SMALL_RETRIEVAL, dtype=dtype) for dtype in (torch.float32, torch.bfloat16)),
+            *(RowOperator(name, sequences=32) for name in ROW_OPERATORS),
             replace(ML_1M, shape="ml1m/batch16", users=16),
             replace(_LOSSES[0], shape="ml1m/t2048", rows=2048),
             TopK(256, 1_000_000, 128, 100, torch.float32),
@@ -82,6 +90,10 @@ def suite(device: torch.device) -> list[Case]:
         ),
         *(LayersHostTime(layers, dim) for dim in (64, 256) for layers in (1, 16)),
         *(_RANKING, replace(_RANKING, recompute=True), replace(_RANKING, autocast=True)),
+        replace(_RANKING, recompute=True, targets_only=True),
+        *(_NVIDIA, _MLPERF, replace(_MLPERF, targets_only=True)),
+        *(Transducer(heads=8, trains=True), Transducer(heads=4, trains=False)),
+        *(RowOperator(name) for name in ROW_OPERATORS),
         *(_LONG_RANKING, _RETRIEVAL, _SMALL_RETRIEVAL),
         *(Mhc(name, tokens) for name in ("pre", "post") for tokens in (1, 16, 512, 8192)),
         *(Mhc("post_pre", tokens) for tokens in (*(2**power for power in range(16)), 81920)),

@@ -1,11 +1,10 @@
-"""A training step of a stack of HSTU layers, with dropout."""
+"""A stack of HSTU layers: a training step with dropout, or inference."""
 
 import copy
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib import import_module
 from itertools import accumulate
 from types import ModuleType
 from typing import Any
@@ -22,10 +21,15 @@ from hyperfuse._cli.samples import Sampler
 from hyperfuse.nn import HSTULayer, HSTUStack
 from hyperfuse.nn._hstu.stu import STU_NAMES, STU_OPTIONS
 
-_LAYERS = 3
 _DROPOUT = 0.2
-# Sequences are independent, so float64 need only follow the first few.
-_CHECKED_SEQUENCES = 3
+_CHECKED_PAIRS = 2**26
+# How each kind of layer differs from the paper's.
+_OPTIONS: dict[str, dict[str, Any]] = {
+    "paper": {},
+    "stu": STU_OPTIONS,
+    "nvidia": STU_OPTIONS
+    | {"silu_on_u_only": False, "concat_output": False, "contextual_seq_len": 3},
+}
 
 # From `x, offsets, timestamps, num_targets`.
 Forward = Callable[..., Any]
@@ -33,7 +37,7 @@ Forward = Callable[..., Any]
 
 @dataclass(frozen=True)
 class Layers(Case):
-    """Meta's `STULayer` with one target if `is_stu`, and otherwise the paper's layer.
+    """The paper's layers, Meta's `STULayer`s or NVIDIA's.
 
     The inputs are `x, seq_offsets, timestamps, num_targets`, and the result's gradient.
     """
@@ -43,7 +47,12 @@ class Layers(Case):
     heads: int
     sequences: int
     longest: int
-    is_stu: bool
+    kind: str
+    layers: int = 3
+    targets: int = 0  # In each sequence.
+    are_equal: bool = False  # Otherwise the lengths are uniform.
+    trains: bool = True
+    targets_only: bool = False
     recompute: bool = False
     autocast: bool = False  # With fp32 weights and residuals.
     dtype: torch.dtype = torch.bfloat16
@@ -54,20 +63,26 @@ class Layers(Case):
     def name(self) -> str:
         options = (
             "+recompute" * self.recompute
+            + "+targets_only" * self.targets_only
             + "+autocast" * self.autocast
             + "+fp32" * (self.dtype == torch.float32)
         )
-        return f"nn.HSTUStack+backward{options}/{self.shape}"
+        return f"nn.HSTUStack{'+backward' * self.trains}{options}/{self.shape}"
 
     @property
     def lengths(self) -> list[int]:
         draw = random.Random(0)
-        return [draw.randint(1, self.longest) for _ in range(self.sequences)]
+        return [
+            draw.randint(self.longest if self.are_equal else 1, self.longest)
+            for _ in range(self.sequences)
+        ]
 
     @property
-    def flops(self) -> int:
-        products = 6 * sum(self.lengths) * self.dim**2 * (7 if self.is_stu else 5)
-        return _LAYERS * (products + 7 * self.dim * sum(length**2 for length in self.lengths))
+    def flops(self) -> int | None:
+        if self.targets_only or not self.trains:
+            return None
+        products = 6 * sum(self.lengths) * self.dim**2 * (7 if self.kind == "stu" else 5)
+        return self.layers * (products + 7 * self.dim * sum(length**2 for length in self.lengths))
 
     def inputs(self, sampler: Sampler) -> tuple[Tensor, ...]:
         lengths = self.lengths
@@ -76,30 +91,63 @@ class Layers(Case):
         )
         offsets = torch.tensor([0, *accumulate(lengths)], device=sampler.device)
         times = torch.cat([sampler.timestamps(length) for length in lengths])
-        return x, offsets, times, offsets.new_full([len(lengths)], int(self.is_stu)), grad
+        targets = offsets.new_full([len(lengths)], self.targets)
+        return x, offsets, times, targets, grad[: self._result_rows(len(lengths))].clone()
 
     def exact(self, *inputs: Tensor) -> Results:
         stack = self.stack(inputs[0].device).double().eval()
-        return _step(partial(unfused, _reference, stack), stack, *self.checked_part(*inputs))[:2]
+        forward = self._then_targets(partial(unfused, _reference, stack))
+        return self._step(forward, stack, *self.checked_part(*inputs))[:2]
 
     def checked_part(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         x, offsets, times, targets, grad = inputs
-        rows, count = self.checked_rows, _CHECKED_SEQUENCES
-        return x[rows], offsets[: count + 1], times[rows], targets[:count], grad[rows]
+        rows, count = self.checked_rows, self._checked_sequences
+        return (
+            x[rows],
+            offsets[: count + 1],
+            times[rows],
+            targets[:count],
+            grad[: self._result_rows(count)],
+        )
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
         def plain(stack: HSTUStack) -> Forward:
-            return partial(unfused, hstu, stack)
+            return self._then_targets(partial(unfused, hstu, stack))
 
+        total = self.sequences * self.targets if self.targets_only else None
         found: dict[str, Callable[[], Contender]] = {
-            "hyperfuse": partial(self._contender, _fused),
-            "parts": self._parts,
+            "hyperfuse": partial(self._contender, partial(_fused, targets_only=total)),
             "eager": partial(self._contender, plain),
             "compile": partial(self._contender, lambda stack: peers.compiled(plain(stack))),
         }
-        if self.is_stu and not self.autocast:
+        if self.trains and not self.targets_only:
+            found["parts"] = self._parts
+        if self.kind == "stu" and not self.autocast:
             found["meta"] = self._meta
         return found
+
+    def _result_rows(self, sequences: int) -> int:
+        return sequences * self.targets if self.targets_only else sum(self.lengths[:sequences])
+
+    def _then_targets(self, forward: Forward) -> Forward:
+        """A peer computes every row, and the targets' are taken from those."""
+
+        def of_targets(x: Tensor, offsets: Tensor, *others: Tensor) -> Any:
+            rows = offsets[1:, None] + torch.arange(-self.targets, 0, device=x.device)
+            return forward(x, offsets, *others).index_select(0, rows.flatten())
+
+        return of_targets if self.targets_only else forward
+
+    def _step(self, forward: Forward, model: nn.Module, *inputs: Tensor) -> tuple[Tensor, ...]:
+        if self.trains:
+            return _step(forward, model, *inputs)
+        with torch.no_grad():
+            return (forward(*inputs[:-1]),)
+
+    @property
+    def _checked_sequences(self) -> int:
+        """Sequences are independent, so float64 need only follow the first few."""
+        return 3 if self.layers * self.longest**2 <= _CHECKED_PAIRS else 1
 
     @property
     def _stored_dtype(self) -> torch.dtype:
@@ -107,16 +155,16 @@ class Layers(Case):
 
     @property
     def checked_rows(self) -> slice:
-        return slice(sum(self.lengths[:_CHECKED_SEQUENCES]))
+        return slice(sum(self.lengths[: self._checked_sequences]))
 
     def stack(self, device: torch.device) -> HSTUStack:
         size = self.dim // self.heads
-        options: dict[str, Any] = {"alpha": size**-0.5, **STU_OPTIONS} if self.is_stu else {}
+        options = _OPTIONS[self.kind] | ({} if self.kind == "paper" else {"alpha": size**-0.5})
         options |= {"max_seq_len": self.longest, "dropout": _DROPOUT, "recompute": self.recompute}
         with torch.random.fork_rng([]):
             torch.default_generator.manual_seed(0)
             stack = HSTUStack(
-                HSTULayer(self.dim, self.heads, size, size, **options) for _ in range(_LAYERS)
+                HSTULayer(self.dim, self.heads, size, size, **options) for _ in range(self.layers)
             )
         return stack.to(device, self._stored_dtype)
 
@@ -129,27 +177,24 @@ class Layers(Case):
         steps: dict[bool, Callable[..., Results]] = {}
 
         def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
-            for trains in {True, False} - steps.keys():
+            for trains in {self.trains, False} - steps.keys():
                 model = convert(self.stack(inputs[0].device)).train(trains)
                 forward = torch.autocast(
                     inputs[0].device.type, self.dtype, self.autocast, cache_enabled=False
                 )(forward_of(model))
-                steps[trains] = partial(_step, forward, model)
+                steps[trains] = partial(self._step, forward, model)
             return inputs
 
         def check(*inputs: Tensor) -> Results:
-            return tuple(result[self.checked_rows] for result in steps[False](*inputs)[:2])
+            out, *grads = steps[False](*inputs)[:2]
+            rows = self._result_rows(self._checked_sequences)
+            return out[:rows], *(each[self.checked_rows] for each in grads)
 
-        return Contender(lambda *inputs: steps[True](*inputs), prepare, check=check)
+        return Contender(lambda *inputs: steps[self.trains](*inputs), prepare, check=check)
 
     def _meta(self) -> Contender:
-        stu = import_module("generative_recommenders.modules.stu")
-        kernels = import_module("generative_recommenders.common").HammerKernel
-        fused: Any = import_module(
-            "generative_recommenders.ops.triton.triton_hstu_preprocess_and_attention"
-        )
-        # Its TMA path takes q, k and v for contiguous, so it is wrong on a layer's slices.
-        fused._should_enable_tma = lambda: False
+        stu, kernels = peers.meta_module("modules.stu"), peers.meta_module("common").HammerKernel
+        peers.without_meta_tma()
         size = self.dim // self.heads
         config = stu.STULayerConfig(self.dim, self.heads, size, size, output_dropout_ratio=_DROPOUT)
 
@@ -165,8 +210,10 @@ class Layers(Case):
             return model  # type: ignore[no-any-return]
 
         def forward_of(model: nn.Module) -> Forward:
-            return lambda x, offsets, _times, targets: model(
-                x, offsets.diff(), offsets, self.longest, targets
+            return self._then_targets(
+                lambda x, offsets, _times, targets: model(
+                    x, offsets.diff(), offsets, self.longest, targets
+                )
             )
 
         return self._contender(forward_of, convert)
@@ -250,7 +297,7 @@ class _Parts:
         x, *batch, grad, uvqk, gated = inputs
         layer = self._layer
         weights = list(layer.parameters(recurse=False))
-        for _ in range(_LAYERS):
+        for _ in range(self._case.layers):
             with_gradients(linear, 2)(x, layer.uvqk.weight, uvqk)
             with_gradients(linear, 2)(gated, layer.output.weight, grad)
             vqk = [rows.requires_grad_() for rows in self._by_heads(uvqk)]
@@ -279,8 +326,10 @@ def _step(forward: Forward, model: nn.Module, *inputs: Tensor) -> tuple[Tensor, 
     return out.detach(), *torch.autograd.grad(out, [x, *model.parameters()], grad)
 
 
-def _fused(stack: HSTUStack) -> Forward:
-    return lambda x, offsets, times, targets: stack(x, offsets, times, num_targets=targets)
+def _fused(stack: HSTUStack, targets_only: int | None = None) -> Forward:
+    return lambda x, offsets, times, targets: stack(
+        x, offsets, times, num_targets=targets, targets_only=targets_only
+    )
 
 
 def _attention(module: ModuleType, layer: Any, *inputs: Tensor) -> Tensor:

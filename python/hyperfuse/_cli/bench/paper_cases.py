@@ -93,7 +93,7 @@ PAPER_MODELS = (
 
 
 @lru_cache(1)
-def _switch(is_patched: bool) -> None:
+def switch_patch(is_patched: bool) -> None:
     """Without FBGEMM, the unpatched code gets our jagged operators too."""
     _patch.unpatch()
     (_patch.patch if is_patched else _patch.provide_fbgemm)()
@@ -130,7 +130,7 @@ class Training:
         )
 
     def step(self, *batch: Tensor) -> Tensor:
-        _switch(self._is_patched)
+        switch_patch(self._is_patched)
         loss = loss_of(self.model, self.loss, self.sampler, *batch)
         loss.backward()
         self.optimizer.step()
@@ -139,7 +139,7 @@ class Training:
 
     def check(self, *batch: Tensor) -> Results:
         """Returns the loss and the table's gradient for a few users, without dropout."""
-        _switch(self._is_patched)
+        switch_patch(self._is_patched)
         with _seeded(batch[0].device):
             few = (each[:_CHECKED_USERS] for each in batch)
             loss = loss_of(self.model.eval(), self.loss, self.sampler, *few)

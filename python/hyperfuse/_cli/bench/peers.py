@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +12,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from hyperfuse._cli.samples import as_tuple
+from hyperfuse.integrations.generative_recommenders._host import production, with_stand_ins
 
 Results = Tensor | tuple[Tensor, ...]
 
@@ -61,6 +63,17 @@ def _gradients(out: Tensor, grad: Tensor, *leaves: Tensor) -> tuple[Tensor, ...]
 def compiled(function: Callable[..., Results]) -> Callable[..., Results]:
     torch.compiler.reset()  # Past a few shapes of one function, it would fall back to eager.
     return torch.compile(function, fullgraph=True, dynamic=False)
+
+
+def meta_module(name: str) -> Any:
+    with with_stand_ins():
+        return production(name)
+
+
+def without_meta_tma() -> None:
+    """That path takes q, k and v for contiguous, so it is wrong on a layer's slices."""
+    fused = meta_module("ops.triton.triton_hstu_preprocess_and_attention")
+    fused._should_enable_tma = lambda: False
 
 
 def add() -> Contender:

@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from hyperfuse._torch.checked import converted
 from hyperfuse._torch.private import assume_constant_result
+from hyperfuse.hstu._norm import GATES, concat_number, number_of
 
 # What would change a layer's results for the items that it has seen already. These are the numbers
 # of the C++ `Lookahead`.
@@ -65,13 +66,25 @@ def settings_of(layer: Any) -> tuple[float, ...]:
         layer.qk_dim,
         layer.v_dim,
         layer.silu_on_u_only,
-        layer.concat_output,
+        bool(layer.concat_output),
         layer.target_aware,
         layer.bucket_divisor,
         vars(first).get("eps", 0),
         vars(last).get("eps", 0),
         vars(last).get("num_groups", 0),
         *layer._settings.values(),
+        *kinds_of(layer),
+    )
+
+
+def kinds_of(layer: Any) -> tuple[int, ...]:
+    """Returns the kinds of its concatenation, gate and two norms, which by default are 0."""
+    norms = layer._modules["input_norm"], layer._modules["output_norm"]
+    concat = concat_number("concat_output", layer.concat_output)
+    return (
+        concat,
+        number_of("gate", layer.gate, GATES),
+        *(isinstance(each, nn.RMSNorm) for each in norms),
     )
 
 

@@ -10,6 +10,7 @@ from hyperfuse._torch.autocast import autocast_dtype
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.private import is_plain
 from hyperfuse.hstu._layer import AttentionSettings, Batch
+from hyperfuse.hstu._targets import Targets, targets_of
 from hyperfuse.nn._checks import as_constants, without_further
 
 PLAIN_TENSORS = (Tensor, nn.Parameter)
@@ -106,11 +107,17 @@ def attention_settings(layer: Any, inputs: Inputs) -> AttentionSettings:
     )
 
 
-def known_options(x: Tensor, options: dict[str, Any]) -> tuple[Tensor, dict[str, Any]]:
-    """`torch.fx` gives a traced root one proxy for all its keywords. There must then be none."""
-    return (
-        (without_further(x, "options", options), {}) if isinstance(options, Proxy) else (x, options)
-    )
+def known_options(
+    x: Tensor, seq_offsets: Tensor | None, options: dict[str, Any]
+) -> tuple[Tensor, dict[str, Any], Targets | None]:
+    """Takes `targets_only` out of the options, as those rows."""
+    # `torch.fx` gives a traced root one proxy for all its keywords. There must then be none.
+    if isinstance(options, Proxy):
+        return without_further(x, "options", options), {}, None
+    if (total := options.pop("targets_only", None)) is None:
+        return x, options, None
+    counts = {name: options.get(name) for name in ("num_targets", "seq_lengths")}
+    return x, options, targets_of(x, Batch(seq_offsets, **counts), total)
 
 
 def rows_for(layer: Any, x: Tensor) -> Tensor:
@@ -123,7 +130,9 @@ def rows_for(layer: Any, x: Tensor) -> Tensor:
         or (x.device == weight.device and x.dtype == weight.dtype)
     ):
         return x
-    if not is_plain(layer.input_norm, nn.LayerNorm) or not is_plain(layer.uvqk, nn.Linear):
+    norm = layer.input_norm
+    is_own_norm = is_plain(norm, nn.LayerNorm) or is_plain(norm, nn.RMSNorm)
+    if not (is_own_norm and is_plain(layer.uvqk, nn.Linear)):
         return x
     if x.device != weight.device:
         raise ValueError(f"x: expected a tensor on {weight.device}, got one on {x.device}")

@@ -11,13 +11,15 @@ from hyperfuse import hstu
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.library import MAX_HEAD_SIZE, ops
 from hyperfuse._torch.nested import forward_nested, is_nested
+from hyperfuse.hstu._norm import GATES, concat_number, gated_parts, is_rms, number_of
+from hyperfuse.hstu._targets import take_rows
 from hyperfuse.nn._cache.cached_call import without_gradients
 from hyperfuse.nn._cache.layer_pages import LayerPages
 from hyperfuse.nn._cache.slots import HSTUCache, Identity
 from hyperfuse.nn._checks import Device, check_count, keys_dtype
 from hyperfuse.nn._hstu import route
 from hyperfuse.nn._hstu.inputs import inputs_of, known_options, rows_for
-from hyperfuse.nn._hstu.stu import STU_NAMES, stu_arguments
+from hyperfuse.nn._hstu.stu import STU_NAMES, STU_OPTIONS, stu_arguments
 from hyperfuse.nn._hstu.with_slots import forward_with_slots
 
 _MAX_POSITIONS, _MAX_LAST_BUCKET = ops.query("max_positions"), ops.query("max_last_bucket")
@@ -34,9 +36,10 @@ class HSTULayer(nn.Module):
         max_seq_len: The distances that have their own position weight, and the default `scale`'s
             divisor. Longer sequences work too.
         time_bias, position_bias: The terms of the layer's own relative bias.
-        silu_on_u_only, uvqk_bias, output_bias, affine_norms, group_norm, concat_output: Meta's
-            `STULayer` differs in these. The last feeds `[u, attention, u norm(attention)]` to the
-            output.
+        silu_on_u_only, uvqk_bias, output_bias, affine_norms, group_norm: Meta's
+            `STULayer` differs in these, and `HSTULayer.stu` has its values.
+        concat_output, gate: As `concat` and `gate` in `hstu.gated_norm`.
+        norm: "layer" or "rms", for both norms.
         alpha, scale, causal, max_attn_len, min_full_attn_seq_len, contextual_seq_len: As in
             `hstu.attention`.
         target_aware: If False, attention treats targets like any other item.
@@ -70,7 +73,9 @@ class HSTULayer(nn.Module):
         output_bias: bool = True,
         affine_norms: bool = False,
         group_norm: bool = False,
-        concat_output: bool = False,
+        concat_output: bool | str = False,
+        norm: str = "layer",
+        gate: str = "silu",
         target_aware: bool = True,
         recompute: bool = False,
         device: Device = None,
@@ -88,10 +93,14 @@ class HSTULayer(nn.Module):
         check_count("num_buckets", num_buckets, least=0, most=_MAX_LAST_BUCKET)
         if not 0 <= dropout <= 1:
             raise ValueError(f"dropout: expected 0 to 1, got {dropout}")
+        if is_rms(norm) and group_norm:
+            raise ValueError("norm: expected 'layer', since group_norm is on, got 'rms'")
+        number_of("gate", gate, GATES)
+        parts = gated_parts(bool(concat_output), concat_number("concat_output", concat_output))
         self.dim, self.heads, self.qk_dim, self.v_dim = dim, heads, qk_dim, v_dim
         self.silu_on_u_only, self.concat_output = silu_on_u_only, concat_output
         self.bucket_divisor, self.target_aware = bucket_divisor, target_aware
-        self.kv_heads, self.recompute = kv_heads, recompute
+        self.kv_heads, self.recompute, self.gate = kv_heads, recompute, gate
         self._identity = Identity()
         self._casts_weights = False  # To the rows' type, as the layers of `from_stu` do.
         self._settings: dict[str, Any] = {
@@ -105,16 +114,16 @@ class HSTULayer(nn.Module):
         }
 
         where: dict[str, Any] = {"device": device, "dtype": dtype}
-        width = heads * v_dim
-        self.input_norm = nn.LayerNorm(dim, eps, affine_norms, **where)
+        width, kind = heads * v_dim, nn.RMSNorm if is_rms(norm) else nn.LayerNorm
+        self.input_norm = kind(dim, eps, affine_norms, **where)
         self.uvqk = nn.Linear(dim, (heads + kv_heads) * (v_dim + qk_dim), uvqk_bias, **where)
         self.output_norm = (
             nn.GroupNorm(heads, heads, eps, affine_norms, **where)
             if group_norm
-            else nn.LayerNorm(width, eps, affine_norms, **where)
+            else kind(width, eps, affine_norms, **where)
         )
         self.dropout = nn.Dropout(dropout)
-        self.output = nn.Linear(3 * width if concat_output else width, dim, output_bias, **where)
+        self.output = nn.Linear(parts * width, dim, output_bias, **where)
         self.time_weights = (
             nn.Parameter(torch.empty(num_buckets + 1, **where)) if time_bias else None
         )
@@ -150,23 +159,28 @@ class HSTULayer(nn.Module):
             cache: `x` holds only new items, which follow the cached ones. The cache keeps them,
                 except the targets. A backward through the call raises.
             options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
+                With `targets_only`, the sum of `num_targets`, the result has only those rows.
         """
         if is_nested(x):
             options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
             return forward_nested(
                 partial(HSTULayer.forward, self), x, seq_offsets, cache=cache, **options
             )
-        x, options = known_options(rows_for(self, x), options)
+        x, options, targets = known_options(rows_for(self, x), seq_offsets, options)
         has_pages = isinstance(cache, LayerPages)
         inputs = inputs_of(seq_offsets, timestamps, query_timestamps, options, has_pages)
         if cache is None:
+            if targets is not None:
+                return route.step_on_targets(self, x, None, inputs, targets)
             x, update = route.step(self, x, None, inputs)
             return x + update
-        if not isinstance(cache, LayerPages):
-            return forward_with_slots(self, x, inputs, cache)
-        with without_gradients():
-            x, update = route.step(self, x, None, inputs, cache)
-            return (x + update).detach()
+        if isinstance(cache, LayerPages):
+            with without_gradients():
+                x, update = route.step(self, x, None, inputs, cache)
+                x = (x + update).detach()
+        else:
+            x = forward_with_slots(self, x, inputs, cache)
+        return x if targets is None else take_rows(x, targets.rows)
 
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
@@ -199,6 +213,14 @@ class HSTULayer(nn.Module):
             dtype=dtype or keys_dtype(weight),
             approximate=approximate,
         )
+
+    @classmethod
+    def stu(cls, dim: int, heads: int, qk_dim: int, v_dim: int, **options: Any) -> "HSTULayer":
+        """Returns a new layer whose defaults are those of Meta's `STULayer`."""
+        layer = cls(dim, heads, qk_dim, v_dim, **STU_OPTIONS | options)
+        if "alpha" not in options:
+            layer._settings["alpha"] = layer.qk_dim**-0.5
+        return layer
 
     @classmethod
     def from_stu(cls, layer: Any, max_seq_len: int, *, recompute: bool = False) -> "HSTULayer":

@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from hyperfuse._torch.explain import note_route
 from hyperfuse._torch.private import is_any_autocast_enabled, is_plain
 from hyperfuse.hstu import _layer as whole
+from hyperfuse.hstu._norm import GATES, concat_number, number_of
 from hyperfuse.hstu._stack import layers as run_layers
 from hyperfuse.hstu._stack import may_stack
+from hyperfuse.hstu._targets import Targets, target_layer
 from hyperfuse.nn._cache.cached_call import with_no_dropout
 from hyperfuse.nn._cache.graph_branch import Branch
 from hyperfuse.nn._cache.layer_pages import LayerPages, page_arguments
@@ -45,12 +47,9 @@ def step(
         x = with_no_dropout(layer, x, cache)
     if cache is not None and (branch or torch.compiler.is_compiling()):
         reason = "a graph with pages gains nothing from it"
-    elif not (reason := _why_not_modules(layer) or inputs.why_not_whole):
-        weights = _weights_of(layer)
-        is_autocast = is_any_autocast_enabled()
-        if not (reason := _why_not_tensors(x, update, weights, is_autocast, layer._casts_weights)):
-            if is_autocast or layer._casts_weights:
-                weights = weights.with_products_in(parts.product_dtype(x) or x.dtype)
+    else:
+        weights, reason = _fused_weights(layer, x, update, inputs)
+        if weights is not None:
             pages = (
                 None
                 if cache is None
@@ -68,7 +67,21 @@ def step(
     return x, parts.output(layer, parts.attend_paged(layer, qkv, inputs, attention, cache), u)
 
 
-def run_together(layers: Any, x: Tensor, inputs: Inputs) -> Tensor | None:
+def step_on_targets(
+    layer: Any, x: Tensor, update: Tensor | None, inputs: Inputs, targets: Targets
+) -> Tensor:
+    """Returns the targets' rows of the layer's result, whose input is `x + update`."""
+    attention = attention_settings(layer, inputs)
+    weights, reason = _fused_weights(layer, x, update, inputs)
+    if weights is not None:
+        return target_layer(
+            x, update, weights, _settings_of(layer), attention, inputs.batch, targets
+        )
+    note_route("hstu_target_layer", x, "parts", reason)
+    return parts.step_on_targets(layer, x, update, inputs, attention, targets)
+
+
+def run_together(layers: Any, x: Tensor, inputs: Inputs, targets: Targets | None) -> Tensor | None:
     """Returns the result of all these layers, or None unless each can be the fused operator."""
     if inputs.why_not_whole or not may_stack(x, inputs.batch):
         return None
@@ -84,7 +97,22 @@ def run_together(layers: Any, x: Tensor, inputs: Inputs) -> Tensor | None:
         if layer._settings != first._settings or layer.bucket_divisor != first.bucket_divisor:
             return None
     dtype = parts.product_dtype(x) or x.dtype if is_autocast or casts else None
-    return run_layers(x, weights, [*map(_settings_of, layers)], attention, inputs.batch, dtype)
+    settings = [*map(_settings_of, layers)]
+    return run_layers(x, weights, settings, attention, inputs.batch, dtype, targets=targets)
+
+
+def _fused_weights(
+    layer: Any, x: Tensor, update: Tensor | None, inputs: Inputs
+) -> tuple[whole.LayerWeights | None, str]:
+    """Returns the weights for the fused operator, or else why that cannot stand in."""
+    if reason := _why_not_modules(layer) or inputs.why_not_whole:
+        return None, reason
+    weights, is_autocast = _weights_of(layer), is_any_autocast_enabled()
+    if reason := _why_not_tensors(x, update, weights, is_autocast, layer._casts_weights):
+        return None, reason
+    if is_autocast or layer._casts_weights:
+        weights = weights.with_products_in(parts.product_dtype(x) or x.dtype)
+    return weights, ""
 
 
 def _why_not_modules(layer: Any) -> str:
@@ -121,17 +149,20 @@ def _weights_of(layer: Any) -> whole.LayerWeights:
     for owner, kind in _WEIGHTS:
         module = modules[owner] if owner else layer
         own = module._parameters
-        # FSDP's flat parameter leaves plain attributes.
-        weights.append(own[kind] if kind in own else getattr(module, kind))
+        # FSDP's flat parameter leaves plain attributes, and an RMS norm has no bias.
+        weights.append(own[kind] if kind in own else getattr(module, kind, None))
     return whole.LayerWeights(*weights)
 
 
 def _settings_of(layer: Any) -> whole.LayerSettings:
     modules = layer._modules
-    last = modules["output_norm"]
-    floats = modules["input_norm"].eps, last.eps, parts.dropout_rate(modules["dropout"])
+    first, last = modules["input_norm"], modules["output_norm"]
+    floats = first.eps, last.eps, parts.dropout_rate(modules["dropout"])
     eps, last_eps, rate = map(constant, floats) if torch.compiler.is_compiling() else floats
     sizes = layer.heads, layer.kv_heads, layer.qk_dim, layer.v_dim
     recompute = layer.recompute or not torch.is_grad_enabled()
-    flags = layer.silu_on_u_only, type(last) is nn.GroupNorm, layer.concat_output
-    return whole.LayerSettings(*sizes, eps, last_eps, rate, recompute, *flags, layer.target_aware)
+    concat = layer.concat_output
+    flags = layer.silu_on_u_only, type(last) is nn.GroupNorm, bool(concat), layer.target_aware
+    kinds = concat_number("concat_output", concat), number_of("gate", layer.gate, GATES)
+    are_rms = type(first) is nn.RMSNorm, type(last) is nn.RMSNorm
+    return whole.LayerSettings(*sizes, eps, last_eps, rate, recompute, *flags, *kinds, *are_rms)

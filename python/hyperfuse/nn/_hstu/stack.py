@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.nested import forward_nested, is_nested
 from hyperfuse._torch.private import is_compiled, is_intercepted
+from hyperfuse.hstu._targets import Targets, take_rows
 from hyperfuse.nn._cache.cached_call import without_gradients
 from hyperfuse.nn._cache.graph_branch import Branch, branch_if_captured
 from hyperfuse.nn._cache.layer_pages import LayerPages
@@ -91,7 +92,7 @@ class HSTUStack(nn.Module):
         if is_nested(x):
             options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
             return forward_nested(partial(HSTUStack.forward, self), x, seq_offsets, **options)
-        x, options = known_options(x, options)
+        x, options, targets = known_options(x, seq_offsets, options)
         cache = options.pop("cache", None)
         table, lengths = options.pop("page_table", None), options.pop("cached_lengths", None)
         times = timestamps, query_timestamps
@@ -104,9 +105,9 @@ class HSTUStack(nn.Module):
                 and all(map(_is_only_its_step, layers))
             ):
                 x, inputs = rows_for(layers[0], x), inputs_of(seq_offsets, *times, options, False)
-                if (result := route.run_together(layers, x, inputs)) is not None:
+                if (result := route.run_together(layers, x, inputs, targets)) is not None:
                     return result
-            return self._run(x, seq_offsets, times, options, [None] * len(layers))
+            return self._run(x, seq_offsets, times, options, [None] * len(layers), targets=targets)
         if not isinstance(cache, PagedCache):
             got = "None" if cache is None else type(cache).__name__
             raise ValueError(f"cache: expected a PagedCache, from new_cache, got {got}")
@@ -114,17 +115,18 @@ class HSTUStack(nn.Module):
             name = "page_table" if table is None else "cached_lengths"
             raise ValueError(f"{name}: expected a tensor from the cache's extend, got None")
         check_serves(cache, self)
-        counts = options.get("num_targets"), options.get("num_contexts")
+        sizes = options.get("num_targets"), options.get("num_contexts")
         # The checks can run beside the first layer's projection.
         if (branch := branch_if_captured(x)) and not _is_only_its_step(self.layers[0]):
             branch.join()
             branch = None
         batch: tuple[Any, Any, Any] = seq_offsets, *times
-        lengths = begin_call(x, *batch, table, lengths, *counts, cache, options, branch)
+        lengths = begin_call(x, *batch, table, lengths, *sizes, cache, options, branch)
         options |= {"page_table": table, "cached_lengths": lengths}
         with without_gradients():
             result = self._run(x, seq_offsets, times, options, cache._pool.layers, branch)
-        return end_call(result, x, table, cache)
+        result = end_call(result, x, table, cache)
+        return result if targets is None else take_rows(result, targets.rows)
 
     def _run(
         self,
@@ -134,21 +136,29 @@ class HSTUStack(nn.Module):
         options: dict[str, Any],
         caches: Iterable[LayerPages | None],
         branch: Branch | None = None,
+        targets: Targets | None = None,
     ) -> Tensor:
         update = inputs = None
         layers: Any = self._modules["layers"]
-        for layer, cache in zip(layers, caches, strict=True):
+        for number, (layer, cache) in enumerate(zip(layers, caches, strict=True), 1):
+            own_targets = targets if number == len(layers) else None
             if not _is_only_its_step(layer):
                 x, update = x if update is None else x + update, None
                 further = options if cache is None else options | {"cache": cache}
+                # Sharding and hooks keep our `forward`, and another might not know the option.
+                if own_targets is not None and type(layer).forward is HSTULayer.forward:
+                    further, targets = options | {"targets_only": own_targets.rows.shape[0]}, None
                 x = layer(x, seq_offsets, times[0], query_timestamps=times[1], **further)
                 continue
             x = rows_for(layer, x) if update is None else x
             if inputs is None:
                 inputs = inputs_of(seq_offsets, *times, options, cache is not None)
+            if own_targets is not None:
+                return route.step_on_targets(layer, x, update, inputs, own_targets)
             x, update = route.step(layer, x, update, inputs, cache, branch)
             branch = None
-        return x if update is None else x + update
+        x = x if update is None else x + update
+        return x if targets is None else take_rows(x, targets.rows)
 
 
 def _is_only_its_step(layer: Any) -> bool:

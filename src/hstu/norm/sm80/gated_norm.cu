@@ -30,6 +30,26 @@ class DropoutFactors {
   Philox bits_[kRuns];
 };
 
+// Replaces each u by its gate, and multiplies each of `grad` by the gate's derivative. The choice
+// is outside the loops.
+template <int kCount>
+HF_DEVICE void activate(Gate gate, float (&u)[kCount], float (&grad)[kCount]) {
+  if (gate == Gate::silu) {
+    HF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      const gpu::Silu<float> silu(u[i], grad[i]);
+      u[i] = silu.value;
+      grad[i] = silu.ds;
+    }
+  } else if (gate == Gate::sigmoid) {
+    HF_UNROLL
+    for (int i = 0; i < kCount; ++i) {
+      u[i] = math::sigmoid(u[i]);
+      grad[i] *= fmaf(-u[i], u[i], u[i]);
+    }
+  }
+}
+
 template <class T, bool kIsWhole>
 __global__ void __launch_bounds__(kMaxTeam<T>)
     gated_norm_kernel(const __grid_constant__ GatedNormParams params, const Teams teams) {
@@ -49,9 +69,10 @@ __global__ void __launch_bounds__(kMaxTeam<T>)
                   team.template load<T>(params.u, row, team.group())};
   };
   team.for_rows(read, [&](std::int64_t row, const Inputs& inputs) {
+    const std::int64_t dropout_row = params.dropout_row(row);
     const auto store = [&](int part, auto value_at) {
       const int segment = params.segment(part, team.group());
-      const DropoutFactors<kThreadRuns<T>> factors(params.dropout, key, team, row, segment);
+      const DropoutFactors<kThreadRuns<T>> factors(params.dropout, key, team, dropout_row, segment);
       team.template store<T>(params.y, row, segment,
                              [&](int i) { return value_at(i) * factors[i]; });
     };
@@ -60,14 +81,18 @@ __global__ void __launch_bounds__(kMaxTeam<T>)
     HF_UNROLL
     for (int i = 0; i < Threads::kValues; ++i) {
       x[i] = inputs.x[i];
-      gate[i] = inputs.u[i] * math::sigmoid(inputs.u[i]);
+      gate[i] = inputs.u[i];
     }
-    if (params.concat) {
-      store(kGatePart, [&](int i) { return gate[i]; });
-      store(kInputPart, [&](int i) { return x[i]; });
-    }
+    typename Threads::Values unused = {};
+    activate(params.gate, gate, unused);
+    const GatedRow& parts = params.row;
+    if (parts.has_gate) store(kGatePart, [&](int i) { return gate[i]; });
+    if (parts.has_input && !parts.is_input_normed) store(kInputPart, [&](int i) { return x[i]; });
     team.standardise(x, row);
-    store(kGatedPart, [&](int i) { return gate[i] * fmaf(x[i], weight[i], bias[i]); });
+    HF_UNROLL
+    for (int i = 0; i < Threads::kValues; ++i) x[i] = fmaf(x[i], weight[i], bias[i]);
+    if (parts.is_input_normed) store(kInputPart, [&](int i) { return x[i]; });
+    store(kGatedPart, [&](int i) { return gate[i] * x[i]; });
   });
 }
 
@@ -90,7 +115,7 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
   };
   const auto read = [&](std::int64_t row) {
     const auto grad_of = [&](int part) {
-      return team.template load<T>(params.has(part) ? params.grad_y : InputRows{}, row,
+      return team.template load<T>(params.row.has(part) ? params.grad_y : InputRows{}, row,
                                    params.segment(part, group));
     };
     return Inputs{team.template load<T>(params.x, row, group),
@@ -98,9 +123,11 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
                   {grad_of(kGatePart), grad_of(kInputPart), grad_of(kGatedPart)}};
   };
   const auto body = [&](std::int64_t row, const Inputs& inputs) {
+    const std::int64_t dropout_row = params.dropout_row(row);
     const auto add_part = [&](typename Threads::Values& values, int part) {
-      if (!params.has(part)) return;
-      const DropoutFactors<1> factors(params.dropout, key, team, row, params.segment(part, group));
+      if (!params.row.has(part)) return;
+      const DropoutFactors<1> factors(params.dropout, key, team, dropout_row,
+                                      params.segment(part, group));
       HF_UNROLL
       for (int i = 0; i < kRun; ++i) values[i] = fmaf(inputs.grads[part][i], factors[i], values[i]);
     };
@@ -112,16 +139,19 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
     typename Threads::Values grad_u = {};
     add_part(grad, kGatedPart);
     add_part(grad_u, kGatePart);
+    typename Threads::Values gate;
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) {
-      const gpu::Silu<float> gate(inputs.u[i],
-                                  fmaf(grad[i], fmaf(standard[i], weight[i], bias[i]), grad_u[i]));
-      grad_u[i] = gate.ds;
-      grad[i] *= gate.value;
+      gate[i] = inputs.u[i];
+      grad_u[i] = fmaf(grad[i], fmaf(standard[i], weight[i], bias[i]), grad_u[i]);
     }
+    activate(params.gate, gate, grad_u);
+    HF_UNROLL
+    for (int i = 0; i < kRun; ++i) grad[i] *= gate[i];
     team.template store<T>(params.grad_u, row, group, [&](int i) { return grad_u[i]; });
+    if (params.row.is_input_normed) add_part(grad, kInputPart);
     team.backward(grad, standard, rstd, weight, sums);
-    add_part(grad, kInputPart);
+    if (!params.row.is_input_normed) add_part(grad, kInputPart);
     team.template store<T>(params.grad_x, row, group, [&](int i) { return grad[i]; });
   };
   if constexpr (kIsWhole && sizeof(T) == 2) {

@@ -113,9 +113,10 @@ class Team {
     });
   }
 
-  // Gives `x` mean 0 and variance 1, and returns the factor that did so.
+  // Gives `x` mean 0 (unless the norm is RMS) and a mean square of 1, and returns the factor that
+  // did so.
   HF_DEVICE float standardise(Values& x, std::int64_t row) {
-    const float mean = mean_of({sum_of([&](int i) { return x[i]; })}).x;
+    const float mean = norm_.rms ? 0 : mean_of({sum_of([&](int i) { return x[i]; })}).x;
     float squares = 0;
     HF_UNROLL
     for (int i = 0; i < kValues; ++i) {
@@ -145,7 +146,7 @@ class Team {
       grad[i] *= weight[i];
       terms = {terms.x + grad[i], fmaf(grad[i], standard[i], terms.y)};
     }
-    const float2 means = mean_of<true>(terms);
+    const float2 means = mean_of<true>({norm_.rms ? 0 : terms.x, terms.y});
     HF_UNROLL
     for (int i = 0; i < kValues; ++i)
       grad[i] = fmaf(standard[i], -means.y, grad[i] - means.x) * rstd;

@@ -23,6 +23,9 @@ def good(function, sampler):
     offsets = torch.tensor([1, 3, 3, 8], device=sampler.device)
     given = {"lengths": offsets.diff(), "offsets": offsets, "max_len": 4, "total": 9, "fill": 2}
     given |= {"values": sampler.normal(9, D), "padded": sampler.normal(3, 4, D)}
+    given |= {"part_offsets": [offsets - 1, 1], "totals": [7, 3]}
+    given |= {"parts": [sampler.normal(7, D), sampler.normal(3, D)]}
+    given |= {"values": sampler.normal(10, D)} if function is jagged.split else {}
     return with_defaults(function, given)
 
 
@@ -45,18 +48,52 @@ def random_calls(device, draw):
     return Kernels(*[["prefix_sum", "copy_rows"]] * 2)
 
 
+def random_parts(device, draw):
+    for dtype, index_type in in_turn(TYPES, [torch.int32, torch.int64]):
+        sampler = Sampler(device, draw.getrandbits(31))
+        count = draw.randint(0, by_speed(device, 300, 100, 30))
+        tail = draw.either((), (1,), (draw.randint(1, 70),), (3, 8), (128,))
+        part_offsets, totals = [], []
+        for number in range(draw.randint(1, 8)):
+            if number and draw.either(False, False, True):
+                part_offsets.append(draw.randint(0, 3))
+                totals.append(count * part_offsets[-1])
+                continue
+            lengths = (sampler.uniform(count) * draw.either(1, 3, 20)).to(index_type)
+            part_offsets.append(
+                draw.layout()(jagged.lengths_to_offsets(lengths) + draw.either(0, 2))
+            )
+            totals.append(int(part_offsets[-1][-1]) + draw.either(0, 2))
+        parts = [draw.layout()((sampler.uniform(each, *tail) * 100).to(dtype)) for each in totals]
+        values, offsets = jagged.concat(parts, part_offsets)
+        assert_same_bits((values, offsets), _reference.concat(parts, part_offsets))
+        assert_same_bits(jagged.split(draw.layout()(values), part_offsets, totals), tuple(parts))
+    return Kernels(*[["copy_rows"]] * 2)
+
+
 def job(sampler):
     lengths, values = (sampler.uniform(5000) * 9).int(), sampler.normal(45000, 24)
 
     def run():
         offsets = jagged.lengths_to_offsets(lengths)
         padded = jagged.to_padded(values, offsets, 7, fill=-1)
-        return offsets, padded, jagged.from_padded(padded, offsets, len(values))
+        joined = jagged.concat([padded[:, 0], values], [1, offsets])[0]
+        parts = jagged.split(joined, [offsets, 1], [len(values), len(lengths)])
+        return offsets, padded, *parts, jagged.from_padded(padded, offsets, len(values))
 
     return run
 
 
 BAD = {
+    "concat": [
+        ("parts", [], "1 to 8 entries", "0"),
+        ("part_offsets", [1], "as many entries as the 2 of parts", "1"),
+    ],
+    "split": [
+        ("values", sized(), "[total, ...]", "[]"),
+        ("totals", [8, 3], "a sum of 10", "11"),
+        ("totals", [1] * 9, "1 to 8 entries", "9"),
+    ],
     "lengths_to_offsets": [
         ("lengths", sized(2, 2), "[B]", "[2, 2]"),
         ("lengths", torch.Tensor.float, "int32 or int64", "float32"),
@@ -79,7 +116,7 @@ BAD = {
 def record(name):
     function, formula = getattr(jagged, name), getattr(_reference, name)
     bad = {lambda sampler: (function, good(function, sampler)): BAD[name]}
-    random, stress = {"jagged": random_calls}, {"jagged": job}
+    random, stress = {"jagged": random_calls, "parts": random_parts}, {"jagged": job}
     return Record(
         function, [f"jagged_{name}"], partial(good, function), formula, bad, random, stress
     )

@@ -38,6 +38,16 @@ def whole_stack(stack, **batch):
     return stack(**batch)
 
 
+def stack_on_targets(stack, **batch):
+    """The last row of each sequence is its target."""
+    counts = torch.ones_like(batch["seq_offsets"][1:])
+    return stack(**batch, num_targets=counts, targets_only=len(counts))
+
+
+def formula_on_targets(**call):
+    return formula(**call)[call["seq_offsets"][1:] - 1]
+
+
 @torch.no_grad()
 def layer_with_slots(stack, x, **batch):
     for layer in stack.layers:
@@ -58,7 +68,7 @@ def layer_with_pages(stack, **batch):
     return result
 
 
-def random_calls(function, kernel, device, draw):
+def random_calls(function, formula, kernel, device, draw):
     for _ in range(CASES):
         lengths = [draw.randint(1, 70) for _ in range(draw.randint(2, 3))]
         call = good(
@@ -69,15 +79,17 @@ def random_calls(function, kernel, device, draw):
     return Kernels(*[[kernel, "layer_norm", "gated_norm"]] * 2)
 
 
-def stack_job(sampler):
+def stack_job(sampler, function=whole_stack):
     call = good(sampler, (300, 41), 2, 25)
     stack = call.pop("stack")
-    return tf32()(lambda: torch.autograd.grad(stack(**call).square().sum(), [*stack.parameters()]))
+    return tf32()(
+        lambda: torch.autograd.grad(function(stack, **call).square().sum(), [*stack.parameters()])
+    )
 
 
-def record(function, kernel, *operators):
+def record(function, kernel, *operators, formula=formula):
     bad = [("x", sized(8, 9), "[total, 8]", "[8, 9]"), ("timestamps", sized(7), "[8]", "[7]")]
-    random = {function.__name__: partial(random_calls, function, kernel)}
+    random = {function.__name__: partial(random_calls, function, formula, kernel)}
     return Record(
         function,
         operators,
@@ -85,13 +97,21 @@ def record(function, kernel, *operators):
         formula,
         {lambda sampler: (function, good(sampler)): bad},
         random,
-        {"stack-tf32": stack_job},
+        {"stack-tf32": stack_job, "targets-tf32": partial(stack_job, function=stack_on_targets)},
     )
 
 
 RECORDS = [
     record(whole_layer, "attention_relative", "hstu_layer", "hstu_layer_backward"),
     record(whole_stack, "attention_relative", "hstu_stack", "hstu_stack_backward"),
+    record(
+        stack_on_targets,
+        "attention_relative",
+        "hstu_target_rows",
+        "hstu_target_layer",
+        "hstu_target_layer_backward",
+        formula=formula_on_targets,
+    ),
     record(layer_with_slots, "attention_relative", "hstu_cache_rows", "hstu_checksum"),
     record(
         layer_with_pages,

@@ -22,18 +22,22 @@ def good(name, sampler):
 
 
 def random_norms(device, draw):
-    for name, dtype in in_turn([*NAMES, "gated_norm"], DTYPES):
+    for name, dtype in in_turn([*NAMES, "gated_norm", "gated_norm"], DTYPES):
         options = {"weights": draw.either(None, dtype, FP32)}
         if name != "silu":
             options["eps"] = draw.either(1e-6, 0.5)
         if name == "gated_norm":
-            options |= {key: draw.either(True, False) for key in ("group_norm", "concat")}
             options |= {
+                "group_norm": draw.either(True, False),
+                "concat": draw.either(False, True, "u", "x", "ua"),
+                "gate": draw.either("silu", "sigmoid", "identity"),
                 "dropout": draw.either(0.0, draw.random()),
                 "weights": draw.either(None, dtype),
             }
-        elif name != "silu":
+        elif name in ("layer_norm", "add_layer_norm"):
             options["residual"] = draw.either(None, FP32)
+        if name not in ("silu", "swish_layer_norm"):
+            options["norm"] = draw.either("layer", "rms")
         size = draw.either(draw.randrange(8, 257, 8), draw.randint(8, 256))
         shape = draw.randint(1, by_speed(device, 3000, 300, 40)), draw.randint(1, 16), size
         inputs, settings = sample_layer_call(
@@ -41,7 +45,9 @@ def random_norms(device, draw):
         )
         assert_layer_call_accurate(name, [*map(draw.layout(), inputs)], settings)
     kernels = [
-        name + way for name in ("layer_norm", "silu", "gated_norm") for way in ("", "_backward")
+        name + way
+        for name in ("layer_norm", "swish_layer_norm", "silu", "gated_norm")
+        for way in ("", "_backward")
     ]
     return Kernels(kernels, kernels)
 
@@ -61,7 +67,17 @@ BAD = {
         ("eps", -1.0, "at least 0", "-1"),
     ],
     "silu": [("x", sized(4), "[total, dim]", "[4]"), ("x", torch.Tensor.int, "float32", "int32")],
-    "gated_norm": [("u", sized(4, 9), "[4, 8]", "[4, 9]"), ("dropout", 1.5, "0 to 1", "1.5")],
+    "swish_layer_norm": [
+        ("bias", sized(9), "[dim] = [8]", "[9]"),
+        ("x", sized(8), "[total, dim]", "[8]"),
+    ],
+    "gated_norm": [
+        ("u", sized(4, 9), "[4, 8]", "[4, 9]"),
+        ("dropout", 1.5, "0 to 1", "1.5"),
+        ("gate", "relu", "'silu' or 'sigmoid'", "'relu'"),
+        ("concat", "xu", "'ux' or", "'xu'"),
+        ("norm", "batch", "'layer' or 'rms'", "'batch'"),
+    ],
     "bias_gradient": [("grad_y", sized(4, 2, 2), "[total, dim]", "[4, 2, 2]")],
 }
 STRESS = {

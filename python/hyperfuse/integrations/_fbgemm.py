@@ -1,16 +1,17 @@
-"""The three operators of FBGEMM's that the research code calls, with one jagged axis."""
+"""The three operators of FBGEMM's that the hosts call, with one jagged axis."""
 
 from collections.abc import Sequence
 
 from torch import Tensor
 
 from hyperfuse import jagged
+from hyperfuse.jagged._lengths_to_offsets import lengths_to_offsets_op
 
 __all__ = ["asynchronous_complete_cumsum", "dense_to_jagged", "jagged_to_padded_dense"]
 
 
 def asynchronous_complete_cumsum(t_in: Tensor) -> Tensor:
-    return jagged.lengths_to_offsets(t_in)
+    return lengths_to_offsets_op.call(lengths=t_in)["offsets"]
 
 
 def dense_to_jagged(

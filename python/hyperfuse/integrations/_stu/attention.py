@@ -46,7 +46,7 @@ def hstu_mha(
         )
     if attn_scale is not None and attn_scale.requires_grad and torch.is_grad_enabled():
         raise ValueError("attn_scale: expected a constant, got a tensor that requires a gradient")
-    scale: float | Tensor | None = _scale_of(scaling_seqlen)
+    scale: float | Tensor | None = scale_of(scaling_seqlen)
     if attn_scale is not None:
         if scale is not None:
             raise ValueError(f"scaling_seqlen: expected -1 with attn_scale, got {scaling_seqlen}")
@@ -105,7 +105,7 @@ def delta_hstu_mha(
         seq_offsets,
         max_seq_len,
         alpha=alpha,
-        scale=_scale_of(scaling_seqlen),
+        scale=scale_of(scaling_seqlen),
         num_targets=num_targets,
         max_attn_len=max_attn_len,
         contextual_seq_len=contextual_seq_len,
@@ -113,7 +113,7 @@ def delta_hstu_mha(
     )
 
 
-def _scale_of(scaling_seqlen: int) -> float | None:
+def scale_of(scaling_seqlen: int) -> float | None:
     if scaling_seqlen < 1 and scaling_seqlen != -1:
         raise ValueError(f"scaling_seqlen: expected -1 or at least 1, got {scaling_seqlen}")
     return None if scaling_seqlen == -1 else 1 / scaling_seqlen

@@ -1,0 +1,1 @@
+"""What Meta's ranking modules share with TorchEasyRec's, which derive from them."""
