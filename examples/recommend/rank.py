@@ -64,7 +64,7 @@ def train(histories: Histories, epochs: int, seed: int, device: torch.device) ->
             for batch in batches(windows):
                 request, is_liked = make_request(histories, batch, device)
                 optimizer.zero_grad()
-                binary_cross_entropy_with_logits(model(request), is_liked.float()).backward()  # type: ignore[no-untyped-call]
+                binary_cross_entropy_with_logits(model(request), is_liked.float()).backward()
                 optimizer.step()
                 schedule.step()
                 progress.update()

@@ -44,7 +44,7 @@ def _all_offsets(
     given: Sequence[Tensor | int], totals: Sequence[int], device: torch.device
 ) -> list[Tensor]:
     tensors = [each for each in given if isinstance(each, Tensor)]
-    counts = (total // each for total, each in zip(totals, given, strict=True) if each)
+    counts = (total // int(each) for total, each in zip(totals, given, strict=True) if each)
     steps = torch.arange(len(tensors[0]) if tensors else next(counts, 0) + 1, device=device)
     steps = steps.to(tensors[0].dtype) if tensors else steps
     return [each if isinstance(each, Tensor) else steps * each for each in given]

@@ -1,6 +1,7 @@
 #include "hyperfuse/hstu_layer.hpp"
 
 #include "hyperfuse/hstu.hpp"
+#include "hyperfuse/hstu_positions.hpp"
 #include "support/backends.hpp"
 
 namespace hyperfuse {
@@ -60,6 +61,62 @@ TEST_P(LayerBackends, GatedNorm) {
         t.run(hstu::gated_norm_backward, {forward, t.normal_like(forward.y), t.like(forward.x),
                                           t.like(forward.u), t.like(weight), t.like(weight)});
       }
+    }
+  });
+}
+
+TEST_P(LayerBackends, TheGatesOtherForms) {
+  check([](Tensors& t, DType dtype) {
+    for (const auto parts : {hstu::Concat::u, hstu::Concat::x, hstu::Concat::ua}) {
+      const bool is_normed = parts == hstu::Concat::ua;
+      const hstu::GatedNormArgs forward{
+          .x = t.normal(dtype, {77, 3, 7}),
+          .u = t.normal(dtype, {77, 21}),
+          .y = t.result(dtype, {77, is_normed ? 63 : 42}),
+          .concat = true,
+          .concat_parts = parts,
+          .gate = is_normed ? hstu::Gate::sigmoid : hstu::Gate::identity,
+          .rms = true};
+      t.run(hstu::gated_norm, forward);
+      t.run(hstu::gated_norm_backward,
+            {forward, t.normal_like(forward.y), t.like(forward.x), t.like(forward.u)});
+    }
+  });
+}
+
+TEST_P(LayerBackends, SwishLayerNorm) {
+  check([](Tensors& t, DType dtype) {
+    for (const Shape& sizes : {Shape{301, 50}, {3, 4096}, {700, 264}}) {
+      const Input weight = t.normal(float32, {sizes[1]});
+      const hstu::SwishLayerNormArgs forward{t.normal(dtype, sizes), weight,
+                                             t.normal(float32, {sizes[1]}), t.result(dtype, sizes)};
+      t.run(hstu::swish_layer_norm, forward);
+      t.run(hstu::swish_layer_norm_backward,
+            {forward, t.normal(dtype, sizes), t.like(forward.x), t.like(weight), t.like(weight)});
+    }
+  });
+}
+
+TEST_P(LayerBackends, EncodePositions) {
+  check([](Tensors& t, DType dtype) {
+    for (const std::int64_t width : {1, 50, 264, 4096}) {
+      const Input times = t.normal(float32, {5, width});
+      const hstu::EncodePositionsArgs forward{.x = t.normal(dtype, {203, width}),
+                                              .seq_offsets = t.integers({2, 40, 40, 200}),
+                                              .position_weights = t.normal(float32, {30, width}),
+                                              .num_targets = t.integers({3, 0, 70}),
+                                              .out = t.result(dtype, {203, width}),
+                                              .alpha = 2,
+                                              .time_weights = times,
+                                              .timestamps = t.normal(float32, {203}),
+                                              .contextual_seq_len = 2,
+                                              .time_unit = 0.1,
+                                              .seed = t.integers({9}),
+                                              .dropout = 0.3};
+      t.run(hstu::encode_positions, forward);
+      t.run(hstu::encode_positions_backward,
+            {forward, t.normal_like(forward.out), t.like(forward.x),
+             t.like(forward.position_weights), t.like(times)});
     }
   });
 }

@@ -20,6 +20,27 @@ TEST_P(JaggedBackends, PadAndPack) {
   });
 }
 
+TEST_P(JaggedBackends, ConcatAndSplit) {
+  check([](Tensors& t, DType dtype) {
+    const std::array<jagged::PartOffsets, jagged::kMaxParts> offsets{
+        {{.length = 2}, {t.integers({2, 40, 40, 300})}, {t.integers({0, 0, 5, 6})}}};
+    for (const std::int64_t width : {1, 7, 64, 1100}) {
+      const jagged::ConcatArgs args{
+          3,
+          {t.normal(dtype, {6, width}), t.normal(dtype, {303, width}), t.normal(dtype, {6, width})},
+          offsets,
+          t.result(dtype, {315, width}),
+          t.result(DType::int64, {4})};
+      t.run(jagged::concat, args);
+      t.run(jagged::split, {3,
+                            read(args.values),
+                            offsets,
+                            {6, 303, 6},
+                            {t.like(args.parts[0]), t.like(args.parts[1]), t.like(args.parts[2])}});
+    }
+  });
+}
+
 TEST(LengthsToOffsets, ThrowsBeforeItWrites) {
   std::array<std::int32_t, 3> lengths{2, 0, 3};
   std::array<std::int32_t, 4> offsets{};

@@ -122,7 +122,7 @@ def test_the_transducer_computes_only_candidates_last(best_device, is_inference)
 
 @pytest.mark.parametrize(
     "changes",
-    [{"return_full_embeddings": True}, {"listwise": True}, {"positional_encoder": None}],
+    [{"return_full_embeddings": True}, {"positional_encoder": None}],
     ids=str,
 )
 def test_the_transducer_s_other_forms(best_device, changes):

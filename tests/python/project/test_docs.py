@@ -69,7 +69,7 @@ def test_links(page):
     ("module", "pages"),
     [
         ("mhc", ["mhc.md"]),
-        ("hstu", ["hstu.md", "time_bias.md", "layer_operators.md", "serving.md"]),
+        ("hstu", ["hstu.md", "time_bias.md", "layer_operators.md", "serving.md", "ranking.md"]),
         ("jagged", ["jagged.md"]),
         ("retrieval", ["retrieval.md"]),
         ("nn", ["layers.md", "serving.md"]),
@@ -78,6 +78,7 @@ def test_links(page):
         ("integrations.transformers", ["integrations.md"]),
         ("integrations.generative_recommenders", ["integrations.md"]),
         ("integrations.nvidia", ["integrations.md"]),
+        ("integrations.torcheasyrec", ["integrations.md"]),
     ],
 )
 def test_every_public_name_and_option_is_described(module, pages):

@@ -62,7 +62,7 @@ class RowOperator(Case):
         tables = sampler.normal(_POSITIONS, _DIM), sampler.normal(_LAST_BUCKET + 1, _DIM)
         return x, offsets, history, counts, _times(lengths, sampler), *tables
 
-    def exact(self, *inputs: Tensor) -> Results:
+    def exact(self, *inputs: Tensor) -> Any:
         return self._run(_reference, _reference, *inputs)
 
     def contenders(self) -> dict[str, Callable[[], Contender]]:
@@ -157,7 +157,7 @@ class Transducer(Case):
                 out = forward(model, lengths, x.detach().requires_grad_(self.trains), *others)
             if self.trains:
                 model.zero_grad()
-                out.backward(out.detach())  # type: ignore[no-untyped-call]
+                out.backward(out.detach())
             return out.detach()
 
         def check(*inputs: Tensor) -> Tensor:

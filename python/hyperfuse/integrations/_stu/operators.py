@@ -208,13 +208,14 @@ def add_positional_embeddings(
     """Also serves as `add_timestamp_positional_embeddings`."""
     if query_time is not None and timestamps is not None:
         query_time = query_time.flatten().to(timestamps.dtype)
+    if num_targets is not None:  # The hosts allow more targets than a sequence has rows.
+        num_targets = (num_targets * 2 if interleave_targets else num_targets).minimum(seq_lengths)
     return encode_positions_op.call(
         x=seq_embeddings,
         seq_offsets=seq_offsets,
         position_weights=position_embeddings_weight,
         alpha=alpha,
         num_targets=num_targets,
-        interleave_targets=interleave_targets,
         contextual_seq_len=max_contextual_seq_len,
         time_weights=timestamp_embeddings_weight,
         timestamps=timestamps,
@@ -280,7 +281,9 @@ def hstu_mha(**arguments: Any) -> Any:
         return NotImplemented
     if not isinstance(q, Proxy):
         # Stochastic depth passes no rows, but still the targets.
-        return attention.hstu_mha(**arguments | ({} if q.shape[0] else {"num_targets": None}))
+        if q.shape[0] == 0:
+            arguments["num_targets"] = None
+        return attention.hstu_mha(**arguments)
     names = "q k v seq_offsets max_seq_len alpha causal max_attn_len min_full_attn_seq_len"
     of_masks = ("num_targets", "contextual_seq_len") if func is None else ()
     return attention_op.call(

@@ -116,7 +116,7 @@ def known_options(
         return without_further(x, "options", options), {}, None
     if (total := options.pop("targets_only", None)) is None:
         return x, options, None
-    counts = {name: options.get(name) for name in ("num_targets", "seq_lengths")}
+    counts: dict[str, Any] = {name: options.get(name) for name in ("num_targets", "seq_lengths")}
     return x, options, targets_of(x, Batch(seq_offsets, **counts), total)
 
 

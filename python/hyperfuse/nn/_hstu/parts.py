@@ -134,7 +134,7 @@ def _project_for_targets(
 
 def _normalise(layer: Any, x: Tensor, update: Tensor | None, batch: Batch) -> tuple[Tensor, Tensor]:
     norm = layer._modules["input_norm"]
-    rows: tuple[Any, ...] = batch.seq_offsets, batch.seq_lengths, batch.num_targets
+    rows: tuple[Any, Any, Any] = batch.seq_offsets, batch.seq_lengths, batch.num_targets
     if not is_fused_layer_norm(norm, layer.dim):
         x = x if update is None else x + update
         return norm(with_finite_spare_rows(x, *rows)), x

@@ -145,7 +145,8 @@ def _why_not_tensors(
 
 
 def _weights_of(layer: Any) -> whole.LayerWeights:
-    weights, modules = [], layer._modules
+    weights: list[Any] = []
+    modules = layer._modules
     for owner, kind in _WEIGHTS:
         module = modules[owner] if owner else layer
         own = module._parameters
