@@ -19,7 +19,7 @@ from hyperfuse.nn._cache.tensor_archive import Reader, Stored, Writer, replacing
 
 _FORMAT, _VERSION = "hyperfuse.PagedCache", 2
 # A pool may fill its device, so a copy takes at most these bytes, and this share of it, at once.
-_PIECE_BYTES, _LEAST_PIECES = 2**22, 32
+_PIECE_BYTES, _LEAST_PIECES = 2**19, 32
 
 FilePath = str | os.PathLike[str]
 
