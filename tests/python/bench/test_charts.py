@@ -130,7 +130,7 @@ def test_any_wrong_value_is_harmless_or_named(saved, wrong):
             show_saved(["*"], PEERS, saved, None)
         except ValueError as error:
             cause = str(error).partition("saved.json (")[2]
-            assert name.removesuffix("_version") in cause or "least_bytes" in cause
+            assert name.removesuffix("_version") in cause
             refused += 1
     assert refused >= 10
 

@@ -120,8 +120,6 @@ def _check_rates(record: Record) -> None:
     """Checks the numbers from which rates are computed."""
     _check_above_zero(record["copy_bytes_per_second"], "copy_bytes_per_second")
     for index, case in enumerate(record["cases"]):
-        if not case["flops"]:
-            _check_layout(case["least_bytes"], _NUMBER, f"cases[{index}].least_bytes")
         for number, row in enumerate(case["measurements"]):
             place = f"cases[{index}].measurements[{number}]"
             _check_layout(dict.fromkeys(_WHOLE_MODEL) | row, _WHOLE_MODEL, place)
