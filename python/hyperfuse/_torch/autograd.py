@@ -80,10 +80,7 @@ def define_backward(
         for name in wanted & flags.keys():
             flag, value = flags[name]
             kept[flag] = kept.get(flag, False) | value
-        if not torch.is_grad_enabled():
-            return form.call(**kept)
-        # After `torch.func.vjp`, only the dispatcher sees whether a saved tensor needs a gradient.
-        return form.call_overload(form.defaults | kept)
+        return call_backward(form, kept)
 
     backward.register(shapes, flops)
     inference = options.pop("inference", None)
@@ -94,6 +91,13 @@ def define_backward(
             forward.dynamic, partial(gradients, backward.dynamic), inference, **options
         )
     return refuse_backward(backward, f"the gradient of {_public_name(forward)}")
+
+
+def call_backward(backward: Operator, arguments: Named) -> Named:
+    if not torch.is_grad_enabled():
+        return backward.call(**arguments)
+    # After `torch.func.vjp`, only the dispatcher sees whether a saved tensor needs a gradient.
+    return backward.call_overload(backward.defaults | arguments)
 
 
 def register_gradients(

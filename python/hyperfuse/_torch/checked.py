@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.fx.proxy import Proxy, TracerBase
 
 from hyperfuse._torch.codegen import define
+from hyperfuse._torch.private import jit_tracing_state
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 # The types that an argument may have. A generic type stands as its origin.
@@ -148,6 +149,14 @@ def converted(name: str, value: Any, allowed: _Types) -> Any:
             if fields := _field_types(kind):
                 return kind(*map(converted, fields, value, fields.values()))
             return value
+    is_traced_size = isinstance(value, Tensor) and value.dtype == torch.int64 and value.dim() == 0
+    if (
+        is_traced_size
+        and int in allowed
+        and not torch.compiler.is_compiling()
+        and jit_tracing_state()
+    ):
+        return value
     number = value
     if _holds_one_number(value):  # Dynamo cannot trace `item` of a constant integer of NumPy's.
         number = (torch.as_tensor(value) if torch.compiler.is_compiling() else value).item()

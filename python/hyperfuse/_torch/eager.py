@@ -39,6 +39,7 @@ if (
     _is_compiling()
     or _is_forward_ad_active()
     or _has_transforms()
+    or _is_jit_tracing()
     or _has_torch_function({", ".join(tensors)})
 ):
     return _call_overload({by_name})
@@ -53,6 +54,7 @@ return {{{", ".join(f"{name!r}: _{name}" for name in result_names)}}}""",
         _is_compiling=torch.compiler.is_compiling,
         _is_grad_enabled=torch.is_grad_enabled,
         _is_forward_ad_active=private.is_forward_ad_active,
+        _is_jit_tracing=private.jit_tracing_state,
         _has_transforms=private.are_transforms_active,
         _has_torch_function=torch.overrides.has_torch_function_variadic,
         _call_overload=call_overload,

@@ -6,12 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Proxy
 from torch.utils.flop_counter import register_flop_formula
 
 from hyperfuse._torch.batching import register_batching
 from hyperfuse._torch.checked import check_no_meta_beside_real
 from hyperfuse._torch.dynamic import define_dynamic, needs_dynamic
 from hyperfuse._torch.eager import define_call
+from hyperfuse._torch.jit_trace import call_traced
 from hyperfuse._torch.library import ops, reraise
 from hyperfuse._torch.private import handle_and_schema, jit_tracing_state, parse_schema
 
@@ -74,8 +76,16 @@ class Operator:
             for name in self.float_names:
                 arguments[name] = None if arguments[name] is None else one * arguments[name]
             return self.dynamic.call_overload(arguments)
+        function = self.overload
         try:
-            return self.name_results(self.overload(*arguments.values()))
+            if not torch.compiler.is_compiling():
+                if jit_tracing_state():
+                    names = self.tensor_names, self.result_names
+                    return call_traced(self.name, arguments, *names, self._shapes)
+                # TorchScript could not compile an overload in a graph from `torch.fx`.
+                if any(isinstance(each, Proxy) for each in arguments.values()):
+                    function = function.overloadpacket
+            return self.name_results(function(*arguments.values()))
         except RuntimeError as error:
             reraise(error, arguments)
 
@@ -108,11 +118,11 @@ class Operator:
             torch.library.register_fake(form.overload, fake, lib=registry)
             if flops:
                 register_flop_formula(form.overload.overloadpacket, get_raw=True)(count)
-        operators[self.name] = self
+        self._shapes, operators[self.name] = shapes, self
         return self
 
     def _record(self, *values: Any) -> Named:
-        if self.record is None or jit_tracing_state():
+        if self.record is None:
             return self.call_overload(dict(zip(self.defaults, values, strict=True)))
         return self.record(*values)
 

@@ -25,6 +25,8 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 
 _Function = TypeVar("_Function")
 
+UNWRAP_OPTIONAL = "torch.jit._unwrap_optional"  # In TorchScript.
+
 SingleLevelFunction = torch.autograd.function._SingleLevelFunction
 add_batch_dim, remove_batch_dim = torch._add_batch_dim, torch._remove_batch_dim
 after_autograd_keys = torch._C._after_autograd_keyset
@@ -50,6 +52,11 @@ def assume_constant_result(function: _Function) -> _Function:
 
 def handle_and_schema(overload: Any) -> tuple[Any, torch.FunctionSchema]:
     return overload._handle, overload._schema
+
+
+def script_function_from_graph(name: str, graph: Any) -> Any:
+    bindings: Any = torch._C  # Later versions of torch have no TorchScript.
+    return bindings._create_function_from_graph(name, graph)
 
 
 def is_forward_ad_active() -> bool:

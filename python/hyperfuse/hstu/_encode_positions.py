@@ -4,7 +4,7 @@ from functools import partial
 
 from torch import Tensor
 
-from hyperfuse._torch.autograd import refuse_backward, register_gradients
+from hyperfuse._torch.autograd import call_backward, refuse_backward, register_gradients
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.operator import Named, Operator
 from hyperfuse.hstu._norm import draw_seed, number_of
@@ -74,7 +74,7 @@ def _gradient_shapes(grad_out: Tensor, **arguments: Tensor) -> Named:
 def _gradients(backward: Operator, grads: Named, wanted: set[str], kept: Named) -> Named:
     del kept["x"]
     kept |= {f"wants_{name}": f"{name}_weights" in wanted for name in ("position", "time")}
-    return backward.call_overload(backward.defaults | kept | {"grad_out": grads["out"]})
+    return call_backward(backward, kept | {"grad_out": grads["out"]})
 
 
 encode_positions_op = Operator("hstu_encode_positions").register(

@@ -8,6 +8,7 @@ from torch import Tensor
 from hyperfuse._torch.autocast import allows_tf32
 from hyperfuse._torch.autograd import Sum, define_backward, refuse_backward
 from hyperfuse._torch.operator import Named, Operator
+from hyperfuse._torch.private import jit_tracing_state
 from hyperfuse.hstu._attention import attention_flops
 from hyperfuse.hstu._norm import draw_seed
 
@@ -83,6 +84,16 @@ class Pages(NamedTuple):
     v_scale: Tensor | None
     page_table: Tensor
     cached_lengths: Tensor
+
+
+def must_recompute() -> bool:
+    """Says whether a call should save little, whatever its layer's option is.
+
+    `torch.jit.trace` needs the same graph with and without gradients.
+    """
+    return not torch.is_grad_enabled() or (
+        not torch.compiler.is_compiling() and bool(jit_tracing_state())
+    )
 
 
 def layer(

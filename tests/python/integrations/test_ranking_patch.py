@@ -184,7 +184,7 @@ def test_torchscript_still_gets_the_host_s_code_and_a_trace_ours():
     )
     stack.requires_grad_(False)
     traced = torch.jit.trace(lambda x: stack(x, lengths, offsets, longest, targets), x)
-    assert "hyperfuse::" in str(traced.graph)
+    assert "hyperfuse::" in str(traced.inlined_graph)
     assert_near([traced(x.cos())], [stack(x.cos(), lengths, offsets, longest, targets)])
 
 

@@ -342,7 +342,7 @@ OTHER_SETTINGS = {
     "contextual_seq_len": 6, "time_bias": False, "position_bias": False, "num_buckets": 9,
     "bucket_divisor": 0.5, "silu_on_u_only": True, "uvqk_bias": True, "output_bias": False,
     "affine_norms": True, "group_norm": True, "concat_output": True, "target_aware": False,
-    "dtype": torch.float64,
+    "gate": "sigmoid", "norm": "rms", "dtype": torch.float64,
 }  # fmt: skip
 
 

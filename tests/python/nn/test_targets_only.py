@@ -51,7 +51,7 @@ def step(stack, call, rows=None, forward=None, **options):
     x = call["x"].detach().requires_grad_()
     torch.manual_seed(1)
     total = None if rows else int(call["num_targets"].sum())
-    out = (forward or stack)(**call | {"x": x}, targets_only=total, **options)
+    out = (stack if forward is None else forward)(**call | {"x": x}, targets_only=total, **options)
     out = out[rows] if rows else out
     grad = Sampler(x.device, 2).normal(*out.shape, dtype=BF16).to(out.dtype)
     return out, *torch.autograd.grad(out, [x, *stack.parameters()], grad)
@@ -226,12 +226,11 @@ def test_when_traced(best_device, way):
             model, (), call | {"targets_only": 25}, dynamic_shapes=shapes
         ).module()
     elif hasattr(torch.jit, "trace"):
-        model.forward = lambda *inputs: Ranker.forward(model, *inputs, 25)
-        script = torch.jit.trace(model, tuple(call.values()))
-        other = new_call(best_device, [8, 40, 20], [2, 20, 3])
+        model.forward = lambda *inputs: Ranker.forward(model, *inputs[:-1], inputs[-1].shape[0])
+        script = torch.jit.trace(model, (*call.values(), torch.empty(25)))
 
         def traced(targets_only, **inputs):
-            return script(*inputs.values())
+            return script(*inputs.values(), torch.empty(targets_only))
     else:
         pytest.skip("this torch has no torch.jit.trace")
     for each in (call, other):

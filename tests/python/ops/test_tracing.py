@@ -24,7 +24,11 @@ class Caller(nn.Module):
     def __init__(self, callee, arguments):
         super().__init__()
         self.callee, self.cache = callee, arguments.get("cache")
-        self.inputs = {key: each for key, each in arguments.items() if isinstance(each, Tensor)}
+        self.inputs = {
+            key: each
+            for key, each in arguments.items()
+            if isinstance(each, Tensor) or key == "parts"
+        }
         self.names = [*self.inputs]
         self.settings = {key: each for key, each in arguments.items() if key not in self.inputs}
 
@@ -146,3 +150,20 @@ def test_loading_a_program_needs_the_import(tmp_path):
     done = run_program("-c", "import sys, torch; torch.export.load(sys.argv[1])", path)
     assert done.returncode != 0
     assert "torch.ops.hyperfuse.mhc_head" in done.stderr
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
+@pytest.mark.parametrize("name", ["HSTULayer", "HSTUStack", "HyperStack", "HyperHead"])
+def test_jit_trace_saves_and_loads_a_layer(name, tmp_path):
+    layer, arguments = layer_calls()[name]
+    inputs = [arguments[key] for key in ("x", "seq_offsets", "timestamps") if key in arguments]
+    torch.jit.trace(layer, tuple(inputs)).save(tmp_path / "layer.pt")
+    loaded = torch.jit.load(tmp_path / "layer.pt")
+    # It serves other sizes, and has gradients.
+    inputs = [
+        each if each.dim() == 1 and len(each) < 5 else torch.cat([each] * 2) for each in inputs
+    ]
+    x = inputs[0].requires_grad_()
+    results = [each(*inputs) for each in (loaded, layer)]
+    torch.testing.assert_close(*results)
+    torch.testing.assert_close(*(torch.autograd.grad(each.square().sum(), x) for each in results))

@@ -1,7 +1,7 @@
 """The hosts' `STULayer`s as our fused layers, on their own parameters."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -9,7 +9,13 @@ from torch import Tensor
 
 from hyperfuse._torch.library import MAX_HEAD_SIZE, MAX_NORM_WIDTH
 from hyperfuse._torch.private import is_any_autocast_enabled, is_plain
-from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights
+from hyperfuse.hstu._layer import (
+    AttentionSettings,
+    Batch,
+    LayerSettings,
+    LayerWeights,
+    must_recompute,
+)
 from hyperfuse.hstu._stack import layers as run_layers
 from hyperfuse.hstu._targets import Targets
 from hyperfuse.integrations._stu.attention import scale_of
@@ -53,9 +59,11 @@ def run(
     dtype = (product_dtype(x) if is_any_autocast_enabled() else None) or x.dtype
     if x.shape[0] == 0:  # Stochastic depth passes no rows, but still the targets.
         batch = batch._replace(num_targets=None)
-    groups = [[*each] for _, each in groupby(layers, key=lambda each: _masks_of(each, max_seq_len))]
-    for group in groups:
-        attention, windows, is_target_aware = _masks_of(group[0], max_seq_len)
+    masks = [_masks_of(each, max_seq_len) for each in layers]
+    starts = [i for i in range(len(layers)) if i == 0 or masks[i] != masks[i - 1]]
+    for start, end in pairwise([*starts, len(layers)]):
+        group = layers[start:end]
+        attention, windows, is_target_aware = masks[start]
         own_batch = batch
         if windows:
             counts = batch.num_targets if is_target_aware else None
@@ -70,7 +78,7 @@ def run(
             own_batch,
             dtype,
             is_transposed=True,
-            targets=targets if group is groups[-1] else None,
+            targets=targets if end == len(layers) else None,
         )
     return x.to(dtype)
 
@@ -123,7 +131,7 @@ def _settings_of(layer: Any) -> LayerSettings:
         _EPS,
         _EPS,
         dropout=layer._output_dropout_ratio if layer.training else 0.0,
-        recompute=recomputes or not torch.is_grad_enabled(),
+        recompute=recomputes or must_recompute(),
         silu_on_u_only=True,
         group_norm=layer._use_group_norm,
         concat=True,

@@ -10,7 +10,13 @@ from torch import Tensor, nn
 from hyperfuse import jagged
 from hyperfuse._torch.library import MAX_HEAD_SIZE, MAX_NORM_WIDTH
 from hyperfuse._torch.private import is_plain
-from hyperfuse.hstu._layer import AttentionSettings, Batch, LayerSettings, LayerWeights
+from hyperfuse.hstu._layer import (
+    AttentionSettings,
+    Batch,
+    LayerSettings,
+    LayerWeights,
+    must_recompute,
+)
 from hyperfuse.hstu._stack import layers
 from hyperfuse.integrations._hosts import why_not_on
 from hyperfuse.integrations.generative_recommenders._host import is_left_to_host, research
@@ -53,7 +59,7 @@ def jagged_forward(
         batch = Batch(x_offsets, of_keys, of_queries)
     saved_columns = sum(2 * x.shape[1] + 2 * each.uvqk_weight.shape[1] for each in weights)
     is_large = len(x) * saved_columns * x.element_size() > _MOST_SAVED_BYTES
-    settings = [_settings_of(block, is_large or not torch.is_grad_enabled()) for block in blocks]
+    settings = [_settings_of(block, is_large or must_recompute()) for block in blocks]
     return layers(
         x, weights, settings, AttentionSettings(length), batch, product_dtype, is_transposed=True
     ), []

@@ -161,7 +161,7 @@ def _settings_of(layer: Any) -> whole.LayerSettings:
     floats = first.eps, last.eps, parts.dropout_rate(modules["dropout"])
     eps, last_eps, rate = map(constant, floats) if torch.compiler.is_compiling() else floats
     sizes = layer.heads, layer.kv_heads, layer.qk_dim, layer.v_dim
-    recompute = layer.recompute or not torch.is_grad_enabled()
+    recompute = layer.recompute or whole.must_recompute()
     concat = layer.concat_output
     flags = layer.silu_on_u_only, type(last) is nn.GroupNorm, bool(concat), layer.target_aware
     kinds = concat_number("concat_output", concat), number_of("gate", layer.gate, GATES)
