@@ -51,7 +51,7 @@ HF_INLINE void write(T* row, int size, auto values_at) {
 class Normaliser {
  public:
   HF_INLINE Normaliser(const hstu::Norm& norm, NormColumns columns)
-      : size_(norm.size), eps_(norm.eps.as<float>()), rms_(norm.rms), columns_(columns) {}
+      : columns_(columns), size_(norm.size), eps_(norm.eps.as<float>()), rms_(norm.rms) {}
 
   HF_INLINE void measure(const Buffer& x, int group) {
     first_ = std::int64_t{group} * round_up(size_, kPadding);
@@ -115,13 +115,13 @@ class Normaliser {
     return sum_of_lanes(sums[0] + sums[1]) / static_cast<float>(size_);
   }
 
-  int size_;
-  float eps_;
-  bool rms_;
+  Buffer centred_, grad_standard_;
   NormColumns columns_;
   std::int64_t first_ = 0;  // The group's first entry in `columns_`.
   float rstd_ = 0, grad_mean_ = 0, grad_slope_ = 0;
-  Buffer centred_, grad_standard_;
+  int size_;
+  float eps_;
+  bool rms_;
 };
 
 template <class T, class Residual>

@@ -215,6 +215,24 @@ auto gradient_members(auto& args) {
                     &args.grad_output_weight,      &args.grad_output_bias};
 }
 
+// The results for each weight whose gradient is wanted. `layer` has one layer's shapes.
+auto weight_gradients(const LayerBackwardArgs& all, LayerArgs& layer, Stack& stack) {
+  const auto wanted = gradient_members(all);
+  std::array<PerLayer, wanted.size()> gradients;
+  std::size_t number = 0;
+  for_each_stacked(
+      [&](std::string_view name, const auto& member) {
+        const std::size_t i = number++;
+        if (i >= wanted.size() || !*wanted[i]) return;
+        const Input* weight = if_present(member);
+        if (weight == nullptr) reject(name, "a tensor, since its gradient is wanted", "none");
+        gradients[i] =
+            stack.results_of(stack.layers(), name, **wanted[i], weight->dtype, weight->sizes);
+      },
+      layer);
+  return gradients;
+}
+
 }  // namespace
 
 Results run(const StackArgs& args, const Runner& runner) {
@@ -273,17 +291,7 @@ Results run(const StackBackwardArgs& args, const Runner& runner) {
   LayerBackwardArgs one = all;
   Stack::unstack(one.forward);
   const auto wanted = gradient_members(all);
-  std::array<PerLayer, wanted.size()> gradients;
-  std::size_t number = 0;
-  for_each_stacked(
-      [&](std::string_view name, const auto& member) {
-        const std::size_t i = number++;
-        if (i >= wanted.size() || !*wanted[i]) return;
-        const Input* weight = if_present(member);
-        if (weight == nullptr) reject(name, "a tensor, since its gradient is wanted", "none");
-        gradients[i] = stack.results_of(layers, name, **wanted[i], weight->dtype, weight->sizes);
-      },
-      one.forward);
+  const auto gradients = weight_gradients(all, one.forward, stack);
   const Input first_grad_x = stack.result("grad_x", all.grad_x, x.dtype, x.sizes);
 
   std::shared_ptr<void> owners[3];  // Of the inputs' gradients in turn, and of one that is rounded.

@@ -55,20 +55,20 @@ __global__ void __launch_bounds__(kThreads, 4)
 
   // All of a thread's loads are in flight before its first store.
   Unit values[kThreadUnits] = {};
-  std::byte* targets[kThreadUnits] = {};
+  Unit* targets[kThreadUnits] = {};  // NOLINT(misc-const-correctness): they are written through.
   HF_UNROLL
   for (int i = 0; i < kThreadUnits; ++i) {
     const unsigned unit = i * kThreads + threadIdx.x;
     if (unit >= units) continue;
     const RowCopy copy = copies[(first_column + unit) / row_units];
     const unsigned byte = (first_column + unit) % row_units * sizeof(Unit);
-    targets[i] = copy.target + byte;
+    targets[i] = reinterpret_cast<Unit*>(copy.target + byte);
     values[i] = copy.source != nullptr ? *reinterpret_cast<const Unit*>(copy.source + byte)
                                        : fill_at<Unit>(params, byte);
   }
   HF_UNROLL
   for (int i = 0; i < kThreadUnits; ++i) {
-    if (targets[i] != nullptr) *reinterpret_cast<Unit*>(targets[i]) = values[i];
+    if (targets[i] != nullptr) *targets[i] = values[i];
   }
 }
 

@@ -54,7 +54,7 @@ struct PartsParams : CopyRows {
   }
 
   // A bad value's kind is its part's number plus 1.
-  HF_HOST_DEVICE BadValue visit_offset(int index) const {
+  HF_HOST_DEVICE BadValue check_offsets(int index) const {
     HF_NO_UNROLL
     for (int i = 0; i < count && index < sequences; ++i) {
       if (!parts[i].offsets) continue;
@@ -76,7 +76,7 @@ struct ConcatParams : PartsParams {
     } else {
       offsets.as<std::int32_t>()[index] = static_cast<std::int32_t>(offset);
     }
-    return PartsParams::visit_offset(index);
+    return check_offsets(index);
   }
 
   HF_HOST_DEVICE RowCopy copy_of(std::int64_t row) const {
@@ -96,6 +96,8 @@ struct ConcatParams : PartsParams {
 
 // Its result's rows are those of the parts in turn.
 struct SplitParams : PartsParams {
+  HF_HOST_DEVICE BadValue visit_offset(int index) const { return check_offsets(index); }
+
   HF_HOST_DEVICE RowCopy copy_of(std::int64_t row) const {
     int i = 0;
     HF_NO_UNROLL

@@ -74,7 +74,7 @@ void forward(const LossForwardParams& params, const Call& call) {
   double total_weight = 0;
   for (int row = 0; row < params.queries; ++row) {
     call.check_interrupt();
-    const double weight = params.weight<Real>(row);
+    const auto weight = double{params.weight<Real>(row)};
     params.row_losses.as<Real>()[row] = 0;
     if (weight == 0) continue;
     const RowLoss<Real> own(params, row);
@@ -118,7 +118,7 @@ void backward(const LossBackwardParams& params, const Call& call) {
     call.check_interrupt();
     Row of_query(width);
     Row of_positive(width);
-    if (const double gradient = params.row_gradient<Real>(row); gradient != 0) {
+    if (const auto gradient = double{params.row_gradient<Real>(row)}; gradient != 0) {
       const RowLoss<Real> own(params, row);
       const Real* direction = params.saved<Real>().directions + std::int64_t{row} * width;
       add_scaled(of_query, gradient, Row(direction, direction + width));

@@ -81,7 +81,7 @@ float exponentiate(float* scores, int count, float& maximum) {
   std::fill(scores + count, scores + padded, -std::numeric_limits<float>::infinity());
   Floats largest = splat(maximum);
   for (int i = 0; i < padded; i += kLanes) largest = max(load(scores + i), largest);
-  for (int lane = 0; lane < kLanes; ++lane) maximum = std::max(maximum, float{largest[lane]});
+  for (int lane = 0; lane < kLanes; ++lane) maximum = std::max<float>(maximum, largest[lane]);
   Floats sum{};
   for (int i = 0; i < padded; i += kLanes) {
     const Floats terms = exp(load(scores + i) - maximum);

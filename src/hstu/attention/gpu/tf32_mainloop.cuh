@@ -46,8 +46,8 @@ struct Source {
     const int head = heads.begin + unit * kUnit / kHeadDim;
     const int column = unit * kUnit % kHeadDim;
     const int count = head < heads.end ? min(max(width - column, 0), kUnit) : 0;
-    const float* first = tensor.at<float>(first_row, heads.begin);
-    const float* from = tensor.at<float>(first_row + row, head) + column;
+    const auto* first = tensor.at<float>(first_row, heads.begin);
+    const auto* from = tensor.at<float>(first_row + row, head) + column;
     const bool is_aligned =
         InputRows{{first}, tensor.row_stride | tensor.head_stride}.is_aligned_to(kAlignment,
                                                                                  sizeof(float));
@@ -131,7 +131,8 @@ struct WorkTile {
 
   HF_DEVICE Source source(bool of_keys, int operand, int position) const {
     const HeadRows& of_queries = operand == 0 ? problem.q : problem.grad_out;
-    return {of_keys ? (operand == 0 ? problem.k : problem.v) : of_queries,
+    const HeadRows& keys_or_values = operand == 0 ? problem.k : problem.v;
+    return {of_keys ? keys_or_values : of_queries,
             sequence.k_row_offset + position,
             sequence.length - position,
             operand == 0 ? problem.qk_size : problem.v_size,
@@ -158,7 +159,7 @@ class Consumer {
     const bool is_past_diagonal =
         kIsKvPass ? tile.first + kBlockN <= first : tile.first >= first + S::kGemmRows;
     return gpu::warp_any(first < length_ &&
-                         !(tile.mask_mode == MaskMode::causal && is_past_diagonal));
+                         (tile.mask_mode != MaskMode::causal || !is_past_diagonal));
   }
 
   HF_DEVICE void add_tile(NTile tile, const auto& gemms) {

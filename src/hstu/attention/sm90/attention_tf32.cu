@@ -45,7 +45,8 @@ struct SharedStorage : tf32::Shape<kHeadDim, kIsBackward, gpu::sm90::kBlockM> {
   static constexpr int kBlockThreads = gpu::sm90::kThreads;
   static constexpr int kResidentBlocks = 1;
   static constexpr int kGemmRows = kWarpgroupRows;
-  static constexpr int kStages = kHeadDim < 128 ? 4 : (kIsBackward ? 2 : 3);
+  static constexpr int kWidestStages = kIsBackward ? 2 : 3;
+  static constexpr int kStages = kHeadDim < 128 ? 4 : kWidestStages;
   static constexpr int kTransposedStages = kHeadDim == 128 && kIsBackward ? 1 : 3;
 
   using MRows = Tile<Shape::kBlockM, kColumns>;
@@ -106,9 +107,9 @@ struct SharedStorage : tf32::Shape<kHeadDim, kIsBackward, gpu::sm90::kBlockM> {
         if (threadIdx.x % kWarpgroupThreads == 0) tiles[next % kStages] = tile;
         const tf32::Source sources[] = {work.n_source(0, tile), work.n_source(1, tile)};
         for_squares([&](int operand, Square square) {
-          sources[operand].load<kHeadDim, kUnit>(square.unit, square.row(0), 2, [&](int row) {
-            return n[next % kStages][operand].unit(row, square.unit);
-          });
+          sources[operand].template load<kHeadDim, kUnit>(
+              square.unit, square.row(0), 2,
+              [&](int row) { return n[next % kStages][operand].unit(row, square.unit); });
         });
       }
       ptx::cp_async_commit();

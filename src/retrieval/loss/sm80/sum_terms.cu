@@ -90,7 +90,7 @@ __global__ void __launch_bounds__(kThreads, Team::kResidentBlocks)
   if (!params.is_item(item) || sums.terms.items[(group + 1) * span - 1] != item) return;
   typename Team::Values total = {};
   add_parts<T>(params, sums, team, level, {group * kGroup, (group + 1) * kGroup}, total);
-  team.write({sums.groups[level]}, DType::float32, group, total, 1);
+  team.write({level == 0 ? sums.groups[0] : sums.groups[1]}, DType::float32, group, total, 1);
 }
 
 template <class Own>
@@ -107,8 +107,8 @@ __global__ void __launch_bounds__(kThreads, kResidentRowBlocks<Team>)
   Run run = exists ? sums.runs[item] : Run{};
   const bool has_gradient = exists && (sums.is_begun || run.begin < run.end);
   // Most runs are short, so the limit is latency. The row waits in L2, and not in registers.
-  const bool needs_row = has_gradient && params.normalize;
-  if (needs_row) team.prefetch(params.table, item);
+  const bool needs_norm = has_gradient && params.normalize;
+  if (needs_norm) team.prefetch(params.table, item);
   typename Team::Values total;
   team.read(total, {{params.grad_table.in(), params.width}, params.table.dtype}, item,
             exists && sums.is_begun);
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kThreads, kResidentRowBlocks<Team>)
   }
   __syncwarp();
   typename Team::Values row;
-  team.read(row, params.table, item, needs_row);
+  team.read(row, params.table, item, needs_norm);
   const float factor = team.through_norm(params, total, row);
   if (!has_gradient) {
     HF_UNROLL
