@@ -162,7 +162,7 @@ def test_the_host_gives_the_stored_results(host):
 def test_without_the_host_it_raises_and_changes_nothing():
     with pytest.raises(ImportError, match="generative_recommenders"):
         patch()
-    assert not _patch._replaced
+    assert not _patch._patches._replaced
 
 
 if __name__ == "__main__":
