@@ -31,6 +31,18 @@ def test_padding_stays_outside_the_sequences(device):
     assert (values.tolist(), offsets.tolist()) == ([0, 1, 2, 4, 5, 3, 6], [1, 5])
 
 
+@pytest.mark.parametrize("width", [1, 3, 5, 9, 36, 512])
+def test_copies_so_large_that_a_block_takes_several_steps(best_sampler, width):
+    """Two parts with equal lengths have a formula without a loop."""
+    sequences = (2**26 if best_sampler.device.type == "cuda" else 2**18) // (width * 14)
+    parts = [best_sampler.normal(sequences, length, width) for length in (11, 3)]
+    offsets = torch.arange(sequences + 1, device=best_sampler.device) * 11
+    flat = [each.flatten(0, 1) for each in parts]
+    values, _ = jagged.concat(flat, [offsets, 3])
+    assert torch.equal(values, torch.cat(parts, 1).flatten(0, 1))
+    assert all(map(torch.equal, jagged.split(values, [offsets, 3], [*map(len, flat)]), flat))
+
+
 def test_gradients_of_every_order():
     offsets = [torch.tensor([0, 2, 3]), 2, torch.tensor([0, 0, 1])]
     parts = [torch.randn(rows, 2, dtype=torch.float64, requires_grad=True) for rows in (3, 4, 1)]
