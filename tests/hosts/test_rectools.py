@@ -235,13 +235,13 @@ def test_a_fitted_model_converts_both_ways_and_saves(tmp_path):
     assert type(model.torch_model.transformer_layers) is STULayers
 
 
-def test_the_manual_s_example():
-    log = pd.DataFrame({Columns.User: [0, 1] * 10, Columns.Item: range(20)})
-    log[Columns.Datetime] = pd.date_range("2020-01-01", periods=20, freq="h")
-    fitted = fit(split_last(log)[0], host.STULayers, 1, n_factors=16, session_max_len=8)
-    names = run_example(fragment("integrations.md", "rectools"), fitted_model=fitted)
-    assert names["model"].transformer_layers_type is STULayers
-    assert type(fitted.torch_model.transformer_layers) is STULayers
+def test_the_manual_s_example(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)  # Lightning writes its logs there.
+    log, held_out = random_log()
+    given = {"dataset": Dataset.construct(log), "held_out": held_out}
+    names = run_example(fragment("integrations.md", "rectools"), **given)
+    assert type(names["model"].torch_model.transformer_layers) is STULayers
+    assert 0 < names["hit_rate"] < 1
 
 
 def test_convert_refuses_what_it_does_not_know():
