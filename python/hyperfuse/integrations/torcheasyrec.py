@@ -33,28 +33,10 @@ def patch() -> None:
         transducer=transducer.HSTUTransducer,
         kernel=stu.Kernel,
     )
-    functions = {
-        "layer_norm": ("layer_norm", "rms_norm", "swish_layer_norm"),
-        "hstu_attention": ("hstu_mha", "delta_hstu_mha"),
-        "hstu_compute": ("hstu_compute_output",),
-        "jagged_tensors": ("concat_2D_jagged", "split_2D_jagged"),
-        "position": ("add_positional_embeddings",),
-    }
-    ops = {name: import_module(f"tzrec.ops.{name}") for name in functions}
+    position = import_module("tzrec.ops.position")
     overrides: list[Override] = [
-        *(
-            (ops[module], name, getattr(operators, name))
-            for module in ops
-            for name in functions[module]
-        ),
-        (
-            ops["position"],
-            "add_timestamp_positional_embeddings",
-            operators.add_positional_embeddings,
-        ),
-        (ops["hstu_compute"], "hstu_compute_uqvk", operators.by_parts),
-        (ops["hstu_compute"], "hstu_preprocess_and_attention", operators.by_parts),
-        (ops["jagged_tensors"], "jagged_dense_bmm_broadcast_add", operators.in_pytorch_on_cpu),
+        *operators.shared_overrides("tzrec"),
+        (position, "add_positional_embeddings", operators.add_positional_embeddings),
         (stu.STULayer, "kernel", _layer_kernel),
         (stu.STULayer, "forward", _layer_forward),
         (stu.STUStack, "forward", _stack_forward),

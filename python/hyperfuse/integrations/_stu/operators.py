@@ -6,6 +6,7 @@ and run without Python.
 
 from collections.abc import Callable
 from functools import wraps
+from importlib import import_module
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from hyperfuse.hstu._norm import (
     swish_layer_norm_op,
 )
 from hyperfuse.integrations._hosts import falls_back, why_not_on
-from hyperfuse.integrations._patches import Redirect
+from hyperfuse.integrations._patches import Override, Redirect
 from hyperfuse.integrations._stu import attention
 from hyperfuse.jagged._concat import concat_op, split_op
 
@@ -316,3 +317,31 @@ def in_pytorch_on_cpu(kernel: Any, jagged: Any, **_: object) -> Any:
     """For a function that we leave to the host, whose default kernel needs a GPU."""
     is_on_cpu = not isinstance(jagged, Proxy) and jagged.is_cpu
     return Redirect(kernel=type(kernel).PYTORCH) if is_on_cpu else NotImplemented
+
+
+def shared_overrides(package: str) -> list[Override]:
+    """Returns those for the functions that both hosts have under `ops`."""
+    by_module: dict[str, dict[str, Any]] = {
+        "layer_norm": {
+            "layer_norm": layer_norm,
+            "rms_norm": rms_norm,
+            "swish_layer_norm": swish_layer_norm,
+        },
+        "hstu_attention": {"hstu_mha": hstu_mha, "delta_hstu_mha": delta_hstu_mha},
+        "hstu_compute": {
+            "hstu_compute_output": hstu_compute_output,
+            "hstu_compute_uqvk": by_parts,
+            "hstu_preprocess_and_attention": by_parts,
+        },
+        "jagged_tensors": {
+            "concat_2D_jagged": concat_2D_jagged,
+            "split_2D_jagged": split_2D_jagged,
+            "jagged_dense_bmm_broadcast_add": in_pytorch_on_cpu,
+        },
+        "position": {"add_timestamp_positional_embeddings": add_positional_embeddings},
+    }
+    return [
+        (import_module(f"{package}.ops.{module}"), name, ours)
+        for module, functions in by_module.items()
+        for name, ours in functions.items()
+    ]

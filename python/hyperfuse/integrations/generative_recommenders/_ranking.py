@@ -11,35 +11,17 @@ from hyperfuse.hstu._layer import Batch
 from hyperfuse.hstu._targets import take_rows, targets_of
 from hyperfuse.integrations._patches import Override
 from hyperfuse.integrations._stu import layers, operators
-from hyperfuse.integrations.generative_recommenders._host import production
+from hyperfuse.integrations.generative_recommenders._host import PACKAGE, production
 
 
 def overrides() -> list[Override]:
-    by_module = {
-        "layer_norm": "layer_norm rms_norm swish_layer_norm",
-        "hstu_attention": "hstu_mha delta_hstu_mha",
-        "hstu_compute": "hstu_compute_output",
-        "jagged_tensors": "concat_2D_jagged split_2D_jagged "
-        "hstu_concat_l2_embeddings hstu_split_l2_embeddings",
-    }
-    compute, rows = production("ops.hstu_compute"), production("ops.jagged_tensors")
-    stu = production("modules.stu")
+    rows, stu = production("ops.jagged_tensors"), production("modules.stu")
     return [
-        *(
-            (production(f"ops.{module}"), name, getattr(operators, name))
-            for module, names in by_module.items()
-            for name in names.split()
-        ),
-        (
-            production("ops.position"),
-            "add_timestamp_positional_embeddings",
-            operators.add_positional_embeddings,
-        ),
-        (compute, "hstu_compute_uqvk", operators.by_parts),
-        (compute, "hstu_preprocess_and_attention", operators.by_parts),
+        *operators.shared_overrides(PACKAGE),
+        (rows, "hstu_concat_l2_embeddings", operators.hstu_concat_l2_embeddings),
+        (rows, "hstu_split_l2_embeddings", operators.hstu_split_l2_embeddings),
         (rows, "concat_2D_jagged_multirow", operators.by_parts),
         (rows, "split_2D_jagged_multirow", operators.by_parts),
-        (rows, "jagged_dense_bmm_broadcast_add", operators.in_pytorch_on_cpu),
         (stu.STULayer, "forward", _stu_forward),
         (stu.STUStack, "forward", _stu_forward),
         (production("modules.hstu_transducer").HSTUTransducer, "forward", _transducer_forward),
