@@ -58,6 +58,7 @@
   PUBLIC(retrieval, rank, kRank)                                 \
   INTERNAL(mhc, pre_inference, kPreInference)                    \
   INTERNAL(hstu, paged_attention_append, kPagedAttentionAppend)  \
+  INTERNAL(hstu, residual_layer, kResidualLayer)                 \
   INTERNAL(hstu, target_rows, kTargetRows)                       \
   HF_BOTH_WAYS(INTERNAL, hstu, target_layer, kTargetLayer)       \
   INTERNAL(hstu, cache_rows, kCacheRows)                         \

@@ -62,4 +62,13 @@ CUtensorMap make_matrices_map(const Matrices& tensor, int tile_rows) {
                     {64, static_cast<cuuint32_t>(tile_rows), 1, 1, 1});
 }
 
+CUtensorMap make_matrix_map(InputRows matrix, std::int64_t rows, std::int64_t columns,
+                            int tile_rows) {
+  const cuuint64_t row_bytes = matrix.stride * kBytes;
+  return encode_map(matrix.first.address,
+                    {static_cast<cuuint64_t>(columns), static_cast<cuuint64_t>(rows), 1, 1, 1},
+                    {row_bytes, row_bytes, row_bytes, row_bytes},
+                    {64, static_cast<cuuint32_t>(tile_rows), 1, 1, 1});
+}
+
 }  // namespace hyperfuse::gpu

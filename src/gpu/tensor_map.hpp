@@ -14,7 +14,7 @@
 
 #include <cstdint>
 
-#include "core/portable.hpp"
+#include "core/pointer.hpp"
 
 namespace hyperfuse::gpu {
 
@@ -43,6 +43,10 @@ struct Matrices {
 // Its tiles have 64 columns. Their coordinates are the column, the row, the head, the sequence and
 // 0.
 CUtensorMap make_matrices_map(const Matrices& tensor, int tile_rows);
+
+// The same for one matrix of any shape.
+CUtensorMap make_matrix_map(InputRows matrix, std::int64_t rows, std::int64_t columns,
+                            int tile_rows);
 
 struct TileCoordinates {
   int axes[5];  // The column, the three row axes and the head.

@@ -10,6 +10,12 @@ __device__ __forceinline__ std::uint32_t shared_address(const void* pointer) {
   return static_cast<std::uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The address, in the cluster's block `rank`, of what is at `address` in this block.
+__device__ __forceinline__ std::uint32_t map_to_block(int rank, std::uint32_t address) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
+  return address;
+}
+
 // racecheck does not see that one lane's arrival after __syncwarp stands for the warp. In a build
 // for it, every lane arrives.
 #ifdef HYPERFUSE_RACECHECK
@@ -36,6 +42,22 @@ class Barrier {
   __device__ __forceinline__ void arrive_for_warp() {
     __syncwarp();
     if (kWarpArrivals > 1 || threadIdx.x % 32 == 0) arrive();
+  }
+
+  // The same on this barrier of each of the cluster's blocks.
+  template <int kBlocks>
+  __device__ __forceinline__ void arrive_in_cluster_for_warp() {
+    const auto arrive_in = [&](int rank) {
+      asm volatile(
+          "mbarrier.arrive.shared::cluster.b64 _, [%0];" ::"r"(map_to_block(rank, address()))
+          : "memory");
+    };
+    __syncwarp();
+    if constexpr (kWarpArrivals > 1) {
+      for (int rank = 0; rank < kBlocks; ++rank) arrive_in(rank);
+    } else if (threadIdx.x % 32 < kBlocks) {
+      arrive_in(static_cast<int>(threadIdx.x % 32));
+    }
   }
 
   __device__ __forceinline__ void expect_tx(int bytes) {
@@ -107,12 +129,6 @@ __device__ __forceinline__ int cluster_index() {
   int index;
   asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
   return index;
-}
-
-// The address, in the cluster's block `rank`, of what is at `address` in this block.
-__device__ __forceinline__ std::uint32_t map_to_block(int rank, std::uint32_t address) {
-  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(rank));
-  return address;
 }
 
 // Stores a float or a float4 into the shared memory of the cluster's block `rank`, and counts

@@ -36,6 +36,19 @@ __device__ __forceinline__ void tma_load(void* target, const CUtensorMap& map, c
       : "memory");
 }
 
+// To the same place and barrier in each of the cluster's blocks that has a bit in `blocks`.
+__device__ __forceinline__ void tma_load_multicast(void* target, const CUtensorMap& map,
+                                                   const int (&at)[5], Barrier& barrier,
+                                                   std::uint16_t blocks) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".multicast::cluster [%0], [%1, {%2, %3, %4, %5, %6}], [%7], %8;" ::"r"(
+          shared_address(target)),
+      "l"(&map), "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]), "r"(barrier.address()),
+      "h"(blocks)
+      : "memory");
+}
+
 __device__ __forceinline__ void tma_prefetch(const CUtensorMap& map, const int (&at)[5]) {
   asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map),
                "r"(at[0]), "r"(at[1]), "r"(at[2]), "r"(at[3]), "r"(at[4]));

@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "ptx/fence_operand.cuh"
+
 // NOLINTBEGIN(misc-const-correctness): the assembly writes.
 namespace hyperfuse::ptx {
 
@@ -42,24 +44,6 @@ __device__ __forceinline__ void wgmma_commit() {
 template <int kPending>
 __device__ __forceinline__ void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
-}
-
-// Keeps the compiler from moving work on these registers across a fence or a wait.
-__device__ __forceinline__ void fence_operand(float& value) {
-  asm volatile("" : "+f"(value)::"memory");
-}
-__device__ __forceinline__ void fence_operand(std::uint32_t& value) {
-  asm volatile("" : "+r"(value)::"memory");
-}
-
-__device__ __forceinline__ void fence_operand(std::uint64_t& value) {
-  asm volatile("" : "+l"(value)::"memory");
-}
-
-template <class T, int kCount>
-__device__ __forceinline__ void fence_operand(T (&values)[kCount]) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) fence_operand(values[i]);
 }
 
 // Inline assembly has no arrays, so each width needs its registers spelled out.
@@ -100,6 +84,7 @@ __device__ __forceinline__ void fence_operand(T (&values)[kCount]) {
   }
 
 // The rows of `b` in memory run along the 16 summed values, or along N if `kTransposed`.
+// `kTransposedA` says the same of `a` and M.
 // p0 to p6 are the operands that follow the `count` accumulators.
 #define HF_DEFINE_WGMMA(n, count, p0, p1, p2, p3, p4, p5, p6)                                \
   template <class T, bool kTransposed>                                                       \
@@ -108,11 +93,11 @@ __device__ __forceinline__ void fence_operand(T (&values)[kCount]) {
     HF_WGMMA(n, count, p0, "{" p3 ", " p4 ", " p5 ", " p6 "}, " p1 ", add, 1, 1, " p2,       \
              "l"(b), "n"(int{kTransposed}), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]))      \
   }                                                                                          \
-  template <class T, bool kTransposed>                                                       \
+  template <class T, bool kTransposed, bool kTransposedA = false>                            \
   __device__ __forceinline__ void wgmma(float (&sum)[count], std::uint64_t a, std::uint64_t b,                \
                        bool accumulate) {                                                    \
-    HF_WGMMA(n, count, p0, p3 ", " p1 ", add, 1, 1, 0, " p2,                                 \
-             "l"(b), "n"(int{kTransposed}), "l"(a))                                          \
+    HF_WGMMA(n, count, p0, p3 ", " p1 ", add, 1, 1, " p4 ", " p2,                            \
+             "l"(b), "n"(int{kTransposed}), "l"(a), "n"(int{kTransposedA}))                  \
   }
 
 HF_DEFINE_WGMMA(32, 16, "%16", "%17", "%18", "%19", "%20", "%21", "%22")

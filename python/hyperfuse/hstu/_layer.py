@@ -6,11 +6,20 @@ import torch
 from torch import Tensor
 
 from hyperfuse._torch.autocast import allows_tf32
-from hyperfuse._torch.autograd import Sum, define_backward, refuse_backward
+from hyperfuse._torch.autograd import (
+    Sum,
+    call_backward,
+    define_backward,
+    refuse_backward,
+    register_gradients,
+)
+from hyperfuse._torch.library import active_backend
 from hyperfuse._torch.operator import Named, Operator
 from hyperfuse._torch.private import jit_tracing_state
 from hyperfuse.hstu._attention import attention_flops
 from hyperfuse.hstu._norm import draw_seed
+
+_LEAST_RESIDUAL_ELEMENTS, _TILE_COLUMNS = 2**24, 256
 
 
 class LayerWeights(NamedTuple):
@@ -104,13 +113,16 @@ def layer(
     attention: AttentionSettings,
     batch: Batch,
     pages: Pages | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Returns the layer's input `x + update`, and the update that the layer makes.
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the layer's result as two terms: its input `x + update`, and its own update.
 
-    So a stack adds each residual within the next layer's norm.
+    So a stack adds each residual within the next layer's norm. Where the last product can add it,
+    the first term is the whole result, and the second is None.
     """
     seed = draw_seed(settings.dropout, x)
     operator = layer_op if pages is None else paged_layer_op
+    if pages is None and update is None and product_adds_residual(x, weights):
+        operator = residual_layer_op
     results = operator.call(
         x,
         update,
@@ -122,7 +134,28 @@ def layer(
         *pages or (),
         allow_tf32=allows_tf32(weights.uvqk_weight),
     )
+    if operator is residual_layer_op:
+        return results["out"], None
     return results["x_new"], results["next_update"]
+
+
+def product_adds_residual(x: Tensor, weights: LayerWeights) -> bool:
+    """Says whether Hopper's product suits it. A traced graph must serve every number of rows."""
+    return (
+        not torch.compiler.is_compiling()
+        and not jit_tracing_state()
+        and x.numel() >= _LEAST_RESIDUAL_ELEMENTS
+        and x.shape[-1] % _TILE_COLUMNS == 0
+        and x.dtype == weights.output_weight.dtype
+        and x.itemsize == 2
+        and x.is_cuda
+        and active_backend(x.device) == "sm90"
+    )
+
+
+def total(x: Tensor, update: Tensor | None) -> Tensor:
+    """Adds the two terms of a layer's result."""
+    return x if update is None else x + update
 
 
 def layer_shapes(x: Tensor, uvqk_weight: Tensor, output_weight: Tensor, **arguments: Any) -> Named:
@@ -143,6 +176,20 @@ def layer_shapes(x: Tensor, uvqk_weight: Tensor, output_weight: Tensor, **argume
         "saved_activated": None if arguments["silu_on_u_only"] else rows(width - heads * v_dim),
         "saved_gated": rows(output_weight.shape[1]),
     }
+
+
+def _residual_shapes(**arguments: Any) -> Named:
+    shapes = layer_shapes(**arguments)
+    return shapes | {"out": shapes["x_new"]}
+
+
+def _residual_gradients(grads: Named, wanted: set[str], kept: Named) -> Named:
+    names = layer_backward_op.result_names
+    bits = sum(
+        1 << bit for bit, name in enumerate(names) if bit and name.removeprefix("grad_") in wanted
+    )
+    given = {"grad_x_new": grads["out"], "grad_next_update": grads["out"], "wanted": bits}
+    return call_backward(layer_backward_op, kept | given)
 
 
 def _flops_of_parts(x: Tensor, heads: int, qk_dim: int, v_dim: int, **arguments: Any) -> list[int]:
@@ -174,10 +221,13 @@ layer_op = Operator("hstu_layer").register(layer_shapes, layer_flops)
 layer_backward_op = define_backward(
     layer_op, backward_flops, fill=fill_gradients, total=Sum("x_new", "x", "update")
 )
+residual_layer_op = Operator("hstu_residual_layer").register(_residual_shapes, layer_flops)
+register_gradients(residual_layer_op, _residual_gradients)
 paged_layer_op = Operator("hstu_paged_layer").register(layer_shapes, layer_flops)
 refuse_backward(paged_layer_op, "a layer with a cache")
 
 _TUPLES = LayerWeights, LayerSettings, AttentionSettings, Batch
 BY_POSITION = ["x", "update", "seed", *(name for kind in _TUPLES for name in kind._fields)]
 layer_op.take_by_position(BY_POSITION)
+residual_layer_op.take_by_position(BY_POSITION)
 paged_layer_op.take_by_position([*BY_POSITION, *Pages._fields])

@@ -70,7 +70,7 @@ def layers(
         for own, own_settings in zip(*whole, strict=True):
             x, update = _layer.layer(x, update, as_taken(own), own_settings, attention, batch)
     if targets is None:
-        return x if update is None else x + update
+        return _layer.total(x, update)
     return target_layer(x, update, as_taken(weights[-1]), settings[-1], attention, batch, targets)
 
 

@@ -119,7 +119,7 @@ def _shapes(x: Tensor, target_rows: Tensor, uvqk_weight: Tensor, **arguments: An
     (total, dim), count, empty = x.shape, target_rows.shape[0], uvqk_weight.new_empty
     shapes = {
         "x_targets": x.new_empty((count, dim)),
-        "x_new": x.new_empty(x.shape),
+        "x_new": None if arguments["update"] is None else x.new_empty(x.shape),
         "next_update": empty((count, dim)),
         "saved_attended": empty((count, arguments["heads"], arguments["v_dim"])),
     }

@@ -72,6 +72,17 @@ inline constexpr auto kAttentionBackward = make_operator<AttentionBackwardArgs>(
     std::tuple{HF_TENSOR(grad_q), HF_TENSOR(grad_k), HF_TENSOR(grad_v), HF_OPTIONAL(grad_bias),
                HF_OPTIONAL(grad_time_weights), HF_OPTIONAL(grad_position_weights)});
 
+// A backward through attention and the SiLU that made q, k and v of these. They have the same
+// shapes, and each row's heads side by side.
+struct SiluAttentionBackwardArgs {
+  const AttentionBackwardArgs& attention;
+  const Input &q, &k, &v;
+
+  // Only the GPUs' 16-bit kernels have it, for aligned heads.
+  bool is_supported() const;
+};
+
+void plan(const SiluAttentionBackwardArgs& args, Call& call);
 void plan(const AttentionArgs& args, Call& call);
 void plan(const AttentionBackwardArgs& args, Call& call);
 

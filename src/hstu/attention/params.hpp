@@ -123,6 +123,8 @@ struct AttentionParams {
   HeadRows grad_out = {};
   OutputRows grad_q = {}, grad_k = {}, grad_v = {};
   BiasGradient grad_bias = {};
+  // If not null, q, k and v are the SiLU of these, which then get the gradients.
+  InputRows q_before_silu = {}, k_before_silu = {}, v_before_silu = {};
 
   HF_HOST_DEVICE Visibility visibility(const Sequence& sequence) const { return {masks, sequence}; }
 

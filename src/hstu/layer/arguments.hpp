@@ -75,10 +75,18 @@ inline constexpr auto kLayerBackward = make_operator<LayerBackwardArgs>(
                of_forward(kLayerArguments)},
     kLayerGradients);
 
+// A layer without `update`, whose last product adds the residual.
+struct ResidualLayerArgs : LayerArgs {
+  Output out = {};  // x + next_update
+};
+
+inline constexpr auto kResidualLayer = make_operator<ResidualLayerArgs>(
+    "hstu_residual_layer", kLayerArguments, std::tuple{HF_TENSOR(out), kLayerSaved});
+
 // A last layer, of which only the targets' rows are read. The rows of `uvqk_weight` and `uvqk_bias`
 // are here those of u, q, v and k in turn, and `attention` has the targets' `q_offsets`.
 // `next_update` and `attended` have a row for each target. It saves no `activated` or `gated`, and
-// its `uvqk` has only v and k.
+// its `uvqk` has only v and k. Without an `update` it has no `x_new`.
 struct TargetLayerArgs : LayerArgs {
   Input target_rows = {};  // [targets], from `hstu_target_rows`
   Output x_targets = {};   // Those rows of `x_new`.
@@ -91,7 +99,7 @@ struct TargetLayerBackwardArgs : LayerBackwardArgs {
 
 inline constexpr auto kTargetLayer = make_operator<TargetLayerArgs>(
     "hstu_target_layer", std::tuple{HF_TENSOR(target_rows), kLayerArguments},
-    std::tuple{HF_TENSOR(x_targets), kLayer.results});
+    std::tuple{HF_TENSOR(x_targets), HF_OPTIONAL(x_new), HF_TENSOR(next_update), kLayerSaved});
 
 inline constexpr auto kTargetLayerBackward = make_operator<TargetLayerBackwardArgs>(
     "hstu_target_layer_backward",
@@ -101,6 +109,7 @@ inline constexpr auto kTargetLayerBackward = make_operator<TargetLayerBackwardAr
 Results run(const TargetLayerArgs& args, const Runner& runner);
 Results run(const TargetLayerBackwardArgs& args, const Runner& runner);
 Results run(const LayerArgs& args, const Runner& runner);
+Results run(const ResidualLayerArgs& args, const Runner& runner);
 Results run(const LayerBackwardArgs& args, const Runner& runner);
 Results run(const PagedLayerArgs& args, const Runner& runner);
 

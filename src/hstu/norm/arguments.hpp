@@ -68,6 +68,12 @@ inline constexpr auto kBiasGradient = make_operator<BiasGradientArgs>(
     "hstu_bias_gradient", std::tuple{HF_TENSOR(grad_y), HF_SETTING(dtype)},
     std::tuple{HF_TENSOR(grad_bias)});
 
+// The gate's backward, which also replaces `grad_y` by the forward's result. `grad_y` is
+// contiguous.
+struct GatedNormRecomputeArgs {
+  const GatedNormBackwardArgs& backward;
+};
+
 void plan(const LayerNormArgs& args, Call& call);
 void plan(const LayerNormBackwardArgs& args, Call& call);
 void plan(const SwishLayerNormArgs& args, Call& call);
@@ -76,6 +82,7 @@ void plan(const SiluArgs& args, Call& call);
 void plan(const SiluBackwardArgs& args, Call& call);
 void plan(const GatedNormArgs& args, Call& call);
 void plan(const GatedNormBackwardArgs& args, Call& call);
+void plan(const GatedNormRecomputeArgs& args, Call& call);
 void plan(const BiasGradientArgs& args, Call& call);
 
 }  // namespace hyperfuse::hstu

@@ -83,8 +83,7 @@ struct GatedNormParams {
   Integers dropout_rows;
   InputRows x, u;
   bool is_backward = false;
-  // Forward only.
-  OutputRows y = {};
+  OutputRows y = {};  // A GPU's backward writes it too, if it is not null. It may be `grad_y`.
   // Backward only.
   InputRows grad_y = {};
   OutputRows grad_x = {}, grad_u = {};

@@ -129,6 +129,20 @@ Shape gated_shape(const GatedNormParams& params) {
   return {params.norm.rows, std::int64_t{params.row.before(kParts)} * params.norm.width()};
 }
 
+GatedNormParams gated_norm_backward_params(const GatedNormBackwardArgs& args, Call& call) {
+  const GatedNormArgs& forward = args.forward;
+  GatedNormParams params = gated_norm_inputs(forward, call);
+  const DType dtype = params.dtype;
+  params.is_backward = true;
+  params.grad_y =
+      rows_like("grad_y", args.grad_y, dtype, gated_axes(params), gated_shape(params), call);
+  params.grad_x =
+      contiguous_output("grad_x", args.grad_x, dtype, kLikeInput, forward.x.sizes, call);
+  params.grad_u = call.output_rows("grad_u", args.grad_u, dtype, kLikeInput, forward.u.sizes);
+  add_weight_gradients(params.norm, args, call);
+  return params;
+}
+
 void run_silu(std::string_view kernel, const Input& x, InputRows grad_y, OutputRows result,
               Call& call) {
   if (element_count(x.sizes) == 0) return;
@@ -208,17 +222,19 @@ void plan(const GatedNormArgs& args, Call& call) {
 }
 
 void plan(const GatedNormBackwardArgs& args, Call& call) {
-  const GatedNormArgs& forward = args.forward;
-  GatedNormParams params = gated_norm_inputs(forward, call);
-  const DType dtype = params.dtype;
-  params.is_backward = true;
-  params.grad_y =
-      rows_like("grad_y", args.grad_y, dtype, gated_axes(params), gated_shape(params), call);
-  params.grad_x =
-      contiguous_output("grad_x", args.grad_x, dtype, kLikeInput, forward.x.sizes, call);
-  params.grad_u = call.output_rows("grad_u", args.grad_u, dtype, kLikeInput, forward.u.sizes);
-  add_weight_gradients(params.norm, args, call);
+  const GatedNormParams params = gated_norm_backward_params(args, call);
   if (params.norm.rows > 0) choose_and_dispatch("gated_norm_backward", params, params.dtype, call);
+}
+
+void plan(const GatedNormRecomputeArgs& args, Call& call) {
+  GatedNormParams params = gated_norm_backward_params(args.backward, call);
+  if (params.norm.rows == 0) return;
+  params.y = {{writable(args.backward.grad_y).data}, params.grad_y.stride};
+  choose_and_dispatch("gated_norm_backward", params, params.dtype, call);
+  if (call.on_gpu()) return;  // There the backward has written it.
+  params.is_backward = false;
+  params.norm.grad_weight = params.norm.grad_bias = {};
+  dispatch(params, call);
 }
 
 void plan(const BiasGradientArgs& args, Call& call) {

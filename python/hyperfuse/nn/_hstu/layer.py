@@ -11,6 +11,7 @@ from hyperfuse import hstu
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.library import MAX_HEAD_SIZE, ops
 from hyperfuse._torch.nested import forward_nested, is_nested
+from hyperfuse.hstu._layer import total
 from hyperfuse.hstu._norm import GATES, concat_number, gated_parts, is_rms, number_of
 from hyperfuse.hstu._targets import take_rows
 from hyperfuse.nn._cache.cached_call import without_gradients
@@ -172,12 +173,10 @@ class HSTULayer(nn.Module):
         if cache is None:
             if targets is not None:
                 return route.step_on_targets(self, x, None, inputs, targets)
-            x, update = route.step(self, x, None, inputs)
-            return x + update
+            return total(*route.step(self, x, None, inputs))
         if isinstance(cache, LayerPages):
             with without_gradients():
-                x, update = route.step(self, x, None, inputs, cache)
-                x = (x + update).detach()
+                x = total(*route.step(self, x, None, inputs, cache)).detach()
         else:
             x = forward_with_slots(self, x, inputs, cache)
         return x if targets is None else take_rows(x, targets.rows)

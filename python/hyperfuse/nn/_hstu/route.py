@@ -37,8 +37,8 @@ def step(
     inputs: Inputs,
     cache: LayerPages | None = None,
     branch: Branch | None = None,
-) -> tuple[Tensor, Tensor]:
-    """Returns the layer's input `x + update`, and the update that the layer makes."""
+) -> tuple[Tensor, Tensor | None]:
+    """Returns the layer's result as two terms, as `hstu._layer.layer` does."""
     attention = attention_settings(layer, inputs)
     if cache is not None:
         if not layer._keeps_attention():

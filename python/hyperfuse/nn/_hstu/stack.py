@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.nested import forward_nested, is_nested
 from hyperfuse._torch.private import is_compiled, is_intercepted
+from hyperfuse.hstu._layer import total
 from hyperfuse.hstu._targets import Targets, take_rows
 from hyperfuse.nn._cache.cached_call import without_gradients
 from hyperfuse.nn._cache.graph_branch import Branch, branch_if_captured
@@ -23,7 +24,7 @@ from hyperfuse.nn._hstu.layer import HSTULayer
 class HSTUStack(nn.Module):
     """`HSTULayer`s of one `dim`, one after another on the same batch.
 
-    It checks the batch once, and adds each layer's residual within the next layer's norm. Small
+    It checks the batch once, and adds each residual within a norm or a matrix product. Small
     layers that are alike run as one operator. A layer that is hooked, wrapped or sharded, or has
     its own `forward`, is called as any module is.
     """
@@ -143,7 +144,7 @@ class HSTUStack(nn.Module):
         for number, (layer, cache) in enumerate(zip(layers, caches, strict=True), 1):
             own_targets = targets if number == len(layers) else None
             if not _is_only_its_step(layer):
-                x, update = x if update is None else x + update, None
+                x, update = total(x, update), None
                 further = options if cache is None else options | {"cache": cache}
                 # Sharding and hooks keep our `forward`, and another might not know the option.
                 if own_targets is not None and type(layer).forward is HSTULayer.forward:
@@ -157,7 +158,7 @@ class HSTUStack(nn.Module):
                 return route.step_on_targets(layer, x, update, inputs, own_targets)
             x, update = route.step(layer, x, update, inputs, cache, branch)
             branch = None
-        x = x if update is None else x + update
+        x = total(x, update)
         return x if targets is None else take_rows(x, targets.rows)
 
 

@@ -83,6 +83,52 @@ HF_DEVICE void store_rows(const float (&sums)[kCount], const float (&factors)[2]
   store_runs(sums, factors, rows);
 }
 
+// Brings up to 16 rows into L2.
+template <class T, int kHeadDim>
+HF_DEVICE void prefetch_rows(InputRows x, int rows, int width) {
+  constexpr int kLine = 128 / sizeof(T);
+  const int lane = gpu::unhoisted_lane_index();
+  HF_UNROLL
+  for (int first = 0; first < kHeadDim; first += 2 * kLine) {
+    const int column = first + lane % 2 * kLine;
+    if (lane / 2 < rows && column < width) ptx::prefetch_l2(x.at<T>(lane / 2) + column);
+  }
+}
+
+// Multiplies the gradient that the warp has just stored by SiLU's derivative at `x`. Both start at
+// the warp's first row and the head's first column. Reading the gradient back from L2 keeps this a
+// short loop that needs few registers.
+template <class T, int kHeadDim>
+HF_DEVICE void multiply_by_silu_derivative(OutputRows grad, InputRows x, int rows, int width) {
+  constexpr int kRowLanes = kHeadDim / kRun<gpu::bf16>;
+  constexpr int kRowsAtOnce = gpu::kWarpSize / kRowLanes;
+  constexpr int kBatch = smaller(kWarpRows / kRowsAtOnce, 4);
+  const int lane = gpu::unhoisted_lane_index();
+  const int column = lane % kRowLanes * kRun<T>;
+  const int end = column < width ? min(rows, kWarpRows) : 0;
+  __syncwarp();
+  HF_NO_UNROLL
+  for (int first = lane / kRowLanes; first < end; first += kBatch * kRowsAtOnce) {
+    gpu::Vector<T, kRun<T>> inputs[kBatch];
+    gpu::Vector<T, kRun<T>> grads[kBatch];
+    HF_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * kRowsAtOnce;
+      inputs[i] = gpu::load_if<kRun<T>>(row < end, x.at<T>(row) + column);
+      grads[i] = gpu::load_if<kRun<T>>(row < end, grad.at<T>(row) + column);
+    }
+    HF_UNROLL
+    for (int i = 0; i < kBatch; ++i) {
+      const int row = first + i * kRowsAtOnce;
+      float values[kRun<T>];
+      HF_UNROLL
+      for (int j = 0; j < kRun<T>; ++j) values[j] = Silu<float>(inputs[i][j], grads[i][j]).ds;
+      gpu::store_if(row < end, grad.at<T>(row) + column, gpu::Vector<T, kRun<T>>::rounded(values));
+    }
+  }
+  __syncwarp();
+}
+
 // `scale` for a lane's two rows of `out`.
 struct RowScales {
   float values[2];  // NOLINT(modernize-use-default-member-init): they come from the arguments.
@@ -123,12 +169,37 @@ struct Accumulators {
       store(pv, scales.values, problem.out, problem.v_size);
     } else {
       const GradientFactors<T> factors(problem);
+      // Calls body(rows of the gradient, of SiLU's input, width) for each result.
+      const auto for_activated = [&](auto body) {
+        if constexpr (sizeof(T) == 2) {
+          if (!problem.q_before_silu) [[likely]]
+            return;
+          const auto visit = [&](OutputRows grad, InputRows x, int width) {
+            const int first = row - first_lane_row();
+            body(OutputRows{{grad.at<T>(first) + head * width}, grad.stride},
+                 InputRows{{x.at<T>(first) + head * width}, x.stride}, width);
+          };
+          if (has_pv_gemm(kPass)) visit(problem.grad_v, problem.v_before_silu, problem.v_size);
+          if (has_ds_gemm(kPass)) {
+            visit(dqk_result(problem, kPass),
+                  is_kv_pass(kPass) ? problem.k_before_silu : problem.q_before_silu,
+                  problem.qk_size);
+          }
+        }
+      };
+      const int warp_rows = rows_left + first_lane_row();
+      for_activated([&](OutputRows /*grad*/, InputRows x, int width) {
+        prefetch_rows<T, kHeadDim>(x, warp_rows, width);
+      });
       if constexpr (has_pv_gemm(kPass)) {
         store(pv, {factors.scale, factors.scale}, problem.grad_v, problem.v_size);
       }
       if constexpr (has_ds_gemm(kPass)) {
         store(dqk, {factors.late, factors.late}, dqk_result(problem, kPass), problem.qk_size);
       }
+      for_activated([&](OutputRows grad, InputRows x, int width) {
+        multiply_by_silu_derivative<T, kHeadDim>(grad, x, warp_rows, width);
+      });
     }
   }
 };

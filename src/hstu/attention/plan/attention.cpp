@@ -79,21 +79,7 @@ void plan_forward(const AttentionArgs& args, AttentionParams problem, Call& call
   if (problem.pages.is_fp8()) call.enqueue_gpu_check();
 }
 
-}  // namespace
-
-void plan(const AttentionArgs& args, Call& call) { plan_forward(args, start(args, call), call); }
-
-std::atomic<std::int64_t>& appending_calls() {
-  static std::atomic<std::int64_t> count = 0;
-  return count;
-}
-
-void plan(const PagedAttentionArgs& args, Call& call) {
-  if (args.append) call.enqueue([](void* /*stream*/) { ++appending_calls(); });
-  plan_forward(args.attention, start(args, call), call);
-}
-
-void plan(const AttentionBackwardArgs& args, Call& call) {
+AttentionParams start_backward(const AttentionBackwardArgs& args, Call& call) {
   const AttentionArgs& forward = args.forward;
   AttentionParams problem = start(forward, call);
   Check("grad_out", args.grad_out, call.device())
@@ -125,6 +111,44 @@ void plan(const AttentionBackwardArgs& args, Call& call) {
     const Shape& sizes = forward.bias->sizes;
     problem.grad_bias = {values, static_cast<int>(sizes[0]), static_cast<int>(sizes[1]), sizes[2]};
   }
+  return problem;
+}
+
+}  // namespace
+
+void plan(const AttentionArgs& args, Call& call) { plan_forward(args, start(args, call), call); }
+
+std::atomic<std::int64_t>& appending_calls() {
+  static std::atomic<std::int64_t> count = 0;
+  return count;
+}
+
+void plan(const PagedAttentionArgs& args, Call& call) {
+  if (args.append) call.enqueue([](void* /*stream*/) { ++appending_calls(); });
+  plan_forward(args.attention, start(args, call), call);
+}
+
+void plan(const AttentionBackwardArgs& args, Call& call) {
+  const AttentionParams problem = start_backward(args, call);
+  if (!has_no_pairs(problem)) choose_and_dispatch(problem, call);
+}
+
+bool SiluAttentionBackwardArgs::is_supported() const {
+  const auto has_aligned_heads = [](const auto& rows) {
+    constexpr int kUnit = kAlignment / 2;
+    return is_aligned(rows.data) && stride_of(rows, 0) % kUnit == 0 && rows.sizes[2] % kUnit == 0 &&
+           stride_of(rows, 1) == rows.sizes[2] && stride_of(rows, 2) == 1;
+  };
+  return q.device.kind == DeviceKind::cuda && size_of(q.dtype) == 2 && has_aligned_heads(q) &&
+         has_aligned_heads(k) && has_aligned_heads(v) && has_aligned_heads(attention.grad_q) &&
+         has_aligned_heads(attention.grad_k) && has_aligned_heads(attention.grad_v);
+}
+
+void plan(const SiluAttentionBackwardArgs& args, Call& call) {
+  AttentionParams problem = start_backward(args.attention, call);
+  problem.q_before_silu = {{args.q.data}, stride_of(args.q, 0)};
+  problem.k_before_silu = {{args.k.data}, stride_of(args.k, 0)};
+  problem.v_before_silu = {{args.v.data}, stride_of(args.v, 0)};
   if (!has_no_pairs(problem)) choose_and_dispatch(problem, call);
 }
 

@@ -25,13 +25,6 @@ class BackwardSteps {
   // gradient in the first.
   Held through_gate(const Input& u, Held& grad_product, std::int64_t width) {
     const Input& grad = args_.grad_next_update;
-    Held gated{args_.gated.value_or(Input{})};
-    if (!args_.gated && args_.grad_output_weight) gated = layer_.gate({}, args_.attended, u);
-    linear_gradients(gated.view, grad,
-                     wanted(args_.grad_output_weight, args_.forward.output_weight),
-                     wanted(args_.grad_output_bias, args_.forward.output_bias));
-    gated = {};
-
     const Held grad_gated =
         layer_.linear(layer_.temporary({}, {}, {layer_.queries(), layer_.gated_width()}), grad,
                       transposed(args_.forward.output_weight));
@@ -44,13 +37,21 @@ class BackwardSteps {
         .grad_u = writable(part_of(grad_product.view, 1, layer_.u_columns())),
         .grad_weight = args_.grad_output_norm_weight,
         .grad_bias = args_.grad_output_norm_bias};
-    const Results of_gate = run(gate, runner_);
+    const bool recomputes = !args_.gated && args_.grad_output_weight;
+    const Results of_gate =
+        recomputes ? run(GatedNormRecomputeArgs{gate}, runner_) : run(gate, runner_);
     pass_on(of_gate, gate.grad_weight, args_.grad_output_norm_weight);
     pass_on(of_gate, gate.grad_bias, args_.grad_output_norm_bias);
+    linear_gradients(args_.gated.value_or(grad_gated.view), grad,
+                     wanted(args_.grad_output_weight, args_.forward.output_weight),
+                     wanted(args_.grad_output_bias, args_.forward.output_bias));
     return grad_attended;
   }
 
-  void through_attention(Heads vqk, const Input& grad_attended, const Heads& grad_vqk) {
+  // Also through the SiLU that made `vqk` of `products`, if it can. Returns whether that is still
+  // to do.
+  [[nodiscard]] bool through_attention(Heads vqk, const Heads& products, const Input& grad_attended,
+                                       const Heads& grad_vqk) {
     const auto& [grad_v, grad_q, grad_k] = grad_vqk;
     const AttentionBackwardArgs attention{layer_.attention_args(std::move(vqk)),
                                           grad_attended,
@@ -60,17 +61,29 @@ class BackwardSteps {
                                           args_.grad_bias,
                                           args_.grad_time_weights,
                                           args_.grad_position_weights};
-    const Results of_attention = run(attention, runner_);
+    const SiluAttentionBackwardArgs with_silu{attention, products[1], products[2], products[0]};
+    const bool has_silu = !args_.forward.silu_on_u_only;
+    const bool is_fused = has_silu && with_silu.is_supported();
+    const Results of_attention = is_fused ? run(with_silu, runner_) : run(attention, runner_);
     pass_on(of_attention, attention.grad_bias, args_.grad_bias);
     pass_on(of_attention, attention.grad_time_weights, args_.grad_time_weights);
     pass_on(of_attention, attention.grad_position_weights, args_.grad_position_weights);
+    return has_silu && !is_fused;
   }
 
   // In place.
   void through_silu(const Input& x, const Input& grad) const {
-    if (args_.forward.silu_on_u_only) return;
     const SiluArgs silu{x};
     run(SiluBackwardArgs{silu, grad, writable(grad)}, runner_);
+  }
+
+  // For columns that attention reads. The last two arguments are what the forward has saved.
+  Projection projection(const Input& normed, Range64 columns, const std::optional<Input>& product,
+                        const std::optional<Input>& activated = {}) {
+    if (activated)
+      return {product ? Held{*product} : layer_.project({}, normed, columns), {*activated}};
+    if (product) return {{*product}, layer_.activate({}, *product)};
+    return layer_.project_and_activate(normed, columns, true);
   }
 
   // Returns the gradient of x.
@@ -100,14 +113,12 @@ class BackwardSteps {
 
   void linear_gradients(const Input& x, const Input& grad, const std::optional<Input>& of_weight,
                         const std::optional<Input>& of_bias) const {
-    if (of_weight && layer_.is_small()) {
-      SmallLinear product(transposed(grad), transposed(x), {}, *of_weight);
-      product.params.is_split = true;
-      product.params.row_sums = of_bias ? SmallLinear::floats_of(*of_bias) : nullptr;
-      run(product, runner_);
-      return;
+    if (of_weight) {
+      const LinearGradients gradients{x, grad, *of_weight, of_bias};
+      if (layer_.is_small()) return run_small(gradients, runner_);
+      if (suits_hopper(gradients)) return run_on_hopper(gradients, runner_);
+      layer_.linear({*of_weight}, transposed(grad), transposed(x));
     }
-    if (of_weight) layer_.linear({*of_weight}, transposed(grad), transposed(x));
     if (of_bias) run(BiasGradientArgs{grad, writable(*of_bias)}, runner_);
   }
 

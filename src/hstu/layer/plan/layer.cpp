@@ -20,8 +20,7 @@ class Backward : BackwardSteps {
   Results gradients() && {
     const LayerArgs& forward = args_.forward;
     normed_ = normed();
-    Held grad_attended =
-        through_gate(projected(layer_.u_columns()).view, grad_uvqk_, layer_.all_columns().end);
+    Held grad_attended = through_gate(u().view, grad_uvqk_, layer_.all_columns().end);
     through_vqk(std::exchange(grad_attended, {}).view);
     linear_gradients(normed_.view, grad_uvqk_.view,
                      wanted(args_.grad_uvqk_weight, forward.uvqk_weight),
@@ -34,25 +33,29 @@ class Backward : BackwardSteps {
   }
 
  private:
-  Held projected(Range64 columns) {
-    return args_.uvqk ? Held{part_of(*args_.uvqk, 1, columns)}
-                      : layer_.project({}, normed_.view, columns);
+  Held u() {
+    return args_.uvqk ? Held{part_of(*args_.uvqk, 1, layer_.u_columns())}
+                      : layer_.project({}, normed_.view, layer_.u_columns());
   }
 
   void through_vqk(const Input& grad_attended) {
-    const Held vqk = projected(layer_.vqk_columns());
-    const Held activated = args_.activated ? Held{*args_.activated} : layer_.activate({}, vqk.view);
-    const Input grad_vqk = part_of(grad_uvqk_.view, 1, layer_.vqk_columns());
-    through_attention(layer_.by_heads(activated.view), grad_attended, layer_.by_heads(grad_vqk));
-    through_silu(vqk.view, grad_vqk);
+    const Range64 columns = layer_.vqk_columns();
+    const auto [vqk, activated] = projection(
+        normed_.view, columns,
+        args_.uvqk ? std::optional(part_of(*args_.uvqk, 1, columns)) : args_.uvqk, args_.activated);
+    const Input grad_vqk = part_of(grad_uvqk_.view, 1, columns);
+    if (through_attention(layer_.by_heads(activated.view), layer_.by_heads(vqk.view), grad_attended,
+                          layer_.by_heads(grad_vqk)))
+      through_silu(vqk.view, grad_vqk);
   }
 
   Held normed_, grad_uvqk_;
 };
 
-// `attend` runs attention, given its arguments.
+// `attend` runs attention, given its arguments. `out` replaces `x_new` and `next_update`, if it is
+// not null.
 Results run_forward(const LayerArgs& args, const Runner& runner, bool has_backward,
-                    const auto& attend) {
+                    const auto& attend, const Output* out = nullptr) {
   Layer layer(args, runner);
   if (args.recompute) layer.share_temporaries(!has_backward);
   Results results;
@@ -61,14 +64,17 @@ Results run_forward(const LayerArgs& args, const Runner& runner, bool has_backwa
     if (!args.recompute) results.add(member, held.owner);
     held = {};
   };
-  const Held x_new = layer.result("x_new", args.x_new, layer.x().dtype, layer.x().sizes);
-  results.add(args.x_new, x_new.owner);
-  Held normed = layer.normalise(args.normed, &x_new);
-  Held activated;
-  Held uvqk = layer.project_all(normed.view, activated);
+  const Output& sum_member = out != nullptr ? *out : args.x_new;
+  Held sum;
+  const auto allocate_sum = [&]() -> const Held& {
+    sum = layer.result("x_new", sum_member, layer.x().dtype, layer.x().sizes);
+    results.add(sum_member, sum.owner);
+    return sum;
+  };
+  Held normed = layer.normalise(args.normed, out != nullptr ? nullptr : &allocate_sum());
+  auto [uvqk, activated] = layer.project_and_activate(normed.view, layer.all_columns(),
+                                                      !args.recompute, args.uvqk, args.activated);
   finish(args.normed, normed);
-  if (activated.view.sizes.empty())
-    activated = layer.activate(args.activated, part_of(uvqk.view, 1, layer.vqk_columns()));
   const Held attended =
       has_backward ? layer.result("attended", args.attended, layer.dtype(), layer.attended_shape())
                    : layer.temporary("attended", args.attended, layer.attended_shape());
@@ -79,10 +85,14 @@ Results run_forward(const LayerArgs& args, const Runner& runner, bool has_backwa
   finish(args.activated, activated);
   Held gated = layer.gate(args.gated, attended.view, part_of(uvqk.view, 1, layer.u_columns()));
   finish(args.uvqk, uvqk);
-  Held update = layer.result("next_update", args.next_update, layer.dtype(), layer.x().sizes);
-  results.add(
-      args.next_update,
-      layer.linear(std::move(update), gated.view, args.output_weight, args.output_bias).owner);
+  if (out != nullptr) {
+    layer.add_output(allocate_sum(), gated.view);
+  } else {
+    Held update = layer.result("next_update", args.next_update, layer.dtype(), layer.x().sizes);
+    results.add(
+        args.next_update,
+        layer.linear(std::move(update), gated.view, args.output_weight, args.output_bias).owner);
+  }
   finish(args.gated, gated);
   return results;
 }
@@ -92,6 +102,13 @@ Results run_forward(const LayerArgs& args, const Runner& runner, bool has_backwa
 Results run(const LayerArgs& args, const Runner& runner) {
   return run_forward(args, runner, true,
                      [&](const AttentionArgs& attention) { run(attention, runner); });
+}
+
+Results run(const ResidualLayerArgs& args, const Runner& runner) {
+  if (args.input_norm.update) reject("update", "none", "a tensor");
+  return run_forward(
+      args, runner, true, [&](const AttentionArgs& attention) { run(attention, runner); },
+      &args.out);
 }
 
 Results run(const PagedLayerArgs& args, const Runner& runner) {

@@ -4,10 +4,9 @@
 #include <array>
 #include <utility>
 
-#include "core/dtype.hpp"
-#include "core/layout.hpp"
 #include "hstu/layer/arguments.hpp"
-#include "hstu/layer/params.hpp"
+#include "hstu/layer/plan/products.hpp"
+#include "hstu/layer/plan/views.hpp"
 #include "hstu/norm/params.hpp"
 
 namespace hyperfuse::hstu {
@@ -18,67 +17,12 @@ struct Held {
   std::shared_ptr<void> owner = {};
 };
 
-template <class Void>
-BasicTensor<Void> with_strides(BasicTensor<Void> view) {
-  if (view.strides.empty()) view.strides = contiguous_strides(view.sizes);
-  return view;
-}
-
-inline Input part_of(const Input& whole, int axis, Range64 range) {
-  Input view = with_strides(whole);
-  const std::int64_t offset = range.begin * view.strides[axis] * size_of(view.dtype);
-  if (view.data != nullptr) view.data = static_cast<const std::byte*>(view.data) + offset;
-  view.sizes[axis] = range.size();
-  return view;
-}
-
-inline Input transposed(const Input& matrix) {
-  return {matrix.data,
-          matrix.dtype,
-          {matrix.sizes[1], matrix.sizes[0]},
-          matrix.device,
-          {stride_of(matrix, 1), stride_of(matrix, 0)}};
-}
-
-// Some columns of a matrix as [rows, heads, size].
-inline Input heads_from(const Input& matrix, std::int64_t column, std::int64_t heads,
-                        std::int64_t size) {
-  Input rows = part_of(matrix, 1, {column, column + heads * size});
-  rows.sizes = {rows.sizes[0], heads, size};
-  rows.strides = {rows.strides[0], size * rows.strides[1], rows.strides[1]};
-  return rows;
-}
-
 using Heads = std::array<Input, 3>;  // v, q and k
 
-struct SmallLinear {
-  Device device;
-  LinearParams params;
-
-  SmallLinear(const Input& a, const Input& b, const std::optional<Input>& bias, const Input& out)
-      : device(a.device),
-        params{.a = factor_of(a),
-               .b = factor_of(b),
-               .columns = static_cast<int>(a.sizes[1]),
-               .bias = bias ? static_cast<const float*>(bias->data) : nullptr,
-               .bias_stride = bias ? stride_of(*bias, 0) : 0,
-               .out = floats_of(out)} {}
-
-  static float* floats_of(const Input& result) {
-    return static_cast<float*>(const_cast<void*>(result.data));
-  }
-
-  static LinearParams::Factor factor_of(const Input& matrix) {
-    return {static_cast<const float*>(matrix.data), stride_of(matrix, 0), stride_of(matrix, 1),
-            static_cast<int>(matrix.sizes[0])};
-  }
+// Some columns of the first product, and the last of them as attention reads them.
+struct Projection {
+  Held product, activated;
 };
-
-inline void plan(const SmallLinear& linear, Call& call) {
-  call.run_on(linear.device);
-  call.choose({Backend::cuda, "linear_tf32"});
-  if constexpr (kCudaBuilt) sm80::run(linear.params, call);
-}
 
 // The steps that the forward makes and the backward may repeat. Each writes to `given`, unless that
 // is empty.
@@ -174,7 +118,7 @@ class Layer {
   Held linear(Held out, const Input& input, const Input& weight,
               std::optional<Input> bias = {}) const {
     if (is_small()) {
-      run(SmallLinear(input, weight, bias, out.view), runner_);
+      run_small(Linear{input, weight, std::move(bias), out.view}, runner_);
       return out;
     }
     if (bias) bias = with_strides(std::move(*bias));
@@ -202,11 +146,19 @@ class Layer {
     return normed;
   }
 
+  // out = x + gated weight^T + bias
+  void add_output(const Held& out, const Input& gated) {
+    const Linear product{gated, args_.output_weight, args_.output_bias, out.view, {}, x()};
+    if (suits_hopper(product) && is_aligned(out.view.data)) return run_on_hopper(product, runner_);
+    // The norm is the only kernel that adds two matrices.
+    const Held update = linear(temporary({}, {}, x().sizes), gated, product.weight, product.bias);
+    run(LayerNormArgs{.x = x(), .update = update.view, .x_new = writable(out.view)}, runner_);
+  }
+
   Held project(const Output& given, const Input& normed, Range64 columns) {
-    const std::optional<Input>& bias = args_.uvqk_bias;
+    const Linear product = first_product(normed, columns);
     return linear(temporary("uvqk", given, {normed.sizes[0], columns.size()}), normed,
-                  part_of(args_.uvqk_weight, 0, columns),
-                  bias ? std::optional(part_of(*bias, 0, columns)) : bias);
+                  product.weight, product.bias);
   }
 
   Held activate(const Output& given, const Input& vqk) {
@@ -216,16 +168,28 @@ class Layer {
     return activated;
   }
 
-  // The first product for all columns. If it is ours, it also fills `activated`.
-  Held project_all(const Input& normed, Held& activated) {
-    if (!is_small() || args_.silu_on_u_only) return project(args_.uvqk, normed, all_columns());
-    Held uvqk = temporary("uvqk", args_.uvqk, {rows(), all_columns().end});
-    activated = temporary("activated", args_.activated, {rows(), vqk_columns().size()});
-    SmallLinear product(normed, args_.uvqk_weight, args_.uvqk_bias, uvqk.view);
-    product.params.activated = SmallLinear::floats_of(activated.view);
-    product.params.first_activated = static_cast<int>(vqk_columns().begin);
-    run(product, runner_);
-    return uvqk;
+  // Both, for columns of which any of u come first. Unless `keeps_all`, the product may have only
+  // those.
+  Projection project_and_activate(const Input& normed, Range64 columns, bool keeps_all,
+                                  const Output& given = {}, const Output& given_activated = {}) {
+    const std::int64_t count = normed.sizes[0];
+    const Range64 activated{std::max<std::int64_t>(u_columns().end - columns.begin, 0),
+                            columns.size()};
+    Linear product = first_product(normed, columns);
+    const bool is_on_hopper = !args_.silu_on_u_only && suits_hopper(product) &&
+                              activated.begin % (kAlignment / 2) == 0 && is_aligned(given.data) &&
+                              is_aligned(given_activated.data);
+    if (!is_on_hopper && (args_.silu_on_u_only || !is_small())) {
+      const Held whole = project(given, normed, columns);
+      return {whole, activate(given_activated, part_of(whole.view, 1, activated))};
+    }
+    const bool has_all = keeps_all || !is_on_hopper || !given.sizes.empty();
+    Projection results{temporary("uvqk", given, {count, has_all ? activated.end : activated.begin}),
+                       temporary("activated", given_activated, {count, activated.size()})};
+    product.out = results.product.view;
+    product.activated = results.activated.view;
+    is_on_hopper ? run_on_hopper(product, runner_) : run_small(product, runner_);
+    return results;
   }
 
   // Returns v, q and k.
@@ -264,6 +228,12 @@ class Layer {
   static constexpr std::int64_t kAlignedElements = 128;
 
   Framework& framework() const { return *runner_.context.framework; }
+
+  Linear first_product(const Input& normed, Range64 columns) const {
+    const std::optional<Input>& bias = args_.uvqk_bias;
+    return {normed, part_of(args_.uvqk_weight, 0, columns),
+            bias ? std::optional(part_of(*bias, 0, columns)) : bias};
+  }
 
   const LayerArgs& args_;
   const Runner& runner_;

@@ -66,19 +66,19 @@ class Backward : BackwardSteps {
 
  private:
   void through_gate_and_attention() {
-    const Held uq = layer_.project({}, normed_targets_.view, columns_.of_uq);
+    const auto [uq, q] = layer_.project_and_activate(normed_targets_.view, columns_.of_uq, true);
     const Held grad_attended =
         through_gate(part_of(uq.view, 1, layer_.u_columns()), grad_uq_, columns_.of_uq.size());
-    const Held vk =
-        args_.uvqk ? Held{*args_.uvqk} : layer_.project({}, normed_.view, columns_.of_vk);
-    const Input q = part_of(uq.view, 1, columns_.of_q);
+    const auto [vk, activated] = projection(normed_.view, columns_.of_vk, args_.uvqk);
+    const Input before_q = part_of(uq.view, 1, columns_.of_q);
     const Input grad_q = part_of(grad_uq_.view, 1, columns_.of_q);
     grad_vk_ = layer_.temporary({}, {}, vk.view.sizes);
-    through_attention(
-        columns_.by_heads(layer_.activate({}, q).view, layer_.activate({}, vk.view).view),
-        grad_attended.view, columns_.by_heads(grad_q, grad_vk_.view));
-    through_silu(q, grad_q);
-    through_silu(vk.view, grad_vk_.view);
+    if (through_attention(columns_.by_heads(q.view, activated.view),
+                          columns_.by_heads(before_q, vk.view), grad_attended.view,
+                          columns_.by_heads(grad_q, grad_vk_.view))) {
+      through_silu(before_q, grad_q);
+      through_silu(vk.view, grad_vk_.view);
+    }
   }
 
   // Fills these columns' share of the weights' gradients, and returns the gradient of `x`.
@@ -120,22 +120,20 @@ Results run(const TargetLayerArgs& args, const Runner& runner) {
     if (!args.recompute) results.add(member, held.owner);
     held = {};
   };
-  const Held x_new = result(args.x_new, x.dtype, x.sizes);
-  Held normed = layer.normalise({}, &x_new);
+  const bool has_update = args.input_norm.update.has_value();
+  const Held x_new = has_update ? result(args.x_new, x.dtype, x.sizes) : Held{x};
+  Held normed = layer.normalise({}, has_update ? &x_new : nullptr);
   taken(result(args.x_targets, x.dtype, target_sizes), args.target_rows, x_new.view, runner);
-  const Held uq = layer.project(
-      {}, taken(layer.temporary({}, {}, target_sizes), args.target_rows, normed.view, runner).view,
-      columns.of_uq);
-  Held vk = layer.project({}, normed.view, columns.of_vk);
+  auto [uq, q] = layer.project_and_activate(
+      taken(layer.temporary({}, {}, target_sizes), args.target_rows, normed.view, runner).view,
+      columns.of_uq, false);
+  auto [vk, activated] = layer.project_and_activate(normed.view, columns.of_vk, !args.recompute);
   finish(args.normed, normed);
   const Held attended = result(args.attended, layer.dtype(), layer.attended_shape());
-  {
-    const Held q = layer.activate({}, part_of(uq.view, 1, columns.of_q));
-    const Held activated = layer.activate({}, vk.view);
-    AttentionArgs attention = layer.attention_args(columns.by_heads(q.view, activated.view));
-    attention.out = writable(attended.view);
-    run(attention, runner);
-  }
+  AttentionArgs attention = layer.attention_args(columns.by_heads(q.view, activated.view));
+  attention.out = writable(attended.view);
+  run(attention, runner);
+  q = activated = {};
   finish(args.uvqk, vk);
   const Held gated = layer.gate({}, attended.view, part_of(uq.view, 1, layer.u_columns()));
   layer.linear(result(args.next_update, layer.dtype(), target_sizes), gated.view,

@@ -1,6 +1,7 @@
 // The output norm with the gate, the concatenation and dropout, and its backward.
 #include "gpu/silu.cuh"
 #include "hstu/norm/sm80/norm.cuh"
+#include "ptx/fence_operand.cuh"
 
 namespace hyperfuse::hstu::sm80 {
 namespace {
@@ -124,34 +125,45 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
   };
   const auto body = [&](std::int64_t row, const Inputs& inputs) {
     const std::int64_t dropout_row = params.dropout_row(row);
-    const auto add_part = [&](typename Threads::Values& values, int part) {
+    // The part's dropout serves the forward's result too, whose value i is value_at(i).
+    const auto add_part = [&](typename Threads::Values& values, int part, auto value_at) {
       if (!params.row.has(part)) return;
-      const DropoutFactors<1> factors(params.dropout, key, team, dropout_row,
-                                      params.segment(part, group));
+      const int segment = params.segment(part, group);
+      const DropoutFactors<1> factors(params.dropout, key, team, dropout_row, segment);
       HF_UNROLL
       for (int i = 0; i < kRun; ++i) values[i] = fmaf(inputs.grads[part][i], factors[i], values[i]);
+      if (!params.y) return;
+      team.template store<T>(params.y, row, segment,
+                             [&](int i) { return value_at(i) * factors[i]; });
     };
     typename Threads::Values standard;
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) standard[i] = inputs.x[i];
     const float rstd = team.standardise(standard, row);
-    typename Threads::Values grad = {};
-    typename Threads::Values grad_u = {};
-    add_part(grad, kGatedPart);
-    add_part(grad_u, kGatePart);
+    const auto normed = [&](int i) { return fmaf(standard[i], weight[i], bias[i]); };
     typename Threads::Values gate;
+    typename Threads::Values derivative;
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) {
       gate[i] = inputs.u[i];
-      grad_u[i] = fmaf(grad[i], fmaf(standard[i], weight[i], bias[i]), grad_u[i]);
+      derivative[i] = 1;
     }
-    activate(params.gate, gate, grad_u);
+    activate(params.gate, gate, derivative);
+    typename Threads::Values grad = {};
+    typename Threads::Values grad_gate = {};
+    add_part(grad, kGatedPart, [&](int i) { return gate[i] * normed(i); });
+    add_part(grad_gate, kGatePart, [&](int i) { return gate[i]; });
+    team.template store<T>(params.grad_u, row, group, [&](int i) {
+      return fmaf(grad[i], normed(i), grad_gate[i]) * derivative[i];
+    });
     HF_UNROLL
     for (int i = 0; i < kRun; ++i) grad[i] *= gate[i];
-    team.template store<T>(params.grad_u, row, group, [&](int i) { return grad_u[i]; });
-    if (params.row.is_input_normed) add_part(grad, kInputPart);
+    if (params.row.is_input_normed) add_part(grad, kInputPart, normed);
     team.backward(grad, standard, rstd, weight, sums);
-    if (!params.row.is_input_normed) add_part(grad, kInputPart);
+    // Otherwise x would be kept in fp32 since the first step, which spills.
+    auto x = inputs.x;
+    ptx::fence_operand(x.runs[0].words);
+    if (!params.row.is_input_normed) add_part(grad, kInputPart, [&](int i) { return x[i]; });
     team.template store<T>(params.grad_x, row, group, [&](int i) { return grad[i]; });
   };
   if constexpr (kIsWhole && sizeof(T) == 2) {

@@ -2,6 +2,7 @@
 
 import copy
 from functools import partial
+from unittest import mock
 
 import torch
 from torch.testing import assert_close
@@ -32,6 +33,12 @@ def whole_layer(stack, x, **batch):
     for layer in stack.layers:
         x = layer(x, **batch)
     return x
+
+
+def layer_with_residual(stack, **batch):
+    """Only large calls on Hopper would choose this operator."""
+    with mock.patch("hyperfuse.hstu._layer.product_adds_residual", return_value=True):
+        return whole_layer(stack, **batch)
 
 
 def whole_stack(stack, **batch):
@@ -103,6 +110,7 @@ def record(function, kernel, *operators, formula=formula):
 
 RECORDS = [
     record(whole_layer, "attention_relative", "hstu_layer", "hstu_layer_backward"),
+    record(layer_with_residual, "attention_relative", "hstu_residual_layer"),
     record(whole_stack, "attention_relative", "hstu_stack", "hstu_stack_backward"),
     record(
         stack_on_targets,
