@@ -71,8 +71,8 @@ class GemmMainloop {
   HF_DEVICE void multiply(unsigned number, Accumulator& sums, int warpgroup, bool is_first) {
     const Stage& stage = stages_[number % kStages];
     full_[number % kStages].wait(number / kStages);
-    const std::uint64_t a = stage.a[warpgroup].descriptor();
-    const std::uint64_t b = stage.b[0].descriptor();
+    const std::uint64_t a = descriptor_of(stage.a[warpgroup]);
+    const std::uint64_t b = descriptor_of(stage.b[0]);
     ptx::wgmma_fence();
     HF_UNROLL
     for (int k = 0; k < GemmTile::kK; k += kMmaK) {
@@ -103,6 +103,13 @@ class GemmMainloop {
   struct Stage {
     Box a[kConsumers], b[kBoxesOfB];
   };
+
+  // In a cluster an address's high bits are the block's rank, which would change the stride.
+  static HF_DEVICE std::uint64_t descriptor_of(const Box& box) {
+    constexpr std::uint32_t kWithinBlock = 0x3FFFF;
+    return ptx::matrix_descriptor<Box::kRowBytes>(ptx::shared_address(&box) & kWithinBlock,
+                                                  sizeof(Box));
+  }
 
   template <bool kIsTransposed>
   static HF_DEVICE TileCoordinates box_at(int first, int box, int k) {
