@@ -113,11 +113,12 @@ def test_attention_applies_silus_derivative(gpu, kind, sizes, dtype):
     options = {} if kind == "relative" else STU_OPTIONS | {"silu_on_u_only": False}
     options |= {"kv_heads": 2} if kind == "shared keys" else {}
     stack = new_stack(64, 4, *sizes, dtype, **options | {"max_seq_len": 400})
-    batch = new_batch([391, 0, 1, 130, 17], 64, dtype)
+    batch = new_batch([0, 1, 130, 17, *[391] * 7], 64, dtype)
     extras = {"bias": Sampler("cuda").normal(1, 4, 400, 400)} if kind == "dense bias" else {}
     assert "silu_backward" not in checked_kernels(stack, *batch, **extras)
 
 
-def test_heads_that_are_not_aligned_take_a_pass_for_silus_derivative(gpu):
-    stack = new_stack(64, 4, 25, 25, BF16)
-    assert "silu_backward" in checked_kernels(stack, *new_batch([391, 17], 64, BF16))
+@pytest.mark.parametrize(("size", "length"), [(25, 391), (32, 200)], ids=["unaligned", "short"])
+def test_other_calls_take_a_pass_for_silus_derivative(gpu, size, length):
+    stack = new_stack(64, 4, size, size, BF16)
+    assert "silu_backward" in checked_kernels(stack, *new_batch([length, 170], 64, BF16))

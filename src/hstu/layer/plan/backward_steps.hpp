@@ -63,7 +63,11 @@ class BackwardSteps {
                                           args_.grad_position_weights};
     const SiluAttentionBackwardArgs with_silu{attention, products[1], products[2], products[0]};
     const bool has_silu = !args_.forward.silu_on_u_only;
-    const bool is_fused = has_silu && with_silu.is_supported();
+    // Short sequences have too little work to hide the epilogue's loads.
+    constexpr std::int64_t kLeastMeanLength = 256;
+    const bool are_long =
+        layer_.x().sizes[0] >= kLeastMeanLength * (attention.forward.seq_offsets.sizes[0] - 1);
+    const bool is_fused = has_silu && with_silu.is_supported() && are_long;
     const Results of_attention = is_fused ? run(with_silu, runner_) : run(attention, runner_);
     pass_on(of_attention, attention.grad_bias, args_.grad_bias);
     pass_on(of_attention, attention.grad_time_weights, args_.grad_time_weights);

@@ -72,6 +72,7 @@ class Epilogue {
   HF_DEVICE void take(const float (&sums)[GemmTile::kN / 2], int row, int column) {
     row_ = row;
     column_ = column;
+    load_residuals(0);
     ptx::cp_async_wait<0>();
     __syncwarp();
     const std::uint32_t* bias = bias_ + gpu::unhoisted_lane_index() % 4;
@@ -84,29 +85,41 @@ class Epilogue {
   }
 
   HF_DEVICE void store_slice(int slice) {
-    const int lane = gpu::unhoisted_lane_index();
-    const int column = column_ + slice / 2 * kPanelColumns + lane % kRowLanes * kRun;
-    const auto row_of = [&](int run) {
-      return (slice % 2 * kSliceRuns + run) * (gpu::kWarpSize / kRowLanes) + lane / kRowLanes;
-    };
-    const auto exists = [&](int run) {
-      return row_ + row_of(run) < params_.rows && column < params_.width;
-    };
-    Run<T> residuals[kSliceRuns];
-    HF_UNROLL
-    for (int run = 0; run < kSliceRuns; ++run) {
-      residuals[run] = gpu::load_if<kRun>(params_.residual && exists(run),
-                                          params_.residual.at<T>(row_ + row_of(run)) + column);
-    }
     if (slice % 2 == 0) stage_panel(slice / 2);
     HF_UNROLL
     for (int run = 0; run < kSliceRuns; ++run) {
-      const auto* staged = static_cast<const T*>(panel_.unit(row_of(run), lane % kRowLanes));
-      store_run(gpu::load<kRun>(staged), residuals[run], row_ + row_of(run), column, exists(run));
+      const Place at = place_of(slice, run);
+      const auto* staged = static_cast<const T*>(
+          panel_.unit(at.row - row_, gpu::unhoisted_lane_index() % kRowLanes));
+      store_run(gpu::load<kRun>(staged), residuals_[run], at);
     }
+    if (slice + 1 < kSlices) load_residuals(slice + 1);
   }
 
  private:
+  struct Place {
+    int row, column;
+    bool exists;
+  };
+
+  HF_DEVICE Place place_of(int slice, int run) const {
+    const int lane = gpu::unhoisted_lane_index();
+    const int row =
+        row_ + (slice % 2 * kSliceRuns + run) * (gpu::kWarpSize / kRowLanes) + lane / kRowLanes;
+    const int column = column_ + slice / 2 * kPanelColumns + lane % kRowLanes * kRun;
+    return {row, column, row < params_.rows && column < params_.width};
+  }
+
+  // A slice ahead, since even L2 takes longer to answer than a step lasts.
+  HF_DEVICE void load_residuals(int slice) {
+    if (!params_.residual) return;
+    HF_UNROLL
+    for (int run = 0; run < kSliceRuns; ++run) {
+      const Place at = place_of(slice, run);
+      residuals_[run] = gpu::load_if<kRun>(at.exists, params_.residual.at<T>(at.row) + at.column);
+    }
+  }
+
   // Shared memory turns the accumulator's layout into whole lines.
   HF_DEVICE void stage_panel(int wanted) {
     constexpr int kBlocks = kPanelColumns / kMmaK;
@@ -122,8 +135,8 @@ class Epilogue {
   }
 
   // Each result is rounded as a pass of its own would round it.
-  HF_DEVICE void store_run(Run<T> product, const Run<T>& residual, int row, int column,
-                           bool exists) const {
+  HF_DEVICE void store_run(Run<T> product, const Run<T>& residual, Place at) const {
+    const auto [row, column, exists] = at;
     float values[kRun];
     if (params_.residual) {
       HF_UNROLL
@@ -143,6 +156,7 @@ class Epilogue {
   std::uint32_t* bias_;
   int row_, column_ = 0;  // At first no row exists.
   std::uint32_t rounded_[GemmTile::kN / kMmaK][4] = {};
+  Run<T> residuals_[kSliceRuns] = {};
 };
 
 template <class T, bool kIsTransposed>

@@ -97,11 +97,16 @@ __global__ void __launch_bounds__(kMaxTeam<T>)
   });
 }
 
-// It has five inputs, so a thread takes one run of each.
+// Instructions are its limit, and two runs halve those for addresses and reductions. They take
+// nearly all the registers.
 template <class T, bool kIsWhole>
-__global__ void __launch_bounds__(kMaxTeam<float>)
+constexpr int kBackwardRuns = kIsWhole ? kThreadRuns<T> : 1;
+
+template <class T, bool kIsWhole>
+__global__ void __launch_bounds__(kMaxTeam<float> / kBackwardRuns<T, kIsWhole>)
     gated_norm_backward_kernel(const __grid_constant__ GatedNormParams params, const Teams teams) {
-  using Threads = Team<1, kIsWhole>;
+  constexpr int kRuns = kBackwardRuns<T, kIsWhole>;
+  using Threads = Team<kRuns, kIsWhole>;
   Threads team(params.norm, teams);
   ptx::pdl_wait_and_trigger();
   typename Threads::Values weight;
@@ -129,22 +134,23 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
     const auto add_part = [&](typename Threads::Values& values, int part, auto value_at) {
       if (!params.row.has(part)) return;
       const int segment = params.segment(part, group);
-      const DropoutFactors<1> factors(params.dropout, key, team, dropout_row, segment);
+      const DropoutFactors<kRuns> factors(params.dropout, key, team, dropout_row, segment);
       HF_UNROLL
-      for (int i = 0; i < kRun; ++i) values[i] = fmaf(inputs.grads[part][i], factors[i], values[i]);
+      for (int i = 0; i < Threads::kValues; ++i)
+        values[i] = fmaf(inputs.grads[part][i], factors[i], values[i]);
       if (!params.y) return;
       team.template store<T>(params.y, row, segment,
                              [&](int i) { return value_at(i) * factors[i]; });
     };
     typename Threads::Values standard;
     HF_UNROLL
-    for (int i = 0; i < kRun; ++i) standard[i] = inputs.x[i];
+    for (int i = 0; i < Threads::kValues; ++i) standard[i] = inputs.x[i];
     const float rstd = team.standardise(standard, row);
     const auto normed = [&](int i) { return fmaf(standard[i], weight[i], bias[i]); };
     typename Threads::Values gate;
     typename Threads::Values derivative;
     HF_UNROLL
-    for (int i = 0; i < kRun; ++i) {
+    for (int i = 0; i < Threads::kValues; ++i) {
       gate[i] = inputs.u[i];
       derivative[i] = 1;
     }
@@ -157,12 +163,13 @@ __global__ void __launch_bounds__(kMaxTeam<float>)
       return fmaf(grad[i], normed(i), grad_gate[i]) * derivative[i];
     });
     HF_UNROLL
-    for (int i = 0; i < kRun; ++i) grad[i] *= gate[i];
+    for (int i = 0; i < Threads::kValues; ++i) grad[i] *= gate[i];
     if (params.row.is_input_normed) add_part(grad, kInputPart, normed);
     team.backward(grad, standard, rstd, weight, sums);
     // Otherwise x would be kept in fp32 since the first step, which spills.
     auto x = inputs.x;
-    ptx::fence_operand(x.runs[0].words);
+    HF_UNROLL
+    for (Run<T>& run : x.runs) ptx::fence_operand(run.words);
     if (!params.row.is_input_normed) add_part(grad, kInputPart, [&](int i) { return x[i]; });
     team.template store<T>(params.grad_x, row, group, [&](int i) { return grad[i]; });
   };
@@ -181,7 +188,8 @@ void run(const GatedNormParams& params, Call& call) {
                                        params.grad_y, params.grad_u);
   with_run_type(params.dtype, is_whole, [&]<class T, bool kIsWhole>() {
     if (params.is_backward)
-      return launch_teams<1, gated_norm_backward_kernel<T, kIsWhole>>(params, call);
+      return launch_teams<kBackwardRuns<T, kIsWhole>, gated_norm_backward_kernel<T, kIsWhole>>(
+          params, call);
     launch_teams<kThreadRuns<T>, gated_norm_kernel<T, kIsWhole>>(params, call);
   });
 }

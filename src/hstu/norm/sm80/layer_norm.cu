@@ -16,7 +16,8 @@ HF_DEVICE float standardise(Threads& team, typename Threads::Values& x, std::int
 }
 
 template <class T, class Residual, bool kIsWhole>
-__global__ void __launch_bounds__(kMaxTeam<Residual>, kIsWhole ? 0 : 1)
+__global__ void __launch_bounds__(kMaxTeam<Residual>,
+                                  kIsWhole && sizeof(T) == sizeof(Residual) ? 0 : 1)
     layer_norm_kernel(const __grid_constant__ LayerNormParams params, const Teams teams) {
   using Threads = Team<kThreadRuns<Residual>, kIsWhole>;
   struct Inputs {

@@ -28,6 +28,7 @@ struct Teams {
   int threads;  // Of one team: a power of two.
   int parts;    // The rows in work at once. Part p has the rows p, p + parts and so on.
   float* sums;  // [parts, 2, weights]: the gradients of the weight and the bias; may be null.
+  float inverse_size;
 };
 
 template <int kRuns, bool kIsWhole>
@@ -197,9 +198,12 @@ class Team {
   HF_DEVICE float2 total_of(float2 terms) {
     HF_UNROLL
     for (int distance = 1; distance < gpu::kWarpSize; distance *= 2) {
-      if (distance >= teams_.threads) break;
-      terms.x += __shfl_xor_sync(gpu::kAllLanes, terms.x, distance);
-      if (kBoth) terms.y += __shfl_xor_sync(gpu::kAllLanes, terms.y, distance);
+      const auto add = [&](float& sum) {
+        const float other = __shfl_xor_sync(gpu::kAllLanes, sum, distance);
+        if (distance < teams_.threads) sum += other;
+      };
+      add(terms.x);
+      if (kBoth) add(terms.y);
     }
     if (teams_.threads <= gpu::kWarpSize) return terms;
     // Two buffers take turns, so one barrier is enough.
@@ -211,12 +215,17 @@ class Team {
                                 teams_.threads / gpu::kWarpSize, 1);
   }
 
-  // A division, so that a constant row has exactly its mean.
   template <bool kBoth = false>
   HF_DEVICE float2 mean_of(float2 terms) {
     const float2 totals = total_of<kBoth>(terms);
-    const auto size = static_cast<float>(norm_.size);
-    return {totals.x / size, kBoth ? totals.y / size : 0};
+    return {divided(totals.x), kBoth ? divided(totals.y) : 0};
+  }
+
+  // One Newton step makes an exact quotient exact, so that a constant row has exactly its mean.
+  HF_DEVICE float divided(float total) const {
+    const float quotient = total * teams_.inverse_size;
+    return fmaf(fmaf(-quotient, static_cast<float>(norm_.size), total), teams_.inverse_size,
+                quotient);
   }
 
   const Norm& norm_;
@@ -244,7 +253,8 @@ void launch_teams(const Params& params, Call& call) {
   auto* sums = call.scratch<float>(norm.has_weight_gradients() ? 2 * count * parts : 0);
   gpu::Launch{.blocks = ceil_div(std::int64_t{parts} * norm.groups * threads, block),
               .threads = block}
-      .enqueue(call, kKernel, params, Teams{threads, parts, sums});
+      .enqueue(call, kKernel, params,
+               Teams{threads, parts, sums, 1.0F / static_cast<float>(norm.size)});
   if (sums == nullptr) return;
   gpu::sum_parts({sums, 1, parts, 2 * count}, {norm.grad_weight, 0, norm.grad_weight ? count : 0},
                  {norm.grad_bias, count, norm.grad_bias ? count : 0}, call, norm.weight_dtype);
