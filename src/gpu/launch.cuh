@@ -84,6 +84,7 @@ struct Launch {
   // Lifts the default limits on shared memory and cluster size, where this launch passes them.
   template <class Kernel>
   void allow(Kernel kernel) const {
+    if (shared_bytes > kPortableSharedBytes) expect_hopper_backend(shared_bytes);
     if (shared_bytes > 48 * 1024) {
       check(
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared_bytes));

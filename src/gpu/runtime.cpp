@@ -51,6 +51,12 @@ const std::vector<DeviceInfo>& devices() {
 
 const DeviceInfo& current_device_info() { return devices().at(current_device()); }
 
+void expect_hopper_backend(int shared_bytes) {
+  if (active_backend({DeviceKind::cuda, current_device()}) == Backend::sm90) return;
+  throw std::logic_error("a kernel of the cuda back end asked for " + std::to_string(shared_bytes) +
+                         " bytes of shared memory, more than every GPU has");
+}
+
 std::optional<void*> exchange_context(int device) {
   CUcontext previous = nullptr;
   if (context_functions().get(&previous) != CUDA_SUCCESS) previous = nullptr;

@@ -14,6 +14,20 @@ __device__ __forceinline__ void cp_async(int bytes, void* target, const void* so
                : "memory");
 }
 
+// Copies 16 bytes to an address in shared memory. Unless they `exist`, it reads nothing and writes
+// zeros.
+__device__ __forceinline__ void cp_async_or_zeros(bool exist, std::uint32_t target,
+                                                  const void* source) {
+  asm volatile(
+      "{\n"
+      ".reg .pred ignore;\n"
+      "setp.eq.b32 ignore, %2, 0;\n"
+      "cp.async.cg.shared.global [%0], [%1], 16, ignore;\n"
+      "}" ::"r"(target),
+      "l"(source), "r"(static_cast<int>(exist))
+      : "memory");
+}
+
 // Copies 4 bytes through L1. Unless they `exist`, it reads nothing and writes zeros.
 __device__ __forceinline__ void cp_async_word(bool exist, void* target, const void* source) {
   asm volatile(

@@ -65,6 +65,14 @@ struct alignas(kAlignment) Tile {
   HF_DEVICE void load_block(std::uint32_t (&words)[4], int first_row, int first_column) const {
     ptx::ldmatrix(words, __cvta_generic_to_shared(block(first_row, first_column)));
   }
+
+  // The same block as two B operands, of which mma needs each in neighbouring registers.
+  HF_DEVICE void load_b_operands(std::uint32_t (&words)[4], int first_row, int first_column) const {
+    const int lane = lane_index();
+    const T* unit =
+        &rows[first_row + lane / 16 * 8 + lane % 8][first_column + lane / 8 % 2 * kUnit];
+    ptx::ldmatrix(words, __cvta_generic_to_shared(unit));
+  }
 };
 
 // The A operand of an mma: 16 rows by 32 bytes.
@@ -193,9 +201,9 @@ HF_DEVICE void gemm_qk(float (&products)[kRows / 2], const Tile<T, kWarpRows, kC
       const Operand a_fragment(words);
       HF_UNROLL
       for (int row = 0; row < kRows; row += 16) {
-        b.load_block(words, row, first + column);
-        a_fragment.multiply_into(accumulator(sums, row / 8), words[0], words[2]);
-        a_fragment.multiply_into(accumulator(sums, row / 8 + 1), words[1], words[3]);
+        b.load_b_operands(words, row, first + column);
+        a_fragment.multiply_into(accumulator(sums, row / 8), words[0], words[1]);
+        a_fragment.multiply_into(accumulator(sums, row / 8 + 1), words[2], words[3]);
       }
     }
     if constexpr (Operand::kNeedsShortChains) {

@@ -47,5 +47,18 @@ TEST(ChooseAttentionKernel, ShortSequencesHaveTheirOwnOnlyOnHopper) {
   EXPECT_EQ(choose_attention_kernel(problem, {Backend::sm90}).kernel, "attention");
 }
 
+TEST(ChooseAttentionKernel, OtherGpusHaveLargeTilesForLongSequencesWithoutABias) {
+  AttentionParams problem{};
+  problem.dtype = DType::bfloat16;
+  problem.batch.sequences = 10;
+  problem.batch.query_rows = 959;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::cuda}).kernel, "attention");
+  problem.batch.query_rows = 960;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::cuda}).kernel, "attention_long");
+  problem.is_backward = true;
+  problem.scale.stride = 1;
+  EXPECT_EQ(choose_attention_kernel(problem, {Backend::cuda}).kernel, "attention_dense_backward");
+}
+
 }  // namespace
 }  // namespace hyperfuse::hstu

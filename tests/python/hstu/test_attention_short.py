@@ -8,7 +8,7 @@ from helpers import BF16, FP16, assert_same_bits
 from hyperfuse import hstu
 from hyperfuse._cli.samples import Sampler
 
-LENGTHS = [1, 15, 16, 17, 0, 33, 64, 129, 223, 224, 225, 255, 256, 257, 300]
+LENGTHS = [1, 15, 16, 17, 0, 33, 64, 112, 113, 129, 223, 224, 225, 255, 256, 257, 300]
 OPTIONS = {
     "causal": {},
     "masks": {"causal": False, "max_attn_len": 40, "contextual_seq_len": 3, "spare": 2},
@@ -35,6 +35,14 @@ def test_accuracy(hopper, kernels, sizes, options, dtype):
     assert has_short == {not ("relative" in options and sizes[0] > 64)}
 
 
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("options", ["causal", "masks", "targets"])
+@pytest.mark.parametrize("sizes", [(256, 256), (136, 40)], ids=str)
+def test_the_largest_heads_have_it_in_the_backward(hopper, kernels, sizes, options, dtype):
+    sample_call(Sampler(hopper), LENGTHS, 3, sizes, dtype, **OPTIONS[options]).assert_accurate()
+    assert set(kernels.counts) == {"sm90 attention", "sm90 attention_backward + short"}
+
+
 @pytest.mark.parametrize(
     ("size", "options", "name", "symbol"),
     [
@@ -55,10 +63,10 @@ def test_the_log_names_what_the_gpu_ran(hopper, kernels, size, options, name, sy
     assert ("short_attention_kernel" in launched) == name.endswith(" + short")
 
 
-@pytest.mark.parametrize("size", [32, 64, 128])
-def test_a_sequence_has_the_same_bits_alone_and_among_thousands(hopper, size):
+@pytest.mark.parametrize("size", [32, 64, 128, 256])
+def test_a_sequence_has_the_same_bits_alone_and_among_thousands(gpu, size):
     lengths = torch.randint(270, (5000,), generator=torch.Generator().manual_seed(0)).tolist()
-    *rows, offsets = Sampler(hopper).attention_inputs(lengths, 3, size, size, BF16)
+    *rows, offsets = Sampler(gpu).attention_inputs(lengths, 3, size, size, BF16)
 
     def both_ways(begin, end):
         place = slice(int(offsets[begin]), int(offsets[end]))

@@ -159,7 +159,8 @@ class Attention(Case):
             return found
         backward = self.way == "backward"
         if self.equal:
-            return found | {"cudnn": partial(peers.softmax_attention, self.longest, self.way)}
+            softmax = partial(peers.softmax_attention, self.longest, self.way)
+            return found | {"cudnn": softmax, "flash": partial(softmax, SDPBackend.FLASH_ATTENTION)}
         meta = partial(peers.meta_attention, self.longest, self.alpha, backward=backward)
         return found | {"meta": meta}
 

@@ -140,7 +140,7 @@ def suite(device: torch.device) -> list[Case]:
             Attention(head_size, longest, equal, way=way)
             for way in ("forward", "backward")
             for head_size in (32, 64, 128, 256)
-            for longest, equal in ((1024, True), (4096, True), (4096, False))
+            for longest, equal in ((128, True), (1024, True), (4096, True), (4096, False))
         ),
         *(
             case
@@ -149,7 +149,7 @@ def suite(device: torch.device) -> list[Case]:
                 *(
                     Short(size, longest, sequences=count, way=way)
                     for longest, count in ((200, 2048), (50, 8192))
-                    for size in (64, 128)
+                    for size in (64, 128, 256)
                 ),
                 OneLong(64, longest=16384, way=way),
                 *(Attention(size, equal=True, window=256, way=way) for size in (64, 128)),

@@ -16,6 +16,7 @@ _PEER_NAMES = {
     "contiguous": "itself, no pages",
     "cudnn": "cuDNN softmax",
     "expanded": "itself, heads expanded",
+    "flash": "FlashAttention 2",
     "liger": "Liger",
     "megatron": "Megatron-Core",
     "vllm": "vLLM",

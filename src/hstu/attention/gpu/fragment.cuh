@@ -172,6 +172,14 @@ class MaskBits {
     return (bits_[half_of(i)] >> index_in_row(i) & 1U) != 0;
   }
 
+  // Without the first `columns`, a multiple of 8 below 128.
+  HF_DEVICE MaskBits from(int columns) const {
+    MaskBits mask;
+    HF_UNROLL
+    for (int half = 0; half < 2; ++half) mask.bits_[half] = bits_[half] >> columns / 4;
+    return mask;
+  }
+
   // One bit for each chunk of 32 columns in which the warp has a visible element.
   HF_DEVICE unsigned chunks_of_warp() const {
     const unsigned bits = __reduce_or_sync(gpu::kAllLanes, bits_[0] | bits_[1]);

@@ -113,6 +113,7 @@ inline std::string_view why_not_tf32(const AttentionParams& problem) {
 // The longest sequence that Hopper's kernel for short ones takes, or 0. Past these lengths the
 // mainloop's wgmma is faster.
 constexpr int longest_short_sequence(int head_dim, bool is_backward, bool has_bias) {
+  if (head_dim > 128 && is_backward && !has_bias) return 112;  // No more fits.
   if (head_dim > (has_bias ? 64 : 128)) return 0;
   if (has_bias || head_dim <= 32) return 256;
   if (is_backward) return 224;
@@ -146,9 +147,11 @@ GpuAttentionParams enqueue_tables(const AttentionParams& checked, Call& call);
 void write_relative_gradients(const GpuAttentionParams& problem, Call& call);
 
 namespace sm80 {
-void forward(const GpuAttentionParams& problem, Call& call);
-// Computes the gradients of q, k and v.
-void backward(const GpuAttentionParams& problem, Call& call);
+// These three compute the forward, or the gradients of q, k and v. The first two take 16-bit types
+// and give the same bits, but `attend_long` takes no bias.
+void attend_long(const GpuAttentionParams& problem, Call& call);
+void attend_general(const GpuAttentionParams& problem, Call& call);
+void attend_in_fp32(const GpuAttentionParams& problem, Call& call);
 // The forward or the whole backward, with its own tables. Needs `why_not_tf32` to be empty.
 void attend_in_tf32(const AttentionParams& checked, Call& call);
 // Serves sm90 too.

@@ -36,6 +36,11 @@ void run_on_sm90(Kernel kernel, const GpuAttentionParams& problem, Call& call) {
   sm90::run_mainloop<BiasMode::relative>(problem, call);
 }
 
+void run_on_sm80(Kernel kernel, const GpuAttentionParams& problem, Call& call) {
+  if (problem.dtype == DType::float32) return sm80::attend_in_fp32(problem, call);
+  (kernel == Kernel::long_sequences ? sm80::attend_long : sm80::attend_general)(problem, call);
+}
+
 void run_on_gpu(const AttentionKernel& chosen, const AttentionParams& checked, Call& call) {
   const bool on_sm90 = chosen.backend == Backend::sm90;
   if (chosen.id == Kernel::paged)
@@ -50,7 +55,7 @@ void run_on_gpu(const AttentionKernel& chosen, const AttentionParams& checked, C
   if (on_sm90) {
     run_on_sm90(chosen.id, problem, call);
   } else {
-    (problem.is_backward ? sm80::backward : sm80::forward)(problem, call);
+    run_on_sm80(chosen.id, problem, call);
   }
   write_relative_gradients(problem, call);
 }

@@ -16,8 +16,8 @@ struct Names {
 // In the order of Kernel.
 constexpr std::array kNames{
     HF_NAMES("attention"),           HF_NAMES("attention_relative"),    HF_NAMES("attention_dense"),
-    HF_NAMES("attention_dense_tma"), HF_NAMES("attention_head_groups"), HF_NAMES("attention_tf32"),
-    HF_NAMES("paged_attention")};
+    HF_NAMES("attention_dense_tma"), HF_NAMES("attention_head_groups"), HF_NAMES("attention_long"),
+    HF_NAMES("attention_tf32"),      HF_NAMES("paged_attention")};
 
 std::string_view name_of(const AttentionKernel& chosen, const AttentionParams& problem) {
   const Names& names = kNames.at(static_cast<int>(chosen.id));
@@ -25,6 +25,12 @@ std::string_view name_of(const AttentionKernel& chosen, const AttentionParams& p
     return problem.is_backward ? names.backward_and_short : names.forward_and_short;
   if (is_for_gpu(chosen.backend) && may_split_kv(problem)) return names.split_kv;
   return problem.is_backward ? names.backward : names.forward;
+}
+
+// The lengths are on the device, so their mean decides.
+bool fills_large_tiles(const Batch& batch) {
+  constexpr std::int64_t kLeastMeanQueries = 96;
+  return batch.query_rows >= kLeastMeanQueries * batch.sequences;
 }
 
 // Replaces the general kernel, where Hopper has a better one.
@@ -66,6 +72,9 @@ AttentionKernel choose_attention_kernel(const AttentionParams& problem, BackendL
       chosen.backend = limit.backend;
   } else if (chosen.backend == Backend::sm90 && chosen.id != Kernel::paged) {
     specialise(chosen, problem);
+  } else if (chosen.backend == Backend::cuda && chosen.id == Kernel::no_bias &&
+             problem.dtype != DType::float32 && fills_large_tiles(problem.batch)) {
+    chosen.id = Kernel::long_sequences;
   }
   chosen.kernel = name_of(chosen, problem);
   return chosen;

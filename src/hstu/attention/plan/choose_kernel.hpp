@@ -13,6 +13,7 @@ enum class Kernel : std::uint8_t {
   dense_bias,
   dense_tma,
   head_groups,
+  long_sequences,
   tf32,
   paged
 };

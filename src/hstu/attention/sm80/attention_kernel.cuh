@@ -1,173 +1,103 @@
-// The attention mainloop (hstu/attention/gpu/mainloop.hpp) with cp.async and mma.sync, for any GPU
-// from sm_80 on. A block takes one head of an M tile, 16 rows a warp.
+// The attention mainloop (hstu/attention/gpu/mainloop.hpp) in the 16-bit types, with cp.async and
+// mma.sync, for any GPU from sm_80 on. A block takes one head of an M tile.
 #pragma once
 
-#include "gpu/sm80/tile.cuh"
-#include "hstu/attention/gpu/epilogue.cuh"
-#include "hstu/attention/gpu/relative_bias_bwd.cuh"
-#include "hstu/attention/gpu/scores.cuh"
+#include "hstu/attention/sm80/warp_mainloop.cuh"
 
 namespace hyperfuse::hstu::sm80 {
 
-using namespace gpu::sm80;
-
-template <class T, Pass kPass, int kHeadDim>
-struct SharedStorage {
-  static constexpr int kRowBytes = kHeadDim * sizeof(T);
-  static constexpr int kMOperands = has_ds_gemm(kPass) ? 2 : 1;
-  // In fp32 a tile is a long dependent chain. Where shared memory allows, the N tile is split among
-  // several groups of warps, which shortens the longest block of a small batch.
-  static constexpr int kWarpSplits = sizeof(T) == 4 && kHeadDim == 32 ? 4 : 1;
-  static constexpr int kBlockM = kRowBytes * kMOperands > 1024 || kWarpSplits > 1 ? 32 : 64;
-  static constexpr int kWarpBlockN =
-      kRowBytes >= 512 || (kHeadDim == 128 && kPass == Pass::grad_kv) ? 16 : 32;
-  static constexpr int kBlockN = kWarpSplits * kWarpBlockN;
-  static constexpr int kStages = kRowBytes <= 512 ? 2 : 1;
-  static constexpr int kSplitThreads = kBlockM / kWarpRows * gpu::kWarpSize;
-  static constexpr int kThreads = kWarpSplits * kSplitThreads;
-  // An fp32 KV pass has no registers for a copy.
-  using MTileOrReference =
-      std::conditional_t<sizeof(T) == 4 && is_kv_pass(kPass), const MTile&, MTile>;
-
-  Tile<T, kBlockM, kHeadDim> q[kMOperands];
-  Tile<T, kBlockN, kHeadDim> kv[kStages][2];
-
-  // Adds the other splits' accumulators to split 0's, through the memory of the K and V stages.
-  template <int kCount>
-  HF_DEVICE void reduce_warp_splits(float (&sums)[kCount], int warp_split) {
-    using Parts = float[kWarpSplits][kCount][kSplitThreads];
-    static_assert(sizeof(Parts) <= sizeof(kv));
-    Parts& parts = *reinterpret_cast<Parts*>(&kv);
-    const unsigned thread = threadIdx.x % kSplitThreads;
-    __syncthreads();
-    HF_UNROLL
-    for (int i = 0; i < kCount; ++i) parts[warp_split][i][thread] = sums[i];
-    __syncthreads();
-    HF_UNROLL
-    for (int i = 0; i < kCount * (kWarpSplits - 1); ++i) {
-      if (warp_split == 0) sums[i % kCount] += parts[1 + i / kCount][i % kCount][thread];
-    }
-  }
-};
-
-template <class T, Pass kPass, int kHeadDim, int kRows>
-HF_DEVICE void add_tile(Accumulators<T, kPass, kHeadDim>& sums, Scores<T, kPass, kRows>& scores,
-                        float early_factor, const Tile<T, kRows, kHeadDim>& k_tile,
-                        const Tile<T, kRows, kHeadDim>& v_tile) {
-  if constexpr (has_pv_gemm(kPass)) gemm_pv<OperandA<T>>(sums.pv, scores.s, v_tile);
-  if constexpr (has_ds_gemm(kPass)) {
-    HF_UNROLL
-    for (int i = 0; i < kRows / 2; ++i) scores.dp[i] *= early_factor;
-    gemm_pv<OperandA<T>>(sums.dqk, scores.dp, k_tile);
-  }
-}
-
-template <class T, Pass kPass, int kHeadDim>
-__global__ void __launch_bounds__(SharedStorage<T, kPass, kHeadDim>::kThreads, 1)
-    attention_kernel(const __grid_constant__ MainloopParams mainloop, bool has_bias) {
-  using S = SharedStorage<T, kPass, kHeadDim>;
+template <class C>
+__global__ void __launch_bounds__(C::kThreads, C::kShape.blocks)
+    attention_kernel(const __grid_constant__ MainloopParams mainloop, const BiasMode bias_mode) {
+  using T = typename C::T;
+  constexpr bool kIsKvPass = is_kv_pass(C::kPass);
   extern __shared__ __align__(kAlignment) std::byte memory[];
-  S& shared = *reinterpret_cast<S*>(memory);
-  ptx::pdl_wait_and_trigger();
-
+  auto& shared = *reinterpret_cast<SharedStorage<C>*>(memory);
   const GpuAttentionParams& problem = mainloop.problem;
+  const Schedule& schedule = mainloop.schedule;
   const auto number = static_cast<int>(blockIdx.x / mainloop.m.heads);
   const auto head = static_cast<int>(blockIdx.x % mainloop.m.heads);
-  if (number >= mainloop.schedule.state->tiles) return;
-  const typename S::MTileOrReference m_tile = mainloop.schedule.tiles[number];
-  const Sequence& sequence = m_tile.sequence;
+  ptx::pdl_wait_and_trigger();
+  if (number >= schedule.state->tiles) return;
 
-  const auto load = [&](auto& tiles, const Operands& side, bool of_keys, int first, int of_head) {
-    const int row = (of_keys ? sequence.k_row_offset : sequence.q_row_offset) + first;
+  const auto load = [&](auto& rows, const Sequence& sequence, bool of_m, int operand, int first,
+                        int of_head) {
+    const HeadRows& source = (of_m ? mainloop.m : mainloop.n).operands[operand];
+    const int offset = of_m == kIsKvPass ? sequence.k_row_offset : sequence.q_row_offset;
+    rows.template load<C::kThreads>(source.at<T>(offset + first, of_head), source.row_stride,
+                                    sequence.length - first,
+                                    operand == 0 ? problem.qk_size : problem.v_size);
+  };
+  const auto n_head = [&](const NTile& tile) {
+    return n_head_of<kIsKvPass>(problem, shared.head, tile.sharer);
+  };
+  // Also lists the tile after that one.
+  const auto load_stage = [&](unsigned index) {
+    const NTile tile = shared.n_tile(index);
     HF_UNROLL
-    for (int i = 0; i < static_cast<int>(sizeof(tiles) / sizeof(tiles[0])); ++i) {
-      const HeadRows& rows = side.operands[i];
-      tiles[i].template load<S::kThreads>(rows.at<T>(row, of_head), rows.row_stride,
-                                          {0, sequence.length - first},
-                                          i == 0 ? problem.qk_size : problem.v_size);
-    }
+    for (int i = 0; i < 2; ++i)
+      load(shared.stage(index)[i], shared.m_tile.sequence, false, i, tile.first, n_head(tile));
     ptx::cp_async_commit();
+    if (threadIdx.x == 0 && !tile.is_last)
+      shared.n_tile(index + 1) = shared.blocks.next(shared.block_mask);
+    __syncwarp();
   };
-  BlockRange<is_kv_pass(kPass), S::kBlockM, S::kBlockN> block_range(
-      problem.masks, m_tile, mainloop.schedule.block_mask(number),
-      problem.heads_per_kv_head.divisor());
-  const auto n_head = [&](NTile tile) {
-    return n_head_of<is_kv_pass(kPass)>(problem, head, tile.sharer);
-  };
-  NTile next{};
-  const auto load_next = [&](int stage) {
-    next = block_range.next(mainloop.schedule.block_mask(number));
-    load(shared.kv[stage], mainloop.n, !is_kv_pass(kPass), next.first, n_head(next));
-  };
-  load(shared.q, mainloop.m, is_kv_pass(kPass), m_tile.first, head);
-  if constexpr (S::kStages == 2) load_next(0);
 
-  const int warp_split = gpu::warp_index() * kWarpRows / S::kBlockM;
-  const int warp_row = gpu::warp_index() * kWarpRows % S::kBlockM;
-  const float early_factor = has_ds_gemm(kPass) ? GradientFactors<T>(problem).early : 1;
-  Accumulators<T, kPass, kHeadDim> sums{};
-  // NOLINTNEXTLINE(misc-const-correctness): one pass adds to it.
-  TimeGradients<S::kWarpBlockN / 2> time_gradients;
-  NTile tile{};
-  for (int stage = 0; !tile.is_last; stage = (stage + 1) % S::kStages) {
-    if constexpr (S::kStages == 1) {
-      __syncthreads();
-      load_next(0);
-    }
+  const MTile m_tile = schedule.tiles[number];
+  HF_UNROLL
+  for (int i = 0; i < C::kMOperands; ++i)
+    load(shared.m_rows(i), m_tile.sequence, true, i, m_tile.first, head);
+  if (threadIdx.x == 0) {
+    typename C::Blocks blocks(problem.masks, m_tile, schedule.block_mask(number),
+                              problem.heads_per_kv_head.divisor());
+    shared.n_tile(0) = blocks.next(schedule.block_mask(number));
+    shared.blocks = blocks;
+    shared.m_tile = m_tile;
+    shared.head = head;
+    shared.block_mask = schedule.block_mask(number);
+  }
+  __syncthreads();
+  load_stage(0);
+  if constexpr (C::kShape.m_in_registers > 0) {
     ptx::cp_async_wait<0>();
     __syncthreads();
-    tile = next;
-    if (S::kStages == 2 && !tile.is_last) load_next(1 - stage);
-    const FragmentCoord coord(m_tile.first + warp_row, tile.first + warp_split * S::kWarpBlockN);
-    if (max(m_tile.first + warp_row, tile.first + warp_split * S::kWarpBlockN) >= sequence.length)
-      continue;
-
-    const auto q_rows = [&](int i) -> auto& {
-      return shared.q[i].template part<kWarpRows>(warp_row);
-    };
-    const auto kv_rows = [&](int i) -> auto& {
-      return shared.kv[stage][i].template part<S::kWarpBlockN>(warp_split * S::kWarpBlockN);
-    };
-    Scores<T, kPass, S::kWarpBlockN> scores{};
-    gemm_qk<OperandA<T>>(scores.s, q_rows(0), kv_rows(0), problem.qk_size);
-    if constexpr (has_ds_gemm(kPass)) {
-      gemm_qk<OperandA<T>>(scores.dp, q_rows(1), kv_rows(1), problem.v_size);
-    }
-    // Masks and biases read the sequence again: keeping all of it would spill registers.
-    const Fragment fragment{mainloop.schedule.tiles[number].sequence,
-                            is_kv_pass(kPass) ? n_head(tile) : head,
-                            coord,
-                            has_bias,
-                            tile.mask_mode,
-                            tile.has_key_ranges};
-    const GenericBias<is_kv_pass(kPass)> bias(problem, fragment);
-    scores.activate(problem, fragment, bias);
-    if constexpr (kPass == Pass::grad_q) {
-      add_relative_gradients(problem, fragment, bias, scores.generic_chunks, scores.dp,
-                             time_gradients);
-    }
-
-    add_tile(sums, scores, early_factor, kv_rows(0), kv_rows(1));
   }
-  if constexpr (kPass == Pass::grad_q) time_gradients.finish(problem.tables);
-  if constexpr (S::kWarpSplits > 1 && has_pv_gemm(kPass))
-    shared.reduce_warp_splits(sums.pv, warp_split);
-  if constexpr (S::kWarpSplits > 1 && has_ds_gemm(kPass))
-    shared.reduce_warp_splits(sums.dqk, warp_split);
-  if (warp_split == 0) sums.store(problem, mainloop.split_kv, m_tile, head, warp_row);
+  WarpMainloop<C> warp(problem, shared, bias_mode);
+  HF_NO_UNROLL
+  for (unsigned index = 0;; ++index) {
+    ptx::cp_async_wait<0>();
+    __syncthreads();
+    const NTile& tile = shared.n_tile(index);
+    if (!tile.is_last) load_stage(index + 1);
+    warp.add_tile(shared.stage(index), tile, kIsKvPass ? n_head(tile) : shared.head);
+    if (tile.is_last) break;
+  }
+  warp.store(mainloop.split_kv, shared.head);
 }
 
-template <class T, Pass kPass, int kHeadDim>
+template <class C>
 void enqueue_pass(const GpuAttentionParams& problem, Call& call) {
-  using S = SharedStorage<T, kPass, kHeadDim>;
-  static_assert(sizeof(S) <= gpu::kPortableSharedBytes);
-  const MainloopParams mainloop = plan_pass(problem, kPass, S::kBlockM, S::kBlockN, call);
+  static_assert(sizeof(SharedStorage<C>) <= gpu::kPortableSharedBytes);
+  const MainloopParams mainloop = plan_pass(problem, C::kPass, C::kBlockM, C::kShape.block_n, call);
   gpu::Launch{.blocks = std::int64_t{mainloop.schedule.capacity} * mainloop.m.heads,
-              .threads = S::kThreads,
-              .shared_bytes = sizeof(S)}
-      .enqueue(call, attention_kernel<T, kPass, kHeadDim>, mainloop,
-               bias_mode_of(problem) != BiasMode::none);
+              .threads = C::kThreads,
+              .shared_bytes = sizeof(SharedStorage<C>)}
+      .enqueue(call, attention_kernel<C>, mainloop, bias_mode_of(problem));
   finish_pass(mainloop, call);
+}
+
+// Queues the forward, or the backward's passes.
+template <bool kHasBias>
+void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
+  gpu::with_16_bit_type(problem.dtype, [&]<class T>() {
+    with_padded_head_size(problem, [&]<int kHeadDim>() {
+      const auto enqueue = [&]<Pass kPass>() {
+        enqueue_pass<Config<T, kPass, kHeadDim, kHasBias>>(problem, call);
+      };
+      if (!problem.is_backward) return enqueue.template operator()<Pass::out>();
+      for_backward_passes<Backend::cuda, kHeadDim, BiasMode::dense>(enqueue);
+    });
+  });
 }
 
 }  // namespace hyperfuse::hstu::sm80

@@ -28,15 +28,18 @@ struct Config {
   static constexpr bool kHasBias = kRelative;
   // A group's heads share each tile's mask and bias.
   static constexpr int kHeads = kHeadDim == 32 ? 2 : 1;
-  // Whether this fragment of M stays in registers. The bias's gradients need them all, and two
-  // heads' backward one fragment's.
+  // Whether this fragment of M stays in registers. The bias's gradients need them all, two
+  // heads' backward one fragment's, and the largest heads most.
   static HF_HOST_DEVICE constexpr bool keeps_m(int fragment) {
+    if (kHeadDim > 128) return fragment < 8;
     return !kIsBackward || (!kHasBias && (kHeads == 1 || fragment > 0));
   }
   static constexpr int kOperands = kIsBackward ? 4 : 3;
   // As many as the registers allow.
-  static constexpr int kWarps = (kHeadDim == 128 ? 12 : 16) - (kIsBackward ? 4 : 0);
+  static constexpr int kWarps = (kHeadDim >= 128 ? 12 : 16) - (kIsBackward ? 4 : 0);
   static constexpr int kConsumerWarps = kWarps - 1;
+  static constexpr bool kFusesDkDv = fuses_dk_dv(Backend::sm90, kHeadDim, BiasMode::none);
+  static constexpr int kSlotTasks = kIsBackward ? (kFusesDkDv ? 2 : 3) : 1;
 
   using Rows = Tile<kWarpRows, kHeadDim>;
   using Slot = Rows[kOperands][kHeads];
@@ -338,14 +341,17 @@ HF_DEVICE void consume(const GpuAttentionParams& problem, SharedStorage<C>& shar
     while (true) {
       int task = gpu::lane_index() == 0 ? atomicAdd(&work.tasks_taken, 1) : 0;
       task = __shfl_sync(gpu::kAllLanes, task, 0);
-      const int rank = C::kIsBackward ? task / 2 : task;
+      const int rank = task / C::kSlotTasks;
       if (rank >= slots) break;
       if constexpr (!C::kIsBackward) {
         run_task<C, Pass::out>(problem, shared, work, (slots - 1 - rank) * kWarpRows);
-      } else if (task % 2 == 0) {
-        run_task<C, Pass::grad_kv>(problem, shared, work, rank * kWarpRows);
-      } else {
+      } else if (task % C::kSlotTasks == 0) {
+        run_task<C, C::kFusesDkDv ? Pass::grad_kv : Pass::grad_k>(problem, shared, work,
+                                                                  rank * kWarpRows);
+      } else if (task % C::kSlotTasks == 1) {
         run_task<C, Pass::grad_q>(problem, shared, work, (slots - 1 - rank) * kWarpRows);
+      } else if constexpr (!C::kFusesDkDv) {
+        run_task<C, Pass::grad_v>(problem, shared, work, rank * kWarpRows);
       }
     }
     shared.empty[number % kWorkTiles].arrive_for_warp();

@@ -123,7 +123,8 @@ def random_attention(device, draw, bias_mode, split_kv):
         call.map(lambda t, layout=layout: layout(t) if t.dim() else t).assert_accurate()
     forward = "attention" if bias_mode == "none" else f"attention_{bias_mode}"
     on_gpu = [forward + "_split_kv" * split_kv, f"{forward}_backward"]
-    return Kernels([forward, f"{forward}_backward"], on_gpu, on_gpu)
+    long = ["attention_long", "attention_long_backward"] * (bias_mode == "none" and not split_kv)
+    return Kernels([forward, f"{forward}_backward"], on_gpu + long, on_gpu)
 
 
 def random_tf32(device, draw):
