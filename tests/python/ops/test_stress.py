@@ -49,6 +49,21 @@ def test_the_same_bits_on_a_part_of_the_card(hopper, multiprocessors):
     assert changes == dict.fromkeys(JOBS, 0)
 
 
+@pytest.mark.parametrize("multiprocessors", [8, 24])
+@pytest.mark.parametrize("has_norm", [False, True])
+def test_the_early_collapse_on_a_part_of_the_card(hopper, has_norm, multiprocessors, monkeypatch):
+    """Some blocks then give up waiting for the others, and the second pass takes their tokens."""
+    sampler = Sampler(hopper)
+    inputs = sampler.mhc_inputs("post_pre", 3001, 4, 4096, BF16)
+    settings = {"out_norm_weight": sampler.normal(4096)} if has_norm else {}
+    expected = mhc.post_pre(*inputs, **settings)
+    monkeypatch.setenv("HYPERFUSE_BACKEND", "cuda")
+    torch.cuda.synchronize()
+    part = torch.cuda.GreenContext.create(num_sms=multiprocessors, device_id=0)
+    with torch.cuda.stream(part.Stream()):
+        assert_same_bits(mhc.post_pre(*inputs, **settings), expected)
+
+
 def test_a_graph_on_a_part_of_the_card(hopper):
     inputs = Sampler(hopper).mhc_inputs("post_pre", 600, 4, 7168, BF16)
     expected, graph = mhc.post_pre(*inputs), torch.cuda.CUDAGraph()

@@ -5,9 +5,17 @@
 
 namespace hyperfuse::mhc::sm80 {
 
-// Returns each half's part of each token's sums, [tokens, halves, sums_stride(n)]. With `previous`
-// it runs that `post` too, which needs `fuses_post`.
-const float* project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call);
+// What the forward's first pass leaves for the second.
+struct Projected {
+  float* parts;  // Each half's part of each token's sums: [tokens, halves, sums_stride(n)]
+  int token_splits;
+  // These are null unless the first pass also collapses. See pre_fwd_early_collapse.cuh.
+  int* tiles_done = nullptr;  // By block.
+  int* first_left = nullptr;  // By block and collapsing warp.
+};
+
+// With `previous` it runs that `post` too, which needs `fuses_post`.
+Projected project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call);
 
 // Below, a non-null `previous` means that x is recomputed from that `post`. This needs
 // `fuses_backward`. Gradients that several blocks add to are finished by `sums`.

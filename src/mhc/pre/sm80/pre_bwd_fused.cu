@@ -8,6 +8,7 @@
 
 #include "mhc/pre/sm80/pre_bwd_fused_gemms.cuh"
 #include "mhc/pre/sm80/pre_bwd_fused_loads.cuh"
+#include "ptx/barrier.cuh"
 
 namespace hyperfuse::mhc::sm80::fused {
 namespace {
@@ -25,7 +26,7 @@ struct SharedStorage {
   TokenLoader<C> loader;
 };
 
-template <class C>
+template <class C, bool kHasPost>
 class Warp {
   using T = typename C::T;
   static constexpr int kStreams = C::kStreams;
@@ -59,7 +60,7 @@ class Warp {
     for (unsigned tile = 0;; ++tile, first -= stride) {
       ptx::cp_async_wait<C::kStages - 2>();
       __syncthreads();
-      if (params_.has_post() && tile > 0) store_post_parts(first + stride);
+      if (kHasPost && tile > 0) store_post_parts(first + stride);
       if (first < 0) return;
       start_loading(tile + C::kStages - 1, first - (C::kStages - 1) * stride);
       run_tile(shared_.stages[tile % C::kStages], first, gemms);
@@ -106,8 +107,11 @@ class Warp {
     HF_UNROLL
     for (int c = 0; c < kLaneColumns; ++c)
       grads[c] = fmaf(token_grads.gate[stream()], grad_y[c], grads[c]) + later[c];
-    if (!params_.has_post()) return store_stream(first_token, grads);
+    kHasPost ? share_gradient(stage, first_token, grads) : store_stream(first_token, grads);
+  }
 
+  // The warps of a chunk exchange their gradients of x_new.
+  HF_DEVICE void share_gradient(const Stage<C>& stage, int first_token, const Values& grads) const {
     const int lane = gpu::unhoisted_lane_index();
     HF_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -117,7 +121,7 @@ class Warp {
     float of_post = 0;
     gpu::add_products(of_post, read(stage, C::kHRow), grads);
     of_post = gpu::warp_reduce_sum<4>(of_post);
-    __syncthreads();
+    ptx::named_barrier_sync(1 + chunk(), kStreams * gpu::kWarpSize);
     if (lane % 4 == 0 && stream() < pre_.streams)
       shared_.post_sums[chunk()][lane / 4][stream()] = of_post;
     through_post(stage, first_token, lane);
@@ -126,13 +130,12 @@ class Warp {
   // In the order of `mixed`.
   HF_DEVICE void read_x_new(const Stage<C>& stage, Values& x_new) const {
     const auto& weights = stage.coefficients[lane_g()].weights;
-    const LaneChunk<T> first = read(stage, params_.has_post() ? C::kHRow : stream());
-    const float weight = params_.has_post() ? weights[0][stream()] : 1;
+    const LaneChunk<T> first = read(stage, kHasPost ? C::kHRow : stream());
+    const float weight = kHasPost ? weights[0][stream()] : 1;
     HF_UNROLL
     for (int c = 0; c < kLaneColumns; ++c) x_new[c] = weight * first[c];
-    if (!params_.has_post()) return;
     HF_UNROLL
-    for (int i = 0; i < kStreams; ++i) {
+    for (int i = 0; i < (kHasPost ? kStreams : 0); ++i) {
       const LaneChunk<T> x = read(stage, i);
       HF_UNROLL
       for (int c = 0; c < kLaneColumns; ++c)
@@ -229,7 +232,8 @@ __global__ void __launch_bounds__(kThreads, C::kBlocksPerMultiprocessor)
     fused_backward_kernel(const __grid_constant__ StreamGradientParams params) {
   static_assert(sizeof(SharedStorage<C>) <= gpu::kPortableSharedBytes);
   extern __shared__ __align__(kAlignment) std::byte memory[];
-  Warp<C>(params, *reinterpret_cast<SharedStorage<C>*>(memory)).run();
+  auto& shared = *reinterpret_cast<SharedStorage<C>*>(memory);
+  params.has_post() ? Warp<C, true>(params, shared).run() : Warp<C, false>(params, shared).run();
 }
 
 template <class C>

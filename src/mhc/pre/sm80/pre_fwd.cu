@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "mhc/pre/sm80/pre.hpp"
-#include "mhc/pre/sm80/pre_fwd_collapse.cuh"
+#include "mhc/pre/sm80/pre_fwd_early_collapse.cuh"
 #include "ptx/async_copy.cuh"
 
 namespace hyperfuse::mhc::sm80 {
@@ -60,9 +60,19 @@ HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts
 template <int N, class T, int kCount>
 __global__ void __launch_bounds__(kGroupsAtOnce* kGroupLanes, 2)
     finish_kernel(const __grid_constant__ PreParams pre, const SplitK split_k,
-                  const SplitK collapse_k, const float* parts) {
+                  const SplitK collapse_k, const __grid_constant__ Projected projected) {
+  const float* parts = projected.parts;
   if (blockIdx.x < coefficient_blocks(pre))
     return finish_coefficients<N>(pre, split_k.groups, parts);
+  if constexpr (N == 4 && kCount > 1) {
+    if (projected.first_left != nullptr) {
+      ptx::pdl_wait_and_trigger();
+      const auto block = static_cast<int>(blockIdx.x - coefficient_blocks(pre));
+      if (const int warp = gpu::warp_index(); warp < kCollapseWarps)
+        EarlyCollapse<T>(pre, split_k, projected, block, warp).finish();
+      return;
+    }
+  }
   // From the last token, which the first pass left in L2.
   const TokenCollapse<N, T, kCount> collapse(pre, collapse_k, gridDim.x - 1 - blockIdx.x);
   if (pre.norm_weight && blockIdx.x == coefficient_blocks(pre)) collapse.prefetch_norm_weights();
@@ -76,13 +86,15 @@ void run(const PreParams& pre, Call& call, const PostParams* previous) {
   const SplitK split_k(pre.width, size_of(pre.dtype), pre.streams);
   // The collapse has the groups of 4 streams, which suit its half-warps.
   const SplitK collapse_k(pre.width, size_of(pre.dtype), 4);
-  const float* parts = project(pre, previous, split_k, call);
+  const Projected projected = project(pre, previous, split_k, call);
+  const std::int64_t collapse_blocks =
+      projected.first_left != nullptr ? projected.token_splits * split_k.halves() : pre.tokens;
   const int threads = std::max(
       std::min(round_up(collapse_k.groups, 2), kGroupsAtOnce) * kGroupLanes, kLeastThreads);
   gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
     with_streams(pre.streams, [&]<int N>() {
-      gpu::Launch{.blocks = coefficient_blocks(pre) + pre.tokens, .threads = threads}.enqueue(
-          call, finish_kernel<N, T, kCount>, pre, split_k, collapse_k, parts);
+      gpu::Launch{.blocks = coefficient_blocks(pre) + collapse_blocks, .threads = threads}.enqueue(
+          call, finish_kernel<N, T, kCount>, pre, split_k, collapse_k, projected);
     });
   });
 }

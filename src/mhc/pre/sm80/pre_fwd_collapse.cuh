@@ -32,10 +32,8 @@ class TokenCollapse {
     __shared__ float group_squares[kGroupsAtOnce];
     const int half_warp = static_cast<int>(threadIdx.x / kGroupLanes);
     const int half_warps = static_cast<int>(blockDim.x / kGroupLanes);
-    const float own_gate = lane_gate(parts, groups);
     float gate[N];
-    HF_UNROLL
-    for (int i = 0; i < N; ++i) gate[i] = __shfl_sync(gpu::kAllLanes, own_gate, i);
+    find_gate(gate, parts, groups);
 
     float total = 0;
     HF_NO_UNROLL
@@ -55,7 +53,34 @@ class TokenCollapse {
       normalise(group, factor);
   }
 
+  // The same by one warp, for at most kGroupsAtOnce groups, which `parts` has too.
+  HF_DEVICE void run_in_warp(const float* parts) const {
+    const int half_warp = gpu::lane_index() / kGroupLanes;
+    float gate[N];
+    find_gate(gate, parts, split_k_.groups);
+    float total = 0;
+    HF_NO_UNROLL
+    for (int first = 0; first < split_k_.groups; first += 2) {
+      const float squares = collapse(first + half_warp, gate);
+      if (!pre_.norm_weight) continue;
+      const float of_group = gpu::warp_reduce_sum<kGroupLanes>(squares);
+      total += __shfl_sync(gpu::kAllLanes, of_group, 0);
+      total += __shfl_sync(gpu::kAllLanes, of_group, kGroupLanes);
+    }
+    if (!pre_.norm_weight) return;
+    const float factor = inverse_rms(total, pre_.width, pre_.out_norm_eps);
+    HF_NO_UNROLL
+    for (int group = half_warp; group < split_k_.groups; group += 2) normalise(group, factor);
+    __syncwarp();
+  }
+
  private:
+  HF_DEVICE void find_gate(float (&gate)[N], const float* parts, int groups) const {
+    const float own_gate = lane_gate(parts, groups);
+    HF_UNROLL
+    for (int i = 0; i < N; ++i) gate[i] = __shfl_sync(gpu::kAllLanes, own_gate, i);
+  }
+
   // Lane i < N returns stream i's gate. The others add up the squares.
   HF_DEVICE float lane_gate(const float* parts, int groups) const {
     const int lane = gpu::lane_index();

@@ -3,8 +3,9 @@
 #include <algorithm>
 #include <cstddef>
 
-#include "mhc/pre/sm80/pre.hpp"
+#include "mhc/pre/sm80/pre_fwd_early_collapse.cuh"
 #include "mhc/pre/sm80/pre_fwd_stage.cuh"
+#include "ptx/barrier.cuh"
 
 namespace hyperfuse::mhc::sm80 {
 namespace {
@@ -26,6 +27,8 @@ struct Config {
   // Leaves room for a second block, or for the next kernel's first.
   static constexpr int kFewStreamRegisters = kAligned && !std::is_same_v<T, gpu::fp16> ? 128 : 168;
   static constexpr int kRegisters = kStreams > 4 ? 255 : kFewStreamRegisters;
+  // Whether there are registers for the warps of an early collapse.
+  static constexpr bool kMayCollapse = kStreams == 4 && kRegisters <= 128;
 
   // The dot products of the block's rows. The last vector begins with the squares.
   using SplitSums = float[kStreams][kTokensPerTile][kRows + 4];
@@ -40,6 +43,7 @@ struct SharedStorage {
   typename C::Stage::Copies copies;
   typename C::SplitSums split_sums[2];  // By the tile's parity.
   RowScales<typename C::T, C::kRowTiles> row_scales[C::kMaxWarps];
+  int tiles_done;
   typename C::Stage stages[C::kStages];  // A launch with one tile a block may have only the first.
 };
 
@@ -62,12 +66,19 @@ class Block {
             min(pre_.width - first_column(), std::int64_t{params.split_k.split_columns}))) {}
 
   HF_DEVICE void run() const {
-    const int stride = params_.token_splits * kTokensPerTile;
+    const int stride = params_.results.token_splits * kTokensPerTile;
     std::int64_t first_token =
         blockIdx.x / params_.row_blocks / params_.split_k.halves() * kTokensPerTile;
     prefetch_weights();
     initialise(first_token);
     ptx::pdl_wait_and_trigger();
+    if constexpr (C::kMayCollapse) {
+      if (warp_ >= C::kMaxWarps) {
+        return EarlyCollapse<T>(pre_, params_.split_k, params_.results,
+                                static_cast<int>(blockIdx.x), warp_ - C::kMaxWarps)
+            .run(&shared_.tiles_done);
+      }
+    }
     HF_NO_UNROLL
     for (int tile = 0; tile < C::kStages - 1; ++tile)
       start_loading(tile, first_token + tile * stride);
@@ -86,17 +97,33 @@ class Block {
       __syncwarp();
       if (C::kAligned && params_.previous.h && has_token(first_token))
         stage.mix(params_.previous, token_columns(first_token), warp_, first_row_ == 0);
-      __syncthreads();
+      synchronise(static_cast<int>(tile) - 1);
       if (tile > 0) store_sums(shared_.split_sums[(tile - 1) % 2], first_token - stride);
-      if (first_token >= pre_.tokens) return;
+      if (first_token >= pre_.tokens) break;
       start_loading(tile + C::kStages - 1, first_token + (C::kStages - 1) * stride);
       if (has_row(warp_row()))
         project(weights, stage.row(g(), stream()), first_token + g() < pre_.tokens,
                 shared_.split_sums[tile % 2]);
     }
+    if (!collapses()) return;
+    synchronise(kAllTiles);
+    if (threadIdx.x == 0) EarlyCollapse<T>::publish(params_.results, kAllTiles);
   }
 
  private:
+  HF_DEVICE bool collapses() const {
+    return C::kMayCollapse && params_.results.tiles_done != nullptr;
+  }
+
+  // Among the projecting warps, each of which has stored all its results of that many tiles.
+  HF_DEVICE void synchronise(int tiles_done) const {
+    if (!collapses()) return __syncthreads();
+    ptx::named_barrier_sync(1, C::kMaxWarps * gpu::kWarpSize);
+    if (threadIdx.x != (C::kMaxWarps - 1) * gpu::kWarpSize) return;
+    __threadfence_block();
+    atomicMax(&shared_.tiles_done, tiles_done);
+  }
+
   static HF_DEVICE int g() { return gpu::lane_index() / 4; }
   static HF_DEVICE int t() { return gpu::lane_index() % 4; }
   HF_DEVICE std::int64_t first_column() const { return params_.split_k.first_column(0, half_); }
@@ -119,9 +146,11 @@ class Block {
   }
 
   HF_DEVICE void start_loading(unsigned tile, std::int64_t first_token) const {
+    // That leaves L2 to x_new, which the collapse reads.
+    const bool is_last_use = collapses() && params_.previous.h;
     if (has_token(first_token))
-      shared_.stages[tile % C::kStages].start_loading(params_.previous, shared_.copies,
-                                                      token_columns(first_token), warp_);
+      shared_.stages[tile % C::kStages].start_loading(
+          params_.previous, shared_.copies, token_columns(first_token), warp_, is_last_use);
     ptx::cp_async_commit();
   }
 
@@ -136,6 +165,7 @@ class Block {
   }
 
   HF_DEVICE void initialise(std::int64_t first_token) const {
+    if (threadIdx.x == 0) shared_.tiles_done = 0;
     // Absent streams and rows keep these zeros.
     HF_NO_UNROLL
     for (unsigned i = threadIdx.x; i < sizeof(shared_.split_sums) / sizeof(float4); i += blockDim.x)
@@ -150,7 +180,7 @@ class Block {
           shared_.copies.rows.read().prefetch(first_token + warp_);
           shared_.copies.weights.read().prefetch(first_token + warp_);
         }
-        first_token += params_.token_splits * kTokensPerTile;
+        first_token += params_.results.token_splits * kTokensPerTile;
       }
     }
   }
@@ -202,7 +232,7 @@ class Block {
     if (index + 3 == mix_count(pre_.streams)) sum.w = squares;
     const int stride = sums_stride(pre_.streams);
     float* part =
-        params_.parts + ((first_token + warp_) * params_.split_k.halves() + half_) * stride;
+        params_.results.parts + ((first_token + warp_) * params_.split_k.halves() + half_) * stride;
     if (index < (first_row_ + rows_ < pre_.rows() ? first_row_ + rows_ : stride))
       *reinterpret_cast<float4*>(part + index) = sum;
   }
@@ -222,7 +252,7 @@ __global__ void __maxnreg__(C::kRegisters)
 }
 
 template <class C>
-void enqueue(ProjectionParams params, Call& call) {
+void enqueue(ProjectionParams& params, Call& call) {
   const PreParams& pre = params.pre;
   const int multiprocessors = gpu::multiprocessors(call.device());
   const std::int64_t tiles = ceil_div(pre.tokens, kTokensPerTile);
@@ -239,12 +269,22 @@ void enqueue(ProjectionParams params, Call& call) {
   const int resident = multiprocessors * (C::kStreams == 2 && C::kRegisters <= 128 ? 2 : 1);
   const std::int64_t tiles_per_block = ceil_div(
       tiles, std::clamp<std::int64_t>(resident / blocks_per_tile(params.block_rows), 1, tiles));
-  params.token_splits = static_cast<int>(ceil_div(tiles, tiles_per_block));
-  const int warps =
-      std::max(C::kStreams * ceil_div(params.block_rows, C::kWarpRows), kTokensPerTile);
+  params.results.token_splits = static_cast<int>(ceil_div(tiles, tiles_per_block));
+  const std::int64_t blocks = blocks_per_tile(params.block_rows) * params.results.token_splits;
+  int warps = std::max(C::kStreams * ceil_div(params.block_rows, C::kWarpRows), kTokensPerTile);
+  // With fewer, the streams stay in L2 anyway.
+  constexpr int kLeastTiles = 24;
+  if (C::kMayCollapse && pre.streams == C::kStreams && warps == C::kMaxWarps &&
+      params.split_k.groups <= kGroupsAtOnce && tiles_per_block >= kLeastTiles &&
+      pre.tokens <= INT_MAX / 2) {
+    params.results.tiles_done = call.scratch<int>(blocks);
+    params.results.first_left = call.scratch<int>(blocks * kCollapseWarps);
+    call.enqueue_zeros({params.results.tiles_done}, blocks, DType::int32);
+    warps += kCollapseWarps;
+  }
   // One of two sizes, since a kernel's limit above 48 KB is shared by the host's threads.
   const int unused_stages = tiles_per_block == 1 && C::kStreams <= 4 ? C::kStages - 1 : 0;
-  gpu::Launch{.blocks = blocks_per_tile(params.block_rows) * params.token_splits,
+  gpu::Launch{.blocks = blocks,
               .threads = warps * gpu::kWarpSize,
               .shared_bytes = static_cast<int>(sizeof(SharedStorage<C>) -
                                                unused_stages * sizeof(typename C::Stage))}
@@ -253,15 +293,13 @@ void enqueue(ProjectionParams params, Call& call) {
 
 }  // namespace
 
-const float* project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call) {
-  const ProjectionParams params{
+Projected project(const PreParams& pre, const PostParams* previous, SplitK split_k, Call& call) {
+  ProjectionParams params{
       .pre = pre,
       .previous = previous == nullptr ? PostParams{pre, {}, pre.x, {}, {}} : *previous,
-      .split_k = split_k,
-      .block_rows = 0,
-      .row_blocks = 0,
-      .token_splits = 0,
-      .parts = call.scratch<float>(pre.tokens * split_k.halves() * sums_stride(pre.streams))};
+      .split_k = split_k};
+  params.results.parts =
+      call.scratch<float>(pre.tokens * split_k.halves() * sums_stride(pre.streams));
   gpu::with_device_type(pre.dtype, [&]<class T>() {
     const auto for_streams = [&]<int N>() {
       if (!is_vectorised(pre)) return enqueue<Config<T, N, false>>(params, call);
@@ -270,7 +308,7 @@ const float* project(const PreParams& pre, const PostParams* previous, SplitK sp
     if (pre.streams <= 2) return for_streams.template operator()<2>();
     with_padded_streams(pre.streams, for_streams);
   });
-  return params.parts;
+  return params.results;
 }
 
 }  // namespace hyperfuse::mhc::sm80

@@ -3,6 +3,7 @@
 
 #include "mhc/pre/gpu/out_norm.cuh"
 #include "mhc/pre/gpu/projection.cuh"
+#include "mhc/pre/sm80/pre.hpp"
 #include "mhc/pre/sm80/token_copies.cuh"
 
 namespace hyperfuse::mhc::sm80 {
@@ -11,8 +12,8 @@ struct ProjectionParams {
   PreParams pre;
   PostParams previous;  // Without a `post` its `h` is null, and its `x` is `pre`'s.
   SplitK split_k;
-  int block_rows, row_blocks, token_splits;
-  float* parts;
+  int block_rows = 0, row_blocks = 0;
+  Projected results = {};
 };
 
 // One token's columns in a stage.
@@ -56,11 +57,12 @@ class alignas(kAlignment) ProjectionStage {
   }
 
   HF_DEVICE void start_loading(const PostParams& params, const Copies& copies, TokenColumns at,
-                               int token_in_tile) {
+                               int token_in_tile, bool is_last_use) {
     T* rows = rows_[token_in_tile];
     if constexpr (kAligned) {
       const auto of_weights = copies.weights.read();
-      copies.rows.read().start(rows, at.token);
+      const auto of_rows = copies.rows.read();
+      is_last_use ? of_rows.start_last_use(rows, at.token) : of_rows.start(rows, at.token);
       of_weights.start(weights_[token_in_tile], at.token);
     } else {
       HF_NO_UNROLL

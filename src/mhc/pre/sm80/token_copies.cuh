@@ -8,6 +8,7 @@
 #include "gpu/launch.cuh"
 #include "mhc/pre/params.hpp"
 #include "ptx/async_copy.cuh"
+#include "ptx/cache_policy.cuh"
 #include "ptx/memory.cuh"
 
 namespace hyperfuse::mhc::sm80 {
@@ -38,6 +39,18 @@ struct LaneCopies {
     for (const TokenCopy& copy : copies) {
       ptx::cp_async_if<kBytes>(copy.token_bytes != 0, first + copy.target_bytes,
                                copy.source + token * copy.token_bytes);
+    }
+  }
+
+  // The same for rows that nothing reads again, which L2 should not keep.
+  HF_DEVICE void start_last_use(void* target, std::uint64_t token) const {
+    static_assert(kBytes == kAlignment);
+    const auto first = static_cast<std::uint32_t>(__cvta_generic_to_shared(target));
+    const ptx::CachePolicy policy = ptx::evict_first();
+    HF_UNROLL
+    for (const TokenCopy& copy : copies) {
+      ptx::cp_async_if(copy.token_bytes != 0, first + copy.target_bytes,
+                       copy.source + token * copy.token_bytes, policy);
     }
   }
 

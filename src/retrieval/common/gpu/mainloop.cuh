@@ -63,6 +63,20 @@ struct Mainloop {
       }
     };
     if (!converts && matrix.is_aligned_to(kAlignment, sizeof(T))) {
+      // A copy of part of a unit takes several times the instructions.
+      if (width % kUnit == 0) [[likely]] {
+        const auto target =
+            static_cast<std::uint32_t>(__cvta_generic_to_shared(tile.unit(first_row, unit)));
+        const T* source = matrix.at<T>(0) + column;
+        HF_UNROLL
+        for (int pass = 0; pass < kRows / kRowsAtOnce; ++pass) {
+          const int row = row_of(pass, first_row + pass * kRowsAtOnce);
+          ptx::cp_async_or_zeros(row >= 0 && values > 0,
+                                 target + pass * kRowsAtOnce * Tile<kRows>::kRowBytes,
+                                 source + row * matrix.stride);
+        }
+        return;
+      }
       return for_rows([&](T* target, int row, int count) {
         ptx::cp_async(count * sizeof(T), target, matrix.at<T>(row) + (count > 0 ? column : 0));
       });
