@@ -1,10 +1,11 @@
-"""`python -m hyperfuse info | demo | bench`"""
+"""`python -m hyperfuse info | check | demo | bench`"""
 
 import argparse
 import sys
 from pathlib import Path
 
 from hyperfuse._cli.bench.run import PEERS, run_bench, show_saved
+from hyperfuse._cli.check.run import run_check
 from hyperfuse._cli.demo import run_demo
 from hyperfuse._cli.info import print_info
 
@@ -13,6 +14,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m hyperfuse")
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show the back ends that were built and are in use")
+    check = commands.add_parser("check", help="compare every operator with its formula")
+    check.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
     commands.add_parser("demo", help="run mHC and HSTU attention beside plain PyTorch")
     bench = commands.add_parser("bench", help="time the operators beside their peers")
     bench.add_argument(
@@ -48,6 +51,8 @@ def _main() -> int:
         if args.command == "info":
             print_info()
             return 0
+        if args.command == "check":
+            return 0 if run_check(args.device) else 1
         if args.command == "demo":
             return 0 if run_demo() else 1
         if not args.saved:

@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hyperfuse import hstu, mhc
+from hyperfuse import hstu, jagged, mhc, retrieval
 from hyperfuse._cli.bench.attention_cases import (
     Attention,
     ContextsAndGroups,
@@ -28,6 +28,8 @@ from hyperfuse._cli.bench.report import case_record, new_record, table
 from hyperfuse._cli.bench.run import run_bench
 from hyperfuse._cli.bench.serving_cases import Cached, CachedLayer, Paged
 from hyperfuse._cli.bench.time_bias_cases import TimeBias
+from hyperfuse._cli.check.calls import Call
+from hyperfuse._cli.check.run import run_check
 from hyperfuse._cli.info import print_info
 from hyperfuse._torch.library import built_backends, default_device
 from programs import run_program
@@ -44,6 +46,36 @@ def test_info():
     done = command("info")
     assert done.returncode == 0
     assert "built back ends: reference" in done.stdout
+
+
+def test_check():
+    done = command("check")
+    assert done.returncode == 0, done.stdout + done.stderr
+    for module in (mhc, hstu, jagged, retrieval):
+        for name in set(module.__all__) - {"RelativeBias"}:
+            assert re.search(
+                rf"^{module.__name__.split('.')[1]}\.{name} .* ok, ", done.stdout, re.M
+            )
+
+
+def test_check_reports_wrong_results_and_gradients_and_exceptions(monkeypatch, capsys):
+    def failing(x):
+        raise RuntimeError("no kernel image")
+
+    def calls(sampler, dtype):
+        x = (sampler.normal(9, 8, dtype=dtype),)
+        yield Call("right", hstu.silu, torch.nn.functional.silu, x)
+        yield Call("off", lambda x: x * 1.03, torch.clone, x)
+        yield Call("nan", lambda x: x * torch.nan, torch.clone, x, has_gradients=False)
+        yield Call("backward", lambda x: 2 * x - x.detach(), torch.clone, x)
+        yield Call("failing", failing, torch.clone, x)
+
+    monkeypatch.setattr("hyperfuse._cli.check.run.all_calls", calls)
+    assert not run_check("cpu")
+    report = capsys.readouterr().out
+    assert "3 of 15 calls are right" in report
+    assert re.search(r"^backward +float16 .* WRONG gradient 0", report, re.M)
+    assert "FAILED: RuntimeError: no kernel image" in report
 
 
 def test_demo():

@@ -1,0 +1,1 @@
+"""The `check` command: every operator against its formula."""
