@@ -39,8 +39,12 @@ struct SharedStorage {
   typename Epilogue::Storage epilogue;
 };
 
+// As many as Hopper's shared memory holds, unless short chains take the registers.
+template <class Operand>
+constexpr int kResidentBlocks = Operand::kNeedsShortChains ? 2 : 3;
+
 template <class Operand, class Epilogue>
-__global__ void __launch_bounds__(kMainloopThreads, 1)
+__global__ void __launch_bounds__(kMainloopThreads, kResidentBlocks<Operand>)
     scan_kernel(const __grid_constant__ Scan scan, int parts) {
   extern __shared__ __align__(kAlignment) std::byte memory[];
   auto& shared = *reinterpret_cast<SharedStorage<Operand, Epilogue>*>(memory);
@@ -91,10 +95,9 @@ void enqueue_scan(const Scan& scan, Call& call) {
   if (scan.round.tiles == 0) return;
   if (call.backend() == Backend::sm90) return sm90::enqueue_scan(scan, call);
   const int query_tiles = ceil_div(scan.embeddings.queries, kBlockM);
-  // As many blocks as Hopper's shared memory holds.
-  const int parts =
-      blocks_per_query_tile(scan.round, query_tiles, 3 * gpu::multiprocessors(call.device()));
   with_operand(scan.embeddings, [&]<class Operand>() {
+    const int parts = blocks_per_query_tile(
+        scan.round, query_tiles, kResidentBlocks<Operand> * gpu::multiprocessors(call.device()));
     with_epilogue<kMainloopThreads>(scan, [&]<class Epilogue>() {
       static_assert(sizeof(SharedStorage<Operand, Epilogue>) <= gpu::kPortableSharedBytes);
       gpu::Launch{.blocks = std::int64_t{query_tiles} * parts,
