@@ -1,5 +1,7 @@
 """Checks that the layers share, worded as the operators' are."""
 
+import math
+import os
 from collections.abc import Sequence, Sized
 from typing import Any
 
@@ -54,6 +56,14 @@ def keys_dtype(weight: Tensor) -> torch.dtype:
 
 def zeros(sizes: Sequence[int], device: Device, dtype: torch.dtype | None) -> Tensor:
     """Makes a buffer for any mode. The CPU's allocator has no error of its own for a large one."""
+    like = torch.empty(0, device=device, dtype=dtype)
+    # A system that overcommits would grant it, and then kill the process.
+    needed = math.prod(sizes) * like.itemsize
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if like.is_cpu and needed > memory:
+        raise torch.OutOfMemoryError(
+            f"CPU out of memory. A buffer needs {needed} bytes, and this machine has {memory}"
+        )
     try:
         with torch.inference_mode(False):
             return torch.zeros(sizes, device=device, dtype=dtype)

@@ -25,7 +25,7 @@ KERNELS = {"attention_head_groups", "attention_head_groups_backward"}
 )
 def test_accuracy(hopper, kernels, heads, sizes, options, dtype):
     sample_call(Sampler(hopper), LENGTHS, heads, sizes, dtype, **OPTIONS[options]).assert_accurate()
-    assert kernels.names("sm90") == KERNELS
+    assert kernels.names("sm90") == KERNELS | {f"{name} + short" for name in KERNELS}
 
 
 @pytest.mark.parametrize("clock", CLOCKS)

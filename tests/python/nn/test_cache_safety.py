@@ -603,3 +603,9 @@ def test_sizes_are_bounded_by_the_pool_and_by_memory():
         assert table.shape == (1, 64)
     with pytest.raises(torch.OutOfMemoryError):
         new_stack().new_cache(2**30)
+
+
+def test_a_pool_larger_than_the_memory_is_refused_where_the_system_would_grant_it(monkeypatch):
+    monkeypatch.setattr("os.sysconf", {"SC_PHYS_PAGES": 16, "SC_PAGE_SIZE": 4096}.get)
+    with pytest.raises(torch.OutOfMemoryError, match="this machine has 65536"):
+        new_stack().new_cache(1024)

@@ -32,6 +32,8 @@ def test_random_calls(device, name, kernels, record_property):
     record_property("kernels", dict(kernels.counts))
     if backend == "sm90":
         assert kernels.names("sm90") >= set(expected.on_sm90)
+    if backend == "cuda":
+        assert kernels.names("cuda") >= set(expected.only_on_cuda)
     if device.type == "cpu":
         assert kernels.names(backend) >= set(expected.on_cpu)
     else:

@@ -26,6 +26,7 @@ class Kernels(NamedTuple):
     on_cpu: Collection[str]
     on_gpu: Collection[str]
     on_sm90: Collection[str] = ()
+    only_on_cuda: Collection[str] = ()
 
 
 @dataclass

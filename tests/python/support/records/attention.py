@@ -124,7 +124,7 @@ def random_attention(device, draw, bias_mode, split_kv):
     forward = "attention" if bias_mode == "none" else f"attention_{bias_mode}"
     on_gpu = [forward + "_split_kv" * split_kv, f"{forward}_backward"]
     long = ["attention_long", "attention_long_backward"] * (bias_mode == "none" and not split_kv)
-    return Kernels([forward, f"{forward}_backward"], on_gpu + long, on_gpu)
+    return Kernels([forward, f"{forward}_backward"], on_gpu, on_gpu, long)
 
 
 def random_tf32(device, draw):
