@@ -9,6 +9,7 @@ from importlib import import_module
 from types import ModuleType
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from hyperfuse._torch.explain import note_route
@@ -50,6 +51,9 @@ def with_stand_ins() -> Iterator[None]:
         except (ImportError, OSError):
             missing += [name.rsplit(".", cut)[0] for cut in range(name.count(".") + 1)]
     if "triton" in missing:
+        # The host's imports start CUDA, and torch then looks for Triton. It must not find ours.
+        if torch.cuda.is_available():
+            torch.cuda.init()
         kernels = production("ops.triton")
         for each in pkgutil.iter_modules(kernels.__path__, f"{kernels.__name__}."):
             sys.modules.setdefault(each.name, _StandIn(each.name))
