@@ -129,6 +129,26 @@ HF_DEVICE void multiply_by_silu_derivative(OutputRows grad, InputRows x, int row
   __syncwarp();
 }
 
+// One head of a gradient from some row on, and the same of the input of the SiLU before attention.
+struct GradientRows {
+  OutputRows grad;
+  InputRows before_silu;
+  int width;
+
+  // `pass` is grad_q, grad_k or grad_v.
+  template <class T>
+  static HF_DEVICE GradientRows of(const AttentionParams& problem, Pass pass, int row, int head) {
+    const bool is_of_v = pass == Pass::grad_v;
+    const OutputRows grad = is_of_v ? problem.grad_v : dqk_result(problem, pass);
+    const InputRows of_qk = pass == Pass::grad_q ? problem.q_before_silu : problem.k_before_silu;
+    const InputRows x = is_of_v ? problem.v_before_silu : of_qk;
+    const int width = is_of_v ? problem.v_size : problem.qk_size;
+    return {{{grad.at<T>(row) + head * width}, grad.stride},
+            {{x.at<T>(row) + head * width}, x.stride},
+            width};
+  }
+};
+
 // `scale` for a lane's two rows of `out`.
 struct RowScales {
   float values[2];  // NOLINT(modernize-use-default-member-init): they come from the arguments.
@@ -144,7 +164,9 @@ struct Accumulators {
   float pv[has_pv_gemm(kPass) ? kHeadDim / 2 : 1];
   float dqk[has_ds_gemm(kPass) ? kHeadDim / 2 : 1];
 
-  // The warp's rows start `warp_row` into the tile.
+  // The warp's rows start `warp_row` into the tile. Unless kAppliesSilu, any derivative of SiLU is
+  // left to the caller.
+  template <bool kAppliesSilu = sizeof(T) == 2>
   HF_DEVICE void store(const GpuAttentionParams& problem, const SplitKvPartials& splits,
                        const MTile& tile, int head, int warp_row) const {
     const Sequence& sequence = tile.sequence;
@@ -169,38 +191,36 @@ struct Accumulators {
       store(pv, scales.values, problem.out, problem.v_size);
     } else {
       const GradientFactors<T> factors(problem);
-      // Calls body(rows of the gradient, of SiLU's input, width) for each result.
-      const auto for_activated = [&](auto body) {
-        if constexpr (sizeof(T) == 2) {
-          if (!problem.q_before_silu) [[likely]]
-            return;
-          const auto visit = [&](OutputRows grad, InputRows x, int width) {
-            const int first = row - first_lane_row();
-            body(OutputRows{{grad.at<T>(first) + head * width}, grad.stride},
-                 InputRows{{x.at<T>(first) + head * width}, x.stride}, width);
-          };
-          if (has_pv_gemm(kPass)) visit(problem.grad_v, problem.v_before_silu, problem.v_size);
-          if (has_ds_gemm(kPass)) {
-            visit(dqk_result(problem, kPass),
-                  is_kv_pass(kPass) ? problem.k_before_silu : problem.q_before_silu,
-                  problem.qk_size);
-          }
-        }
-      };
+      const int first = row - first_lane_row();
       const int warp_rows = rows_left + first_lane_row();
-      for_activated([&](OutputRows /*grad*/, InputRows x, int width) {
-        prefetch_rows<T, kHeadDim>(x, warp_rows, width);
-      });
+      if constexpr (kAppliesSilu) {
+        for_activated(problem, first, head, [&](const GradientRows& at) {
+          prefetch_rows<T, kHeadDim>(at.before_silu, warp_rows, at.width);
+        });
+      }
       if constexpr (has_pv_gemm(kPass)) {
         store(pv, {factors.scale, factors.scale}, problem.grad_v, problem.v_size);
       }
       if constexpr (has_ds_gemm(kPass)) {
         store(dqk, {factors.late, factors.late}, dqk_result(problem, kPass), problem.qk_size);
       }
-      for_activated([&](OutputRows grad, InputRows x, int width) {
-        multiply_by_silu_derivative<T, kHeadDim>(grad, x, warp_rows, width);
-      });
+      if constexpr (kAppliesSilu) {
+        for_activated(problem, first, head, [&](const GradientRows& at) {
+          multiply_by_silu_derivative<T, kHeadDim>(at.grad, at.before_silu, warp_rows, at.width);
+        });
+      }
     }
+  }
+
+ private:
+  // Calls `body` for each result, if a SiLU came before attention.
+  static HF_DEVICE void for_activated(const AttentionParams& problem, int row, int head,
+                                      auto body) {
+    if (!problem.q_before_silu) [[likely]]
+      return;
+    if (has_pv_gemm(kPass)) body(GradientRows::of<T>(problem, Pass::grad_v, row, head));
+    if (has_ds_gemm(kPass))
+      body(GradientRows::of<T>(problem, is_kv_pass(kPass) ? Pass::grad_k : kPass, row, head));
   }
 };
 

@@ -38,6 +38,8 @@ void specialise(AttentionKernel& chosen, const AttentionParams& problem) {
   if (chosen.id != Kernel::dense_bias) {
     if (shares_relative_bias(problem)) chosen.id = Kernel::head_groups;
     if (problem.batch.q_offsets || has_ranges_or_shared_keys(problem)) return;
+    // Instruction fetches limit the short kernel, so it has no code for SiLU's derivative.
+    if (problem.q_before_silu) return;
     chosen.longest_short =
         longest_short_sequence(larger(problem.qk_size, problem.v_size), problem.is_backward,
                                static_cast<bool>(problem.relative));

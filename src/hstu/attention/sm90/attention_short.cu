@@ -98,8 +98,7 @@ class Producer {
   int next_slot_ = 0, free_slots_ = C::kSlots;
 };
 
-// Every consumer warp visits every work tile, and takes tasks while it has any. Under a causal mask
-// they come longest first.
+// Every consumer warp visits every work tile, and takes tasks while it has any.
 template <class C>
 HF_DEVICE void consume(const GpuAttentionParams& problem, SharedStorage<C>& shared) {
   for (unsigned number = 0;; ++number) {
@@ -110,19 +109,8 @@ HF_DEVICE void consume(const GpuAttentionParams& problem, SharedStorage<C>& shar
     while (true) {
       int task = gpu::lane_index() == 0 ? atomicAdd(&work.tasks_taken, 1) : 0;
       task = __shfl_sync(gpu::kAllLanes, task, 0);
-      const int rank = task / C::kSlotTasks;
-      if (rank >= slots) break;
-      if constexpr (!C::kIsBackward) {
-        run_task<C, Pass::out>(problem, shared, work, (slots - 1 - rank) * kWarpRows);
-      } else if constexpr (!C::kFusesDkDv) {
-        const Pass of_keys = task % 3 == 0 ? Pass::grad_k : Pass::grad_v;
-        run_wide_task<C>(problem, shared, work, task % 3 == 1 ? Pass::grad_q : of_keys,
-                         (task % 3 == 1 ? slots - 1 - rank : rank) * kWarpRows);
-      } else if (task % 2 == 0) {
-        run_task<C, Pass::grad_kv>(problem, shared, work, rank * kWarpRows);
-      } else {
-        run_task<C, Pass::grad_q>(problem, shared, work, (slots - 1 - rank) * kWarpRows);
-      }
+      if (task / C::kSlotTasks >= slots) break;
+      run_numbered_task<C>(problem, shared, work, slots, task);
     }
     shared.empty[number % kWorkTiles].arrive_for_warp();
   }

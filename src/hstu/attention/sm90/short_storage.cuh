@@ -28,7 +28,8 @@ struct Config {
   static constexpr int kWarps = (kHeadDim >= 128 ? 12 : 16) - (kIsBackward ? 4 : 0);
   static constexpr int kConsumerWarps = kWarps - 1;
   static constexpr bool kFusesDkDv = fuses_dk_dv(Backend::sm90, kHeadDim, BiasMode::none);
-  static constexpr int kSlotTasks = kIsBackward ? (kFusesDkDv ? 2 : 3) : 1;
+  static constexpr int kBackwardTasks = kFusesDkDv ? 2 : 3;
+  static constexpr int kSlotTasks = kIsBackward ? kBackwardTasks : 1;
 
   using Rows = Tile<kWarpRows, kHeadDim>;
   using Slot = Rows[kOperands][kHeads];

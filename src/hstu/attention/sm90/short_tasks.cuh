@@ -178,8 +178,8 @@ HF_DEVICE void run_task(const GpuAttentionParams& problem, const SharedStorage<C
   HF_UNROLL
   for (int head = 0; head < C::kHeads; ++head) {
     if (head > 0 && work.first_head + head >= problem.heads) break;
-    sums[head].store(problem, {}, {work.sequence, first, MTile::kNoSplit}, work.first_head + head,
-                     0);
+    sums[head].template store<false>(problem, {}, {work.sequence, first, MTile::kNoSplit},
+                                     work.first_head + head, 0);
   }
 }
 
@@ -199,28 +199,6 @@ HF_DEVICE void gemm_qk(float (&products)[kElements], const Tile<kWarpRows, kHead
   }
   HF_UNROLL
   for (int i = 0; i < kElements; ++i) products[i] = chains[0][i] + chains[1][i];
-}
-
-// The epilogue of `run_wide_task`.
-template <class T, int kHeadDim>
-HF_DEVICE void store_gradient(const float (&sums)[kHeadDim / 2], const GpuAttentionParams& problem,
-                              const WorkTile& work, Pass pass, int first) {
-  const bool is_of_v = pass == Pass::grad_v;
-  const OutputRows result = is_of_v ? problem.grad_v : dqk_result(problem, pass);
-  const InputRows of_qk = pass == Pass::grad_q ? problem.q_before_silu : problem.k_before_silu;
-  const InputRows before_silu = is_of_v ? problem.v_before_silu : of_qk;
-  const int width = is_of_v ? problem.v_size : problem.qk_size;
-  const int row = work.sequence.k_row_offset + first;
-  const int rows = work.sequence.length - first;
-  const OutputRows grad{{result.at<T>(row) + work.first_head * width}, result.stride};
-  const InputRows x{{before_silu.at<T>(row) + work.first_head * width}, before_silu.stride};
-  const GradientFactors<T> factors(problem);
-  const float factor = is_of_v ? factors.scale : factors.late;
-  store_rows(
-      sums, {factor, factor},
-      LaneRows<T>{grad.at<T>(first_lane_row()), 8 * grad.stride, rows - first_lane_row(), width},
-      result);
-  if (before_silu) multiply_by_silu_derivative<T, kHeadDim>(grad, x, rows, width);
 }
 
 // The backward of heads so wide that a task has registers for only one gradient. Three copies of
@@ -253,7 +231,31 @@ HF_DEVICE void run_wide_task(const GpuAttentionParams& problem, const SharedStor
     }
     gemm_pv<T>(sums, s, early_factor, n_rows[has_ds ? 0 : 1][0]);
   }
-  store_gradient<T, C::kHeadDim>(sums, problem, work, pass, first);
+  const auto at =
+      GradientRows::of<T>(problem, pass, work.sequence.k_row_offset + first, work.first_head);
+  const GradientFactors<T> factors(problem);
+  const float factor = has_ds ? factors.late : factors.scale;
+  const LaneRows<T> rows{at.grad.template at<T>(first_lane_row()), 8 * at.grad.stride,
+                         work.sequence.length - first - first_lane_row(), at.width};
+  store_rows(sums, {factor, factor}, rows, at.grad);
+}
+
+// Under a causal mask a work tile's tasks come longest first.
+template <class C>
+HF_DEVICE void run_numbered_task(const GpuAttentionParams& problem, const SharedStorage<C>& shared,
+                                 const WorkTile& work, int slots, int task) {
+  const int rank = task / C::kSlotTasks;
+  if constexpr (!C::kIsBackward) {
+    run_task<C, Pass::out>(problem, shared, work, (slots - 1 - rank) * kWarpRows);
+  } else if constexpr (!C::kFusesDkDv) {
+    const Pass of_keys = task % 3 == 0 ? Pass::grad_k : Pass::grad_v;
+    run_wide_task<C>(problem, shared, work, task % 3 == 1 ? Pass::grad_q : of_keys,
+                     (task % 3 == 1 ? slots - 1 - rank : rank) * kWarpRows);
+  } else if (task % 2 == 0) {
+    run_task<C, Pass::grad_kv>(problem, shared, work, rank * kWarpRows);
+  } else {
+    run_task<C, Pass::grad_q>(problem, shared, work, (slots - 1 - rank) * kWarpRows);
+  }
 }
 
 }  // namespace hyperfuse::hstu::sm90::short_kernel

@@ -38,12 +38,15 @@ __global__ void __launch_bounds__(kMaxEncodedWidth / kRun, 2)
   const auto left = [&](int i) {
     return first_row + i < params.positions.rows ? params.width - column : 0;
   };
-  ptx::pdl_wait_and_trigger();
+  // The search has waited for x, so these loads overlap it.
   Run<T> x[kThreadRows];
+  HF_UNROLL
+  for (int i = 0; i < kThreadRows; ++i)
+    x[i] = load_run<kIsWhole>(params.x.at<T>(first_row + i) + column, left(i));
+  ptx::pdl_wait_and_trigger();
   TableRows found[kThreadRows];
   HF_UNROLL
   for (int i = 0; i < kThreadRows; ++i) {
-    x[i] = load_run<kIsWhole>(params.x.at<T>(first_row + i) + column, left(i));
     if (left(i) > 0) found[i] = of_rows[first_row + i];
   }
   const std::uint64_t key = params.dropout.key();

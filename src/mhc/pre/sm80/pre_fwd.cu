@@ -60,24 +60,26 @@ HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts
 template <int N, class T, int kCount>
 __global__ void __launch_bounds__(kGroupsAtOnce* kGroupLanes, 2)
     finish_kernel(const __grid_constant__ PreParams pre, const SplitK split_k,
-                  const SplitK collapse_k, const __grid_constant__ Projected projected) {
-  const float* parts = projected.parts;
+                  const SplitK collapse_k, const float* parts) {
   if (blockIdx.x < coefficient_blocks(pre))
     return finish_coefficients<N>(pre, split_k.groups, parts);
-  if constexpr (N == 4 && kCount > 1) {
-    if (projected.first_left != nullptr) {
-      ptx::pdl_wait_and_trigger();
-      const auto block = static_cast<int>(blockIdx.x - coefficient_blocks(pre));
-      if (const int warp = gpu::warp_index(); warp < kCollapseWarps)
-        EarlyCollapse<T>(pre, split_k, projected, block, warp).finish();
-      return;
-    }
-  }
   // From the last token, which the first pass left in L2.
   const TokenCollapse<N, T, kCount> collapse(pre, collapse_k, gridDim.x - 1 - blockIdx.x);
   if (pre.norm_weight && blockIdx.x == coefficient_blocks(pre)) collapse.prefetch_norm_weights();
   ptx::pdl_wait_and_trigger();
   collapse.run(parts, split_k.groups);
+}
+
+// After an early collapse, which seldom leaves a token.
+template <class T>
+__global__ void __launch_bounds__(kCollapseWarps* gpu::kWarpSize, 2)
+    finish_rest_kernel(const __grid_constant__ PreParams pre, const SplitK split_k,
+                       const __grid_constant__ Projected projected) {
+  if (blockIdx.x < coefficient_blocks(pre))
+    return finish_coefficients<4>(pre, split_k.groups, projected.parts);
+  ptx::pdl_wait_and_trigger();
+  const auto block = static_cast<int>(blockIdx.x - coefficient_blocks(pre));
+  EarlyCollapse<T>(pre, split_k, projected, block, gpu::warp_index()).finish();
 }
 
 }  // namespace
@@ -87,14 +89,20 @@ void run(const PreParams& pre, Call& call, const PostParams* previous) {
   // The collapse has the groups of 4 streams, which suit its half-warps.
   const SplitK collapse_k(pre.width, size_of(pre.dtype), 4);
   const Projected projected = project(pre, previous, split_k, call);
-  const std::int64_t collapse_blocks =
-      projected.first_left != nullptr ? projected.token_splits * split_k.halves() : pre.tokens;
+  if (projected.first_left != nullptr) {
+    const gpu::Launch launch{
+        .blocks = coefficient_blocks(pre) + projected.token_splits * split_k.halves(),
+        .threads = kCollapseWarps * gpu::kWarpSize};
+    return gpu::with_device_type(pre.dtype, [&]<class T>() {
+      launch.enqueue(call, finish_rest_kernel<T>, pre, split_k, projected);
+    });
+  }
   const int threads = std::max(
       std::min(round_up(collapse_k.groups, 2), kGroupsAtOnce) * kGroupLanes, kLeastThreads);
   gpu::with_vector_type(pre.dtype, pre.width, [&]<class T, int kCount>() {
     with_streams(pre.streams, [&]<int N>() {
-      gpu::Launch{.blocks = coefficient_blocks(pre) + collapse_blocks, .threads = threads}.enqueue(
-          call, finish_kernel<N, T, kCount>, pre, split_k, collapse_k, projected);
+      gpu::Launch{.blocks = coefficient_blocks(pre) + pre.tokens, .threads = threads}.enqueue(
+          call, finish_kernel<N, T, kCount>, pre, split_k, collapse_k, projected.parts);
     });
   });
 }

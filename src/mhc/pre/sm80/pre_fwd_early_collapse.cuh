@@ -16,7 +16,27 @@ namespace hyperfuse::mhc::sm80 {
 inline constexpr int kCollapseWarps = 4;
 inline constexpr int kAllTiles = INT_MAX;
 
-// The blocks of one token split take its tokens in turn, a token for each warp.
+inline constexpr unsigned kPauseNanoseconds = 100;
+
+// In shared memory, the tiles whose results are stored: by this block, and by all of its split.
+struct Progress {
+  int own, of_all;
+
+  // A block that ran ahead would push its streams out of L2, so it waits for a short while.
+  HF_DEVICE void advance(int tiles) {
+    constexpr int kMostLead = 2;
+    constexpr int kPolls = 20;
+    __threadfence_block();
+    atomicMax(&own, tiles);
+    HF_NO_UNROLL
+    for (int i = 0; i < kPolls && tiles != kAllTiles && atomicOr(&of_all, 0) < tiles - kMostLead;
+         ++i)
+      __nanosleep(kPauseNanoseconds);
+  }
+};
+
+// The blocks of one token split take its tokens in turn, a token for each warp. So a block's warps
+// are busy at different times, and one is nearly always free to publish the block's progress.
 template <class T>
 class EarlyCollapse {
  public:
@@ -24,14 +44,13 @@ class EarlyCollapse {
                           int block, int warp)
       : pre_(pre), split_k_(split_k), projected_(projected), block_(block), warp_(warp) {}
 
-  // `own_tiles`, in shared memory, counts the tiles whose results this block has stored.
-  HF_DEVICE void run(int* own_tiles) const {
-    int number = block_ % split_k_.halves() * kCollapseWarps + warp_;
+  HF_DEVICE void run(Progress& progress) const {
+    int number = warp_ * split_k_.halves() + block_ % split_k_.halves();
     int ready = 0;
     HF_NO_UNROLL
     for (; token(number) < pre_.tokens; number += warps()) {
       if (const int tile = number / kTokensPerTile; tile >= ready) {
-        ready = wait_for(tile, own_tiles);
+        ready = wait_for(tile, progress);
         if (tile >= ready) break;
       }
       collapse(number);
@@ -70,19 +89,19 @@ class EarlyCollapse {
   }
 
   // Returns how many tiles every half has stored. That is more than `tile`, unless it gave up.
-  HF_DEVICE int wait_for(int tile, int* own_tiles) const {
+  HF_DEVICE int wait_for(int tile, Progress& progress) const {
     constexpr int kLatePolls = 64;
-    constexpr unsigned kPauseNanoseconds = 100;
     const int lane = gpu::lane_index();
     const volatile int* of_half = projected_.tiles_done + token_split() * split_k_.halves() +
                                   min(lane, split_k_.halves() - 1);
     int ready = 0;
     HF_NO_UNROLL
     for (int polls_left = kLatePolls, published = 0; polls_left > 0;) {
-      const int own = __shfl_sync(gpu::kAllLanes, lane == 0 ? atomicOr(own_tiles, 0) : 0, 0);
+      const int own = __shfl_sync(gpu::kAllLanes, lane == 0 ? atomicOr(&progress.own, 0) : 0, 0);
       if (lane == 0 && own > published) publish(projected_, own);
       published = own;
       ready = __reduce_min_sync(gpu::kAllLanes, *of_half);
+      if (lane == 0) atomicMax(&progress.of_all, ready);
       if (ready > tile) break;
       if (own == kAllTiles) --polls_left;
       __nanosleep(kPauseNanoseconds);

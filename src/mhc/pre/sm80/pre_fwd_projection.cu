@@ -43,11 +43,11 @@ struct SharedStorage {
   typename C::Stage::Copies copies;
   typename C::SplitSums split_sums[2];  // By the tile's parity.
   RowScales<typename C::T, C::kRowTiles> row_scales[C::kMaxWarps];
-  int tiles_done;
+  Progress progress;
   typename C::Stage stages[C::kStages];  // A launch with one tile a block may have only the first.
 };
 
-template <class C>
+template <class C, bool kCollapses>
 class Block {
   using T = typename C::T;
   using Weights = SplitWeights<T, C::kRowTiles, C::kChunks>;
@@ -72,11 +72,11 @@ class Block {
     prefetch_weights();
     initialise(first_token);
     ptx::pdl_wait_and_trigger();
-    if constexpr (C::kMayCollapse) {
+    if constexpr (kCollapses) {
       if (warp_ >= C::kMaxWarps) {
         return EarlyCollapse<T>(pre_, params_.split_k, params_.results,
                                 static_cast<int>(blockIdx.x), warp_ - C::kMaxWarps)
-            .run(&shared_.tiles_done);
+            .run(shared_.progress);
       }
     }
     HF_NO_UNROLL
@@ -105,23 +105,21 @@ class Block {
         project(weights, stage.row(g(), stream()), first_token + g() < pre_.tokens,
                 shared_.split_sums[tile % 2]);
     }
-    if (!collapses()) return;
-    synchronise(kAllTiles);
-    if (threadIdx.x == 0) EarlyCollapse<T>::publish(params_.results, kAllTiles);
+    if constexpr (kCollapses) {
+      synchronise(kAllTiles);
+      if (threadIdx.x == 0) EarlyCollapse<T>::publish(params_.results, kAllTiles);
+    }
   }
 
  private:
-  HF_DEVICE bool collapses() const {
-    return C::kMayCollapse && params_.results.tiles_done != nullptr;
-  }
-
   // Among the projecting warps, each of which has stored all its results of that many tiles.
   HF_DEVICE void synchronise(int tiles_done) const {
-    if (!collapses()) return __syncthreads();
-    ptx::named_barrier_sync(1, C::kMaxWarps * gpu::kWarpSize);
-    if (threadIdx.x != (C::kMaxWarps - 1) * gpu::kWarpSize) return;
-    __threadfence_block();
-    atomicMax(&shared_.tiles_done, tiles_done);
+    if constexpr (kCollapses) {
+      ptx::named_barrier_sync(1, C::kMaxWarps * gpu::kWarpSize);
+      if (threadIdx.x == (C::kMaxWarps - 1) * gpu::kWarpSize) shared_.progress.advance(tiles_done);
+    } else {
+      __syncthreads();
+    }
   }
 
   static HF_DEVICE int g() { return gpu::lane_index() / 4; }
@@ -147,7 +145,7 @@ class Block {
 
   HF_DEVICE void start_loading(unsigned tile, std::int64_t first_token) const {
     // That leaves L2 to x_new, which the collapse reads.
-    const bool is_last_use = collapses() && params_.previous.h;
+    const bool is_last_use = kCollapses && params_.previous.h;
     if (has_token(first_token))
       shared_.stages[tile % C::kStages].start_loading(
           params_.previous, shared_.copies, token_columns(first_token), warp_, is_last_use);
@@ -165,7 +163,7 @@ class Block {
   }
 
   HF_DEVICE void initialise(std::int64_t first_token) const {
-    if (threadIdx.x == 0) shared_.tiles_done = 0;
+    if (kCollapses && threadIdx.x == 0) shared_.progress = {};
     // Absent streams and rows keep these zeros.
     HF_NO_UNROLL
     for (unsigned i = threadIdx.x; i < sizeof(shared_.split_sums) / sizeof(float4); i += blockDim.x)
@@ -243,12 +241,12 @@ class Block {
   int warp_, first_row_, rows_, half_, columns_;
 };
 
-template <class C>
+template <class C, bool kCollapses>
 __global__ void __maxnreg__(C::kRegisters)
     project_kernel(const __grid_constant__ ProjectionParams params) {
   static_assert(C::kStages >= 2 && sizeof(SharedStorage<C>) <= gpu::kPortableSharedBytes);
   extern __shared__ __align__(kAlignment) std::byte memory[];
-  Block<C>(params, *reinterpret_cast<SharedStorage<C>*>(memory)).run();
+  Block<C, kCollapses>(params, *reinterpret_cast<SharedStorage<C>*>(memory)).run();
 }
 
 template <class C>
@@ -274,9 +272,11 @@ void enqueue(ProjectionParams& params, Call& call) {
   int warps = std::max(C::kStreams * ceil_div(params.block_rows, C::kWarpRows), kTokensPerTile);
   // With fewer, the streams stay in L2 anyway.
   constexpr int kLeastTiles = 24;
-  if (C::kMayCollapse && pre.streams == C::kStreams && warps == C::kMaxWarps &&
-      params.split_k.groups <= kGroupsAtOnce && tiles_per_block >= kLeastTiles &&
-      pre.tokens <= INT_MAX / 2) {
+  const bool collapses = C::kMayCollapse && blocks <= multiprocessors &&
+                         pre.streams == C::kStreams && warps == C::kMaxWarps &&
+                         params.split_k.groups <= kGroupsAtOnce && tiles_per_block >= kLeastTiles &&
+                         pre.tokens <= INT_MAX / 2;
+  if (collapses) {
     params.results.tiles_done = call.scratch<int>(blocks);
     params.results.first_left = call.scratch<int>(blocks * kCollapseWarps);
     call.enqueue_zeros({params.results.tiles_done}, blocks, DType::int32);
@@ -288,7 +288,8 @@ void enqueue(ProjectionParams& params, Call& call) {
               .threads = warps * gpu::kWarpSize,
               .shared_bytes = static_cast<int>(sizeof(SharedStorage<C>) -
                                                unused_stages * sizeof(typename C::Stage))}
-      .enqueue(call, project_kernel<C>, params);
+      .enqueue(call, collapses ? project_kernel<C, C::kMayCollapse> : project_kernel<C, false>,
+               params);
 }
 
 }  // namespace

@@ -25,6 +25,11 @@ void with_operand(const Embeddings& embeddings, Body body) {
   body.template operator()<Exact>();
 }
 
+// For `Mainloop::score`: the table's rows from `first` on.
+HF_DEVICE auto rows_from(int first, int items) {
+  return [first, left = items - first](int i) { return i < left ? first + i : kNoItem; };
+}
+
 template <class Operand, int kBlockN, int kStages = 2>
 struct Mainloop {
   using T = typename Operand::Element;
@@ -135,10 +140,10 @@ struct Mainloop {
     }
   }
 
-  // Calls epilogue(tile, the warp's scores) for each tile. m_row(i) and n_row(tile, i) are rows of
-  // the queries and of the table.
+  // Calls epilogue(tile, the warp's scores) for each tile. m_row(i) is a row of the queries.
+  // n_rows(tile) returns the same function for the table, so that a tile's place is found once.
   HF_DEVICE void score(const Embeddings& embeddings, int tiles, const auto& m_row,
-                       const auto& n_row, const auto& epilogue) {
+                       const auto& n_rows, const auto& epilogue) {
     static_assert(kStages == 2);
     const int width = embeddings.width;
     const int chunks = ceil_div(width, kChunk);
@@ -149,8 +154,8 @@ struct Mainloop {
           // One or two chunks of the queries stay in their stages.
           if (chunks > 2 || tile < 2 / chunks)
             load(m[stage], embeddings.query, width, chunk, [&](int, int i) { return m_row(i); });
-          load(n[stage], embeddings.table, width, chunk,
-               [&](int, int i) { return n_row(tile, i); });
+          const auto n_row = n_rows(tile);
+          load(n[stage], embeddings.table, width, chunk, [&](int, int i) { return n_row(i); });
         },
         [&](int tile, int chunk, int stage) {
           multiply(scores, width, chunk, stage);

@@ -38,7 +38,7 @@ __global__ void __launch_bounds__(kMainloopThreads, 1)
   };
   mainloop.score(
       params, 1, [&](int i) { return pair_at(i).query; },
-      [&](int /*tile*/, int i) { return pair_at(i).item; },
+      [&](int /*tile*/) { return [&](int i) { return pair_at(i).item; }; },
       [&](int /*tile*/, const float (&scores)[kBlockM / 2]) {
         const int row = gpu::warp_index() * gpu::kWarpRows + gpu::first_lane_row();
         float diagonal[2] = {NAN, NAN};

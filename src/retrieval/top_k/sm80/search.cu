@@ -60,9 +60,7 @@ __global__ void __launch_bounds__(kMainloopThreads, kResidentBlocks<Operand>)
   shared.mainloop.score(
       embeddings, ceil_div(scan.round.tiles - part, parts),
       [&](int i) { return first + i < embeddings.queries ? first + i : kNoItem; },
-      [&](int tile, int i) {
-        return first_item(tile) + i < embeddings.items ? first_item(tile) + i : kNoItem;
-      },
+      [&](int tile) { return rows_from(first_item(tile), embeddings.items); },
       [&](int tile, const float (&scores)[kLaneScores]) {
         epilogue.add(scores, first_item(tile));
       });

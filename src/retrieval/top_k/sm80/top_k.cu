@@ -44,9 +44,7 @@ __global__ void __launch_bounds__(kMainloopThreads, 1)
   Filter<kMainloopThreads> filter(scan, shared.filter, query, has_query ? query + 1 : 0);
   shared.mainloop.score(
       scan.embeddings, tiles, [&](int i) { return i == 0 ? query : kNoItem; },
-      [&](int tile, int i) {
-        return tile * kTileItems + i < scan.embeddings.items ? tile * kTileItems + i : kNoItem;
-      },
+      [&](int tile) { return rows_from(tile * kTileItems, scan.embeddings.items); },
       [&](int tile, const float (&scores)[kLaneScores]) {
         filter.add(scores, tile * kTileItems);
         filter.finish();
