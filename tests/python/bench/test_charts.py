@@ -146,4 +146,5 @@ def test_a_file_that_cannot_be_used_gets_one_line(tmp_path, flag):
 
 
 def test_the_manuals_record_opens():
-    assert show_saved(["*"], PEERS, ROOT / "docs/figures/h100.json", None)
+    for name in ("h100", "h100-cuda"):
+        assert show_saved(["*"], PEERS, ROOT / f"docs/figures/{name}.json", None)
