@@ -5,7 +5,15 @@ import platform
 import torch
 
 import hyperfuse
-from hyperfuse._torch.library import active_backend, built_backends, why_no_gpu
+from hyperfuse._torch.library import active_backend, built_backends, default_device, why_no_gpu
+
+
+def chosen_device(device_kind: str | None) -> torch.device:
+    """Returns the device for a command's `--device`."""
+    device = torch.device(device_kind) if device_kind else default_device()
+    if device.type == "cuda" and (reason := why_no_gpu()):
+        raise ValueError(f"--device: expected cpu, got cuda (no usable GPU: {reason})")
+    return device
 
 
 def device_name(device: torch.device) -> str:

@@ -13,7 +13,8 @@ from hyperfuse._cli.bench import chart, report
 from hyperfuse._cli.bench.cases import suite
 from hyperfuse._cli.bench.measure import measure_case
 from hyperfuse._cli.bench.timing import copy_rate, mm_rate
-from hyperfuse._torch.library import default_device, why_no_gpu
+from hyperfuse._cli.info import chosen_device
+from hyperfuse._torch.library import why_no_gpu
 
 _CASES = [case for kind in ("cuda", "cpu") for case in suite(torch.device(kind))]
 PEERS = tuple(sorted({name for case in _CASES for name in case.contenders()} - {"hyperfuse"}))
@@ -60,9 +61,7 @@ def run_bench(
     chart_path: Path | None = None,
 ) -> bool:
     """Returns whether all of our own results were right."""
-    device = torch.device(device_kind) if device_kind else default_device()
-    if device.type == "cuda" and (reason := why_no_gpu()):
-        raise ValueError(f"--device: expected cpu, got cuda (no usable GPU: {reason})")
+    device = chosen_device(device_kind)
     if chart_path:
         chart.check_can_draw(chart_path)
         if path and path.resolve() == chart_path.resolve():

@@ -12,9 +12,8 @@ from torch import Tensor
 
 import hyperfuse
 from hyperfuse._cli.check.calls import Call, all_calls
-from hyperfuse._cli.info import describe, print_info
+from hyperfuse._cli.info import chosen_device, describe, print_info
 from hyperfuse._cli.samples import Sampler, as_tuple, in_float64
-from hyperfuse._torch.library import default_device, why_no_gpu
 
 # One rounding, as a share of the largest result.
 _ROUNDING = {torch.bfloat16: 2**-8, torch.float16: 2**-11, torch.float32: 2e-5}
@@ -23,9 +22,7 @@ _TIMES_PYTORCH = 3
 
 def run_check(device_kind: str | None) -> bool:
     """Returns whether every result was right."""
-    device = torch.device(device_kind) if device_kind else default_device()
-    if device.type == "cuda" and (reason := why_no_gpu()):
-        raise ValueError(f"--device: expected cpu, got cuda (no usable GPU: {reason})")
+    device = chosen_device(device_kind)
     _print_machine(device)
     start, count, failures = time.monotonic(), 0, []
     print(f"\n{'call':<56}{'type':<10}{'error':>6}  result, kernels")
