@@ -44,10 +44,9 @@ struct GroupConfig : Config<T, kPass, kHeadDim, kBiasMode> {
   using Scratch = float4[has_ds_gemm(kPass) ? kElements / 4 : 1][kConsumers * kWarpgroupThreads];
 };
 
-template <class C>
+template <class C, Pass kPass>
 class GroupConsumer {
   using T = typename C::T;
-  static constexpr Pass kPass = C::kPass;
   static constexpr int kElements = C::kElements;
   static constexpr bool kIsBackward = has_ds_gemm(kPass);
   // In the forward, one head's activation runs during the GEMMs of its neighbours.

@@ -1,7 +1,7 @@
 // The attention mainloop (hstu/attention/gpu/mainloop.hpp) on Hopper. docs/kernels.md explains the
 // schedule.
 //
-// The kernel is persistent and warp-specialised. A work tile is 128 rows of M in one head. A
+// The kernel is persistent and warp-specialised. A work tile is C::kBlockM rows of M in one head. A
 // producer loads its tiles with TMA, and two consumer warpgroups multiply them with wgmma.
 #pragma once
 
@@ -14,7 +14,7 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-template <class C, template <class> class ConsumerOf>
+template <class C, template <class, Pass> class ConsumerOf>
 __global__ void __launch_bounds__(kThreads, 1)
     attention_kernel(const __grid_constant__ Params params) {
   constexpr int kProducerRegisters = C::kHasBiasTile ? 56 : 40;
@@ -36,7 +36,13 @@ __global__ void __launch_bounds__(kThreads, 1)
   ptx::pdl_trigger();
   if (warp < kConsumerWarps) {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
-    ConsumerOf<C>(params, shared, warp).run();
+    if constexpr (!C::kSharesRows) {
+      ConsumerOf<C, C::kPass>(params, shared, warp).run();
+    } else if (warp < kConsumerWarps / 2) {
+      ConsumerOf<C, Pass::grad_k>(params, shared, warp).run();
+    } else {
+      ConsumerOf<C, Pass::grad_v>(params, shared, warp).run();
+    }
     if constexpr (has_pv_gemm(C::kPass)) ptx::pdl_wait();
   } else {
     ptx::warpgroup_reg_dealloc<kProducerRegisters>();
@@ -44,7 +50,7 @@ __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-template <class C, template <class> class ConsumerOf>
+template <class C, template <class, Pass> class ConsumerOf>
 void launch_pass(const MainloopParams& mainloop, bool waits_first, void* stream) {
   static_assert(sizeof(SharedStorage<C>) <= kMaxSharedBytes);
   const GpuAttentionParams& problem = mainloop.problem;
@@ -74,17 +80,22 @@ void launch_pass(const MainloopParams& mainloop, bool waits_first, void* stream)
 // The schedulers go first. The kernels after them write different rows, so once one has waited for
 // the schedulers, the next may start on the multiprocessors that it leaves. That one waits only at
 // its end, so that its own end stands for them all.
-template <template <class, Pass, int, BiasMode> class ConfigOf, template <class> class ConsumerOf,
-          class T, int kHeadDim, BiasMode kBiasMode>
+template <template <class, Pass, int, BiasMode> class ConfigOf,
+          template <class, Pass> class ConsumerOf, class T, int kHeadDim, BiasMode kBiasMode>
 void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
   const auto for_passes = [&](auto body) {
     if (!problem.is_backward) return body.template operator()<Pass::out>();
-    for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(body);
+    if constexpr (kBiasMode == BiasMode::none) {
+      body.template operator()<Pass::grad_q>();
+      body.template operator()<Pass::grad_kv>();
+    } else {
+      for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(body);
+    }
   };
   std::vector<MainloopParams> mainloops;
   for_passes([&]<Pass kPass>() {
-    mainloops.push_back(
-        plan_pass(problem, kPass, kBlockM, ConfigOf<T, kPass, kHeadDim, kBiasMode>::kBlockN, call));
+    using C = ConfigOf<T, kPass, kHeadDim, kBiasMode>;
+    mainloops.push_back(plan_pass(problem, kPass, C::kBlockM, C::kBlockN, call));
   });
   auto mainloop = mainloops.cbegin();
   for_passes([&]<Pass kPass>() {

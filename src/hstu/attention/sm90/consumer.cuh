@@ -7,10 +7,9 @@
 
 namespace hyperfuse::hstu::sm90 {
 
-template <class C>
+template <class C, Pass kPass>
 class Consumer {
   using T = typename C::T;
-  static constexpr Pass kPass = C::kPass;
   static constexpr TileShape kShape = C::kShape;
   // Without the overlap, ptxas 13.0 may allocate the same registers to Q and to P.
   static_assert(kShape.intra_wg_overlap || !kShape.q_in_registers);
@@ -43,7 +42,7 @@ class Consumer {
   static constexpr bool kHoldsK = has_ds_gemm(kPass) || C::kHasBiasTile;
   // A warpgroup with no rows in a work tile skips it, and the two alternate at taking the later
   // rows. With a BiasTile there are no registers for that.
-  static constexpr bool kSkipsEmptyRows = !kShape.pingpong && !C::kHasBiasTile;
+  static constexpr bool kSkipsEmptyRows = !kShape.pingpong && !C::kHasBiasTile && !C::kSharesRows;
 
   HF_DEVICE void run_serial() {
     for (; begin_work_tile(); ++work_index_) {
@@ -126,6 +125,7 @@ class Consumer {
   HF_DEVICE int warpgroup() const { return warp_ / 4; }
   // The warp's first row within the M tile.
   HF_DEVICE int warp_row(unsigned work_tile) const {
+    if constexpr (C::kSharesRows) return warp_ % 4 * kWarpRows;
     return (warp_ ^ (kSkipsEmptyRows ? work_tile % 2 * 4 : 0)) * kWarpRows;
   }
   HF_DEVICE int warp_row() const { return warp_row(work_index_); }

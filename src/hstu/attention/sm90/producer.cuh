@@ -81,7 +81,7 @@ class Producer {
       const MTile m_tile = schedule.tiles[heads.quotient(number)];
       on_item(m_tile);
       in_one_thread(2, [&] { shared_.work_tile(work_count_) = {m_tile, heads.remainder(number)}; });
-      BlockRange<kIsKvPass, kBlockM, C::kBlockN> block_range(
+      BlockRange<kIsKvPass, C::kBlockM, C::kBlockN> block_range(
           problem.masks, m_tile, block_mask(number),
           C::kHeads > 1 ? 1 : problem.heads_per_kv_head.divisor());
       if constexpr (!kLoadsQLate) in_one_thread(2, [&] { load_q(); });

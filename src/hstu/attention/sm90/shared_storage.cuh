@@ -27,11 +27,12 @@ constexpr TileShape no_bias_shape(Pass pass, int head_size) {
   if (!has_ds_gemm(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true};
     if (head_size == 128) return {128, 2, 3, 1, true, true};
-    return {64, 2, pass == Pass::out ? 2 : 3, 1, false, true};
+    return {64, 2, 2, 1, false, true};
   }
   if (head_size <= 64) return {128, 4, 4, 2};
   if (head_size == 128) return {64, 3, 3, 2, false, pass == Pass::grad_q};
-  return {64, 2, 1, 1, false, false, true};
+  return pass == Pass::grad_kv ? TileShape{64, 3, 2, 1}
+                               : TileShape{64, 2, 1, 1, false, false, true};
 }
 
 // Each K stage also holds a BiasTile.
@@ -62,6 +63,11 @@ struct Config {
   static constexpr int kHeads = 1;  // In a work tile.
   static constexpr BiasMode kBiasMode = kGiven;
   static constexpr TileShape kShape = tile_shape(kPass, kHeadDim, kBiasMode);
+  // Where one consumer's registers cannot hold both dK and dV, the two have the same rows and one
+  // gradient each. A pass for each gradient would read the inputs twice.
+  static constexpr bool kSharesRows =
+      kPass == Pass::grad_kv && !fuses_dk_dv(Backend::sm90, kHeadDim, kBiasMode);
+  static constexpr int kBlockM = kSharesRows ? kWarpgroupRows : gpu::sm90::kBlockM;
   static constexpr int kBlockN = kShape.block_n;
   static constexpr int kMOperands = has_ds_gemm(kPass) ? 2 : 1;
 
