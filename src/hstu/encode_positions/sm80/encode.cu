@@ -12,7 +12,10 @@ namespace {
 using gpu::kRun, gpu::load_run, gpu::Run;
 
 constexpr int kThreads = 256;
-constexpr int kThreadRows = 2;
+
+// As many as the registers hold.
+template <class T, bool kIsWhole>
+constexpr int kRowsOfThread = sizeof(T) == 2 && kIsWhole ? 4 : 2;
 
 __global__ void __launch_bounds__(kThreads, 1)
     find_rows_kernel(const __grid_constant__ Positions positions, TableRows* found,
@@ -31,6 +34,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 template <class T, class Table, bool kIsWhole>
 __global__ void __launch_bounds__(kMaxEncodedWidth / kRun, 2)
     encode_kernel(const __grid_constant__ EncodeParams params, const TableRows* of_rows) {
+  constexpr int kThreadRows = kRowsOfThread<T, kIsWhole>;
   const auto row_runs = static_cast<unsigned>(ceil_div(params.width, kRun));
   const std::int64_t first_row =
       (std::int64_t{blockIdx.x} * (blockDim.x / row_runs) + threadIdx.x / row_runs) * kThreadRows;
@@ -81,10 +85,11 @@ void run(const EncodeParams& params, Call& call) {
   if (positions.rows == 0) return;
   const int row_runs = ceil_div(params.width, kRun);
   const int groups = std::max(kThreads / row_runs, 1);
-  const gpu::Launch launch{.blocks = ceil_div(positions.rows, groups * kThreadRows),
-                           .threads = groups * row_runs};
   const bool is_whole = gpu::has_whole_runs(params.width, params.dtype, params.x);
   gpu::with_run_type(params.dtype, is_whole, [&]<class T, bool kIsWhole>() {
+    const gpu::Launch launch{
+        .blocks = ceil_div(positions.rows, groups * kRowsOfThread<T, kIsWhole>),
+        .threads = groups * row_runs};
     const bool is_mixed = params.table_dtype != params.dtype;
     launch.enqueue(call,
                    is_mixed ? encode_kernel<T, float, kIsWhole> : encode_kernel<T, T, kIsWhole>,
