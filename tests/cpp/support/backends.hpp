@@ -28,7 +28,6 @@ inline std::vector<Values> results_of(const Program& program, Backend backend, D
   Tensors tensors(pool.get(), is_for_gpu(backend) ? kGpu : Device{});
   setenv("HYPERFUSE_BACKEND", std::string(name(backend)).c_str(), 1);
   program(tensors, dtype);
-  unsetenv("HYPERFUSE_BACKEND");
   return tensors.results();
 }
 
@@ -47,6 +46,8 @@ class BackendTest : public testing::TestWithParam<std::tuple<Backend, DType>> {
   void SetUp() override {
     if (!is_available(std::get<0>(GetParam()))) GTEST_SKIP() << "this machine or build lacks it";
   }
+
+  void TearDown() override { unsetenv("HYPERFUSE_BACKEND"); }
 
   // The last `loose` results may differ with the number of threads.
   static void check(const Program& program, int loose = 0) {

@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cstddef>
 #include <memory>
+#include <new>
 #include <span>
 #include <vector>
 
@@ -27,7 +28,8 @@ class Guarded {
 #if HYPERFUSE_CUDA
     if (device.kind != DeviceKind::cuda) return;
     void* memory = nullptr;
-    EXPECT_EQ(cudaMalloc(&memory, host_.size()), cudaSuccess);
+    // A kernel's fault on a null pointer would fail every later test too.
+    if (cudaMalloc(&memory, host_.size()) != cudaSuccess) throw std::bad_alloc();
     gpu_ = {static_cast<std::byte*>(memory), cudaFree};
     EXPECT_EQ(cudaMemcpy(memory, host_.data(), host_.size(), cudaMemcpyDefault), cudaSuccess);
 #endif
