@@ -6,7 +6,7 @@ CMAKE_ARGS ?=
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # The largest tests take 10 GB each, of the GPU's memory if there is one.
 TEST_JOBS ?= 2
-HOSTS ?= megatron rectools torchtitan vllm
+HOSTS ?= megatron rectools sglang torchtitan vllm
 HOST_PYTHON ?= 3.12
 
 # Looked up before .venv is on the path: its packages are the ones to reuse.
@@ -46,6 +46,7 @@ install-hosts:
 		uv venv --quiet --allow-existing --python "$(HOST_PYTHON)" $(BUILD)/hosts/$$host && \
 		uv pip install --quiet --python $(BUILD)/hosts/$$host -r tests/hosts/$$host.txt numpy pytest hypothesis || exit; \
 	done
+	$(if $(filter sglang,$(HOSTS)),uv pip install --quiet --python $(BUILD)/hosts/sglang --no-deps sglang==1.0.1)
 
 test-hosts: build install-hosts
 	for host in $(HOSTS); do \

@@ -15,6 +15,7 @@
 #include "jagged/lengths_to_offsets/arguments.hpp"
 #include "jagged/padded/arguments.hpp"
 #include "mhc/broadcast/arguments.hpp"
+#include "mhc/logits/arguments.hpp"
 #include "mhc/post/arguments.hpp"
 #include "mhc/pre/arguments.hpp"
 #include "mhc/sinkhorn/arguments.hpp"
@@ -29,6 +30,7 @@
 #define HF_FOR_EACH_OPERATOR(PUBLIC, COMPOSITE, INTERNAL)        \
   HF_BOTH_WAYS(PUBLIC, mhc, pre, kPre)                           \
   HF_BOTH_WAYS(PUBLIC, mhc, head, kHead)                         \
+  HF_BOTH_WAYS(PUBLIC, mhc, logits, kLogits)                     \
   HF_BOTH_WAYS(PUBLIC, mhc, post, kPost)                         \
   HF_BOTH_WAYS(PUBLIC, mhc, collapse, kCollapse)                 \
   HF_BOTH_WAYS(PUBLIC, mhc, distribute, kDistribute)             \
@@ -57,6 +59,8 @@
   PUBLIC(retrieval, top_k, kTopK)                                \
   PUBLIC(retrieval, rank, kRank)                                 \
   INTERNAL(mhc, pre_inference, kPreInference)                    \
+  HF_BOTH_WAYS(INTERNAL, mhc, head_norm, kHeadNorm)              \
+  HF_BOTH_WAYS(INTERNAL, mhc, collapse_norm, kCollapseNorm)      \
   INTERNAL(hstu, paged_attention_append, kPagedAttentionAppend)  \
   INTERNAL(hstu, residual_layer, kResidualLayer)                 \
   INTERNAL(hstu, target_rows, kTargetRows)                       \

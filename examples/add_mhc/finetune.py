@@ -1,47 +1,66 @@
-"""Gives mHC to a trained GPT-2, fine-tunes it briefly, and saves and reloads the result."""
+"""Fine-tunes a small language model with and without mHC, and plots both losses."""
 
 import argparse
+import copy
 from pathlib import Path
 from typing import Any
 
 import torch
+from matplotlib.figure import Figure
 from torch import Tensor
-from tqdm import trange
-from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from tqdm import tqdm
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from hyper_gpt2 import HyperGPT2
+from hyperfuse.integrations.transformers import add_hyper_connections, from_pretrained
+from hyperfuse.nn import parameter_groups
 
-PROMPT = "The meaning of life is"
-NEW_TOKENS = 16
+PROMPTS = ["The meaning of life is", "Once upon a time, in a village by the sea,"]
+NEW_TOKENS = 12
 BATCH, LENGTH = 4, 64
+EVALUATIONS = 10
 # The connections are new, and the rest is trained.
-CONNECTION_RATE, TRAINED_RATE = 1e-2, 5e-5
+CONNECTION_RATE, TRAINED_RATE = 3e-3, 1e-4
+
+Losses = dict[int, float]  # On the held-out text, by the number of steps.
+
+
+def continuations(model: Any, tokenizer: Any) -> list[str]:
+    prompts = tokenizer(PROMPTS, padding=True, padding_side="left", return_tensors="pt")
+    tokens = model.generate(
+        **prompts.to(model.device),
+        do_sample=False,
+        max_new_tokens=NEW_TOKENS,
+        pad_token_id=tokenizer.pad_token_id,
+    )
+    return list(tokenizer.batch_decode(tokens, skip_special_tokens=True))
 
 
 @torch.no_grad()
-def greedy(model: HyperGPT2, tokens: Tensor) -> Tensor:
-    for _ in range(NEW_TOKENS):
-        tokens = torch.cat([tokens, model(tokens)[:, -1:].argmax(-1)], 1)
-    return tokens
+def loss_of(model: Any, rows: Tensor) -> float:
+    return float(model.eval()(rows, labels=rows).loss)
 
 
-def loss_of(model: HyperGPT2, rows: Tensor) -> Tensor:
-    return torch.nn.functional.cross_entropy(
-        model(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten()
-    )
-
-
-def fine_tune(model: HyperGPT2, rows: Tensor, steps: int) -> None:
-    new = [weight for name, weight in model.stack.named_parameters() if "sublayers" not in name]
-    trained = [weight for weight in model.parameters() if all(weight is not each for each in new)]
-    optimizer = torch.optim.Adam(trained, TRAINED_RATE)
-    optimizer.add_param_group({"params": new, "lr": CONNECTION_RATE})
-    model.train()
-    for _ in trange(steps):
-        optimizer.zero_grad()
-        loss_of(model, rows[torch.randint(len(rows), (BATCH,))]).backward()
+def fine_tune(model: Any, batches: Tensor, held_out: Tensor, name: str) -> Losses:
+    groups = parameter_groups(model, weight_decay=0.01, mhc_lr=CONNECTION_RATE)
+    optimizer = torch.optim.AdamW(groups, TRAINED_RATE, fused=True)
+    losses = {0: loss_of(model, held_out)}
+    for step, rows in enumerate(tqdm(batches, name), 1):
+        model.train()(rows, labels=rows, use_cache=False).loss.backward()
         optimizer.step()
-    model.eval()
+        optimizer.zero_grad()
+        if step % -(-len(batches) // EVALUATIONS) == 0 or step == len(batches):
+            losses[step] = loss_of(model, held_out)
+    return losses
+
+
+def plot(curves: dict[str, Losses], path: Path) -> None:
+    figure = Figure(figsize=(6, 3.2), layout="constrained")
+    axes = figure.subplots()
+    for name, losses in curves.items():
+        axes.plot(list(losses), list(losses.values()), marker=".", label=name)
+    axes.set(xlabel="training steps", ylabel="held-out loss, nats a token")
+    axes.legend()
+    figure.savefig(path)
 
 
 def read_inputs(
@@ -57,62 +76,55 @@ def read_inputs(
     except (OSError, UnicodeError) as error:
         parser.error(f"text: expected a UTF-8 file, got {args.text} ({error})")
     try:
-        kind = GPT2Config.get_config_dict(args.model)[0].get("model_type")
-        if kind != "gpt2":
-            parser.error(f"--model: expected a GPT-2, got {args.model}, of type {kind}")
-        original, tokenizer = (
-            GPT2LMHeadModel.from_pretrained(args.model),
-            AutoTokenizer.from_pretrained(args.model),
-        )
-    except OSError as error:
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        tokenizer: Any = AutoTokenizer.from_pretrained(args.model)
+    except (OSError, ValueError) as error:
         parser.error(f"--model: expected a folder or a name on the hub, got {args.model} ({error})")
+    tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     tokens = torch.tensor(tokenizer.encode(text, verbose=False))
     if len(tokens) < (least := 2 * BATCH * LENGTH):
         parser.error(f"text: expected at least {least} tokens, got {len(tokens)}")
-    return original, tokenizer, tokens.unfold(0, LENGTH, LENGTH)
+    return model, tokenizer, tokens.unfold(0, LENGTH, LENGTH)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("text", type=Path, help="a UTF-8 file to fine-tune on")
-    parser.add_argument("folder", type=Path, help="a new one, for the result")
+    parser.add_argument("folder", type=Path, help="a new one, for the model and the plot")
     parser.add_argument(
-        "--model", default="distilbert/distilgpt2", help="a name on the hub, or a folder"
+        "--model", default="HuggingFaceTB/SmolLM2-135M", help="a name on the hub, or a folder"
     )
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=60)
     args = parser.parse_args()
-    original, tokenizer, rows = read_inputs(parser, args)
+    plain, tokenizer, rows = read_inputs(parser, args)
     torch.manual_seed(0)
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    original, rows = original.to(device).eval(), rows.to(device)
-    held_out, rows = rows[:BATCH], rows[BATCH:]
-    prompt = torch.tensor([tokenizer.encode(PROMPT)], device=device)
+    plain, rows = plain.to(device), rows[torch.randperm(len(rows))].to(device)
+    count = min(max(len(rows) // 10, BATCH), 4 * BATCH)
+    held_out, rows = rows[:count], rows[count:]
+    batches = rows[torch.arange(args.steps * BATCH).view(-1, BATCH) % len(rows)]
 
-    model = HyperGPT2(original).eval()
+    try:
+        model = add_hyper_connections(copy.deepcopy(plain))
+    except ValueError as error:
+        parser.error(f"--{error}")
     with torch.no_grad():
-        logits = original(held_out).logits
-        change = (model(held_out) - logits).abs().max() / logits.abs().max()
-        before = loss_of(model, held_out)
+        logits = plain(held_out[:BATCH]).logits
+        change = (model(held_out[:BATCH]).logits - logits).abs().max() / logits.abs().max()
     print(f"largest change of a logit, as a share of the largest: {change:.1e}")
-    lengths = {"min_new_tokens": NEW_TOKENS, "max_new_tokens": NEW_TOKENS}
-    text = original.generate(
-        prompt,
-        attention_mask=torch.ones_like(prompt),
-        do_sample=False,
-        eos_token_id=None,
-        **lengths,
-    )
-    print("original:  ", repr(tokenizer.decode(text[0])))
-    print("with mHC:  ", repr(tokenizer.decode(greedy(model, prompt)[0])))
+    print("original:  ", continuations(plain, tokenizer))
+    print("with mHC:  ", continuations(model, tokenizer))
 
-    fine_tune(model, rows, args.steps)
-    model.save(args.folder)
+    models = {"plain residuals": plain, "mHC": model}
+    curves = {name: fine_tune(each, batches, held_out, name) for name, each in models.items()}
+    for name, losses in curves.items():
+        print(f"held-out loss, {name}: {losses[0]:.3f} before, {losses[args.steps]:.3f} after")
+    model.save_pretrained(args.folder)
     tokenizer.save_pretrained(args.folder)
-    reloaded = HyperGPT2.load(args.folder).to(device).eval()
-    with torch.no_grad():
-        print(f"held-out loss: {before:.3f} before, {loss_of(model, held_out):.3f} after")
-        print("same logits after reloading:", torch.equal(reloaded(held_out), model(held_out)))
-    print("fine-tuned:", repr(tokenizer.decode(greedy(reloaded, prompt)[0])))
+    plot(curves, args.folder / "losses.svg")
+    reloaded = from_pretrained(args.folder).to(device)
+    print(f"held-out loss, reloaded: {loss_of(reloaded, held_out):.3f}")
+    print("fine-tuned:", continuations(reloaded, AutoTokenizer.from_pretrained(args.folder)))
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import torch
 from steps import Sizes, Steps
 
 ROUNDS = 7
-HOSTS = ("transformers", "megatron", "torchtitan")
+HOSTS = ("transformers", "llama", "megatron", "torchtitan")
 
 
 def milliseconds(work: Callable[[], object], device: torch.device) -> float:

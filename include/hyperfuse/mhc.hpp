@@ -100,6 +100,10 @@ struct HeadArgs {
   double eps = 1e-6;
   double norm_eps = 1e-6;
   std::optional<Output> saved = std::nullopt;  // [..., saved_size(n)]
+  // As in PreArgs.
+  bool norm_eps_inside_sqrt = true;
+  std::optional<Input> out_norm_weight = std::nullopt;
+  double out_norm_eps = 1e-6;
 };
 
 struct HeadBackwardArgs {
@@ -110,6 +114,24 @@ struct HeadBackwardArgs {
   std::optional<Output> grad_fn = std::nullopt;
   Output grad_scale = {};
   Output grad_base = {};
+  Output grad_out_norm_weight = {};  // With `out_norm_weight`.
+};
+
+// `pre`'s projection alone, with any M up to 128: (fn . x) / sqrt(mean(x^2) + norm_eps)
+struct LogitsArgs {
+  Input x = {};        // [..., n, d]
+  Input fn = {};       // [M, n d], coefficients
+  Output logits = {};  // [..., M]
+  double norm_eps = 1e-6;
+  std::optional<Output> saved = std::nullopt;  // [..., M + 1], opaque
+};
+
+struct LogitsBackwardArgs {
+  LogitsArgs forward = {};
+  Input saved = {};
+  Input grad_logits = {};
+  Output grad_x = {};
+  std::optional<Output> grad_fn = std::nullopt;
 };
 
 // x_new[j] = post[j] h + sum over i of comb[i, j] x[i]
@@ -135,6 +157,10 @@ struct CollapseArgs {
   Input x = {};     // [..., n, d]
   Input gate = {};  // [..., n]
   Output y = {};    // [..., d]
+  // As in PreArgs. Only a call with the norm takes `saved`.
+  std::optional<Input> out_norm_weight = std::nullopt;
+  double out_norm_eps = 1e-6;
+  std::optional<Output> saved = std::nullopt;
 };
 
 struct CollapseBackwardArgs {
@@ -142,6 +168,9 @@ struct CollapseBackwardArgs {
   Input grad_y = {};
   Output grad_x = {};
   Output grad_gate = {};
+  // With `out_norm_weight`:
+  Input saved = {};
+  Output grad_out_norm_weight = {};
 };
 
 // out[j] = post[j] h
@@ -190,6 +219,8 @@ void pre(const PreArgs& args, const Context& context);
 void pre_backward(const PreBackwardArgs& args, const Context& context);
 void head(const HeadArgs& args, const Context& context);
 void head_backward(const HeadBackwardArgs& args, const Context& context);
+void logits(const LogitsArgs& args, const Context& context);
+void logits_backward(const LogitsBackwardArgs& args, const Context& context);
 void post(const PostArgs& args, const Context& context);
 void post_backward(const PostBackwardArgs& args, const Context& context);
 void collapse(const CollapseArgs& args, const Context& context);
@@ -205,6 +236,8 @@ std::size_t workspace_bytes(const PreArgs& args);
 std::size_t workspace_bytes(const PreBackwardArgs& args);
 std::size_t workspace_bytes(const HeadArgs& args);
 std::size_t workspace_bytes(const HeadBackwardArgs& args);
+std::size_t workspace_bytes(const LogitsArgs& args);
+std::size_t workspace_bytes(const LogitsBackwardArgs& args);
 std::size_t workspace_bytes(const PostArgs& args);
 std::size_t workspace_bytes(const PostBackwardArgs& args);
 std::size_t workspace_bytes(const CollapseArgs& args);
@@ -222,6 +255,8 @@ KernelChoice choose_kernel(const PreArgs& args);
 KernelChoice choose_kernel(const PreBackwardArgs& args);
 KernelChoice choose_kernel(const HeadArgs& args);
 KernelChoice choose_kernel(const HeadBackwardArgs& args);
+KernelChoice choose_kernel(const LogitsArgs& args);
+KernelChoice choose_kernel(const LogitsBackwardArgs& args);
 KernelChoice choose_kernel(const PostArgs& args);
 KernelChoice choose_kernel(const PostBackwardArgs& args);
 KernelChoice choose_kernel(const CollapseArgs& args);

@@ -14,8 +14,8 @@ from torch import nn
 
 from hyperfuse import hstu
 from hyperfuse.hstu._admit import CHECKSUM_PARTS
+from hyperfuse.integrations._patched_class import set_forward
 from hyperfuse.integrations.transformers import _forwards
-from hyperfuse.integrations.transformers._patched_class import set_forward
 from hyperfuse.nn import _checks
 from hyperfuse.nn._cache import cached_model, file, layer_pages, page_allocator, paged, slots
 from hyperfuse.nn._cache.page_pool import PagePool, layers_of
@@ -134,7 +134,9 @@ _upgrade_states(
     connection.HyperConnection,
     lambda state: {"init": "default", "mix_streams": True, "post_eps": 0.0} | state,
 )
-_upgrade_states(mhc_stack.HyperStack, lambda state: {"whole_blocks": False} | state)
+_upgrade_states(
+    mhc_stack.HyperStack, lambda state: {"whole_blocks": False, "stream_dtype": None} | state
+)
 _upgrade_states(layer.HSTULayer, _layer_state)
 _upgrade_states(slots.HSTUCache, _slots_state)
 _upgrade_states(paged.PagedCache, _pages_state)

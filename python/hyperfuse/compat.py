@@ -1,5 +1,7 @@
 """The names of Huawei's Ascend operators, so that code for those runs after changing its import."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -8,6 +10,7 @@ from hyperfuse._torch.checked import checked
 from hyperfuse.hstu._attention import attention_backward_op
 from hyperfuse.hstu._time_bias import sum_by_bucket_op
 from hyperfuse.mhc._broadcast import distribute_backward_op
+from hyperfuse.mhc._shapes import sizes_of_streams
 
 __all__ = [
     "hc_post_bmm1",
@@ -15,6 +18,9 @@ __all__ = [
     "hc_post_bmm1_forward",
     "hc_pre",
     "mhc_post",
+    "npu_mhc_post",
+    "npu_mhc_pre",
+    "npu_mhc_sinkhorn",
     "rab_time_backward_triton",
     "rab_time_forward_triton",
     "triton_hstu_attention_bwd",
@@ -62,6 +68,67 @@ def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tu
 def mhc_post(x: Tensor, h_post: Tensor) -> Tensor:
     """Calls `mhc.broadcast`."""
     return mhc.broadcast(x, h_post)
+
+
+@checked
+def npu_mhc_pre(
+    x: Tensor,
+    phi: Tensor,
+    alpha: Tensor,
+    bias: Tensor,
+    *,
+    gamma: Tensor | None = None,
+    norm_eps: float = 1e-6,
+    hc_eps: float = 1e-6,
+    out_flag: int = 0,
+    inner_precise: int = 0,
+) -> tuple[Any, ...]:
+    """Calls `mhc.logits` and `mhc.collapse`. Returns `h_in, h_post, h_res, inv_rms, h_mix, h_pre`.
+
+    `h_res` has not been through Sinkhorn, and is a single zero if `alpha` has two entries. The last
+    three are None without `out_flag`. Either value of `inner_precise` computes in fp32.
+    """
+    _check_flags(out_flag=out_flag, inner_precise=inner_precise)
+    _leading, n, d = sizes_of_streams(x)
+    if alpha.shape not in ((2,), (3,)):
+        raise ValueError(f"alpha: expected shape [2] or [3], got {list(alpha.shape)}")
+    sizes = [n, n, n * n][: len(alpha)]
+    shapes = (
+        ("phi", phi, [sum(sizes), n * d]),
+        ("bias", bias, [sum(sizes)]),
+        ("gamma", gamma, [n, d]),
+    )
+    for name, tensor, shape in shapes:
+        if tensor is not None and list(tensor.shape) != shape:
+            raise ValueError(f"{name}: expected shape {shape}, got {list(tensor.shape)}")
+    if gamma is not None:
+        phi = phi.to(torch.promote_types(phi.dtype, torch.float32)) * gamma.flatten()
+    mixes = mhc.logits(x, phi, norm_eps=norm_eps)
+    parts = zip(mixes.split(sizes, -1), alpha.unbind(), bias.split(sizes), strict=True)
+    pre, post, *res = (mix * scale + base for mix, scale, base in parts)
+    h_pre, h_post = pre.sigmoid() + hc_eps, 2 * post.sigmoid() + (0 if res else hc_eps)
+    h_res = res[0].unflatten(-1, (n, n)) if res else mixes.new_zeros(1)
+    results = mhc.collapse(x, h_pre), h_post, h_res
+    if not out_flag:
+        return *results, None, None, None
+    length = torch.linalg.vector_norm(x, dim=(-2, -1), dtype=mixes.dtype)
+    inv_rms = torch.rsqrt(length.square() / (n * d) + norm_eps)
+    return *results, inv_rms, mixes / inv_rms.unsqueeze(-1), h_pre
+
+
+@checked
+def npu_mhc_sinkhorn(
+    x: Tensor, *, eps: float = 1e-6, num_iters: int = 20, out_flag: int = 0
+) -> tuple[Tensor, None, None]:
+    """Calls `mhc.sinkhorn`. Autograd needs no history, so the last two results are always None."""
+    _check_flags(out_flag=out_flag)
+    return mhc.sinkhorn(x, iters=num_iters, eps=eps), None, None
+
+
+@checked
+def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
+    """Calls `mhc.post`."""
+    return mhc.post(h_out, x, h_post, h_res)
 
 
 @checked
@@ -145,3 +212,9 @@ def _check_ranks(h_out: Tensor, H_post: Tensor) -> None:
     for name, tensor, axes in (("h_out", h_out, "[B, S, C]"), ("H_post", H_post, "[B, S, n]")):
         if tensor.dim() != 3:
             raise ValueError(f"{name}: expected shape {axes}, got {list(tensor.shape)}")
+
+
+def _check_flags(**flags: int) -> None:
+    for name, value in flags.items():
+        if value not in (0, 1):
+            raise ValueError(f"{name}: expected 0 or 1, got {value}")

@@ -108,7 +108,7 @@ void sum_parts(const Parts& parts, Segment one, Segment other, Call& call, DType
 }
 
 void PendingSums::enqueue(Call& call) const {
-  enqueue_sums(std::span(sums_).first(count_), kThreads, DType::float32, call);
+  if (count_ > 0) enqueue_sums(std::span(sums_).first(count_), kThreads, DType::float32, call);
 }
 
 void sum_parts_in_order(const Parts& parts, OutputPtr target, DType dtype, Call& call) {

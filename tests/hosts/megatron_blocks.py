@@ -43,12 +43,11 @@ def configuration(**settings):
     )  # fmt: skip
 
 
-def layer_spec(connection):
-    # PyTorch's norms refuse sequence parallelism.
+def layer_spec(connection, norm):
     submodules = replace(
         get_gpt_layer_local_submodules(),
-        input_layernorm=IdentityOp,
-        pre_mlp_layernorm=IdentityOp,
+        input_layernorm=norm,
+        pre_mlp_layernorm=norm,
         self_attention_hyper_connection=connection,
         mlp_hyper_connection=connection,
     )
@@ -58,16 +57,17 @@ def layer_spec(connection):
 def perturbed(module):
     with torch.no_grad():
         for name, weight in module.named_parameters():
-            if name.endswith("bias") or "alpha" in name:
+            if name.endswith("bias") or "alpha" in name or "layernorm" in name:
                 weight += 0.3 * torch.randn_like(weight)
     return module.to(DEVICE)
 
 
-def block(connection, **settings):
+def block(connection, norm=IdentityOp, **settings):
+    """By default it has no norms, since PyTorch's refuse sequence parallelism."""
     config = configuration(**settings)
     torch.manual_seed(0)
     random.model_parallel_cuda_manual_seed(0)
-    spec = TransformerBlockSubmodules([layer_spec(connection)] * 2, layer_norm=IdentityOp)
+    spec = TransformerBlockSubmodules([layer_spec(connection, norm)] * 2, layer_norm=IdentityOp)
     return perturbed(TransformerBlock(config, spec))
 
 

@@ -12,6 +12,7 @@ from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
 from megatron.core.models.hybrid.layers.hybrid_hyper_connection import HyperConnectionHybridLayer
 from megatron.core.tensor_parallel.random import CheckpointWithoutOutputManager
 from megatron.core.transformer.spec_utils import build_module
+from megatron.core.transformer.torch_norm import WrappedTorchNorm
 from megatron_blocks import (
     DEVICE,
     OURS,
@@ -61,6 +62,48 @@ def test_the_manual_s_example():
     run_example(fragment("integrations.md", "megatron"), submodules=submodules, model=model)
     assert submodules.mlp_hyper_connection is OURS
     assert operators_in(lambda: training_step(model)).count("mhc_post") == 4
+
+
+def norms_that_run(model):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
+        training_step(model)
+    return sum(each.name in ("aten::rms_norm", "aten::layer_norm") for each in profiler.events())
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_fused"),
+    [
+        ({}, True),
+        (
+            {
+                "recompute_granularity": "full",
+                "recompute_method": "uniform",
+                "recompute_num_layers": 1,
+            },
+            True,
+        ),
+        ({"recompute_granularity": "selective", "recompute_modules": ["mhc"]}, False),
+        ({"recompute_granularity": "selective", "recompute_modules": ["layernorm"]}, False),
+        ({"normalization": "LayerNorm"}, False),
+        ({"mhc_num_residual_streams": 9}, False),
+    ],
+    ids=str,
+)
+def test_patch_fuses_the_norms(settings, is_fused):
+    ours, theirs = (
+        block(THEIRS, WrappedTorchNorm, **{"normalization": "RMSNorm"} | settings) for _ in range(2)
+    )
+    assert_same_step(training_step(patch(patch(ours))), training_step(theirs))
+    assert (norms_that_run(ours) == 0) == is_fused
+    assert [*ours.state_dict()] == [*theirs.state_dict()]
+
+
+def test_a_norm_that_is_wrapped_later_runs_itself():
+    ours, theirs = (block(THEIRS, WrappedTorchNorm, normalization="RMSNorm") for _ in range(2))
+    for model in (patch(ours), theirs):
+        model.layers[0].input_layernorm = torch.nn.Sequential(model.layers[0].input_layernorm)
+    assert_same_step(training_step(ours), training_step(theirs))
+    assert norms_that_run(ours) == 1
 
 
 def test_a_post_and_the_next_pre_share_one_backward():

@@ -14,6 +14,7 @@ from torchtitan.models.deepseek_v4 import mhc as host
 from torchtitan_recipes.tests.models.deepseek_v4 import deepseek_v4_debugmodel
 
 from helpers import BF16, FP32, assert_within
+from hyperfuse.integrations import _fused_norm
 from hyperfuse.integrations import torchtitan as plugin
 
 PREFIX = "hyperfuse.integrations.torchtitan"
@@ -91,6 +92,8 @@ def test_every_module_is_replaced_and_keeps_its_names_and_settings(names):
     pairs = zip(ours.modules(), theirs.modules(), strict=True)
     pairs = [(a, b) for a, b in pairs if type(b) in (host.HcPre, host.HcPost, host.HcHead)]
     assert len(pairs) == 5 * 3 + 2
+    fused = [new for new, _ in pairs if _fused_norm.settings_of(new)]
+    assert len(fused) == (8 if names == ["deepseek_v4"] else 0)
     for new, old in pairs:
         assert type(new) is getattr(plugin, type(old).__name__)
         assert repr((new._param_init, new._sharding_config)) == repr(

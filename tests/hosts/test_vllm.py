@@ -5,10 +5,8 @@ import subprocess
 import sys
 import warnings
 from importlib import import_module
-from pathlib import Path
 
 import pytest
-import tomllib
 import torch
 from vllm import ir, plugins
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
@@ -29,23 +27,6 @@ TOKENS, N, D = 19, 4, 256
 SETTINGS = (1e-2, 1e-3, 1e-3, 1.5, 7)
 FORMULA = {"norm_eps": 1e-2, "eps": 1e-3, "post_mult": 1.5, "sinkhorn_iters": 7}
 ORIGINAL = tilelang.mhc_pre_tilelang
-
-
-@pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The entry points that installing the package would write."""
-    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
-    info = tmp_path_factory.mktemp("site") / "hyperfuse-0.dist-info"
-    info.mkdir()
-    (info / "METADATA").write_text("Name: hyperfuse\nVersion: 0\n")
-    (info / "entry_points.txt").write_text(
-        "".join(
-            f"[{group}]\n{name} = {target}\n"
-            for group, entries in project["entry-points"].items()
-            for name, target in entries.items()
-        )
-    )
-    return info.parent
 
 
 @pytest.fixture(scope="module", autouse=True)

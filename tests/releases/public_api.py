@@ -49,7 +49,7 @@ def python_signatures(module=hyperfuse):
 def plug_in_signatures(package):
     """The same from the source, for the modules that import a host. A class has no parameters."""
     found = {}
-    for name in ("megatron", "rectools", "torchtitan", "vllm"):
+    for name in ("megatron", "rectools", "sglang", "torchtitan", "vllm"):
         (path,) = (
             *package.glob(f"integrations/{name}.py"),
             *package.glob(f"integrations/{name}/__init__.py"),

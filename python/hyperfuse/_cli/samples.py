@@ -61,7 +61,7 @@ class Sampler:
         Without `mix_streams` they are those of `without_comb`.
         """
         scales = 1 if operator == "head" else 2 + mix_streams
-        rows = sum([n, n, n * n][:scales])
+        rows = 8 * n + 1 if operator == "logits" else sum([n, n, n * n][:scales])
         shapes = {
             "x": (min(tokens, 2), -(-tokens // 2), d)
             if operator == "broadcast"

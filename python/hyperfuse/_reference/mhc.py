@@ -33,14 +33,37 @@ def _mixes(x: Tensor, fn: Tensor, norm_eps: float, inside_sqrt: bool = True) -> 
     return flat @ fn.T * torch.rsqrt(flat.square().mean(-1, keepdim=True) + norm_eps)
 
 
-def collapse(x: Tensor, gate: Tensor) -> Tensor:
-    return (gate.unsqueeze(-1) * _widened(x)).sum(-2).to(x.dtype)
+def logits(x: Tensor, fn: Tensor, *, norm_eps: float = 1e-6) -> Tensor:
+    return _mixes(x, fn, norm_eps)
+
+
+def _out_norm(y: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    if weight is None:
+        return y
+    wide = _widened(y)
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps) * weight).to(y.dtype)
+
+
+def collapse(
+    x: Tensor, gate: Tensor, *, out_norm_weight: Tensor | None = None, out_norm_eps: float = 1e-6
+) -> Tensor:
+    y = (gate.unsqueeze(-1) * _widened(x)).sum(-2).to(x.dtype)
+    return _out_norm(y, out_norm_weight, out_norm_eps)
 
 
 def head(
-    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, norm_eps: float = 1e-6
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    norm_eps_inside_sqrt: bool = True,
+    **out_norm: Any,
 ) -> Tensor:
-    return collapse(x, torch.sigmoid(_mixes(x, fn, norm_eps) * scale + base) + eps)
+    mixes = _mixes(x, fn, norm_eps, norm_eps_inside_sqrt)
+    return collapse(x, torch.sigmoid(mixes * scale + base) + eps, **out_norm)
 
 
 def pre_shifted(
@@ -72,10 +95,7 @@ def pre_shifted(
         logits = (mixes[..., 2 * n :] * scale[2] + base[2 * n :]).unflatten(-1, (n, n))
         comb = sinkhorn(logits, iters=sinkhorn_iters, eps=eps, eps_after_softmax=eps_after_softmax)
     y = collapse(streams, next_gate if gate is None else gate).to(x.dtype)
-    if out_norm_weight is not None:
-        y = _widened(y)
-        y = y * torch.rsqrt(y.square().mean(-1, keepdim=True) + out_norm_eps)
-        y = (y * out_norm_weight).to(x.dtype)
+    y = _out_norm(y, out_norm_weight, out_norm_eps)
     return y, post + post_eps if post_eps else post, comb, next_gate
 
 

@@ -17,7 +17,7 @@ from hyperfuse.mhc._pre import pre_backward_op, pre_op
 
 _POST_INPUTS = "_hyperfuse_post_inputs"  # On `x_new`.
 _RESIDUAL = "_hyperfuse_residual"  # On `comb`: the streams, and their alias for the next `post`.
-_WEIGHTS = ("fn", "scale", "base")
+_WEIGHTS = ("fn", "scale", "base", "out_norm_weight")
 _PREVIOUS = ("h", "x", "post", "comb")
 
 
@@ -67,7 +67,13 @@ class _PreAfterPost(torch.autograd.Function):
         return None, grad_x_new, *(found.get(f"grad_{name}") for name in named)
 
 
-def pre(x: Tensor, streams: int, *weights: Tensor, **settings: Any) -> tuple[Tensor, ...]:
+def pre(
+    x: Tensor,
+    streams: int,
+    *weights: Tensor,
+    out_norm_weight: Tensor | None = None,
+    **settings: Any,
+) -> tuple[Tensor, ...]:
     """Returns `y, post, comb`."""
     previous: Any
     node, previous = (None, None) if is_compiling() else vars(x).pop(_POST_INPUTS, (None, None))
@@ -75,8 +81,10 @@ def pre(x: Tensor, streams: int, *weights: Tensor, **settings: Any) -> tuple[Ten
     # nor given it another node, as a reentrant checkpoint does to its results.
     is_from_post = previous is not None and x.grad_fn is node and private.version_of(x) == 0
     if not (is_from_post and _may_fuse()) or previous[1].shape[-2] != streams:
-        return mhc.pre(x.unflatten(-1, (streams, -1)), *weights, **settings)
-    residual, y, post, comb = _PreAfterPost.apply(settings, x, *weights, *previous)
+        return mhc.pre(
+            x.unflatten(-1, (streams, -1)), *weights, out_norm_weight=out_norm_weight, **settings
+        )
+    residual, y, post, comb = _PreAfterPost.apply(settings, x, *weights, out_norm_weight, *previous)
     vars(comb)[_RESIDUAL] = x, x.grad_fn, residual
     return y, post, comb
 

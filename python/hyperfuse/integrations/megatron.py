@@ -2,17 +2,19 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
-from hyperfuse.integrations import _fused_backward
+from hyperfuse.integrations import _fused_backward, _fused_norm
 from hyperfuse.integrations._hosts import falls_back, require, why_not_mhc
 
 require("megatron.core", least="0.21", below="0.22")
 
 from megatron.core.tensor_parallel.random import CheckpointWithoutOutput
+from megatron.core.transformer import HyperConnectionTransformerLayer
 from megatron.core.transformer import hyper_connection as _host
 from megatron.core.utils import ensure_params_ready
 
@@ -39,6 +41,7 @@ class HyperConnectionModule(_host.HyperConnectionModule):
         if self.sinkhorn_eps != self.compute_h_eps:
             reason = "the gate and Sinkhorn have different epsilons"
         if falls_back(_HOST, reason):
+            _fused_norm.unlink(self)
             return super().forward(
                 hidden_states, mhc_recompute_manager, return_residual, checkpoint_fn=checkpoint_fn
             )
@@ -46,20 +49,35 @@ class HyperConnectionModule(_host.HyperConnectionModule):
             if checkpoint_fn is not None:
                 raise ValueError("checkpoint_fn: expected none beside a manager, got one")
             checkpoint_fn = CheckpointWithoutOutput(ckpt_manager=mhc_recompute_manager).checkpoint
-        # Nothing calls `mapping_proj`, so no hook waits for an overlapped gather of its weight.
-        ensure_params_ready((self.mapping_proj.weight,))
+        norm = _fused_norm.settings_of(self)
+        norm_weights = [norm.pop("out_norm_weight")] if norm else []
+        # No call of their modules comes first, whose hook would wait for an overlapped gather.
+        ensure_params_ready((self.mapping_proj.weight, *norm_weights))
         scale = torch.cat([self.alpha_pre, self.alpha_post, self.alpha_res])
-        inputs = hidden_states, self.mapping_proj.weight, scale, self.bias
-        results = self._pre(*inputs) if checkpoint_fn is None else checkpoint_fn(self._pre, *inputs)
+        inputs = hidden_states, self.mapping_proj.weight, scale, self.bias, *norm_weights
+        pre = partial(self._pre, **norm)
+        results = pre(*inputs) if checkpoint_fn is None else checkpoint_fn(pre, *inputs)
         if not (torch.is_grad_enabled() or torch.compiler.is_compiling()):
             vars(results[2])[_WITHOUT_GRADIENTS] = True
         return (*results, hidden_states) if return_residual else results
 
-    def _pre(self, hidden_states: Tensor, *weights: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _pre(
+        self,
+        hidden_states: Tensor,
+        fn: Tensor,
+        scale: Tensor,
+        base: Tensor,
+        norm_weight: Tensor | None = None,
+        **norm: float,
+    ) -> tuple[Tensor, Tensor, Tensor]:
         y, post, comb = _fused_backward.pre(
             hidden_states,
             self.n,
-            *weights,
+            fn,
+            scale,
+            base,
+            out_norm_weight=norm_weight,
+            **norm,
             sinkhorn_iters=self.sinkhorn_iterations,
             eps=self.sinkhorn_eps,
             norm_eps=self.norm_eps,
@@ -93,7 +111,10 @@ class HyperConnectionModule(_host.HyperConnectionModule):
 
 
 def patch(model: _Model) -> _Model:
-    """Gives each of the model's mHC modules this class, in place, and returns the model."""
+    """Gives each of the model's mHC modules this class, in place, and returns the model.
+
+    Each then takes in the RMS norm that follows it.
+    """
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     found = {path: each for path, each in modules if isinstance(each, _host.HyperConnectionModule)}
     if not found:
@@ -108,4 +129,15 @@ def patch(model: _Model) -> _Model:
             )
     for module in found.values():
         module.__class__ = HyperConnectionModule
+    for layer in model.modules():
+        if type(layer) is HyperConnectionTransformerLayer and not _discards_norms(layer.config):
+            _fused_norm.link(layer.self_attention_hyper_connection, layer, "input_layernorm")
+            _fused_norm.link(layer.mlp_hyper_connection, layer, "pre_mlp_layernorm")
     return model
+
+
+def _discards_norms(config: Any) -> bool:
+    """Says whether a norm's input or result is freed apart from the other, as they would be one."""
+    is_selective = config.recompute_granularity == "selective"
+    recomputes = is_selective and {"layernorm", "mhc"} & {*config.recompute_modules}
+    return bool(recomputes or config.fine_grained_activation_offloading)

@@ -10,13 +10,14 @@ from typing import Any
 from torch import Tensor
 
 from hyperfuse import mhc
+from hyperfuse.integrations import _fused_norm
 from hyperfuse.integrations._hosts import falls_back, require, why_not_mhc
 
 require("torchtitan", least="0.4", below="0.5")
 
 from torchtitan.config.override import derive, override
 from torchtitan.models.deepseek_v4 import mhc as _host
-from torchtitan.models.deepseek_v4.model import DeepSeekV4Model
+from torchtitan.models.deepseek_v4.model import DeepSeekV4Model, DeepSeekV4TransformerBlock
 
 __all__ = ["HcHead", "HcPost", "HcPre", "deepseek_v4", "hc_head", "hc_post", "hc_pre"]
 
@@ -31,6 +32,7 @@ class HcPre(_host.HcPre):
     def forward(self, x: Tensor) -> Any:
         iters = self.sinkhorn.sinkhorn_iters
         if falls_back(_HOST, why_not_mhc(x.device, self.hc_mult, iters)):
+            _fused_norm.unlink(self)
             return super().forward(x)
         return mhc.pre(
             x,
@@ -41,6 +43,7 @@ class HcPre(_host.HcPre):
             eps=self.sinkhorn.eps,
             norm_eps=self.norm_eps,
             eps_after_softmax=False,
+            **_fused_norm.settings_of(self),
         )
 
 
@@ -70,6 +73,20 @@ class HcHead(_host.HcHead):
         return mhc.head(x, *weights, eps=self.eps, norm_eps=self.norm_eps)
 
 
+class Block(DeepSeekV4TransformerBlock):
+    """The host's block, with each norm inside the `pre` before it."""
+
+    @dataclass(kw_only=True, slots=True)
+    class Config(DeepSeekV4TransformerBlock.Config):
+        pass
+
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        for pre, norm in (self.hc_attn_pre, "attention_norm"), (self.hc_ffn_pre, "ffn_norm"):
+            if type(pre) is HcPre:
+                _fused_norm.link(pre, self, norm)
+
+
 @override(target=_host.HcPre.Config, exact=True, description="mHC's pre on hyperfuse")
 def hc_pre(config: Any) -> Any:
     return derive(config, HcPre.Config)
@@ -93,4 +110,8 @@ def deepseek_v4(config: Any) -> Any:
                 setattr(parent, name, factory(node))
             elif type(node).__module__ != __name__:
                 falls_back(_HOST, f"{type(node).__module__} has its own {kind.__name__}")
+    config.layers = [
+        derive(each, Block.Config) if type(each) is DeepSeekV4TransformerBlock.Config else each
+        for each in config.layers
+    ]
     return config

@@ -6,6 +6,7 @@ differentiable in every tensor.
 
 from hyperfuse.mhc import _sharding  # noqa: F401  It registers DTensor's rules.
 from hyperfuse.mhc._broadcast import broadcast, collapse, distribute
+from hyperfuse.mhc._logits import logits
 from hyperfuse.mhc._post import post
 from hyperfuse.mhc._pre import head, post_pre, post_pre_shifted, pre, pre_shifted
 from hyperfuse.mhc._sinkhorn import sinkhorn
@@ -15,6 +16,7 @@ __all__ = [
     "collapse",
     "distribute",
     "head",
+    "logits",
     "post",
     "post_pre",
     "post_pre_shifted",

@@ -5,13 +5,22 @@ from torch import Tensor
 from hyperfuse._torch.autograd import define_backward
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.operator import Named, Operator
-from hyperfuse.mhc._shapes import coefficients, gradient_dtype, sizes_of_streams
+from hyperfuse.mhc._shapes import coefficients, gradient_dtype, sizes_of_streams, y_and_saved
 
 
 @checked
-def collapse(x: Tensor, gate: Tensor) -> Tensor:
-    """Returns `y = sum over i of gate[i] x[i]`, for `x [..., n, d]` and `gate [..., n]`."""
-    return collapse_op.call(x=x, gate=gate)["y"]
+def collapse(
+    x: Tensor, gate: Tensor, *, out_norm_weight: Tensor | None = None, out_norm_eps: float = 1e-6
+) -> Tensor:
+    """Returns `y = sum over i of gate[i] x[i]`, for `x [..., n, d]` and `gate [..., n]`.
+
+    With `out_norm_weight [d]`, `y` goes through an RMS norm, as in `pre`.
+    """
+    if out_norm_weight is None:
+        return collapse_op.call(x=x, gate=gate)["y"]
+    return collapse_norm_op.call(
+        x=x, gate=gate, out_norm_weight=out_norm_weight, out_norm_eps=out_norm_eps
+    )["y"]
 
 
 @checked
@@ -26,13 +35,15 @@ def broadcast(x: Tensor, weights: Tensor) -> Tensor:
     return broadcast_op.call(x=x, weights=weights)["out"]
 
 
-def collapse_shapes(x: Tensor, **_: object) -> Named:
+def _collapse_shapes(x: Tensor, **_: object) -> Named:
     leading, _n, d = sizes_of_streams(x)
     return {"y": x.new_empty((*leading, d))}
 
 
-collapse_op = Operator("mhc_collapse").register(collapse_shapes, lambda x, **_: 2 * x.numel())
+collapse_op = Operator("mhc_collapse").register(_collapse_shapes, lambda x, **_: 2 * x.numel())
 define_backward(collapse_op, lambda x, **_: 4 * x.numel(), dtype_of=gradient_dtype)
+collapse_norm_op = Operator("mhc_collapse_norm").register(y_and_saved, lambda x, **_: 2 * x.numel())
+define_backward(collapse_norm_op, lambda x, **_: 4 * x.numel(), dtype_of=gradient_dtype)
 distribute_op = Operator("mhc_distribute").register(
     lambda h, post: {"out": coefficients(h, *post.shape, *h.shape[-1:])}
 )

@@ -7,11 +7,9 @@ from torch import Tensor
 
 from hyperfuse._torch.autograd import define_backward
 from hyperfuse._torch.checked import checked
-from hyperfuse._torch.library import MAX_STREAMS, ops
 from hyperfuse._torch.operator import Named, Operator
-from hyperfuse.mhc._broadcast import collapse_shapes
 from hyperfuse.mhc._post import as_streams, identity_comb, post_flops
-from hyperfuse.mhc._shapes import coefficients, gradient_dtype, sizes_of_streams
+from hyperfuse.mhc._shapes import coefficients, gradient_dtype, sizes_of_streams, y_and_saved
 
 # None without `mix_streams`. `Tensor | None` would make every typed caller test for that.
 _Comb = Any
@@ -136,10 +134,25 @@ def post_pre_shifted(
 
 @checked
 def head(
-    x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *, eps: float = 1e-6, norm_eps: float = 1e-6
+    x: Tensor,
+    fn: Tensor,
+    scale: Tensor,
+    base: Tensor,
+    *,
+    eps: float = 1e-6,
+    norm_eps: float = 1e-6,
+    norm_eps_inside_sqrt: bool = True,
+    out_norm_weight: Tensor | None = None,
+    out_norm_eps: float = 1e-6,
 ) -> Tensor:
     """Returns only `pre`'s `y`, after the last layer: `fn [n, n d]`, `scale [1]`, `base [n]`."""
-    return head_op.call(x=x, fn=fn, scale=scale, base=base, eps=eps, norm_eps=norm_eps)["y"]
+    arguments = {"x": x, "fn": fn, "scale": scale, "base": base, "eps": eps, "norm_eps": norm_eps}
+    arguments["norm_eps_inside_sqrt"] = norm_eps_inside_sqrt
+    if out_norm_weight is None:
+        return head_op.call(**arguments)["y"]
+    return head_norm_op.call(
+        **arguments, out_norm_weight=out_norm_weight, out_norm_eps=out_norm_eps
+    )["y"]
 
 
 def _run(
@@ -181,21 +194,11 @@ def _run(
     return results if mix_streams else results | {"comb": None}
 
 
-_SAVED_SIZES = {n: ops.query("saved_size", n) for n in range(1, MAX_STREAMS + 1)}
-
-
-def _head_shapes(x: Tensor, **_: object) -> Named:
-    leading, n, _d = sizes_of_streams(x)
-    if not 1 <= n <= MAX_STREAMS:
-        raise ValueError(f"x: expected 1 to {MAX_STREAMS} streams, got {n}")
-    return collapse_shapes(x) | {"saved": coefficients(x, *leading, _SAVED_SIZES[int(n)])}
-
-
 def _pre_shapes(
     x: Tensor, h: Tensor | None, gate: Tensor | None, mix_streams: bool, **_: object
 ) -> Named:
     leading, n, _d = sizes_of_streams(x)
-    return _head_shapes(x) | {
+    return y_and_saved(x) | {
         "post": coefficients(x, *leading, n),
         "comb": coefficients(x, *leading, n, n if mix_streams else 0),
         "x_new": None if h is None else x.new_empty(x.shape),
@@ -231,5 +234,7 @@ pre_backward_op = define_backward(
     dtype_of=gradient_dtype,
     inference=pre_inference_op,
 )
-head_op = Operator("mhc_head").register(_head_shapes, _flops)
+head_op = Operator("mhc_head").register(y_and_saved, _flops)
 define_backward(head_op, partial(_flops, times=2), dtype_of=gradient_dtype)
+head_norm_op = Operator("mhc_head_norm").register(y_and_saved, _flops)
+define_backward(head_norm_op, partial(_flops, times=2), dtype_of=gradient_dtype)

@@ -7,12 +7,14 @@ import torch
 from torch import Tensor
 
 from hyperfuse._torch.operator import Named, Operator, operators
-from hyperfuse.mhc import _broadcast, _pre, _sinkhorn  # noqa: F401  They define the operators.
+from hyperfuse.mhc import _broadcast, _logits, _pre, _sinkhorn  # noqa: F401  They define the operators.
 
 _WEIGHTS = frozenset({"fn", "scale", "base", "out_norm_weight", "weights"})
 
 # For each operator and its backward, an argument and how many of its last axes are not the tokens'.
-_TOKEN_AXES = dict.fromkeys(("pre", "pre_inference", "head", "post", "collapse"), ("x", 2)) | {
+_TOKEN_AXES = {
+    **dict.fromkeys(("pre", "pre_inference", "post", "logits"), ("x", 2)),
+    **dict.fromkeys(("head", "head_norm", "collapse", "collapse_norm"), ("x", 2)),
     "distribute": ("h", 1),
     "broadcast": ("x", 1),
     "sinkhorn": ("logits", 2),

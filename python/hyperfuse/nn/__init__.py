@@ -5,6 +5,7 @@ from hyperfuse.nn._cache.slots import HSTUCache
 from hyperfuse.nn._hstu.layer import HSTULayer
 from hyperfuse.nn._hstu.stack import HSTUStack
 from hyperfuse.nn._mhc.connection import HyperConnection, HyperHead
+from hyperfuse.nn._mhc.optimizer import parameter_groups
 from hyperfuse.nn._mhc.stack import HyperStack
 
 __all__ = [
@@ -15,4 +16,5 @@ __all__ = [
     "HyperHead",
     "HyperStack",
     "PagedCache",
+    "parameter_groups",
 ]

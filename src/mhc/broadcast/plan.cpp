@@ -2,6 +2,7 @@
 #include "core/check.hpp"
 #include "mhc/broadcast/arguments.hpp"
 #include "mhc/broadcast/params.hpp"
+#include "mhc/pre/arguments.hpp"
 
 namespace hyperfuse::mhc {
 namespace {
@@ -63,6 +64,8 @@ Shape broadcast_sizes(const BroadcastArgs& args) {
 }  // namespace
 
 void plan(const CollapseArgs& args, Call& call) {
+  if (args.out_norm_weight) return plan_with_norm(args, call);
+  if (args.saved) reject("saved", "none, since there is no `out_norm_weight`", "a tensor");
   const auto tensors = Tensors::of_streams(args.x, call);
   BroadcastParams params = collapse_inputs(args, tensors, call);
   params.sum = tensors.output("y", args.y, Kind::row);
@@ -70,6 +73,7 @@ void plan(const CollapseArgs& args, Call& call) {
 }
 
 void plan(const CollapseBackwardArgs& args, Call& call) {
+  if (args.forward.out_norm_weight) return plan_with_norm(args, call);
   const auto tensors = Tensors::of_streams(args.forward.x, call);
   BroadcastParams params = collapse_inputs(args.forward, tensors, call);
   params.row = tensors.input("grad_y", args.grad_y, Kind::row);

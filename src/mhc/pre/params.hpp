@@ -5,7 +5,7 @@
 
 namespace hyperfuse::mhc {
 
-// Projection, coefficients and collapse: every form of `pre`, and `head`.
+// Projection, coefficients and collapse: every form of `pre`, `head`, and `collapse` with the norm.
 struct PreParams : ProblemShape {
   InputPtr x = {}, fn = {}, scale = {}, base = {};
   int scales = 3;  // How many of the gate, `post` and `comb` have rows in `fn` and `base`.
@@ -26,10 +26,15 @@ struct PreParams : ProblemShape {
   DType norm_weight_dtype() const {
     return norm_weight_is_narrow ? dtype : coefficient_dtype(dtype);
   }
+  HF_HOST_DEVICE bool projects() const { return scales > 0; }
   HF_HOST_DEVICE bool has_post() const { return scales > 1; }
   HF_HOST_DEVICE bool has_comb() const { return scales > 2; }
   HF_HOST_DEVICE int rows() const { return has_comb() ? mix_count(streams) : scales * streams; }
 };
+
+// At 4 streams a token's sums leave room here, where a GPU saves the output norm's 1 / RMS.
+inline constexpr int kSavedOutNorm = sums_stride(4) - 2;
+static_assert(kSavedOutNorm > mix_count(4));
 
 struct PreBackwardParams {
   PreParams forward;

@@ -17,6 +17,11 @@ struct Streams {
 constexpr Streams kStreams[] = {{1, 4, 4100}, {11, 4, 136}, {17, 3, 1031},
                                 {3, 8, 257},  {270, 2, 33}, {5, 1, 1}};
 
+// With the output norm, back ends save different things.
+Output opaque(Tensors& t, std::int64_t tokens, std::int64_t n) {
+  return t.opaque(float32, {tokens, mhc::saved_size(static_cast<int>(n))});
+}
+
 mhc::PreArgs pre_args(Tensors& t, DType dtype, Streams s) {
   const std::int64_t rows = (2 + s.n) * s.n;
   return {.x = t.normal(dtype, {s.tokens, s.n, s.d}),
@@ -28,7 +33,7 @@ mhc::PreArgs pre_args(Tensors& t, DType dtype, Streams s) {
           .comb = t.result(float32, {s.tokens, s.n, s.n}),
           .norm_eps = 0.1,
           .out_norm_eps = 0.1,
-          .saved = t.result(float32, {s.tokens, mhc::saved_size(static_cast<int>(s.n))})};
+          .saved = opaque(t, s.tokens, s.n)};
 }
 
 mhc::PreBackwardArgs pre_backward_args(Tensors& t, const mhc::PreArgs& forward) {
@@ -111,6 +116,31 @@ TEST_P(MhcBackends, HeadAndCollapse) {
       t.run(mhc::collapse, collapse);
       t.run(mhc::collapse_backward,
             {collapse, t.normal_like(collapse.y), t.like(x), t.like(collapse.gate)});
+    }
+  });
+}
+
+TEST_P(MhcBackends, CollapseWithTheNormAndLogits) {
+  check([](Tensors& t, DType dtype) {
+    for (const auto [tokens, n, d] : kStreams) {
+      if (d == 1) continue;  // Then both norms' gradients cancel.
+      const Input x = t.normal(dtype, {tokens, n, d});
+      const Output sums = t.result(float32, {tokens, 41});
+      const mhc::LogitsArgs logits{x, t.normal(float32, {40, n * d}),
+                                   t.result(float32, {tokens, 40}), 0.1, sums};
+      t.run(mhc::logits, logits);
+      t.run(mhc::logits_backward,
+            {logits, read(sums), t.normal_like(logits.logits), t.like(x), t.like(logits.fn)});
+      const Output saved = opaque(t, tokens, n);
+      const mhc::CollapseArgs collapse{x,
+                                       t.normal(float32, {tokens, n}),
+                                       t.result(dtype, {tokens, d}),
+                                       t.normal(dtype, {d}),
+                                       0.1,
+                                       saved};
+      t.run(mhc::collapse, collapse);
+      t.run(mhc::collapse_backward, {collapse, t.normal_like(collapse.y), t.like(x),
+                                     t.like(collapse.gate), read(saved), t.result(float32, {d})});
     }
   });
 }

@@ -92,3 +92,62 @@ def test_rab_time_with_a_bucket_out_of_range(sampler, bucket, monkeypatch):
         monkeypatch.setenv("HYPERFUSE_CHECK", "1")
     with pytest.raises(ValueError, match=f"buckets: expected 0 to 127, got {bucket} at element 2"):
         compat.rab_time_backward_triton(grad, buckets)
+
+
+def npu_pre(x, phi, alpha, bias, gamma, norm_eps, hc_eps):
+    """The formula in Huawei's document of aclnnMhcPreV2."""
+    n, flat = x.shape[-2], x.flatten(-2)
+    inv_rms = (flat.square().mean(-1) + norm_eps) ** -0.5
+    h_mix = (flat * gamma.flatten()) @ phi.T
+    w = h_mix * inv_rms[..., None]
+    h_pre = torch.sigmoid(w[..., :n] * alpha[0] + bias[:n]) + hc_eps
+    h_post = 2 * torch.sigmoid(w[..., n : 2 * n] * alpha[1] + bias[n : 2 * n])
+    h_res = x.new_zeros(1)
+    if len(alpha) == 3:
+        h_res = (w[..., 2 * n :] * alpha[2] + bias[2 * n :]).unflatten(-1, (n, n))
+    else:
+        h_post = h_post + hc_eps
+    return (h_pre[..., None] * x).sum(-2), h_post, h_res, inv_rms, h_mix, h_pre
+
+
+@pytest.mark.parametrize("n", [4, 6, 8])
+@pytest.mark.parametrize("mixes", [True, False])
+def test_npu_mhc_pre(sampler, n, mixes):
+    x, *weights = sampler.mhc_inputs("pre", 6, n, 48, torch.float32, mixes)
+    inputs = [
+        each.requires_grad_() for each in (x.view(2, 3, n, 48), *weights, sampler.normal(n, 48))
+    ]
+    ours = compat.npu_mhc_pre(*inputs[:4], gamma=inputs[4], norm_eps=0.1, hc_eps=0.01, out_flag=1)
+    truth = [each.float() for each in npu_pre(*(each.double() for each in inputs), 0.1, 0.01)]
+    grads = [
+        torch.autograd.grad(sum(r.sin().sum() for r in each), inputs) for each in (ours, truth)
+    ]
+    torch.testing.assert_close((ours, grads[0]), (truth, grads[1]), rtol=1e-4, atol=1e-4)
+    assert compat.npu_mhc_pre(*inputs[:4])[3:] == (None, None, None)
+
+
+def test_the_three_npu_operators_make_a_step(sampler):
+    x, *weights = sampler.mhc_inputs("pre", 9, 4, 64, torch.float32)
+    h_in, h_post, h_res, *_ = compat.npu_mhc_pre(x, *weights)
+    comb = compat.npu_mhc_sinkhorn(h_res, num_iters=3)[0]
+    torch.testing.assert_close((h_in, h_post, comb), mhc.pre(x, *weights, sinkhorn_iters=3))
+    added = h_post[..., None] * h_in[:, None]
+    torch.testing.assert_close(compat.npu_mhc_post(x, comb, h_in, h_post), comb.mT @ x + added)
+    torch.testing.assert_close(compat.npu_mhc_post(x, None, h_in, h_post), x + added)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("alpha", torch.ones(1)),
+        ("phi", torch.ones(8, 32)),
+        ("bias", torch.ones(1)),
+        ("gamma", torch.ones(8)),
+        ("out_flag", 2),
+        ("inner_precise", -1),
+    ],
+)
+def test_npu_mhc_pre_names_a_wrong_argument(name, value):
+    good = {"phi": torch.ones(24, 32), "alpha": torch.ones(3), "bias": torch.ones(24)}
+    with pytest.raises(ValueError, match=f"^{name}: expected"):
+        compat.npu_mhc_pre(torch.ones(2, 4, 8), **good | {name: value})

@@ -19,7 +19,7 @@ from torch.utils._pytree import tree_leaves
 
 from helpers import BF16, assert_same_bits
 from hyperfuse._migrations import _FORWARDS
-from hyperfuse.integrations.transformers import patch, unpatch
+from hyperfuse.integrations.transformers import explain, patch, unpatch
 
 transformers = pytest.importorskip("transformers")
 pytestmark = pytest.mark.large
@@ -101,6 +101,21 @@ def test_only_the_last_post_is_on_its_own_and_unpatch_restores_all(model):
     assert operators_run(patch(patch(model))) == fused
     assert operators_run(unpatch(model)) == {}
     assert_same_bits(model(text_for(model)).logits, expected)
+
+
+def test_explain_says_what_is_fused_and_why_not(model):
+    assert {each.reason for each in explain(model)} == {"the layer is not patched"}
+    assert {each.reason for each in explain(patch(model))} == {""}
+    model.model.layers[1].register_forward_pre_hook(lambda *_: None)
+    model.model.layers[0].ffn_hc.register_forward_pre_hook(lambda *_: None)
+    apart = [str(each) for each in explain(model) if each.reason]
+    assert apart[:3] == [
+        "model.layers.0.ffn_hc: the post runs apart, since the connection has hooks",
+        "model.layers.0.ffn_hc: the norm runs apart, since the connection has hooks",
+        "model.layers.1.attn_hc: the post runs apart, since a layer has hooks, as under sharding",
+    ]
+    with pytest.raises(ValueError, match="whose layers have mHC, got Linear"):
+        explain(torch.nn.Linear(1, 1))
 
 
 def test_a_saved_model_loads_unpatched_and_in_bf16(model, tmp_path):

@@ -8,6 +8,7 @@ from helpers import (
     FP16,
     FP32,
     STEPS,
+    WITH_NORM,
     assert_same_bits,
     by_speed,
     each_dtype,
@@ -46,7 +47,7 @@ def of_tokens(name, inputs, rows):
 @pytest.mark.parametrize("name", [name for name in mhc.__all__ if name != "broadcast"])
 def test_a_token_does_not_depend_on_its_batch(sampler, name, d, dtype):
     inputs = sampler.mhc_inputs(name, by_speed(sampler.device, 2700, 100, 24), 4, d, dtype)
-    for settings in [{}, norm_settings(sampler, d, dtype)] if name in STEPS else [{}]:
+    for settings in [{}, norm_settings(sampler, d, dtype)] if name in WITH_NORM else [{}]:
         whole = getattr(mhc, name)(*inputs, **settings)
         for rows in (0, slice(3, 20), slice(21, None)):
             part = getattr(mhc, name)(*of_tokens(name, inputs, rows), **settings)
@@ -82,7 +83,9 @@ def test_a_token_s_results_and_gradients_do_not_depend_on_its_batch(sampler, n, 
 
 @pytest.mark.parametrize("poison", [torch.nan, torch.inf])
 @pytest.mark.parametrize("d", [100, 1000])
-@pytest.mark.parametrize("name", ["pre", "post", "post_pre", "post_pre_shifted", "collapse"])
+@pytest.mark.parametrize(
+    "name", ["pre", "post", "post_pre", "post_pre_shifted", "collapse", "logits"]
+)
 def test_a_bad_token_reaches_no_other(sampler, name, d, poison):
     tokens = by_speed(sampler.device, 5003, 300, 30)
     inputs = sampler.mhc_inputs(name, tokens, 4, d, BF16)
@@ -160,7 +163,7 @@ def test_any_leading_dimensions(sampler, leading):
 @each_mhc_operator
 def test_zero_tokens(sampler, name):
     inputs = sampler.mhc_inputs(name, 0, 4, 64, BF16)
-    settings = norm_settings(sampler, 64, FP32) if name in STEPS else {}
+    settings = norm_settings(sampler, 64, FP32) if name in WITH_NORM else {}
     grads = sample_grads(name, inputs, **settings)
     assert [grad.numel() for grad in grads] == [0] * len(grads)
     for gradient in gradients(getattr(mhc, name), inputs, grads, **settings):
@@ -168,7 +171,7 @@ def test_zero_tokens(sampler, name):
 
 
 @pytest.mark.large
-@pytest.mark.parametrize("name", [*STEPS, "head", "post", "collapse", "distribute"])
+@pytest.mark.parametrize("name", [*WITH_NORM, "post", "distribute", "logits"])
 def test_past_32_bit_offsets(gpu, name):
     inputs = Sampler(gpu).mhc_inputs(name, 131073, 4, 4096, BF16)
     operator = getattr(mhc, name)
@@ -177,6 +180,22 @@ def test_past_32_bit_offsets(gpu, name):
     assert_same_bits(rows_of(grads, slice(-1, None)), operator(*last))
     whole = gradients(operator, inputs, grads)[0]
     assert_same_bits(whole[-1:], gradients(operator, last, rows_of(grads, slice(-1, None)))[0])
+
+
+@pytest.mark.parametrize("order", [("sm90", "cuda"), ("cuda", "sm90")], ids="-".join)
+@pytest.mark.parametrize("tokens", [9, 3001])
+def test_a_backward_may_run_on_the_other_back_end(hopper, order, tokens, monkeypatch):
+    sampler = Sampler(hopper)
+    *inputs, weight = (*sampler.mhc_inputs("post_pre", tokens, 4, 4096, BF16), sampler.normal(4096))
+    grad = sampler.normal(tokens, 4096, dtype=BF16)
+
+    def gradient(forward, backward):
+        monkeypatch.setenv("HYPERFUSE_BACKEND", forward)
+        y = mhc.post_pre(*inputs, out_norm_weight=weight.requires_grad_())[1]
+        monkeypatch.setenv("HYPERFUSE_BACKEND", backward)
+        return torch.autograd.grad(y, weight, grad)
+
+    assert_same_bits(gradient(*order), gradient(order[1], order[1]))
 
 
 @pytest.mark.large

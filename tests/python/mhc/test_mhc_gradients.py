@@ -7,8 +7,11 @@ import torch
 
 from helpers import (
     BF16,
+    FP16,
     FP32,
     STEPS,
+    WITH_NORM,
+    assert_accurate,
     assert_gradients_accurate,
     assert_same_bits,
     by_speed,
@@ -44,7 +47,7 @@ def test_every_operator_and_stream_count(sampler, n, d, dtype):
     for name in mhc.__all__:
         inputs = sampler.mhc_inputs(name, 70, n, d, dtype)
         assert_gradients_accurate(name, inputs)
-        if name in STEPS:
+        if name in WITH_NORM:
             assert_gradients_accurate(name, inputs, **norm_settings(sampler, d, dtype))
 
 
@@ -72,10 +75,40 @@ def test_so_many_tokens_that_the_gradient_of_fn_is_summed_in_stages(gpu, n, dtyp
     assert_gradients_accurate("post_pre", inputs)
 
 
-def test_the_norm_over_many_tokens(gpu):
+@pytest.mark.parametrize("dtype", [BF16, FP16], ids=str)
+@pytest.mark.parametrize("name", WITH_NORM)
+@pytest.mark.parametrize(("tokens", "d"), [(3001, 1024), (1601, 4096), (520, 8192), (150_001, 24)])
+def test_the_norm_over_many_tokens(gpu, name, tokens, d, dtype):
     sampler = Sampler(gpu)
-    inputs = sampler.mhc_inputs("post_pre", 3001, 4, 1024, BF16)
-    assert_gradients_accurate("post_pre", inputs, **norm_settings(sampler, 1024, FP32))
+    inputs = sampler.mhc_inputs(name, tokens, 4, d, dtype)
+    assert_gradients_accurate(name, inputs, **norm_settings(sampler, d, FP32))
+
+
+@pytest.mark.parametrize("signs", [(1, 1, 1, 1), (1, -1, 1, -1)], ids=["alike", "cancelling"])
+@pytest.mark.parametrize("spread", [0, 2**-6])
+def test_the_norm_of_streams_that_nearly_agree_or_cancel(sampler, signs, spread):
+    x, gate = sampler.mhc_inputs("collapse", 40, 4, 520, FP32)
+    x = (x[:, :1] * gate.new_tensor(signs).view(4, 1) + spread * x).to(BF16)
+    inputs = x, torch.full_like(gate, 0.25)
+    assert_gradients_accurate("collapse", inputs, **norm_settings(sampler, 520, BF16))
+
+
+@pytest.mark.parametrize("size", [2.0**-9, 2.0**9])
+def test_the_norm_s_gradient_stays_within_fp16_s_range(sampler, size):
+    """The weight times the result's gradient would leave it, but for the norm's factor."""
+    x, gate = sampler.mhc_inputs("collapse", 40, 4, 520, FP32)
+    inputs, grad = ((size * x).half(), gate), (size * sampler.normal(40, 520)).half()
+    norm = {"out_norm_weight": size * sampler.normal(520), "out_norm_eps": 0.0}
+    assert_gradients_accurate("collapse", inputs, [grad], **norm)
+
+
+@pytest.mark.parametrize("rows", [1, 32, 128])
+@each_dtype
+def test_logits_of_any_number(sampler, rows, dtype):
+    tokens, d = by_speed(sampler.device, (1100, 2056), (70, 600), (30, 300))
+    inputs = sampler.normal(tokens, 4, d, dtype=dtype), sampler.normal(rows, 4 * d) / d**0.5
+    assert_accurate(mhc.logits, *inputs)
+    assert_gradients_accurate("logits", inputs)
 
 
 @pytest.mark.parametrize("used", range(5))

@@ -41,10 +41,11 @@ def calls_of(record, device):
     trained = tree_map_only(torch.Tensor, as_leaf, good)
     trained |= {name: good[name] for name in constants_of(record) if name in good}
     with Calls() as calls:
-        record.function(**good)
-        results = as_tuple(record.function(**trained))
-        if any("backward" in name for name in record.operators):
-            sum(each.sum() for each in results).backward()
+        for changes in ({}, *record.other_forms):
+            record.function(**good | changes)
+            results = as_tuple(record.function(**trained | changes))
+            if any("backward" in name for name in record.operators):
+                sum(each.sum() for each in results).backward()
     return calls.arguments
 
 

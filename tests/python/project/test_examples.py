@@ -318,14 +318,15 @@ def test_the_language_model_follows_its_plain_version(ranks):
 def test_a_trained_model_is_unchanged_by_mhc_and_then_learns(tmp_path):
     pytest.importorskip("transformers")
     arguments = EXAMPLES / "add_mhc/finetune.py", EXAMPLES.parent / "LICENSE", tmp_path / "tuned"
-    done = run_program(*arguments, "--steps=4")
+    done = run_program(*arguments, "--steps=2")
     if "--model: expected a folder or a name on the hub" in done.stderr:
-        pytest.skip("needs distilbert/distilgpt2 from the Hugging Face hub")
+        pytest.skip("needs HuggingFaceTB/SmolLM2-135M from the Hugging Face hub")
     assert done.returncode == 0, done.stderr
     said = {name: value.strip() for name, value in re.findall(r"^(.+?):(.*)$", done.stdout, re.M)}
     assert float(said["largest change of a logit, as a share of the largest"]) < 1e-4
     assert said["with mHC"] == said["original"]
-    before, after = map(float, re.findall(r"[\d.]+", said["held-out loss"]))
+    before, after = map(float, re.findall(r"[\d.]+", said["held-out loss, mHC"]))
     assert after < before
-    assert said["same logits after reloading"] == "True"
+    assert float(said["held-out loss, reloaded"]) == after
+    assert "plain residuals" in (tmp_path / "tuned/losses.svg").read_text(encoding="utf-8")
     assert "folder: expected a new one" in run_program(*arguments).stderr

@@ -31,6 +31,8 @@ PARTS = {
 BACK_ENDS = set().union(*PARTS.values())
 USES = {
     "mhc/pre": {"mhc/post"},
+    "mhc/broadcast": {"mhc/pre"},
+    "mhc/logits": {"mhc/pre"},
     "hstu/admit": {"hstu/attention"},
     "hstu/layer": {"hstu/attention", "hstu/norm", "hstu/target_rows"},
     "hstu/stack": {"hstu/layer"},

@@ -25,6 +25,7 @@ SHARED_GROUP_VALUES = 16
 WEIGHTS = ("fn", "scale", "base", "weights", "out_norm_weight")
 FEW_VALUES = 80  # Those of `base` at 8 streams.
 STEPS = ["pre", "post_pre", "pre_shifted", "post_pre_shifted"]
+WITH_NORM = [*STEPS, "head", "collapse"]
 each_mhc_operator = pytest.mark.parametrize("name", mhc.__all__)
 
 

@@ -15,12 +15,14 @@ def has_sm90_kernel(operator, arguments):
         offsets = arguments.get("seq_offsets", arguments.get("q_offsets"))
         is_empty = not q.numel() or not k.numel() or len(offsets) == 1
         return q.is_cuda and q.itemsize == 2 and not is_empty
-    if operator in ("mhc_pre", "mhc_pre_inference", "mhc_head"):
+    if operator in ("mhc_pre", "mhc_pre_inference", "mhc_head", "mhc_head_norm"):
         x = arguments["x"]
         n, d = x.shape[-2:]
         suits = x.is_cuda and n == 4 and d in range(72, 16384 // x.itemsize + 1, 8)
         return suits and x.numel() >= 640 * 4 * 4096
-    if operator in ("mhc_pre_backward", "mhc_head_backward"):
+    if operator in ("mhc_pre_backward", "mhc_head_backward") or operator.endswith(
+        ("head_norm_backward", "collapse_norm_backward")
+    ):
         x = arguments["x"]
         n, d = x.shape[-2:]
         return x.is_cuda and x.itemsize == 2 and n == 4 and d in range(8, 8193, 8) and x.numel()

@@ -60,6 +60,10 @@ def function_arguments(name, device="cpu"):
         "qkv": torch.stack([given["k"]] * 3, 1),
         "rab": given["bias"], "has_drab": True,
     }  # fmt: skip
+    if name.startswith("npu"):
+        h, _, post, comb = sampler.mhc_inputs("post", 3, 4, D, FP32)
+        given = {"phi": fn, "alpha": scale, "bias": base, "gamma": x[0].cos(), "out_flag": 1}
+        given |= {"x": comb if "sinkhorn" in name else x, "h_res": comb, "h_out": h, "h_post": post}
     given |= {"scaling_seqlen": 4} if name.startswith("cuda") else {}
     given |= {"cu_seqlens_q": given["seq_offsets"]} if "qkv" in name else {}
     return with_defaults(FUNCTIONS[name], given)

@@ -131,6 +131,12 @@ def suite(device: torch.device) -> list[Case]:
                 Mhc("post_pre", trains=trains, mix_streams=False),
             )
         ),
+        *(
+            Mhc("post_pre", width=width, norm=True, trains=True)
+            for width in (2048, 3072, 5120, 6144, 7168)
+        ),
+        Mhc("post_pre_shifted", norm=True, trains=True),
+        *(Mhc("logits", trains=trains) for trains in (False, True)),
         *(Mhc(name) for name in ("distribute", "broadcast")),
         *(
             Mhc(name, trains=True)

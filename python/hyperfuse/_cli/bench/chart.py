@@ -19,6 +19,7 @@ _PEER_NAMES = {
     "flash": "FlashAttention 2",
     "liger": "Liger",
     "megatron": "Megatron-Core",
+    "te": "TransformerEngine",
     "vllm": "vLLM",
     "meta": "Meta's Triton",
     "nvidia": "NVIDIA's kernel",

@@ -25,6 +25,7 @@ def _rows_moved(operator: str, n: int) -> tuple[int, int]:
         "pre": (n + 1, 2 * n + 1),
         "post": (2 * n + 1, 3 * n + 2),
         "post_pre": (2 * n + 2, 3 * n + 3),
+        "logits": (n, 2 * n),
         "distribute": (2 * n + 1, 2 * n + 2),  # For a 16-bit `h`.
         "broadcast": (n + 1, n + 2),
     }[operator.removesuffix("_shifted")]
@@ -94,6 +95,8 @@ class Mhc(Case):
         if self.operator in ("pre", "post", "post_pre") and self.mix_streams and not self.norm:
             found["liger"] = partial(self._of_peer, mhc_peers.liger)
             found["megatron"] = partial(self._of_peer, mhc_peers.megatron)
+        if self.operator in ("pre", "post", "post_pre") and self.mix_streams and self.streams == 4:
+            found["te"] = self._of_transformer_engine
         is_served = self.dtype == torch.bfloat16 and self.mix_streams and not self.trains
         if self.operator in ("pre", "post_pre") and is_served:
             found["vllm"] = partial(self._of_peer, mhc_peers.vllm)
@@ -102,6 +105,19 @@ class Mhc(Case):
     def _of_peer(self, peer: Callable[[str], Contender]) -> Contender:
         contender = peer(self.operator)
         return replace(contender, run=self._whole(contender.run))
+
+    def _of_transformer_engine(self) -> Contender:
+        contender = self._of_peer(mhc_peers.transformer_engine)
+
+        def in_our_order(*inputs: Tensor) -> Results:
+            return tuple(
+                each.view(len(each), -1, 4).mT.flatten(1)
+                if each.shape[1:] == (4 * self.width,)
+                else each
+                for each in as_tuple(contender.run(*inputs))
+            )
+
+        return replace(contender, check=in_our_order)
 
     def _forward(self, module: ModuleType) -> Callable[..., Results]:
         function: Callable[..., Results] = getattr(module, self.operator)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from hyperfuse._cli.bench.peers import Contender, Results
 from hyperfuse._cli.samples import tensor_names
@@ -79,6 +80,41 @@ def megatron(operator: str) -> Contender:
         )
         fn, scale, base = inputs[4:]
         return x_new, *pre(projected, fn, scale, base, collapsed)
+
+    forwards: dict[str, Callable[..., Results]] = {"pre": pre, "post": post, "post_pre": post_pre}
+    return Contender(forwards[operator], prepare)
+
+
+def transformer_engine(operator: str) -> Contender:
+    """The streams are its last axis, in memory and in `fn`'s columns. The norm is PyTorch's."""
+    kernels = import_module("transformer_engine.pytorch.triton.mhc")
+    names = tensor_names(operator)
+
+    def prepare(*inputs: Tensor) -> tuple[Tensor, ...]:
+        tensors = [
+            each.mT.contiguous().mT if each.shape == inputs[names.index("x")].shape else each
+            for each in inputs
+        ]
+        if "fn" in names:
+            fn = tensors[names.index("fn")]
+            tensors[names.index("fn")] = fn.view(len(fn), 4, -1).mT.flatten(1)
+        return tuple(tensors)
+
+    def pre(
+        x: Tensor, fn: Tensor, scale: Tensor, base: Tensor, *norm: Tensor
+    ) -> tuple[Tensor, ...]:
+        results = kernels.mhc_generate_mix_and_aggregate(x.mT.unsqueeze(1), fn, scale, base[None])
+        y, post, comb = (each.squeeze(1) for each in results)
+        return rms_norm(y, y.shape[1:], *norm, eps=1e-6) if norm else y, post, comb
+
+    def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
+        h, x, post, comb = (each.unsqueeze(1) for each in (h, x.mT, post, comb))
+        x_new: Tensor = kernels.mhc_fused_expand_combine(h, None, post, x, comb, 4)
+        return x_new.squeeze(1).mT
+
+    def post_pre(*inputs: Tensor) -> tuple[Tensor, ...]:
+        x_new = post(*inputs[:4])
+        return x_new, *pre(x_new, *inputs[4:])
 
     forwards: dict[str, Callable[..., Results]] = {"pre": pre, "post": post, "post_pre": post_pre}
     return Contender(forwards[operator], prepare)

@@ -16,7 +16,9 @@ from hyperfuse.integrations.generative_recommenders._host import production, wit
 
 Results = Tensor | tuple[Tensor, ...]
 
-GPU_ONLY = frozenset({"cudnn", "efficient", "flash", "liger", "megatron", "meta", "nvidia", "vllm"})
+GPU_ONLY = frozenset(
+    {"cudnn", "efficient", "flash", "liger", "megatron", "meta", "nvidia", "te", "vllm"}
+)
 # A fault in a kernel ends its process's CUDA context, and this peer has such faults.
 ISOLATED = frozenset({"meta"})
 

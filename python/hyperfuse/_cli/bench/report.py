@@ -72,6 +72,7 @@ def new_record(
             "cudnn": torch.backends.cudnn.version() if device.type == "cuda" else None,
             "triton": _installed_version("triton"),
             "liger-kernel": _installed_version("liger-kernel"),
+            "transformer-engine": _installed_version("transformer-engine"),
             "megatron-core": _installed_version("megatron-core"),
             "vllm": _installed_version("vllm"),
         },

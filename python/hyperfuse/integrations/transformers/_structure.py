@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from hyperfuse._torch.private import tree_leaves
+from hyperfuse.integrations._patched_class import own_class, set_forward
 from hyperfuse.integrations.transformers import _forwards as forwards
-from hyperfuse.integrations.transformers._patched_class import own_class, set_forward
+from hyperfuse.integrations.transformers._layer_loop import parameters_of
 
 _WIDTH = 8  # Of the stand-ins.
 _LAYER_PARTS = {
@@ -42,7 +43,7 @@ def forward_for(module: nn.Module) -> Callable[..., Any] | None:
     return None
 
 
-class _Sublayer(nn.Module):
+class Sublayer(nn.Module):
     def __init__(self, results: int) -> None:
         super().__init__()
         self.results = results
@@ -59,14 +60,20 @@ def _inner(module: nn.Module) -> nn.Module:
     return next(filter(forward_for, module.modules()), module)
 
 
-def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
-    """Returns a module of the same class and settings, with small CPU weights and no hooks."""
-    module = _inner(module)
+def empty_like(module: nn.Module) -> Any:
+    """Returns a module of the same class and settings, with no weights, children or hooks."""
     copy: Any = object.__new__(own_class(module))
     nn.Module.__init__(copy)
     settings = vars(module).items()
     vars(copy).update({k: v for k, v in settings if not k.startswith("_") and not callable(v)})
     copy.training = False
+    return copy
+
+
+def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
+    """Returns a module of the same class and settings, with small CPU weights and no hooks."""
+    module = _inner(module)
+    copy = empty_like(module)
     for name in ("fn", "hc_fn", "scale", "hc_scale", "base", "hc_base", "weight"):
         if isinstance(weight := getattr(module, name, None), Tensor):
             columns = [module.hc_mult * _WIDTH] if name.endswith("fn") else []
@@ -80,9 +87,9 @@ def _stand_in(module: Any, draw: Callable[..., Tensor]) -> Any:
         if name == "self_attn":
             is_linear = getattr(module, "block_type", None) == "linear_attention"
             is_deepseek = forwards.family_of(module) == "DeepseekV4DecoderLayer"
-            child = _Sublayer(1 if is_linear else 2 if is_deepseek else 3)
+            child = Sublayer(1 if is_linear else 2 if is_deepseek else 3)
         else:
-            child = _Sublayer(1) if name == "mlp" or is_foreign else _stand_in(child, draw)
+            child = Sublayer(1) if name == "mlp" or is_foreign else _stand_in(child, draw)
         copy.add_module(name, child)
     return copy
 
@@ -101,9 +108,9 @@ def agrees(module: nn.Module, forward: Callable[..., Any]) -> bool:
         copy = _stand_in(module, draw)
         connections = [copy.attn_hc, copy.ffn_hc] if is_layer else []
         x = draw(1, 3, (copy.attn_hc if is_layer else copy).hc_mult, _WIDTH)
-        names = (*forwards.parameters_of(type(copy)), "further") if is_layer else ()
+        names = (*parameters_of(type(copy)), "further") if is_layer else ()
         keywords = {name: name for name in names}
-        sublayers = [each for each in copy.children() if isinstance(each, _Sublayer)]
+        sublayers = [each for each in copy.children() if isinstance(each, Sublayer)]
         theirs = tree_leaves(copy.forward(x, **keywords))
         given = [each.keywords for each in sublayers]
         for each in connections:

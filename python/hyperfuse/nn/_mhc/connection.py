@@ -139,11 +139,13 @@ class HyperConnection(_Projection):
         post: Tensor | None = None,
         comb: Tensor | None = None,
         gate: Tensor | None = None,
+        out_norm_weight: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
         """Returns `y, post, comb`.
 
         Given the previous sublayer's `h`, `post` and `comb`, `x_new` comes before them. In the
-        shifted form `next_gate` comes after.
+        shifted form `next_gate` comes after. `out_norm_weight` fuses a norm whose weight another
+        module holds.
         """
         settings = {
             "sinkhorn_iters": self.sinkhorn_iters,
@@ -156,7 +158,9 @@ class HyperConnection(_Projection):
             "post_eps": self.post_eps,
         }
         weights = self.fn, self.scale, self.base
-        return _connect(x, h, post, comb, gate, self.shifted, weights, as_constants(settings))
+        return _connect(
+            x, h, post, comb, gate, self.shifted, weights, as_constants(settings), out_norm_weight
+        )
 
 
 class HyperHead(_Projection):
@@ -207,11 +211,16 @@ def _connect(
     shifted: bool,
     weights: tuple[Tensor, Tensor, Tensor],
     settings: dict[str, Any],
+    out_norm_weight: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
     """Picks the form. Under `torch.fx`, which arguments are None may be known only at run time."""
     for name, tensor in (("fn", weights[0]), ("post", post), ("comb", comb), ("gate", gate)):
         if tensor is not None:
             _check_unrounded(name, tensor)
+    if out_norm_weight is not None:
+        if settings["out_norm_weight"] is not None:
+            raise ValueError("out_norm_weight: expected none, since out_norm=True, got a tensor")
+        settings = {**settings, "out_norm_weight": out_norm_weight}
     if shifted == (gate is None):
         expected, got = ("a tensor", "none") if shifted else ("none", "a tensor")
         raise ValueError(f"gate: expected {expected}, since shifted={shifted}, got {got}")

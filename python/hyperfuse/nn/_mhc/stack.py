@@ -1,6 +1,6 @@
 """A stack of sublayers on mHC's residual streams."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from torch.fx import Proxy
 from torch.utils.checkpoint import checkpoint
 
 from hyperfuse import mhc
+from hyperfuse._torch.autocast import autocast_dtype
 from hyperfuse._torch.checked import checked
 from hyperfuse.nn._checks import Device, check_count, refuse_while_traced, without_further
 from hyperfuse.nn._hstu.layer import HSTULayer
@@ -39,6 +40,8 @@ class HyperStack(nn.Module):
         shifted: DeepSeek-V4.1's form, in which each collapse uses the previous step's gate.
         whole_blocks: Whether the sublayers add their own input, which the stack then removes. It
             must be given for an `HSTULayer` or one of PyTorch's transformer layers.
+        stream_dtype: The streams' type, by default the input's. The sublayers and the caller still
+            get the input's type, except that under autocast `y` may stay in autocast's.
         settings: For each `HyperConnection`, such as `out_norm=True`.
     """
 
@@ -54,12 +57,14 @@ class HyperStack(nn.Module):
         streams_out: bool = False,
         shifted: bool = False,
         whole_blocks: bool | None = None,
+        stream_dtype: torch.dtype | None = None,
         device: Device = None,
         dtype: torch.dtype | None = None,
         **settings: Any,
     ) -> None:
         super().__init__()
         check_count("checkpoint_every", checkpoint_every, least=0)
+        self.stream_dtype = checked_stream_dtype(stream_dtype)
         modules: list[Any] = [sublayers] if isinstance(sublayers, Tensor) else [*sublayers]
         for each in modules:
             if not isinstance(each, nn.Module):
@@ -92,14 +97,27 @@ class HyperStack(nn.Module):
             if isinstance(module, HyperConnection | HyperHead):
                 module.reset_parameters()
 
-    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Every sublayer gets the further arguments. Of a tuple, its first element counts."""
+    def forward(
+        self,
+        x: Tensor,
+        *args: Any,
+        sublayer_kwargs: Sequence[Mapping[str, Any]] | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        """Every sublayer gets the further arguments. Of a tuple, its first element counts.
+
+        `sublayer_kwargs` has a dictionary for each sublayer, with keywords for that one alone.
+        """
         gate = None
         if self.shifted and self.streams_in:
             gate, args = _first_gate(args[:1]), args[1:]
         if isinstance(args, Proxy):
             x = without_further(without_further(x, "args", args), "kwargs", kwargs)
             args, kwargs = (), {}
+            x, sublayer_kwargs = _without_keywords(x, sublayer_kwargs), None
+        keywords = _keywords_of_each(len(self.sublayers), kwargs, sublayer_kwargs)
+        dtype = None if self.stream_dtype is None else x.dtype
+        x = x if dtype is None else x.to(self.stream_dtype)
         x, gate = _enter(x, gate, self.dim, self.streams, self.streams_in, self.shifted)
         state: tuple[Any, ...] = x, None, None, None, gate if self.shifted else None
         if self.checkpoint_every > 0 and self.training:
@@ -110,7 +128,7 @@ class HyperStack(nn.Module):
         step = self.checkpoint_every if checkpoints else len(self.sublayers)
         for first in range(0, len(self.sublayers), step):
             indices = range(first, min(first + step, len(self.sublayers)))
-            run = partial(self._run, indices, args, kwargs)
+            run = partial(self._run, indices, args, keywords, dtype)
             if not checkpoints:
                 state = run(*state)
             elif torch.compiler.is_compiling():
@@ -118,11 +136,17 @@ class HyperStack(nn.Module):
             else:
                 run_once = partial(checkpoint, run, *state, use_reentrant=False)
                 sublayers = [self.sublayers[index] for index in indices]
-                state = run_unless_caching(run_once, sublayers, (args, kwargs))
-        return self._leave(*state)
+                state = run_unless_caching(run_once, sublayers, (args, keywords))
+        result = self._leave(*state)
+        return result if dtype is None or self.streams_out else result.to(dtype)
 
     def _run(
-        self, indices: range, args: tuple[Any, ...], kwargs: dict[str, Any], *state: Any
+        self,
+        indices: range,
+        args: tuple[Any, ...],
+        keywords: list[dict[str, Any]],
+        dtype: torch.dtype | None,
+        *state: Any,
     ) -> tuple[Any, ...]:
         """Runs sublayers on a connection's arguments: `x, h, post, comb, gate`."""
         x, h, post, comb, gate = state
@@ -132,8 +156,9 @@ class HyperStack(nn.Module):
                 x, results = results[0], results[1:]
             y, post, comb = results[:3]
             gate = results[3] if self.shifted else None
-            h = _sublayer_result(self.sublayers[index](y, *args, **kwargs), x)
-            h = h - y if self.whole_blocks else h
+            y = y if dtype is None else sublayer_input(y, dtype)
+            output = self.sublayers[index](y, *args, **keywords[index])
+            h = _block_result(output, y, x) if self.whole_blocks else _sublayer_result(output, x)
         return x, h, post, comb, gate
 
     def _leave(self, x: Tensor, h: Tensor, post: Tensor, comb: Tensor, gate: Tensor) -> Any:
@@ -141,6 +166,35 @@ class HyperStack(nn.Module):
         if self.streams_out:
             return (x, gate) if self.shifted else x
         return mhc.collapse(x, gate) if self.head is None else self.head(x)
+
+
+def checked_stream_dtype(dtype: torch.dtype | None) -> torch.dtype | None:
+    if dtype not in (None, torch.bfloat16, torch.float16, torch.float32):
+        raise ValueError(
+            f"stream_dtype: expected bfloat16, float16, float32 or None, got {dtype!r}"
+        )
+    return dtype
+
+
+@checked
+def sublayer_input(y: Tensor, dtype: torch.dtype) -> Tensor:
+    """Gives `y` the model's type, unless autocast would only take that back."""
+    return y if y.dtype in (dtype, autocast_dtype(y)) else y.to(dtype)
+
+
+def _keywords_of_each(count: int, shared: dict[str, Any], own: Any) -> list[dict[str, Any]]:
+    if own is None:
+        return [shared] * count
+    is_listed = isinstance(own, list | tuple)
+    if not is_listed or len(own) != count or not all(isinstance(each, Mapping) for each in own):
+        got = [type(each).__name__ for each in own] if is_listed else type(own).__name__
+        raise ValueError(f"sublayer_kwargs: expected a list of {count} dictionaries, got {got}")
+    return [{**shared, **each} for each in own]
+
+
+@checked
+def _without_keywords(x: Tensor, sublayer_kwargs: Any) -> Tensor:
+    return without_further(x, "sublayer_kwargs", sublayer_kwargs or ())
 
 
 def _is_whole_block(module: nn.Module) -> bool:
@@ -184,3 +238,10 @@ def _enter(
 def _sublayer_result(output: Any, x: Tensor) -> Tensor:
     h: Tensor = output[0] if isinstance(output, tuple) else output
     return h.to(x.dtype)
+
+
+@checked
+def _block_result(output: Any, y: Tensor, x: Tensor) -> Tensor:
+    """Removes the block's input, before any rounding to the streams' type."""
+    h: Tensor = output[0] if isinstance(output, tuple) else output
+    return (h - y).to(x.dtype)

@@ -36,9 +36,9 @@ class CoefficientsBackward {
       float grad_gate[kMaxStreams];
       find_grad_gate(token, gate, token_grads.norm, grad_gate);
       with_streams(n, [&]<int N>() {
-        logits_backward<N, float>(backward_, token, logits, grad_gate,
-                                  buffers_.logits + (token - tokens.begin) * N * N, token_grads,
-                                  terms.at(0, token));
+        sums_backward<N, float>(backward_, token, logits, grad_gate,
+                                buffers_.logits + (token - tokens.begin) * N * N, token_grads,
+                                terms.at(0, token));
       });
     }
   }

@@ -34,7 +34,7 @@ class PreForward {
         auto& buffers = thread_memory<Buffers>();
         const std::int64_t count = tokens.size() * stride_;
         std::fill_n(buffers.totals, count, 0.0);
-        for (std::int64_t tile = 0; tile < flat_.count(); ++tile) {
+        for (std::int64_t tile = 0; pre_.projects() && tile < flat_.count(); ++tile) {
           project(tokens, tile, buffers.part);
           for (int i = 0; i < count; ++i) buffers.totals[i] += buffers.part[i];
         }
@@ -65,12 +65,12 @@ class PreForward {
   // True if there are too few tokens to amortise every thread's reading all of `fn`.
   bool has_few_tokens() const {
     const int threads = machine_.threads.size();
-    return pre_.tokens < 2 * simd::kMaxDotRows * threads &&
+    return pre_.projects() && pre_.tokens < 2 * simd::kMaxDotRows * threads &&
            flat_.count() >= std::min<std::int64_t>(pre_.tokens, threads);
   }
 
  private:
-  std::int64_t cost_of_token() const { return flat_.width * pre_.rows() + 1024; }
+  std::int64_t cost_of_token() const { return flat_.width * (pre_.rows() + 1) + 1024; }
 
   static void for_each_block(Range64 range, auto body) {
     const std::int64_t blocks = ceil_div(range.size(), kBlockTokens);

@@ -27,10 +27,10 @@ HF_FORMULA Real sigmoid_slope(Real logit) {
 // `grad_gate` is the gradient of the gate that y used, and `grad_comb` that of `comb`'s logits.
 // `terms` gets `weight_terms` values.
 template <int N, class Stored, int kPaddedN, class Real>
-HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t token,
-                                const Logits<Stored, Real, Stored>& logits, const Real* grad_gate,
-                                const Real* grad_comb,
-                                CoefficientGrads<kPaddedN, Real>& token_grads, auto terms) {
+HF_FORMULA void sums_backward(const PreBackwardParams& backward, std::int64_t token,
+                              const Logits<Stored, Real, Stored>& logits, const Real* grad_gate,
+                              const Real* grad_comb, CoefficientGrads<kPaddedN, Real>& token_grads,
+                              auto terms) {
   const PreParams& pre = backward.forward;
   const auto through_sigmoid = [&](int row, Real grad) {
     return grad * sigmoid_slope(logits(row));
@@ -50,6 +50,7 @@ HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t 
     token_grads.gate[i] = logits.gate(token, i);
     if (pre.given_gate)
       backward.grad_given_gate.as<Stored>()[token * N + i] = static_cast<Stored>(grad_gate[i]);
+    if (!pre.projects()) continue;
     take(i, through_sigmoid(i, pre.given_gate ? backward.grad_next_gate.as<Stored>()[token * N + i]
                                               : grad_gate[i]));
   }
@@ -66,7 +67,7 @@ HF_FORMULA void logits_backward(const PreBackwardParams& backward, std::int64_t 
   }
   HF_UNROLL
   for (int part = 0; part < 3; ++part) terms[mix_count(N) + part] = grad_scale[part];
-  token_grads.x_factor = logits.x_factor(grad_factor);
+  if (pre.projects()) token_grads.x_factor = logits.x_factor(grad_factor);
 }
 
 // The same, after taking the gradient of `comb` through Sinkhorn. Only then is `grad_gate()`
@@ -86,7 +87,7 @@ HF_FORMULA void coefficients_backward(const PreBackwardParams& backward, std::in
     run_sinkhorn_backward<N>(
         grad_comb, [&](int j) { return logits(2 * N + j); }, pre.iteration<Real>(), history);
   }
-  logits_backward<N, Stored>(backward, token, logits, grad_gate(), grad_comb, token_grads, terms);
+  sums_backward<N, Stored>(backward, token, logits, grad_gate(), grad_comb, token_grads, terms);
 }
 
 // The output norm's backward for one token. y is the collapse before the norm.

@@ -19,6 +19,9 @@ struct alignas(kAlignment) GateSlopes {
 // No arithmetic gives this NaN.
 inline constexpr std::uint32_t kAbsentPart = 0xFFFFFFFFU;
 
+// A column tile's part of grad_gate is one vector of n values. The output norm adds another.
+HF_HOST_DEVICE constexpr int gate_part_vectors(bool has_norm) { return has_norm ? 2 : 1; }
+
 // A column tile's part of a token's gradients of `post` and then `comb`, padded to whole vectors.
 HF_HOST_DEVICE constexpr int post_part_stride(int streams) {
   return round_up((streams + 1) * streams, 4);
@@ -29,7 +32,7 @@ struct TokenGradients {
   float* terms = nullptr;       // [weight_terms(n), tokens]
   // These two are set if grad_gate was taken as zero, for the next kernel to add.
   GateSlopes* gate_slopes = nullptr;    // [tokens, n]
-  std::uint32_t* gate_parts = nullptr;  // [tokens, column tiles, n], all kAbsentPart.
+  std::uint32_t* gate_parts = nullptr;  // [tokens, column tiles, vectors, n], all kAbsentPart.
 };
 
 // The grid of a kernel for the gradients of the streams and `fn`. A block has one tile of columns,
@@ -76,7 +79,7 @@ struct StreamGradientParams {
 };
 
 namespace sm90 {
-// The last step of the backward. It also computes grad_gate, if the earlier steps have left that.
+// The last step of the backward. It also computes grad_gate, and goes through the output norm.
 void stream_and_fn_gradients(const PreBackwardParams& backward, const PostBackwardParams* previous,
                              const TokenGradients& tokens, gpu::PendingSums& sums, Call& call);
 }  // namespace sm90

@@ -49,6 +49,12 @@ Chosen<Forward> choose_pre_kernel(const ProblemShape& shape, bool with_post, Bac
   return {{Backend::sm90, with_post ? "post_pre_one_pass" : "pre_one_pass"}, Forward::one_pass};
 }
 
+// On a GPU it is the second of the two passes.
+Chosen<Forward> choose_collapse_kernel(DType dtype, BackendLimit limit) {
+  if (!is_for_gpu(limit.backend)) return choose_for_cpu<Forward>("collapse_norm", dtype, limit);
+  return {{Backend::cuda, "collapse_norm"}, Forward::two_pass};
+}
+
 Chosen<Backward> choose_pre_backward_kernel(const PreParams& pre, BackendLimit limit) {
   if (!is_for_gpu(limit.backend)) return choose_for_cpu<Backward>("pre_backward", pre.dtype, limit);
   if (!sm80::fuses_backward(pre)) {
@@ -65,7 +71,6 @@ Chosen<Backward> choose_pre_backward_kernel(const PreParams& pre, BackendLimit l
     return fused("the one-pass kernel needs a 16-bit type, 4 streams and d up to 8192");
   }
   if (limit.backend != Backend::sm90) return fused(limit.reason);
-  if (pre.norm_weight) return {{Backend::sm90, "pre_backward_two_pass"}, Backward::two_pass};
   return {{Backend::sm90, "pre_backward_one_pass"}, Backward::one_pass};
 }
 

@@ -58,7 +58,9 @@ void enqueue_in_turn(Backward kernel, PreBackwardParams backward, PostBackwardPa
 
 void run_forward(const PreParams& pre, const PostParams* previous, Call& call) {
   if (pre.tokens == 0) return;
-  Chosen<Forward> chosen = choose_pre_kernel(pre, previous != nullptr, call.limit(), true);
+  Chosen<Forward> chosen = pre.projects()
+                               ? choose_pre_kernel(pre, previous != nullptr, call.limit(), true)
+                               : choose_collapse_kernel(pre.dtype, call.limit());
   if constexpr (kCudaBuilt) {
     if (chosen.id == Forward::one_pass) {
       call.choose(chosen);

@@ -1,4 +1,4 @@
-// Checks of every form of `pre`, of `head`, and of their gradients.
+// Checks of every form of `pre`, of `head`, of `collapse` with the norm, and of their gradients.
 #include <array>
 
 #include "core/check.hpp"
@@ -35,6 +35,17 @@ WeightForm base_form(const PreParams& pre) {
 int scales_of(const HeadArgs& /*args*/) { return 1; }
 int scales_of(const PreArgs& args) { return args.mix_streams ? 3 : 2; }
 
+void add_norm_weight(PreParams& pre, const std::optional<Input>& weight, const Tensors& tensors,
+                     Call& call) {
+  if (!weight) return;
+  Check("out_norm_weight", *weight, call.device())
+      .widens_to(tensors.real())
+      .shape("[d]", {pre.width});
+  // Models store it in the streams' type. Widening it would add a launch to each decoding step.
+  pre.norm_weight_is_narrow = weight->dtype == pre.dtype && size_of(pre.dtype) == 2;
+  pre.norm_weight = call.contiguous(*weight, pre.norm_weight_dtype());
+}
+
 // What `pre` and `head` have in common.
 template <class Args>
 PreParams projection_inputs(const Args& args, const auto& arguments, const Tensors& tensors,
@@ -50,20 +61,23 @@ PreParams projection_inputs(const Args& args, const auto& arguments, const Tenso
   pre.scale = weight("scale", args.scale, scale_form(pre));
   pre.base = weight("base", args.base, base_form(pre));
   pre.x = call.contiguous(args.x, pre.dtype);
+  add_norm_weight(pre, args.out_norm_weight, tensors, call);
+  return pre;
+}
+
+PreParams collapse_inputs(const CollapseArgs& args, const Tensors& tensors, Call& call) {
+  PreParams pre{tensors.shape()};
+  table::load_settings(kOutNormArguments, args, pre);
+  pre.scales = 0;
+  pre.given_gate = tensors.input("gate", args.gate, Kind::gate);
+  pre.x = call.contiguous(args.x, pre.dtype);
+  add_norm_weight(pre, args.out_norm_weight, tensors, call);
   return pre;
 }
 
 PreParams pre_inputs(const PreArgs& args, const Tensors& tensors, Call& call) {
   PreParams pre = projection_inputs(args, kPreArguments, tensors, call);
   if (args.shift) pre.given_gate = tensors.input("gate", args.shift->gate, Kind::gate);
-  if (const auto& weight = args.out_norm_weight) {
-    Check("out_norm_weight", *weight, call.device())
-        .widens_to(tensors.real())
-        .shape("[d]", {pre.width});
-    // Models store it in the streams' type. Widening it would add a launch to each decoding step.
-    pre.norm_weight_is_narrow = weight->dtype == pre.dtype && size_of(pre.dtype) == 2;
-    pre.norm_weight = call.contiguous(*weight, pre.norm_weight_dtype());
-  }
   return pre;
 }
 
@@ -73,29 +87,27 @@ void add_projection_outputs(PreParams& pre, const Args& args, const Tensors& ten
   if (args.saved) pre.saved = tensors.output("saved", *args.saved, Kind::saved);
 }
 
-// What the backwards of `pre` and `head` have in common.
 template <class Args>
-PreBackwardParams projection_gradients(const PreParams& pre, const Args& args,
-                                       const Tensors& tensors, Call& call) {
+PreBackwardParams gradients_of(const PreParams& pre, const Args& args, const Tensors& tensors,
+                               Call& call) {
   const auto weight_gradient = [&](std::string_view name, const Output& tensor,
                                    const WeightForm& form) {
     const OutputPtr gradient = call.output(name, tensor, tensors.real(), form.axes, form.sizes);
     if (pre.tokens == 0) call.enqueue_zeros(gradient, element_count(form.sizes), tensors.real());
     return gradient;
   };
-  PreBackwardParams backward{
-      .forward = pre,
-      .saved = tensors.input("saved", args.saved, Kind::saved),
-      .grad_y = tensors.input("grad_y", args.grad_y, Kind::row),
-      .grad_x = tensors.output("grad_x", args.grad_x, Kind::streams),
-      .grad_scale = weight_gradient("grad_scale", args.grad_scale, scale_form(pre)),
-      .grad_base = weight_gradient("grad_base", args.grad_base, base_form(pre))};
-  if (args.grad_fn) backward.grad_fn = weight_gradient("grad_fn", *args.grad_fn, fn_form(pre));
-  if constexpr (std::is_same_v<Args, PreBackwardArgs>) {
-    if (args.forward.out_norm_weight) {
-      backward.grad_norm_weight =
-          weight_gradient("grad_out_norm_weight", args.grad_out_norm_weight, {"[d]", {pre.width}});
-    }
+  PreBackwardParams backward{.forward = pre,
+                             .saved = tensors.input("saved", args.saved, Kind::saved),
+                             .grad_y = tensors.input("grad_y", args.grad_y, Kind::row),
+                             .grad_x = tensors.output("grad_x", args.grad_x, Kind::streams)};
+  if constexpr (!std::is_same_v<Args, CollapseBackwardArgs>) {
+    backward.grad_scale = weight_gradient("grad_scale", args.grad_scale, scale_form(pre));
+    backward.grad_base = weight_gradient("grad_base", args.grad_base, base_form(pre));
+    if (args.grad_fn) backward.grad_fn = weight_gradient("grad_fn", *args.grad_fn, fn_form(pre));
+  }
+  if (args.forward.out_norm_weight) {
+    backward.grad_norm_weight =
+        weight_gradient("grad_out_norm_weight", args.grad_out_norm_weight, {"[d]", {pre.width}});
   }
   return backward;
 }
@@ -120,7 +132,7 @@ void plan(const PreArgs& args, Call& call) {
 
 void plan(const HeadArgs& args, Call& call) {
   const auto tensors = Tensors::of_streams(args.x, call);
-  PreParams pre = projection_inputs(args, kHeadArguments, tensors, call);
+  PreParams pre = projection_inputs(args, kHeadNormArguments, tensors, call);
   add_projection_outputs(pre, args, tensors);
   run_forward(pre, nullptr, call);
 }
@@ -129,7 +141,7 @@ void plan(const PreBackwardArgs& args, Call& call) {
   const PreArgs& forward = args.forward;
   const auto tensors = Tensors::of_streams(forward.x, call);
   const PreParams pre = pre_inputs(forward, tensors, call);
-  PreBackwardParams backward = projection_gradients(pre, args, tensors, call);
+  PreBackwardParams backward = gradients_of(pre, args, tensors, call);
   backward.grad_post = tensors.input("grad_post", args.grad_post, Kind::gate);
   backward.grad_comb = tensors.input("grad_comb", args.grad_comb, comb_kind(pre.has_comb()));
   if (forward.shift) {
@@ -158,8 +170,23 @@ void plan(const PreBackwardArgs& args, Call& call) {
 
 void plan(const HeadBackwardArgs& args, Call& call) {
   const auto tensors = Tensors::of_streams(args.forward.x, call);
-  const PreParams pre = projection_inputs(args.forward, kHeadArguments, tensors, call);
-  run_backward(projection_gradients(pre, args, tensors, call), nullptr, call);
+  const PreParams pre = projection_inputs(args.forward, kHeadNormArguments, tensors, call);
+  run_backward(gradients_of(pre, args, tensors, call), nullptr, call);
+}
+
+void plan_with_norm(const CollapseArgs& args, Call& call) {
+  const auto tensors = Tensors::of_streams(args.x, call);
+  PreParams pre = collapse_inputs(args, tensors, call);
+  add_projection_outputs(pre, args, tensors);
+  run_forward(pre, nullptr, call);
+}
+
+void plan_with_norm(const CollapseBackwardArgs& args, Call& call) {
+  const auto tensors = Tensors::of_streams(args.forward.x, call);
+  PreBackwardParams backward =
+      gradients_of(collapse_inputs(args.forward, tensors, call), args, tensors, call);
+  backward.grad_given_gate = tensors.output("grad_gate", args.grad_gate, Kind::gate);
+  run_backward(backward, nullptr, call);
 }
 
 }  // namespace hyperfuse::mhc

@@ -18,7 +18,8 @@ struct TokenTerms {
 };
 
 HF_HOST_DEVICE std::int64_t gate_part_count(const PreParams& pre) {
-  return pre.tokens * ceil_div(pre.width, sm90::kBackwardColumns) * pre.streams;
+  return pre.tokens * ceil_div(pre.width, sm90::kBackwardColumns) *
+         gate_part_vectors(static_cast<bool>(pre.norm_weight)) * pre.streams;
 }
 
 HF_DEVICE void clear_gate_parts(const PreParams& pre, std::uint32_t* parts) {
@@ -54,7 +55,8 @@ __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
     clear_gate_parts(backward.forward, results.gate_parts);
   }
   if (token >= backward.forward.tokens) return ptx::pdl_wait_and_trigger();
-  if (leaves_gate) write_gate_slopes<N>(backward, token, results.gate_slopes);
+  if (leaves_gate && !backward.forward.given_gate)
+    write_gate_slopes<N>(backward, token, results.gate_slopes);
   // The gate's kernel has waited for the inputs, so Sinkhorn's long chain need not wait for it.
   float token_grad_gate[N];
   const auto wait_for_grad_gate = [&] {
@@ -96,6 +98,7 @@ TokenGradients coefficient_gradients(const PreBackwardParams& backward, const fl
     // An early launch would crowd these few blocks onto the SMs that the kernel before leaves idle.
     launch.is_programmatic = grad_gate != nullptr;
     launch.enqueue(call, coefficients_kernel<N>, backward, grad_gate, results);
+    if (!pre.projects()) return;
     sums.add({results.terms, pre.rows(), pre.tokens, 1}, {backward.grad_base, 0, 1}, {});
     sums.add({results.terms + mix_count(N) * pre.tokens, pre.scales, pre.tokens, 1},
              {backward.grad_scale, 0, 1}, {});

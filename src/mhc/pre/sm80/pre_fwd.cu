@@ -12,8 +12,8 @@ namespace {
 constexpr int kCoefficientTokens = 8;  // Per block; few, so that their sums load in one round.
 constexpr int kLeastThreads = 128;
 
-HF_HOST_DEVICE std::int64_t coefficient_blocks(const ProblemShape& shape) {
-  return ceil_div(shape.tokens, kCoefficientTokens);
+HF_HOST_DEVICE std::int64_t coefficient_blocks(const PreParams& pre) {
+  return pre.projects() ? ceil_div(pre.tokens, kCoefficientTokens) : 0;
 }
 
 template <int N>
@@ -43,7 +43,8 @@ HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts
         reinterpret_cast<const float2*>(parts) + (first_token + token) * 2 * groups * kPairs;
     const float2 sum = add_groups(first + pair, groups, kPairs);
     sums[token][pair] = sum;  // NOLINT(clang-analyzer-security.ArrayBound): token < tokens.
-    if (pre.saved) pre.saved.as<float2>()[first_token * kPairs + entry] = sum;
+    const bool is_of_norm = N == 4 && pre.norm_weight && 2 * pair == kSavedOutNorm;
+    if (pre.saved && !is_of_norm) pre.saved.as<float2>()[first_token * kPairs + entry] = sum;
   }
   ptx::cp_async_wait<0>();
   __syncthreads();
@@ -88,7 +89,7 @@ void run(const PreParams& pre, Call& call, const PostParams* previous) {
   const SplitK split_k(pre.width, size_of(pre.dtype), pre.streams);
   // The collapse has the groups of 4 streams, which suit its half-warps.
   const SplitK collapse_k(pre.width, size_of(pre.dtype), 4);
-  const Projected projected = project(pre, previous, split_k, call);
+  const Projected projected = pre.projects() ? project(pre, previous, split_k, call) : Projected{};
   if (projected.first_left != nullptr) {
     const gpu::Launch launch{
         .blocks = coefficient_blocks(pre) + projected.token_splits * split_k.halves(),

@@ -48,6 +48,7 @@ class TokenCollapse {
     }
     if (!pre_.norm_weight) return;
     const float factor = inverse_rms(total, pre_.width, pre_.out_norm_eps);
+    save(factor, static_cast<int>(threadIdx.x));
     HF_NO_UNROLL
     for (int group = half_warp; group < split_k_.groups; group += half_warps)
       normalise(group, factor);
@@ -69,12 +70,21 @@ class TokenCollapse {
     }
     if (!pre_.norm_weight) return;
     const float factor = inverse_rms(total, pre_.width, pre_.out_norm_eps);
+    save(factor, gpu::lane_index());
     HF_NO_UNROLL
     for (int group = half_warp; group < split_k_.groups; group += 2) normalise(group, factor);
     __syncwarp();
   }
 
  private:
+  // A thread for each entry of `saved` that the projection does not fill.
+  HF_DEVICE void save(float out_norm_factor, int entry) const {
+    const int projected = N == 4 ? kSavedOutNorm : sums_stride(N);
+    if (!pre_.saved || entry >= sums_stride(N) || (pre_.projects() && entry < projected)) return;
+    pre_.saved.as<float>()[token_ * sums_stride(N) + entry] =
+        entry == projected ? out_norm_factor : 0;
+  }
+
   HF_DEVICE void find_gate(float (&gate)[N], const float* parts, int groups) const {
     const float own_gate = lane_gate(parts, groups);
     HF_UNROLL

@@ -143,6 +143,11 @@ class ElementwiseWarp {
     HF_UNROLL
     for (int i = 0; i < kMaxCluster; ++i) squares += parts[i];
     const float factor = inverse_rms(squares, block_.params.width, params().out_norm_eps);
+    // The lanes that stored a zero there.
+    const int token = block_.token(tile, token_in_tile());
+    if (2 * lane() >= kSavedOutNorm && block_.owner_of(token_in_tile()) == block_.rank &&
+        block_.exists(token))
+      params().saved.template as<float>()[std::int64_t{token} * kSums + kSavedOutNorm] = factor;
     store_y(tile, [&](int column) {
       float weights[kCount];
       gpu::load_floats<4>(weights, shared_.norm_weights + column);

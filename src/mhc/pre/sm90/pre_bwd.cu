@@ -2,8 +2,8 @@
 //
 // A block has 256 columns of every stream, and takes tiles of 8 tokens. Its 8 consumer warps keep
 // that part of `fn` in shared memory and of its gradient in registers.
+#include "mhc/pre/sm90/pre_bwd_collector.cuh"
 #include "mhc/pre/sm90/pre_bwd_consumer.cuh"
-#include "mhc/pre/sm90/pre_bwd_gate.cuh"
 #include "mhc/pre/sm90/pre_bwd_producer.cuh"
 
 namespace hyperfuse::mhc::sm90 {
@@ -14,7 +14,13 @@ constexpr int kConsumerRegisters = 224;
 constexpr int kProducerRegisters = 56;
 
 template <class C>
-HF_DEVICE void initialise(SharedStorage<C>& shared) {
+HF_DEVICE void initialise(const Block<C>& block) {
+  SharedStorage<C>& shared = block.shared;
+  if (const auto i = static_cast<int>(threadIdx.x); C::kNorm && i < kBackwardColumns / 4) {
+    shared.norm_weights[i / 4][i % 4] = NormWeights::load<typename C::T>(
+        block.params.backward.forward,
+        block.column_tile * kBackwardColumns + i / 4 * 2 * kLaneColumns, i % 4);
+  }
   if (threadIdx.x == 0) {
     ptx::init_all(shared.loaded, 1);
     ptx::init_all(shared.published, ptx::kWarpArrivals);
@@ -33,11 +39,11 @@ __global__ void __launch_bounds__(kThreads, 1)
   static_assert(sizeof(SharedStorage<C>) <= gpu::sm90::kMaxSharedBytes);
   extern __shared__ __align__(1024) std::byte memory[];
   const Block<C> block(params, *reinterpret_cast<SharedStorage<C>*>(memory));
-  initialise(block.shared);
+  // The kernel before has waited for the weights, and the producers wait for that one.
+  initialise(block);
   const int warp = gpu::warp_index();
   if (warp < kConsumerWarps) {
     ptx::warpgroup_reg_alloc<kConsumerRegisters>();
-    // The kernel before has waited for `fn`, and the producers wait for that one.
     consume(block, warp);
   } else {
     ptx::warpgroup_reg_dealloc<kProducerRegisters>();
@@ -50,8 +56,8 @@ __global__ void __launch_bounds__(kThreads, 1)
 }
 
 template <class C>
-void enqueue(const StreamGradientParams& planned, Call& call) {
-  call.enqueue([planned](void* stream) {
+void enqueue(const StreamGradientParams& planned, float* norm_parts, Call& call) {
+  call.enqueue([planned, norm_parts](void* stream) {
     const PreParams& pre = planned.backward.forward;
     const auto map_of = [&](InputPtr array, int streams) {
       return gpu::make_jagged_map(
@@ -66,7 +72,10 @@ void enqueue(const StreamGradientParams& planned, Call& call) {
                   {},
                   map_of(planned.grad_x.in(), kStreams),
                   {},
-                  static_cast<int>(pre.tokens)};
+                  static_cast<int>(pre.tokens),
+                  planned.column_tiles * C::kGateVectors,
+                  1 / static_cast<float>(pre.width),
+                  norm_parts};
     if constexpr (C::kPost) {
       const InputPtr later = planned.backward.grad_x_from_later;
       params.tma_h = map_of(planned.previous.forward.h, 1);
@@ -86,9 +95,17 @@ void stream_and_fn_gradients(const PreBackwardParams& backward, const PostBackwa
                              const TokenGradients& tokens, gpu::PendingSums& sums, Call& call) {
   const auto planned = StreamGradientParams::plan(backward, previous, tokens, kBackwardColumns,
                                                   gpu::multiprocessors(call.device()), sums, call);
-  gpu::with_16_bit_type(backward.forward.dtype, [&]<class T>() {
-    if (previous != nullptr) return backward::enqueue<backward::Config<T, true>>(planned, call);
-    backward::enqueue<backward::Config<T, false>>(planned, call);
+  const PreParams& pre = backward.forward;
+  const gpu::PartialSums norm_parts(backward.grad_norm_weight, 1, planned.token_splits, pre.width,
+                                    call);
+  norm_parts.add_to(sums);
+  gpu::with_16_bit_type(pre.dtype, [&]<class T>() {
+    using backward::Config, backward::enqueue;
+    const auto with_post =
+        pre.norm_weight ? enqueue<Config<T, true, true>> : enqueue<Config<T, true, false>>;
+    const auto alone =
+        pre.norm_weight ? enqueue<Config<T, false, true>> : enqueue<Config<T, false, false>>;
+    (previous != nullptr ? with_post : alone)(planned, norm_parts.values(), call);
   });
 }
 

@@ -24,6 +24,8 @@ class Chunk {
     dots_[1] = {first.z, first.w};
     dots_[2] = last.dots;
     x_factor_ = last.x_factor;
+    pull_ = last.pull;
+    if constexpr (C::kNorm) out_norm_factor_ = coefficients.out_norm_factor[lane / 4];
     gpu::load_floats<kStreams>(gate_, coefficients.gate[lane / 4]);
     if constexpr (kPost) {
       gpu::load_floats<kStreams>(post_gradient_.weights[0], coefficients.post[lane / 4]);
@@ -33,6 +35,44 @@ class Chunk {
                                    &coefficients.comb[lane / 4][i].x);
       }
     }
+  }
+
+  // Turns the gradient of the output norm's result into that of y. Returns the tile's term of the
+  // gradient of the weight, for the lane's `norm_column`. `run` has no registers left for this.
+  HF_DEVICE float undo_norm(const NormWeights (*weights)[4]) const {
+    float shares[kStreams + 1] = {0, gate_[0], gate_[1], gate_[2], gate_[3]};  // Of h and x in y.
+    HF_UNROLL
+    for (int s = 0; s <= kStreams; ++s) {
+      if constexpr (kPost) shares[s] = collapsed(gate_, post_gradient_.weights[s]);
+    }
+    const int t = gpu::unhoisted_lane_index() % 4;
+    const NormWeights of_lane[2] = {weights[0][t], weights[1][t]};
+    Pair given[kPairs];
+    HF_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) given[pair] = load(pair);
+    float terms[2 * kPairs];
+    HF_UNROLL
+    for (int pair = 0; pair < kPairs; ++pair) {
+      const float2 weight = of_lane[pair / 2].of_unit[pair % 2];
+      float grad_y[2];
+      HF_UNROLL
+      for (int odd = 0; odd < 2; ++odd) {
+        float y = kPost ? shares[0] * gpu::unpack<T>(given[pair].h, odd) : 0;
+        HF_UNROLL
+        for (int i = 0; i < kStreams; ++i)
+          y = fmaf(shares[1 + i], gpu::unpack<T>(given[pair].x[i], odd), y);
+        const float grad = out_norm_factor_ * gpu::unpack<T>(given[pair].grad_y, odd);
+        terms[2 * pair + odd] = grad * y;
+        grad_y[odd] = fmaf(-pull_, y, grad * (odd == 0 ? weight.x : weight.y));
+      }
+      word(kGradYRow, pair) = gpu::pack<T>(grad_y[0], grad_y[1]);
+    }
+    return gpu::column_reduce_scatter(terms);
+  }
+
+  static HF_DEVICE int norm_column() {
+    const int lane = gpu::unhoisted_lane_index();
+    return lane / 8 * kLaneColumns + 2 * (lane % 4) + lane / 4 % 2;
   }
 
   // Turns x and h into their gradients.
@@ -54,7 +94,8 @@ class Chunk {
   };
 
   HF_DEVICE std::uint32_t streams_address(int pair) const {
-    return C::Inputs::moved(inputs_.matrix_address(gpu::lane_index() / 8, first_unit_), 0, pair);
+    const int lane = gpu::lane_index();
+    return C::Inputs::moved(inputs_.matrix_address(lane / 8, first_unit_, lane), 0, pair);
   }
 
   HF_DEVICE std::uint32_t& word(int row, int pair) const {
@@ -139,9 +180,18 @@ class Chunk {
   std::uint32_t first_word_;  // The address of the lane's first pair.
   RowParts dots_;
   float gate_[kStreams];
-  float x_factor_;
+  float x_factor_, pull_, out_norm_factor_ = 1;
   PostGradient<kStreams, float> post_gradient_;
 };
+
+// Only this thread adds there, so the order is fixed. The atomic spares it a register.
+template <class C>
+HF_DEVICE void add_norm_term(const Block<C>& block, int column, float term, bool is_first) {
+  const auto width = static_cast<int>(block.params.backward.forward.width);
+  float* part = block.params.norm_parts + (block.token_split * width + column);
+  if (column < width && is_first) *part = term;
+  if (column < width && !is_first) atomicAdd(part, term);
+}
 
 template <class C>
 HF_DEVICE void consume(const Block<C>& block, int warp) {
@@ -163,6 +213,10 @@ HF_DEVICE void consume(const Block<C>& block, int warp) {
                      shared.later[C::kPost ? tile & 1 : 0][warp / 2], warp % 2 * kPairs,
                      shared.coefficients);
       shared.taken.arrive_for_warp();
+      if constexpr (C::kNorm) {
+        const float term = chunk.undo_norm(shared.norm_weights + warp * kPairs / 2);
+        add_norm_term(block, chunk_start + Chunk<C>::norm_column(), term, tile == 0);
+      }
       chunk.run(shared.fn[warp], grad_fn);
       shared.consumed[stage].arrive_for_warp();
       ++tile;

@@ -6,6 +6,7 @@
 #include "gpu/sm90/pipeline.cuh"
 #include "gpu/tensor_map.hpp"
 #include "mhc/pre/formulas/backward.hpp"
+#include "mhc/pre/gpu/out_norm.cuh"
 #include "mhc/pre/params.hpp"
 #include "mhc/pre/sm90/pre_bwd_gemms.cuh"
 
@@ -35,8 +36,8 @@ struct alignas(1024) Panel {
   }
 
   // For ldmatrix and stmatrix, in which each 8 lanes name one unit of every token.
-  HF_DEVICE std::uint32_t matrix_address(int row, int number) {
-    return ptx::shared_address(unit(row, gpu::lane_index() % kTokensPerTile, number));
+  HF_DEVICE std::uint32_t matrix_address(int row, int number, int lane) {
+    return ptx::shared_address(unit(row, lane % kTokensPerTile, number));
   }
 
   // Advances an address by rows and units. The unit's number and `units` share no bit. In this
@@ -46,10 +47,12 @@ struct alignas(1024) Panel {
   }
 };
 
-template <class Element, bool kFusesPost>
+template <class Element, bool kFusesPost, bool kHasNorm>
 struct Config : gpu::sm90::Stages<kFusesPost ? 4 : 5> {
   using T = Element;
   static constexpr bool kPost = kFusesPost;
+  static constexpr bool kNorm = kHasNorm;
+  static constexpr int kGateVectors = gate_part_vectors(kNorm);
   static constexpr int kRows = kHRow + (kPost ? 1 : 0);
   // A consumer overwrites its columns of x and h with their gradients, and of the first two later
   // rows with its sums for the gradients of `comb` and of `post`.
@@ -57,17 +60,36 @@ struct Config : gpu::sm90::Stages<kFusesPost ? 4 : 5> {
   using Later = Panel<T, kStreams>;
 };
 
-// The collector arranges them once for all the consumers.
+// The norm's weights that lane 4 g + t has in two neighbouring units: columns 2 t and 2 t + 1 of
+// each.
+struct alignas(kAlignment) NormWeights {
+  float2 of_unit[2];
+
+  template <class T>
+  static HF_DEVICE NormWeights load(const PreParams& pre, int first_column, int t) {
+    const auto weight = [&](int offset) {
+      const int column = first_column + 2 * t + offset;
+      float value[1] = {};
+      if (column < pre.width) load_norm_weights<T>(pre, column, value);
+      return value[0];
+    };
+    return {{{weight(0), weight(1)}, {weight(kLaneColumns), weight(kLaneColumns + 1)}}};
+  }
+};
+
+// The collector arranges them once for all the consumers. With g the gradient of the output norm's
+// result, that of y is weight out_norm_factor g - pull y.
 struct TileCoefficients {
   struct alignas(kAlignment) Last {
     gpu::SplitPair dots;
-    float x_factor;
+    float x_factor, pull;
   };
   uint4 first_dots[gpu::kWarpSize];  // A lane's, in the first two tiles of rows.
   Last last[gpu::kWarpSize];
   float gate[kTokensPerTile][kStreams];
   float post[kTokensPerTile][kStreams];
   float4 comb[kTokensPerTile][kStreams];
+  float out_norm_factor[kTokensPerTile];
 };
 
 template <class C>
@@ -76,6 +98,7 @@ struct SharedStorage {
   typename C::Later later[C::kPost ? kLaterStages : 1][kPanels];
   ChunkOfFn fn[kConsumerWarps];
   TileCoefficients coefficients;
+  NormWeights norm_weights[kPanels * kPanelUnits / 2][4];
   // A tile passes these barriers in order. `taken` frees `coefficients` for the next.
   ptx::Barrier loaded[C::kStages], published[C::kStages], later_loaded[kLaterStages];
   ptx::Barrier gated, taken, consumed[C::kStages];
@@ -84,6 +107,9 @@ struct SharedStorage {
 struct Params : StreamGradientParams {
   CUtensorMap tma_x, tma_grad_y, tma_h, tma_later, tma_grad_x, tma_grad_h;
   int token_count;
+  int gate_vectors;  // Of a token, from all the column tiles.
+  float inverse_width;
+  float* norm_parts;  // [token splits, d], of the gradient of the norm's weight.
 };
 
 // This block's part of the work. Its tiles of tokens are numbered from 0.
@@ -125,16 +151,24 @@ struct Block {
     };
     of(params.tokens.coefficient_grads.address, sizeof(CoefficientGrads<kStreams, float>));
     of(params.tokens.gate_slopes, kStreams * sizeof(GateSlopes));
+    if constexpr (C::kNorm)
+      of(params.backward.saved.address, sums_stride(kStreams) * sizeof(float));
     of(params.previous.forward.post.address, sizeof(TileCoefficients::post[0]));
     of(params.previous.forward.comb.address, sizeof(TileCoefficients::comb[0]));
   }
 
-  HF_DEVICE bool exchanges_gate() const { return params.tokens.gate_parts != nullptr; }
+  // The output norm's 1 / RMS, or 0 for a missing token.
+  HF_DEVICE float out_norm_factor(int token) const {
+    const float* saved = params.backward.saved.template as<float>();
+    return token < params.token_count
+               ? saved[std::int64_t{token} * sums_stride(kStreams) + kSavedOutNorm]
+               : 0;
+  }
 
   // Where the blocks publish their parts of the token's grad_gate.
   HF_DEVICE uint4* gate_parts(int token) const {
     return reinterpret_cast<uint4*>(params.tokens.gate_parts) +
-           std::int64_t{token} * params.column_tiles;
+           std::int64_t{token} * params.gate_vectors;
   }
 
   HF_DEVICE bool has_tile(int tile) const { return first_token(tile) < params.token_count; }

@@ -41,6 +41,7 @@ class Record:
             and the parts of the message that say what was expected and what came.
         random: Each takes a device and `Draws`, checks calls in float64, and returns `Kernels`.
         stress: Each makes, from a sampler, a function that returns results and gradients.
+        other_forms: Changes to the good call, which reach the rest of `operators`.
     """
 
     function: Callable
@@ -50,6 +51,7 @@ class Record:
     bad: dict[Callable, list[tuple]]
     random: dict[str, Callable]
     stress: dict[str, Callable] = field(default_factory=dict)
+    other_forms: Collection[dict] = ()
 
 
 @cache

@@ -8,6 +8,7 @@ from helpers import (
     FP16,
     FP32,
     STEPS,
+    WITH_NORM,
     assert_accurate,
     assert_gradients_accurate,
     by_speed,
@@ -38,9 +39,13 @@ def in_bf16(name, sampler):
 def check_mhc(draw, device, name, tokens, n, d, dtype):
     sampler = Sampler(device, draw.getrandbits(31))
     inputs = [*map(draw.layout(), sampler.mhc_inputs(name, tokens, n, d, dtype))]
-    options = {}
+    options = {"norm_eps": draw.either(1e-6, 0.5)} if name == "logits" else {}
+    if name in WITH_NORM:
+        options = draw.either({}, norm_settings(sampler, d, draw.choice(DTYPES)))
+    if name == "head":
+        options |= {"norm_eps": 0.5, "norm_eps_inside_sqrt": draw.either(True, False)}
     if name in STEPS:
-        options = draw.either({}, norm_settings(sampler, d, draw.choice(DTYPES))) | {
+        options |= {
             "sinkhorn_iters": draw.randint(1, 100),
             "eps": draw.either(0.0, 1e-6, 1e-2),
             "norm_eps": draw.either(1e-6, 0.5),
@@ -62,7 +67,7 @@ def random_mhc_of_any_shape(device, draw):
     check_mhc(draw, device, "post_pre", 21, 2, draw.randrange(8, widest, 8), BF16)
     check_mhc(draw, device, "post_pre", 21, 3, draw.randrange(9, 300, 2), BF16)
     general = ["post", "post_backward", "pre_backward", "sinkhorn", "sinkhorn_backward"]
-    general += ["weighted_broadcast_reduce"]
+    general += ["weighted_broadcast_reduce", "logits", "logits_backward"]
     return Kernels(
         [*general, "pre", "post_pre"],
         [*general, "pre_two_pass", "post_pre_two_pass", "post + pre_two_pass"],
@@ -75,18 +80,13 @@ def random_mhc_of_a_model_s_shape(device, draw):
     for name, dtype in in_turn([*STEPS, "head"], DTYPES):
         d = draw.randrange(72, 16384 // dtype.itemsize + 1, 8)
         check_mhc(draw, device, name, 640 * 4096 // d + draw.randint(1, 300), 4, d, dtype)
-    on_sm90 = [
-        "pre_one_pass",
-        "post_pre_one_pass",
-        "pre_backward_one_pass",
-        "pre_backward_two_pass",
-    ]
+    on_sm90 = ["pre_one_pass", "post_pre_one_pass", "pre_backward_one_pass"]
     return Kernels([], ["pre_backward_fused"], on_sm90)
 
 
-def mhc_job(name, tokens, d, dtype, sampler, n=4):
+def mhc_job(name, tokens, d, dtype, sampler, n=4, norm=False):
     operator, inputs = getattr(mhc, name), sampler.mhc_inputs(name, tokens, n, d, dtype)
-    settings = {"out_norm_weight": sampler.normal(d)} if "shifted" in name else {}
+    settings = {"out_norm_weight": sampler.normal(d)} if norm or "shifted" in name else {}
     grads = sample_grads(name, inputs, **settings)
     return lambda: (
         as_tuple(operator(*inputs, **settings)) + gradients(operator, inputs, grads, **settings)
@@ -137,7 +137,14 @@ BAD = {
         ("scale", sized(3), "[1]", "[3]"),
         ("eps", -1.0, "at least 0", "-1"),
     ],
+    "logits": [
+        ("fn", sized(129, 64), "M from 1 to 128", "[129, 64]"),
+        ("fn", sized(0, 64), "M from 1 to 128", "[0, 64]"),
+        ("fn", sized(7, 16), "[7, 64]", "[7, 16]"),
+        ("norm_eps", -1.0, "at least 0", "-1"),
+    ],
     "collapse": [
+        ("out_norm_weight", torch.ones(15), "[16]", "[15]"),
         ("gate", sized(5, 3), "[5, 4]", "[5, 3]"),
     ],
     "sinkhorn": [
@@ -165,6 +172,10 @@ STRESS = {
     "head-one-pass": partial(mhc_job, "head", 650, 4096, FP16),
     "post_pre_shifted-one-pass": partial(mhc_job, "post_pre_shifted", 2600, 1024, BF16),
     "post_pre-wide": partial(mhc_job, "post_pre", 600, 7168, BF16),
+    "post_pre-wide-norm": partial(mhc_job, "post_pre", 600, 7944, FP16, norm=True),
+    "head-norm": partial(mhc_job, "head", 650, 4096, BF16, norm=True),
+    "collapse-norm": partial(mhc_job, "collapse", 70, 520, BF16, norm=True),
+    "logits-odd": partial(mhc_job, "logits", 70, 37, FP32, n=7),
     "post_pre-fp16": partial(mhc_job, "post_pre", 650, 4096, FP16),
     "post_pre-fp32": partial(mhc_job, "post_pre_shifted", 650, 4096, FP32),
     "post_pre-two-streams": partial(mhc_job, "post_pre", 1500, 2056, BF16, n=2),
@@ -177,7 +188,8 @@ STRESS = {
 def operators_of(name):
     if name in STEPS:
         return ["mhc_pre", "mhc_pre_inference", "mhc_pre_backward"]
-    return [f"mhc_{name}", f"mhc_{name}_backward"]
+    forms = [name, f"{name}_norm"] if name in WITH_NORM else [name]
+    return [f"mhc_{form}{way}" for form in forms for way in ("", "_backward")]
 
 
 RECORDS = [
@@ -189,6 +201,7 @@ RECORDS = [
         {partial(in_bf16, name): BAD[name]},
         RANDOM,
         STRESS,
+        [{"out_norm_weight": None}] * (name in ("head", "collapse")),
     )
     for name in mhc.__all__
 ]

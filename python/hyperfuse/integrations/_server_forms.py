@@ -1,9 +1,9 @@
-"""vLLM's forms of mHC. Each takes a call's arguments by vLLM's names, and gives its results.
+"""vLLM's and SGLang's forms of mHC. Each takes a call's arguments by their names.
 
 There `post` is `[..., n, 1]`, and the coefficients come before `y`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,14 +13,15 @@ from hyperfuse import mhc
 from hyperfuse.integrations._hosts import why_not_mhc
 
 Arguments = Mapping[str, Any]
+Form = Callable[[Arguments], Any]
 
-# The last line only tunes vLLM's kernels, or is `fn` in another layout.
+# The last line only tunes their kernels, or is `fn` in another layout.
 KNOWN_ARGUMENTS = {
     *("residual", "x", "sublayer_out", "post_layer_mix", "comb_res_mix", "pre_mix", "capture_aux"),
     *("fn", "hc_scale", "hc_base", "norm_weight", "norm_eps", "rms_eps", "hc_pre_eps"),
     *("hc_sinkhorn_eps", "hc_post_mult_value", "sinkhorn_repeat"),
-    *("hs_flat", "hidden_states", "hc_fn", "rms_norm_eps", "hc_eps"),
-    *("n_splits", "tile_n", "fn_broadcast", "fn_packed"),
+    *("hs_flat", "hidden_states", "hc_fn", "rms_norm_eps", "hc_eps", "eps_outside_sqrt"),
+    *("n_splits", "n_splits_pre", "tile_n", "fn_broadcast", "fn_packed"),
 }
 
 
@@ -48,13 +49,14 @@ def _settings(given: Arguments) -> dict[str, Any]:
     _check(given["residual"], given["sinkhorn_repeat"])
     if given["hc_pre_eps"] != given["hc_sinkhorn_eps"]:
         raise Unsupported("the gate and Sinkhorn have different epsilons")
+    norm = {"out_norm_weight": given["norm_weight"], "out_norm_eps": given["norm_eps"]}
     return {
         "sinkhorn_iters": given["sinkhorn_repeat"],
         "eps": given["hc_pre_eps"],
         "norm_eps": given["rms_eps"],
         "post_mult": given["hc_post_mult_value"],
-        "out_norm_weight": given["norm_weight"],
-        "out_norm_eps": given["norm_eps"],
+        "norm_eps_inside_sqrt": not given.get("eps_outside_sqrt"),
+        **({} if given["norm_weight"] is None else norm),
     }
 
 
@@ -127,12 +129,18 @@ def any_shifted(given: Arguments) -> tuple[Tensor, ...]:
 
 def head(given: Arguments) -> Tensor:
     x = _check(given["hs_flat"])
-    return mhc.head(x, *_weights(given), eps=given["hc_eps"], norm_eps=given["rms_eps"])
+    return mhc.head(
+        x,
+        *_weights(given),
+        eps=given["hc_eps"],
+        norm_eps=given["rms_eps"],
+        norm_eps_inside_sqrt=not given.get("eps_outside_sqrt"),
+    )
 
 
-def head_operator(given: Arguments) -> Tensor:
-    names = {"hs_flat": "hidden_states", "fn": "hc_fn", "rms_eps": "rms_norm_eps"}
-    return head({**given, **{name: given[other] for name, other in names.items()}})
+def renamed(form: Form, **names: str) -> Form:
+    """Returns the form for a function that has those other names for some arguments."""
+    return lambda given: form({**given, **{name: given[other] for name, other in names.items()}})
 
 
 def collapse(given: Arguments) -> Tensor:
