@@ -129,7 +129,9 @@ def _file_of_version_1(content: State, stack: nn.Module) -> State:
     return content | {"model": model, "options": options, "checksum": None}
 
 
-_upgrade_states(connection.HyperHead, lambda state: {"init": "default"} | state)
+_upgrade_states(
+    connection.HyperHead, lambda state: {"init": "default", "out_norm_eps": 1e-6} | state
+)
 _upgrade_states(
     connection.HyperConnection,
     lambda state: {"init": "default", "mix_streams": True, "post_eps": 0.0} | state,

@@ -96,7 +96,7 @@ def test_in_bf16_it_is_as_exact_as_the_original(best_device, streams):
 def test_only_the_last_post_runs_apart():
     model = add_hyper_connections(new_model())
     operators = operators_in(lambda: gradients_of(model))
-    assert [operators.count(f"mhc_{name}_backward") for name in ("pre", "post", "head")] == [
+    assert [operators.count(f"mhc_{name}_backward") for name in ("pre", "post", "head_norm")] == [
         6,
         1,
         1,
@@ -148,6 +148,20 @@ def test_padding_and_the_cache_change_nothing():
     assert torch.equal(generated(model)[1:, 3:], alone)
 
 
+def test_layers_that_are_compiled_one_by_one_share_their_code():
+    model, graphs = with_parted_streams(new_model(num_hidden_layers=5)), []
+    expected = logits_of(model)
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    for layer in model.model.layers:
+        layer.compile(fullgraph=True, dynamic=False, backend=backend)
+    assert_close(logits_of(model, use_cache=False), expected)
+    assert len(graphs) == 2  # The first layer's input has another shape.
+
+
 def test_it_compiles_whole():
     model = with_parted_streams(new_model())
     assert_close(
@@ -197,8 +211,8 @@ def test_loading_takes_transformers_options(tmp_path):
         "eager",
         False,
     )
-    assert torch.equal(narrow.model.hc_head.fn, model.model.hc_head.fn)
-    places = {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb", "hc_head")}
+    assert torch.equal(narrow.model.norm.hc_head.fn, model.model.norm.hc_head.fn)
+    places = {f"model.{name}": "cpu" for name in ("embed_tokens", "norm", "rotary_emb")}
     places |= {"model.layers": "disk", "lm_head": "cpu"}
     offloaded = from_pretrained(
         tmp_path / "model", device_map=places, offload_folder=tmp_path / "disk"
@@ -223,7 +237,7 @@ def test_no_loader_drops_mhc_unnoticed(tmp_path):
         transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "whole")
     weights = {name: each for name, each in model.state_dict().items() if "hc_head" not in name}
     model.save_pretrained(tmp_path / "part", state_dict=weights)
-    with pytest.raises(ValueError, match=r"lacks model\.hc_head\.base"):
+    with pytest.raises(ValueError, match=r"lacks model\.norm\.hc_head\.base"):
         from_pretrained(tmp_path / "part")
     new_model().save_pretrained(tmp_path / "plain")
     with pytest.raises(ValueError, match=r"after add_hyper_connections, got .* of type llama"):

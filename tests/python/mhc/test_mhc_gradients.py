@@ -14,10 +14,12 @@ from helpers import (
     assert_accurate,
     assert_gradients_accurate,
     assert_same_bits,
+    assert_within,
     by_speed,
     each_dtype,
     each_mhc_operator,
     gradients,
+    gradients_three_ways,
     norm_settings,
     sample_grads,
 )
@@ -90,7 +92,10 @@ def test_the_norm_of_streams_that_nearly_agree_or_cancel(sampler, signs, spread)
     x, gate = sampler.mhc_inputs("collapse", 40, 4, 520, FP32)
     x = (x[:, :1] * gate.new_tensor(signs).view(4, 1) + spread * x).to(BF16)
     inputs = x, torch.full_like(gate, 0.25)
-    assert_gradients_accurate("collapse", inputs, **norm_settings(sampler, 520, BF16))
+    grads, norm = [sampler.normal(40, 520, dtype=BF16)], norm_settings(sampler, 520, BF16)
+    # A token's four values for the gate then have one error, which PyTorch may lack by luck.
+    for label, ways in gradients_three_ways("collapse", inputs, grads, norm).items():
+        assert_within(3, label, *ways)
 
 
 @pytest.mark.parametrize("size", [2.0**-9, 2.0**9])

@@ -78,7 +78,7 @@ def as_one_value_tensor(value):
 def outcome(result):
     """What can be compared: a module's tensors and settings, or the results."""
     if not isinstance(result, nn.Module):
-        return [each.detach() for each in as_tuple(result)], None
+        return [each.detach() for each in as_tuple(result) if each is not None], None
     settings = {key: value for key, value in vars(result).items() if not key.startswith("_")}
     plain = {key: repr(value) for key, value in settings.items() if isinstance(value, int | float)}
     return [*result.parameters(), *result.buffers()], (plain, getattr(result, "_settings", None))
@@ -117,8 +117,9 @@ def expected_of(name, **changes):
 
 
 def test_everything_public_is_covered():
-    assert {f"{name}()" for name in hyperfuse.nn.__all__} <= {*NAMES}
-    assert {*hyperfuse.nn.__all__} - {*NAMES} == {
+    layers = {*hyperfuse.nn.__all__} - {"parameter_groups"}
+    assert {f"{name}()" for name in layers} <= {*NAMES}
+    assert layers - {*NAMES} == {
         "HSTUCache",
         "PagedCache",
     }  # They have no `forward`.
@@ -142,10 +143,10 @@ def test_none_is_the_default_or_refused(name):
         elif argument == "sampled":  # Nor has this.
             every_item = torch.arange(len(good_call(name)[1]["table"]))
             assert_same_outcome(result, expected_of(name, sampled=every_item), argument)
-        elif argument == "comb":  # Nor has this.
-            comb = good_call(name)[1]["comb"]
+        elif argument in ("comb", "h_res"):  # Nor have these.
+            comb = good_call(name)[1][argument]
             identity = torch.eye(comb.shape[-1]).expand_as(comb)
-            assert_same_outcome(result, expected_of(name, comb=identity), argument)
+            assert_same_outcome(result, expected_of(name, **{argument: identity}), argument)
         else:
             assert_same_outcome(result, expected_of(name, **{argument: SKIP}), argument)
 
@@ -160,7 +161,8 @@ def test_another_type_is_obeyed_or_refused(name, change):
         elif change is on_meta and argument == "stack":
             assert all(buffer.is_meta for buffer in result.buffers())
         elif change is on_meta and len(as_tensors(good_call(name)[1])) == 1 and name in FUNCTIONS:
-            assert (result.is_meta, result.shape) == (True, expected.shape) or argument == "kernel"
+            first, wanted = as_tuple(result)[0], as_tuple(expected)[0]
+            assert (first.is_meta, first.shape) == (True, wanted.shape) or argument == "kernel"
         else:
             assert_same_outcome(result, expected, argument)
             if change is with_gradient:
@@ -175,7 +177,7 @@ def assert_gets_gradient(name, argument, value, result):
     """Buckets and ranks are steps, a cached call has no gradient, and `kernel` may be anything."""
     if "times" in argument or argument == "kernel" or name.startswith(("cached", "paged", "rank")):
         return
-    total = sum(each.sum() for each in as_tuple(result))
+    total = sum(each.sum() for each in as_tuple(result) if each is not None)
     if any(word in name for word in ("backward", "bwd", "gradient", "top_k")):
         with pytest.raises(NotImplementedError, match="has no backward"):
             total.backward()

@@ -32,7 +32,7 @@ def add_hyper_connections(
 ) -> _Model:
     """Gives a Llama, Qwen or Mistral mHC in place of its residuals, and returns it.
 
-    Each layer gains the connections `attn_hc` and `ffn_hc`, and the decoder gains `hc_head`. They
+    Each layer gains the connections `attn_hc` and `ffn_hc`, and the last norm gains `hc_head`. They
     start so that the model computes what it did.
 
     Args:
@@ -109,12 +109,14 @@ def _checked_decoder(model: Any) -> Any:
     expected = "model: expected a decoder from transformers with plain pre-norm residuals"
     if hasattr(model, "peft_config"):
         raise ValueError(f"{expected}, got one with adapters. Add mHC first")
-    if isinstance(decoder, nn.Module) and "hc_head" in decoder._modules:
+    if isinstance(decoder, nn.Module) and any(
+        "attn_hc" in each._modules for each in decoder.modules()
+    ):
         raise ValueError(f"{expected}, got one that has mHC")
     if not isinstance(decoder, nn.Module) or decoder._modules.keys() != _DECODER_PARTS:
         raise ValueError(f"{expected}, such as Llama's, got {type(model).__name__}")
-    for module in (decoder, *decoder.layers):
-        is_layer = module is not decoder
+    for module in (decoder, decoder.norm, *decoder.layers):
+        is_layer = module not in (decoder, decoder.norm)
         if not has_own_forward(module) or (is_layer and not _adds_plain_residuals(module)):
             raise ValueError(f"{expected}, got a {own_class(module).__name__} that does otherwise")
     return decoder
@@ -164,20 +166,26 @@ def _device_of(module: Any) -> torch.device:
 
 
 def _attach(model: Any, decoder: Any, streams: int, stream_dtype: torch.dtype | None) -> None:
-    sizes = decoder.config.hidden_size, streams
-    dtype = decoder.norm.weight.dtype
+    def new(kind: Any, norm: Any) -> Any:
+        return kind(
+            decoder.config.hidden_size,
+            streams,
+            init="identity",
+            out_norm_eps=getattr(norm, "variance_epsilon", 0.0),
+            device=_device_of(norm),
+            dtype=norm.weight.dtype,
+        ).train(norm.training)
+
     for layer in decoder.layers:
         norms = [getattr(layer, name) for name in _NORMS.values()]
         for name, norm in zip(_NORMS, norms, strict=True):
-            eps = getattr(norm, "variance_epsilon", 0.0)
-            connection = HyperConnection(
-                *sizes, init="identity", out_norm_eps=eps, device=_device_of(norm), dtype=dtype
-            )
-            layer.add_module(name, connection.train(layer.training))
+            layer.add_module(name, new(HyperConnection, norm))
         layer.rms_norm_class = type(norms[0]) if all(map(_is_rms_norm, norms)) else None
         layer.stream_dtype = stream_dtype
         set_forward(layer, forwards.run_layer)
-    head = HyperHead(*sizes, init="identity", device=_device_of(norms[-1]), dtype=dtype)
-    decoder.hc_head = head.train(decoder.training)
+    norm = decoder.norm
+    norm.is_rms_norm = _is_rms_norm(norm)
+    norm.hc_head = new(HyperHead, norm)
+    set_forward(norm, forwards.run_norm)
     set_forward(decoder, forwards.run_model)
     model._keep_in_fp32_modules_strict = {*(model._keep_in_fp32_modules_strict or ()), *_ADDED}

@@ -1,4 +1,4 @@
-"""The `forward`s of a decoder and its layers, once `add_hyper_connections` has given them mHC."""
+"""The `forward`s of a decoder and its parts, after `add_hyper_connections`."""
 
 from typing import Any
 
@@ -8,14 +8,10 @@ from hyperfuse._torch import private
 from hyperfuse.integrations.transformers._layer_loop import (
     DEFERRING,
     Streams,
-    layers_of,
     run_layers,
     sublayer_keywords,
 )
 from hyperfuse.nn._mhc.stack import sublayer_input
-
-# The keyword by which a model gives its last layer the head.
-_HEAD = "hyperfuse_head"
 
 
 def why_not_norm(layer: Any, norm: nn.Module) -> str:
@@ -34,9 +30,8 @@ def _connect(layer: Any, connection: Any, norm: Any, streams: Streams) -> tuple[
 
 
 def run_layer(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
-    """The first layer takes the embeddings `[B, S, d]`, and the last returns that shape."""
+    """The first layer copies the embeddings `[B, S, d]` into the streams."""
     defers = any(layer is each for each in kwargs.pop(DEFERRING, ()))
-    last, head = kwargs.pop(_HEAD, (None, None))
     kwargs = sublayer_keywords(layer, args, kwargs)
     streams = hidden_states if isinstance(hidden_states, Streams) else Streams(hidden_states)
     if streams.x.dim() == 3:
@@ -47,11 +42,19 @@ def run_layer(layer: Any, hidden_states: Any, *args: Any, **kwargs: Any) -> Any:
     streams = Streams(streams.x, h.to(streams.x.dtype), streams.post, streams.comb)
     y, streams = _connect(layer, layer.ffn_hc, layer.post_attention_layernorm, streams)
     streams = Streams(streams.x, layer.mlp(y).to(streams.x.dtype), streams.post, streams.comb)
-    if layer is last:
-        return head(streams.finished()).to(layer.input_layernorm.weight.dtype)
     return streams if defers else streams.finished()
 
 
+def run_norm(norm: Any, hidden_states: Tensor) -> Any:
+    """The decoder's last norm holds the head, since the host's loop calls nothing else."""
+    if hidden_states.dim() == 4:
+        is_fused = norm.is_rms_norm
+        y = norm.hc_head(hidden_states, norm.weight if is_fused else None)
+        hidden_states = y.to(norm.weight.dtype)
+        if is_fused:
+            return hidden_states
+    return norm.host_class.forward(norm, hidden_states)
+
+
 def run_model(model: Any, *args: Any, **kwargs: Any) -> Any:
-    kwargs[_HEAD] = layers_of(model)[-1], model.hc_head
     return run_layers(model, args, kwargs)

@@ -174,17 +174,22 @@ class HyperHead(_Projection):
         *,
         eps: float = 1e-6,
         norm_eps: float = 1e-6,
+        out_norm_eps: float = 1e-6,
         init: str = "default",
         device: Device = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(dim, streams, 1, eps, init, device, dtype)
-        self.norm_eps = norm_eps
+        self.norm_eps, self.out_norm_eps = norm_eps, out_norm_eps
         self.reset_parameters()
 
-    def forward(self, x: Tensor) -> Tensor:
-        settings = as_constants({"eps": self.eps, "norm_eps": self.norm_eps})
-        return mhc.head(x, _unrounded("fn", self.fn), self.scale, self.base, **settings)
+    def forward(self, x: Tensor, out_norm_weight: Tensor | None = None) -> Tensor:
+        """`out_norm_weight` fuses the model's last norm."""
+        settings = as_constants(
+            {"eps": self.eps, "norm_eps": self.norm_eps, "out_norm_eps": self.out_norm_eps}
+        )
+        fn = _unrounded("fn", self.fn)
+        return mhc.head(x, fn, self.scale, self.base, out_norm_weight=out_norm_weight, **settings)
 
 
 def _check_unrounded(name: str, tensor: Tensor) -> None:
