@@ -37,7 +37,7 @@ def set_forward(module: nn.Module, forward: Forward | None) -> None:
     """Gives it a `forward` that takes the module first. None restores the class's own."""
     kinds = type(module).__mro__
     old: Any = next((kind for kind in kinds if "replaced_by" in vars(kind)), None)
-    old = old or next(kind for kind in kinds if not _is_from_torch(kind))
+    old = old or next(kind for kind in kinds if not _is_derived_by_torch(kind))
     host = vars(old).get("host_class", old)
     module.__class__ = _rebased(type(module), old, _subclass(host, forward) if forward else host)
     if "_old_forward" in vars(module):  # Accelerate's `device_map` calls this one from its own.
@@ -68,8 +68,10 @@ def _new(host: type, replacement: Forward) -> Any:
     return object.__new__(_subclass(host, replacement))
 
 
-def _is_from_torch(kind: type) -> bool:
-    return kind.__module__.startswith("torch.") or kind.__name__.startswith("FSDP")
+def _is_derived_by_torch(kind: type) -> bool:
+    place = kind.__module__
+    is_helper = place.startswith("torch.") and not place.startswith("torch.nn.modules.")
+    return is_helper or kind.__name__.startswith("FSDP")
 
 
 def _rebased(kind: type, old: type, new: type) -> type:

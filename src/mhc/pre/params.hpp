@@ -32,10 +32,6 @@ struct PreParams : ProblemShape {
   HF_HOST_DEVICE int rows() const { return has_comb() ? mix_count(streams) : scales * streams; }
 };
 
-// At 4 streams a token's sums leave room here, where a GPU saves the output norm's 1 / RMS.
-inline constexpr int kSavedOutNorm = sums_stride(4) - 2;
-static_assert(kSavedOutNorm > mix_count(4));
-
 struct PreBackwardParams {
   PreParams forward;
   InputPtr saved = {}, grad_y = {}, grad_post = {}, grad_comb = {}, grad_next_gate = {};

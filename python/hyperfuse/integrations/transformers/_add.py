@@ -25,6 +25,8 @@ _DECODER_PARTS = {"embed_tokens", "layers", "norm", "rotary_emb"}
 _NORMS = {"attn_hc": "input_layernorm", "ffn_hc": "post_attention_layernorm"}  # By connection.
 _LAYER_PARTS = {"self_attn", "mlp", *_NORMS.values()}
 _ADDED = (*_NORMS, "hc_head")
+# The usual 1e-6 shrinks the streams by that much at each step, which adds up to more than rounding.
+_EPS = 1e-9
 
 
 def add_hyper_connections(
@@ -171,6 +173,7 @@ def _attach(model: Any, decoder: Any, streams: int, stream_dtype: torch.dtype | 
             decoder.config.hidden_size,
             streams,
             init="identity",
+            eps=_EPS,
             out_norm_eps=getattr(norm, "variance_epsilon", 0.0),
             device=_device_of(norm),
             dtype=norm.weight.dtype,

@@ -77,6 +77,13 @@ void launch_pass(const MainloopParams& mainloop, bool waits_first, void* stream)
       .now(stream, attention_kernel<C, ConsumerOf>, params);
 }
 
+// If so, consumers that share their rows beat a pass each for dK and dV. Both ways give the same
+// bits, so the batch's mean length may decide.
+inline bool is_bound_by_memory(const Batch& batch) {
+  constexpr std::int64_t kMostMeanKeys = 512;
+  return batch.key_rows <= kMostMeanKeys * batch.sequences;
+}
+
 // The schedulers go first. The kernels after them write different rows, so once one has waited for
 // the schedulers, the next may start on the multiprocessors that it leaves. That one waits only at
 // its end, so that its own end stands for them all.
@@ -85,12 +92,13 @@ template <template <class, Pass, int, BiasMode> class ConfigOf,
 void enqueue_passes(const GpuAttentionParams& problem, Call& call) {
   const auto for_passes = [&](auto body) {
     if (!problem.is_backward) return body.template operator()<Pass::out>();
-    if constexpr (kBiasMode == BiasMode::none) {
-      body.template operator()<Pass::grad_q>();
-      body.template operator()<Pass::grad_kv>();
-    } else {
-      for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(body);
+    if constexpr (kBiasMode == BiasMode::none && !fuses_dk_dv(Backend::sm90, kHeadDim, kBiasMode)) {
+      if (is_bound_by_memory(problem.batch)) {
+        body.template operator()<Pass::grad_q>();
+        return body.template operator()<Pass::grad_kv>();
+      }
     }
+    for_backward_passes<Backend::sm90, kHeadDim, kBiasMode>(body);
   };
   std::vector<MainloopParams> mainloops;
   for_passes([&]<Pass kPass>() {

@@ -27,7 +27,7 @@ constexpr TileShape no_bias_shape(Pass pass, int head_size) {
   if (!has_ds_gemm(pass)) {
     if (head_size <= 64) return {128, 4, 4, 2, true, true};
     if (head_size == 128) return {128, 2, 3, 1, true, true};
-    return {64, 2, 2, 1, false, true};
+    return {64, 2, pass == Pass::out ? 2 : 3, 1, false, true};
   }
   if (head_size <= 64) return {128, 4, 4, 2};
   if (head_size == 128) return {64, 3, 3, 2, false, pass == Pass::grad_q};

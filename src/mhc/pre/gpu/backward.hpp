@@ -16,11 +16,13 @@ struct alignas(kAlignment) GateSlopes {
   float term, dot, x_factor, scale_term;
 };
 
+// For one stream of a token: the output norm's 1 / RMS, and the normalised y's dot product with it.
+struct alignas(8) OutNormTerms {
+  float factor, y_dot;
+};
+
 // No arithmetic gives this NaN.
 inline constexpr std::uint32_t kAbsentPart = 0xFFFFFFFFU;
-
-// A column tile's part of grad_gate is one vector of n values. The output norm adds another.
-HF_HOST_DEVICE constexpr int gate_part_vectors(bool has_norm) { return has_norm ? 2 : 1; }
 
 // A column tile's part of a token's gradients of `post` and then `comb`, padded to whole vectors.
 HF_HOST_DEVICE constexpr int post_part_stride(int streams) {
@@ -32,7 +34,8 @@ struct TokenGradients {
   float* terms = nullptr;       // [weight_terms(n), tokens]
   // These two are set if grad_gate was taken as zero, for the next kernel to add.
   GateSlopes* gate_slopes = nullptr;    // [tokens, n]
-  std::uint32_t* gate_parts = nullptr;  // [tokens, column tiles, vectors, n], all kAbsentPart.
+  std::uint32_t* gate_parts = nullptr;  // [tokens, column tiles, n], all kAbsentPart.
+  OutNormTerms* out_norm = nullptr;     // [tokens, n], with those two if there is an output norm.
 };
 
 // The grid of a kernel for the gradients of the streams and `fn`. A block has one tile of columns,

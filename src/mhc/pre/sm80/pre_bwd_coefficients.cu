@@ -1,6 +1,7 @@
 // From the gradients of a token's gate, `post` and `comb` to those of its sums: a thread a token.
 #include "mhc/common/gpu/sinkhorn_history.cuh"
 #include "mhc/pre/formulas/backward.hpp"
+#include "mhc/pre/gpu/out_norm.cuh"
 #include "mhc/pre/sm80/pre.hpp"
 
 namespace hyperfuse::mhc::sm80 {
@@ -18,8 +19,7 @@ struct TokenTerms {
 };
 
 HF_HOST_DEVICE std::int64_t gate_part_count(const PreParams& pre) {
-  return pre.tokens * ceil_div(pre.width, sm90::kBackwardColumns) *
-         gate_part_vectors(static_cast<bool>(pre.norm_weight)) * pre.streams;
+  return pre.tokens * ceil_div(pre.width, sm90::kBackwardColumns) * pre.streams;
 }
 
 HF_DEVICE void clear_gate_parts(const PreParams& pre, std::uint32_t* parts) {
@@ -44,6 +44,20 @@ HF_DEVICE void write_gate_slopes(const PreBackwardParams& backward, std::int64_t
   for (int i = 0; i < N; ++i) target[token * N + i] = slopes[i];
 }
 
+HF_DEVICE void write_out_norm_terms(const PreBackwardParams& backward, std::int64_t token,
+                                    OutNormTerms* target) {
+  const PreParams& pre = backward.forward;
+  const float* sums = backward.saved.as<float>() + token * sums_stride(4);
+  const Logits<float, float> logits(pre, 4, sums);
+  const DotsWithY dots = DotsWithY::load(sums);
+  float squares = 0;
+  HF_UNROLL
+  for (int i = 0; i < 4; ++i) squares = fmaf(logits.gate(token, i), dots.values[i], squares);
+  const float factor = inverse_rms(fabsf(squares), pre.width, pre.out_norm_eps);
+  HF_UNROLL
+  for (int i = 0; i < 4; ++i) target[token * 4 + i] = {factor, factor * dots.values[i]};
+}
+
 template <int N>
 __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
     coefficients_kernel(const __grid_constant__ PreBackwardParams backward, const float* grad_gate,
@@ -57,6 +71,8 @@ __global__ void __launch_bounds__(kMaxHistoryThreads, 1)
   if (token >= backward.forward.tokens) return ptx::pdl_wait_and_trigger();
   if (leaves_gate && !backward.forward.given_gate)
     write_gate_slopes<N>(backward, token, results.gate_slopes);
+  if (leaves_gate && results.out_norm != nullptr)
+    write_out_norm_terms(backward, token, results.out_norm);
   // The gate's kernel has waited for the inputs, so Sinkhorn's long chain need not wait for it.
   float token_grad_gate[N];
   const auto wait_for_grad_gate = [&] {
@@ -90,6 +106,7 @@ TokenGradients coefficient_gradients(const PreBackwardParams& backward, const fl
   if (grad_gate == nullptr) {
     results.gate_slopes = call.scratch<GateSlopes>(pre.tokens * pre.streams);
     results.gate_parts = call.scratch<std::uint32_t>(gate_part_count(pre));
+    if (pre.norm_weight) results.out_norm = call.scratch<OutNormTerms>(pre.tokens * pre.streams);
   }
   with_streams(pre.streams, [&]<int N>() {
     results.coefficient_grads = {call.scratch<PaddedGrads<N>>(pre.tokens)};

@@ -16,7 +16,7 @@ HF_HOST_DEVICE std::int64_t coefficient_blocks(const PreParams& pre) {
   return pre.projects() ? ceil_div(pre.tokens, kCoefficientTokens) : 0;
 }
 
-template <int N>
+template <int N, class T>
 HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts) {
   constexpr int kPairs = sums_stride(N) / 2;
   __shared__ float2 sums[kCoefficientTokens][kPairs];
@@ -25,6 +25,7 @@ HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts
   const std::int64_t first_token = std::int64_t{blockIdx.x} * kCoefficientTokens;
   const std::int64_t left = pre.tokens - first_token;
   const int tokens = left < kCoefficientTokens ? static_cast<int>(left) : kCoefficientTokens;
+  const bool saves_y_dots = DotsWithY::are_saved<N, T>(pre);  // The collapse writes those.
   const int thread = static_cast<int>(threadIdx.x);
 
   const float* weight = thread < mix_count(N)
@@ -43,8 +44,11 @@ HF_DEVICE void finish_coefficients(PreParams pre, int groups, const float* parts
         reinterpret_cast<const float2*>(parts) + (first_token + token) * 2 * groups * kPairs;
     const float2 sum = add_groups(first + pair, groups, kPairs);
     sums[token][pair] = sum;  // NOLINT(clang-analyzer-security.ArrayBound): token < tokens.
-    const bool is_of_norm = N == 4 && pre.norm_weight && 2 * pair == kSavedOutNorm;
-    if (pre.saved && !is_of_norm) pre.saved.as<float2>()[first_token * kPairs + entry] = sum;
+    if (!pre.saved) continue;
+    const int count = saves_y_dots ? DotsWithY::kFirstSaved : sums_stride(N);
+    float* saved = pre.saved.as<float>() + 2 * (first_token * kPairs + entry);
+    if (2 * pair < count) saved[0] = sum.x;
+    if (2 * pair + 1 < count) saved[1] = sum.y;
   }
   ptx::cp_async_wait<0>();
   __syncthreads();
@@ -63,7 +67,7 @@ __global__ void __launch_bounds__(kGroupsAtOnce* kGroupLanes, 2)
     finish_kernel(const __grid_constant__ PreParams pre, const SplitK split_k,
                   const SplitK collapse_k, const float* parts) {
   if (blockIdx.x < coefficient_blocks(pre))
-    return finish_coefficients<N>(pre, split_k.groups, parts);
+    return finish_coefficients<N, T>(pre, split_k.groups, parts);
   // From the last token, which the first pass left in L2.
   const TokenCollapse<N, T, kCount> collapse(pre, collapse_k, gridDim.x - 1 - blockIdx.x);
   if (pre.norm_weight && blockIdx.x == coefficient_blocks(pre)) collapse.prefetch_norm_weights();
@@ -77,7 +81,7 @@ __global__ void __launch_bounds__(kCollapseWarps* gpu::kWarpSize, 2)
     finish_rest_kernel(const __grid_constant__ PreParams pre, const SplitK split_k,
                        const __grid_constant__ Projected projected) {
   if (blockIdx.x < coefficient_blocks(pre))
-    return finish_coefficients<4>(pre, split_k.groups, projected.parts);
+    return finish_coefficients<4, T>(pre, split_k.groups, projected.parts);
   ptx::pdl_wait_and_trigger();
   const auto block = static_cast<int>(blockIdx.x - coefficient_blocks(pre));
   EarlyCollapse<T>(pre, split_k, projected, block, gpu::warp_index()).finish();
@@ -89,6 +93,8 @@ void run(const PreParams& pre, Call& call, const PostParams* previous) {
   const SplitK split_k(pre.width, size_of(pre.dtype), pre.streams);
   // The collapse has the groups of 4 streams, which suit its half-warps.
   const SplitK collapse_k(pre.width, size_of(pre.dtype), 4);
+  if (!pre.projects() && pre.saved)
+    call.enqueue_zeros(pre.saved, pre.tokens * sums_stride(pre.streams), DType::float32);
   const Projected projected = pre.projects() ? project(pre, previous, split_k, call) : Projected{};
   if (projected.first_left != nullptr) {
     const gpu::Launch launch{

@@ -30,25 +30,34 @@ class TokenCollapse {
   // `parts` has two halves for each of the `groups`.
   HF_DEVICE void run(const float* parts, int groups) const {
     __shared__ float group_squares[kGroupsAtOnce];
+    __shared__ float group_dots[kGroupsAtOnce][4];
     const int half_warp = static_cast<int>(threadIdx.x / kGroupLanes);
     const int half_warps = static_cast<int>(blockDim.x / kGroupLanes);
     float gate[N];
     find_gate(gate, parts, groups);
 
     float total = 0;
+    float dot = 0;
     HF_NO_UNROLL
     for (int first = 0; first < split_k_.groups; first += half_warps) {
-      const float squares = collapse(first + half_warp, gate);
+      DotsWithY dots;
+      const float squares = collapse(first + half_warp, gate, dots);
       if (!pre_.norm_weight) continue;
       const float of_group = gpu::warp_reduce_sum<kGroupLanes>(squares);
       if (first > 0) __syncthreads();
       if (threadIdx.x % kGroupLanes == 0) group_squares[half_warp] = of_group;
+      if (saves_y_dots()) {
+        const float of_stream = dots.half_warp_sum();
+        if (threadIdx.x % kGroupLanes < 4) group_dots[half_warp][threadIdx.x % 4] = of_stream;
+      }
       __syncthreads();
       total += gpu::add_in_order<kGroupsAtOnce>(group_squares, half_warps, 1);
+      if (saves_y_dots())
+        dot += gpu::add_in_order<kGroupsAtOnce>(&group_dots[0][threadIdx.x % 4], half_warps, 4);
     }
     if (!pre_.norm_weight) return;
+    if (saves_y_dots()) DotsWithY::save_if(threadIdx.x < 4, dot, saved());
     const float factor = inverse_rms(total, pre_.width, pre_.out_norm_eps);
-    save(factor, static_cast<int>(threadIdx.x));
     HF_NO_UNROLL
     for (int group = half_warp; group < split_k_.groups; group += half_warps)
       normalise(group, factor);
@@ -60,30 +69,31 @@ class TokenCollapse {
     float gate[N];
     find_gate(gate, parts, split_k_.groups);
     float total = 0;
+    float dot = 0;
     HF_NO_UNROLL
     for (int first = 0; first < split_k_.groups; first += 2) {
-      const float squares = collapse(first + half_warp, gate);
+      DotsWithY dots;
+      const float squares = collapse(first + half_warp, gate, dots);
       if (!pre_.norm_weight) continue;
       const float of_group = gpu::warp_reduce_sum<kGroupLanes>(squares);
       total += __shfl_sync(gpu::kAllLanes, of_group, 0);
       total += __shfl_sync(gpu::kAllLanes, of_group, kGroupLanes);
+      if (!saves_y_dots()) continue;
+      const float of_stream = dots.half_warp_sum();
+      dot += of_stream;  // Only the first half-warp's counts.
+      dot += __shfl_xor_sync(gpu::kAllLanes, of_stream, kGroupLanes);
     }
     if (!pre_.norm_weight) return;
+    if (saves_y_dots()) DotsWithY::save_if(gpu::lane_index() < 4, dot, saved());
     const float factor = inverse_rms(total, pre_.width, pre_.out_norm_eps);
-    save(factor, gpu::lane_index());
     HF_NO_UNROLL
     for (int group = half_warp; group < split_k_.groups; group += 2) normalise(group, factor);
     __syncwarp();
   }
 
  private:
-  // A thread for each entry of `saved` that the projection does not fill.
-  HF_DEVICE void save(float out_norm_factor, int entry) const {
-    const int projected = N == 4 ? kSavedOutNorm : sums_stride(N);
-    if (!pre_.saved || entry >= sums_stride(N) || (pre_.projects() && entry < projected)) return;
-    pre_.saved.as<float>()[token_ * sums_stride(N) + entry] =
-        entry == projected ? out_norm_factor : 0;
-  }
+  HF_DEVICE bool saves_y_dots() const { return DotsWithY::are_saved<N, T>(pre_); }
+  HF_DEVICE float* saved() const { return pre_.saved.as<float>() + token_ * sums_stride(N); }
 
   HF_DEVICE void find_gate(float (&gate)[N], const float* parts, int groups) const {
     const float own_gate = lane_gate(parts, groups);
@@ -126,10 +136,15 @@ class TokenCollapse {
   }
 
   // Returns the lane's squares.
-  HF_DEVICE float collapse(int group, const float (&gate)[N]) const {
+  HF_DEVICE float collapse(int group, const float (&gate)[N], DotsWithY& dots) const {
+    return saves_y_dots() ? collapse<true>(group, gate, dots) : collapse<false>(group, gate, dots);
+  }
+
+  template <bool kHasDots>
+  HF_DEVICE float collapse(int group, const float (&gate)[N], DotsWithY& dots) const {
     const T* x = pre_.x.as<T>() + token_ * N * pre_.width;
     float squares = 0;
-    for_vectors<(N > 4 ? 2 : 4)>(
+    for_vectors<(N > 4 || kHasDots ? 2 : 4)>(
         group,
         [&](std::int64_t column) { return StreamVectors<N, T, kCount>(x + column, pre_.width); },
         [&](bool exists, std::int64_t column, const auto& streams) {
@@ -138,6 +153,7 @@ class TokenCollapse {
           float more = squares;
           gpu::add_products(more, y, y);
           if (exists) squares = more;
+          if (kHasDots && exists) dots.add(streams, y);
         });
     return squares;
   }

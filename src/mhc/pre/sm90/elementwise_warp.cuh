@@ -17,14 +17,14 @@ class ElementwiseWarp {
       : block_(block), shared_(block.shared), warp_(elementwise_warp) {}
 
   HF_DEVICE void run() const {
-    if (params().norm_weight) stage_norm_weights();
+    if (has_norm()) stage_norm_weights();
     if constexpr (C::kPost) mix(0);
     HF_NO_UNROLL
     for (int tile = 0; block_.has_tile(tile); ++tile) {
       if constexpr (C::kPost) {
         if (block_.has_tile(tile + 1)) mix(tile + 1);
       }
-      if (params().norm_weight && tile > 0) normalise(tile - 1);
+      if (has_norm() && tile > 0) normalise(tile - 1);
       all_reduce_load(block_, tile, warp_, token_in_tile());
       collapse(tile);
       if constexpr (C::kPost) {
@@ -36,7 +36,7 @@ class ElementwiseWarp {
         load_token(block_, tile + C::kStages, 2 * warp_ + 1);
       }
     }
-    if (params().norm_weight) normalise(block_.last_tile());
+    if (has_norm()) normalise(block_.last_tile());
   }
 
  private:
@@ -45,8 +45,14 @@ class ElementwiseWarp {
   using Vector = gpu::Vector<T, kCount>;
 
   HF_DEVICE const PreParams& params() const { return block_.params.pre; }
-  static HF_DEVICE int lane() { return gpu::lane_index() % kLanes; }
-  HF_DEVICE int token_in_tile() const { return 2 * warp_ + gpu::lane_index() / kLanes; }
+  HF_DEVICE bool has_norm() const { return C::kSavesYDots || params().norm_weight; }
+  HF_DEVICE bool owns(int token) const { return block_.owner_of(token) == block_.rank; }
+  // The dot products leave no registers for what follows from it.
+  static HF_DEVICE int lane_of_warp() {
+    return C::kSavesYDots ? gpu::unhoisted_lane_index() : gpu::lane_index();
+  }
+  static HF_DEVICE int lane() { return lane_of_warp() % kLanes; }
+  HF_DEVICE int token_in_tile() const { return 2 * warp_ + lane_of_warp() / kLanes; }
 
   // Calls body(column) for this lane's vectors of the group, and perhaps some past its end.
   template <int kVector, class Body>
@@ -98,25 +104,50 @@ class ElementwiseWarp {
     const Stage<C>& stage = shared_.stages[C::stage_index(tile)];
     float gate[kStreams];
     gpu::load_floats<4>(gate, stage.gate[token_in_tile()]);
-    const auto y_at = [&](int column) {
-      return StreamVectors<kStreams, T, kCount>(stage.rows[token_in_tile()] + column, C::kColumns)
-          .collapse(gate);
+    const auto x_at = [&](int column) {
+      return StreamVectors<kStreams, T, kCount>(stage.rows[token_in_tile()] + column, C::kColumns);
     };
-    if (!params().norm_weight) return store_y(tile, y_at);
+    if (!has_norm()) return store_y(tile, [&](int column) { return x_at(column).collapse(gate); });
 
     // The norm is applied one tile later, which hides the all-reduce of y's squares.
     float squares = 0;
-    for_vectors<kCount>([&](int column) {
-      const Vector y = pending_y(column) = y_at(column);
-      float more = squares;
-      gpu::add_products(more, y, y);
-      if (column < block_.columns) squares = more;
-    });
+    ptx::Barrier& arrived = shared_.y_squares_arrived[tile & 1][warp_];
+    int floats = 2;  // From each block.
+    if constexpr (C::kSavesYDots) {
+      DotsWithY dots;
+      HF_NO_UNROLL
+      for (int column = lane() * kCount; column < block_.columns; column += kLanes * kCount) {
+        // The registers cannot hold a whole vector of each stream as floats.
+        HF_UNROLL
+        for (int half = 0; half < kCount; half += kCount / 2) {
+          const StreamVectors<kStreams, T, kCount / 2> x(
+              stage.rows[token_in_tile()] + column + half, C::kColumns);
+          const auto y = x.collapse(gate);
+          reinterpret_cast<gpu::Vector<T, kCount / 2>&>(shared_.y[token_in_tile()][column + half]) =
+              y;
+          gpu::add_products(squares, y, y);
+          dots.add(x, y);
+        }
+      }
+      __syncwarp();
+      const float dot = dots.half_warp_sum();
+      if (lane() < kStreams)
+        ptx::store_remote(block_.owner_of(token_in_tile()),
+                          &shared_.reduce.y_dots[tile & 1][token_in_tile()][lane()][block_.rank],
+                          dot, arrived);
+      for (int i = 0; i < 2; ++i) floats += owns(2 * warp_ + i) ? kStreams : 0;
+    } else {
+      for_vectors<kCount>([&](int column) {
+        const Vector y = pending_y(column) = x_at(column).collapse(gate);
+        float more = squares;
+        gpu::add_products(more, y, y);
+        if (column < block_.columns) squares = more;
+      });
+    }
     squares = gpu::warp_reduce_sum<kLanes>(squares);
     const int groups = block_.params.split_k.groups;
-    ptx::Barrier& arrived = shared_.y_squares_arrived[tile & 1][warp_];
     if (ptx::elect_one())
-      arrived.arrive_and_expect_tx(2 * groups * static_cast<int>(sizeof(float)));
+      arrived.arrive_and_expect_tx(floats * groups * static_cast<int>(sizeof(float)));
     if (lane() < groups)
       ptx::store_remote(lane(), &shared_.reduce.y_squares[tile & 1][token_in_tile()][block_.rank],
                         squares, arrived);
@@ -135,19 +166,26 @@ class ElementwiseWarp {
     ptx::named_barrier_sync(kElementwiseBarrier, kElementwiseThreads);
   }
 
+  static HF_DEVICE float sum_of_groups(const float* first) {
+    float parts[kMaxCluster];
+    gpu::load_floats<4>(parts, first);
+    float sum = 0;
+    gpu::accumulate<kMaxCluster>(sum, parts);
+    return sum;
+  }
+
   HF_DEVICE void normalise(int tile) const {
     shared_.y_squares_arrived[tile & 1][warp_].wait(tile >> 1);
-    float parts[kMaxCluster];
-    gpu::load_floats<4>(parts, shared_.reduce.y_squares[tile & 1][token_in_tile()]);
-    float squares = 0;
-    HF_UNROLL
-    for (int i = 0; i < kMaxCluster; ++i) squares += parts[i];
+    if (C::kSavesYDots && gpu::warp_any(owns(token_in_tile()))) {
+      const int token = block_.token(tile, token_in_tile());
+      __syncwarp();  // Other lanes have stored zeros there.
+      DotsWithY::save_if(
+          lane() < kStreams && owns(token_in_tile()) && block_.exists(token),
+          sum_of_groups(shared_.reduce.y_dots[tile & 1][token_in_tile()][lane() % kStreams]),
+          params().saved.template as<float>() + std::int64_t{token} * kSums);
+    }
+    const float squares = sum_of_groups(shared_.reduce.y_squares[tile & 1][token_in_tile()]);
     const float factor = inverse_rms(squares, block_.params.width, params().out_norm_eps);
-    // The lanes that stored a zero there.
-    const int token = block_.token(tile, token_in_tile());
-    if (2 * lane() >= kSavedOutNorm && block_.owner_of(token_in_tile()) == block_.rank &&
-        block_.exists(token))
-      params().saved.template as<float>()[std::int64_t{token} * kSums + kSavedOutNorm] = factor;
     store_y(tile, [&](int column) {
       float weights[kCount];
       gpu::load_floats<4>(weights, shared_.norm_weights + column);

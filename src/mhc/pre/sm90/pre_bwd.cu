@@ -2,8 +2,8 @@
 //
 // A block has 256 columns of every stream, and takes tiles of 8 tokens. Its 8 consumer warps keep
 // that part of `fn` in shared memory and of its gradient in registers.
-#include "mhc/pre/sm90/pre_bwd_collector.cuh"
 #include "mhc/pre/sm90/pre_bwd_consumer.cuh"
+#include "mhc/pre/sm90/pre_bwd_gate.cuh"
 #include "mhc/pre/sm90/pre_bwd_producer.cuh"
 
 namespace hyperfuse::mhc::sm90 {
@@ -17,7 +17,7 @@ template <class C>
 HF_DEVICE void initialise(const Block<C>& block) {
   SharedStorage<C>& shared = block.shared;
   if (const auto i = static_cast<int>(threadIdx.x); C::kNorm && i < kBackwardColumns / 4) {
-    shared.norm_weights[i / 4][i % 4] = NormWeights::load<typename C::T>(
+    shared.norm_weights[i / 4][i % 4] = NormWeights<typename C::T>::load(
         block.params.backward.forward,
         block.column_tile * kBackwardColumns + i / 4 * 2 * kLaneColumns, i % 4);
   }
@@ -73,7 +73,7 @@ void enqueue(const StreamGradientParams& planned, float* norm_parts, Call& call)
                   map_of(planned.grad_x.in(), kStreams),
                   {},
                   static_cast<int>(pre.tokens),
-                  planned.column_tiles * C::kGateVectors,
+
                   1 / static_cast<float>(pre.width),
                   norm_parts};
     if constexpr (C::kPost) {

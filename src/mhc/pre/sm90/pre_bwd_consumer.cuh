@@ -5,6 +5,43 @@
 
 namespace hyperfuse::mhc::sm90::backward {
 
+// A warp's chunk of the output norm's weight, and a tile's term of its gradient.
+template <class T>
+class ChunkOfNorm {
+ public:
+  HF_DEVICE explicit ChunkOfNorm(const NormWeights<T> (*weights)[4]) : weights_(weights) {}
+
+  // Returns grad_y for a pair of columns, from the gradient of the norm's result.
+  HF_DEVICE float2 undo(int pair, std::uint32_t grad_word, const float (&y)[2], float pull) {
+    const float2 weight = weights_[pair / 2][lane_t()].pair(pair % 2);
+    const float2 grad = {gpu::unpack<T>(grad_word, 0), gpu::unpack<T>(grad_word, 1)};
+    // A reduce-scatter over the tokens, as its terms come, since there is no register for each.
+    float sum = exchange(4, grad.x * y[0], grad.y * y[1]);
+    if (pair % 2 == 1) sum = exchange(8, sums_[0], sum);
+    if (pair == kPairs - 1) sum = exchange(16, sums_[1], sum);
+    sums_[pair % 2] = sum;
+    return {fmaf(-pull, y[0], grad.x * weight.x), fmaf(-pull, y[1], grad.y * weight.y)};
+  }
+
+  // Only this thread adds there, so the order is fixed. The atomic spares it a register.
+  HF_DEVICE void add_to(float* part, int columns_left, bool is_first) const {
+    const int lane = gpu::unhoisted_lane_index();
+    const int column = lane / 8 * kLaneColumns + 2 * (lane % 4) + lane / 4 % 2;
+    if (column < columns_left && is_first) part[column] = sums_[1];
+    if (column < columns_left && !is_first) atomicAdd(part + column, sums_[1]);
+  }
+
+ private:
+  static HF_DEVICE float exchange(int distance, float low, float high) {
+    const bool keeps_high = (gpu::lane_index() & distance) != 0;
+    return (keeps_high ? high : low) +
+           __shfl_xor_sync(gpu::kAllLanes, keeps_high ? low : high, distance);
+  }
+
+  const NormWeights<T> (*weights_)[4];
+  float sums_[2] = {};
+};
+
 // A warp's chunk of a stage.
 template <class C>
 class Chunk {
@@ -25,7 +62,6 @@ class Chunk {
     dots_[2] = last.dots;
     x_factor_ = last.x_factor;
     pull_ = last.pull;
-    if constexpr (C::kNorm) out_norm_factor_ = coefficients.out_norm_factor[lane / 4];
     gpu::load_floats<kStreams>(gate_, coefficients.gate[lane / 4]);
     if constexpr (kPost) {
       gpu::load_floats<kStreams>(post_gradient_.weights[0], coefficients.post[lane / 4]);
@@ -37,53 +73,15 @@ class Chunk {
     }
   }
 
-  // Turns the gradient of the output norm's result into that of y. Returns the tile's term of the
-  // gradient of the weight, for the lane's `norm_column`. `run` has no registers left for this.
-  HF_DEVICE float undo_norm(const NormWeights (*weights)[4]) const {
-    float shares[kStreams + 1] = {0, gate_[0], gate_[1], gate_[2], gate_[3]};  // Of h and x in y.
-    HF_UNROLL
-    for (int s = 0; s <= kStreams; ++s) {
-      if constexpr (kPost) shares[s] = collapsed(gate_, post_gradient_.weights[s]);
-    }
-    const int t = gpu::unhoisted_lane_index() % 4;
-    const NormWeights of_lane[2] = {weights[0][t], weights[1][t]};
-    Pair given[kPairs];
-    HF_UNROLL
-    for (int pair = 0; pair < kPairs; ++pair) given[pair] = load(pair);
-    float terms[2 * kPairs];
-    HF_UNROLL
-    for (int pair = 0; pair < kPairs; ++pair) {
-      const float2 weight = of_lane[pair / 2].of_unit[pair % 2];
-      float grad_y[2];
-      HF_UNROLL
-      for (int odd = 0; odd < 2; ++odd) {
-        float y = kPost ? shares[0] * gpu::unpack<T>(given[pair].h, odd) : 0;
-        HF_UNROLL
-        for (int i = 0; i < kStreams; ++i)
-          y = fmaf(shares[1 + i], gpu::unpack<T>(given[pair].x[i], odd), y);
-        const float grad = out_norm_factor_ * gpu::unpack<T>(given[pair].grad_y, odd);
-        terms[2 * pair + odd] = grad * y;
-        grad_y[odd] = fmaf(-pull_, y, grad * (odd == 0 ? weight.x : weight.y));
-      }
-      word(kGradYRow, pair) = gpu::pack<T>(grad_y[0], grad_y[1]);
-    }
-    return gpu::column_reduce_scatter(terms);
-  }
-
-  static HF_DEVICE int norm_column() {
-    const int lane = gpu::unhoisted_lane_index();
-    return lane / 8 * kLaneColumns + 2 * (lane % 4) + lane / 4 % 2;
-  }
-
   // Turns x and h into their gradients.
-  HF_DEVICE void run(const ChunkOfFn& fn, FnGradient<T>& grad_fn) {
+  HF_DEVICE void run(const ChunkOfFn& fn, FnGradient<T>& grad_fn, ChunkOfNorm<T>& norm) {
     grad_fn.begin_tile(dots_);
     Pair next = load(0);
     HF_UNROLL
     for (int pair = 0; pair < kPairs; ++pair) {
       const Pair given = next;
       if (pair + 1 < kPairs) next = load(pair + 1);
-      run_pair(given, pair, fn, grad_fn);
+      run_pair(given, pair, fn, grad_fn, norm);
     }
     if constexpr (kPost) write_post_sums();
   }
@@ -94,8 +92,7 @@ class Chunk {
   };
 
   HF_DEVICE std::uint32_t streams_address(int pair) const {
-    const int lane = gpu::lane_index();
-    return C::Inputs::moved(inputs_.matrix_address(lane / 8, first_unit_, lane), 0, pair);
+    return C::Inputs::moved(inputs_.matrix_address(gpu::lane_index() / 8, first_unit_), 0, pair);
   }
 
   HF_DEVICE std::uint32_t& word(int row, int pair) const {
@@ -111,8 +108,8 @@ class Chunk {
     return loaded;
   }
 
-  HF_DEVICE void run_pair(const Pair& given, int pair, const ChunkOfFn& fn,
-                          FnGradient<T>& grad_fn) {
+  HF_DEVICE void run_pair(const Pair& given, int pair, const ChunkOfFn& fn, FnGradient<T>& grad_fn,
+                          ChunkOfNorm<T>& norm) {
     const auto at = [](std::uint32_t word, int odd) { return gpu::unpack<T>(word, odd); };
     std::uint32_t later[kStreams] = {};  // NOLINT(misc-const-correctness): `post` loads it.
     // The same for all lanes, so it takes no register.
@@ -121,6 +118,7 @@ class Chunk {
     float x[2][kStreams];
     HF_UNROLL
     for (int i = 0; i < 2 * kStreams; ++i) x[i % 2][i / 2] = at(given.x[i / 2], i % 2);
+    float y[2] = {};
     float grads[2][kStreams];
     std::uint32_t words[kStreams];
     HF_UNROLL
@@ -133,7 +131,8 @@ class Chunk {
                                    at(given.h, odd), x[odd])
                            : x[odd][j];
         sum[odd] = fmaf(x_factor_, x_new[odd], at(later[j], odd));
-        sum[2 + odd] = gate_[j] * at(given.grad_y, odd);
+        sum[2 + odd] = C::kNorm ? 0 : gate_[j] * at(given.grad_y, odd);
+        y[odd] = fmaf(gate_[j], x_new[odd], y[odd]);
       }
       fn.add_product(sum, dots_, pair, j);
       grads[0][j] = split_dot(sum, 0);
@@ -141,6 +140,7 @@ class Chunk {
       words[j] = kPost ? gpu::pack<T>(x_new[0], x_new[1]) : given.x[j];
     }
     grad_fn.add(pair, words);
+    if constexpr (C::kNorm) add_collapse_gradient(grads, norm.undo(pair, given.grad_y, y, pull_));
 
     const auto source_gradient = [&](int s, float first, float second) {
       const float even = post_gradient_.column(s, first, grads[0]);
@@ -153,6 +153,14 @@ class Chunk {
           kPost ? source_gradient(1 + i, x[0][i], x[1][i]) : gpu::pack<T>(grads[0][i], grads[1][i]);
     }
     ptx::stmatrix(streams_address(pair), words);
+  }
+
+  HF_DEVICE void add_collapse_gradient(float (&grads)[2][kStreams], float2 grad_y) const {
+    HF_UNROLL
+    for (int j = 0; j < kStreams; ++j) {
+      grads[0][j] = fmaf(gate_[j], grad_y.x, grads[0][j]);
+      grads[1][j] = fmaf(gate_[j], grad_y.y, grads[1][j]);
+    }
   }
 
   // Lane t gets the chunk's part of the gradients of row t of `comb` and of entry t of `post`.
@@ -180,18 +188,9 @@ class Chunk {
   std::uint32_t first_word_;  // The address of the lane's first pair.
   RowParts dots_;
   float gate_[kStreams];
-  float x_factor_, pull_, out_norm_factor_ = 1;
+  float x_factor_, pull_;
   PostGradient<kStreams, float> post_gradient_;
 };
-
-// Only this thread adds there, so the order is fixed. The atomic spares it a register.
-template <class C>
-HF_DEVICE void add_norm_term(const Block<C>& block, int column, float term, bool is_first) {
-  const auto width = static_cast<int>(block.params.backward.forward.width);
-  float* part = block.params.norm_parts + (block.token_split * width + column);
-  if (column < width && is_first) *part = term;
-  if (column < width && !is_first) atomicAdd(part, term);
-}
 
 template <class C>
 HF_DEVICE void consume(const Block<C>& block, int warp) {
@@ -213,12 +212,14 @@ HF_DEVICE void consume(const Block<C>& block, int warp) {
                      shared.later[C::kPost ? tile & 1 : 0][warp / 2], warp % 2 * kPairs,
                      shared.coefficients);
       shared.taken.arrive_for_warp();
-      if constexpr (C::kNorm) {
-        const float term = chunk.undo_norm(shared.norm_weights + warp * kPairs / 2);
-        add_norm_term(block, chunk_start + Chunk<C>::norm_column(), term, tile == 0);
-      }
-      chunk.run(shared.fn[warp], grad_fn);
+      ChunkOfNorm<typename C::T> norm(shared.norm_weights + warp * kPairs / 2);
+      chunk.run(shared.fn[warp], grad_fn, norm);
       shared.consumed[stage].arrive_for_warp();
+      if constexpr (C::kNorm) {
+        const auto width = static_cast<int>(pre.width);
+        norm.add_to(block.params.norm_parts + (block.token_split * width + chunk_start),
+                    width - chunk_start, tile == 0);
+      }
       ++tile;
     } while (tile % kMaxChainTiles != 0 && block.has_tile(tile));
     if (float* part = fn_part(block.params, block.token_split))

@@ -116,8 +116,7 @@ class Producer {
     const int lane = gpu::unhoisted_lane_index();
     const int token = block_.first_token(tile) + lane / 4;
     if (token >= params_.token_count) return;
-    if (lane % 4 == 0)
-      ptx::prefetch_l2(block_.gate_parts(token) + block_.column_tile * C::kGateVectors);
+    if (lane % 4 == 0) ptx::prefetch_l2(block_.gate_parts(token) + block_.column_tile);
     if (block_.column_tile == 0) block_.for_coefficients(tile, ptx::prefetch_l2);
   }
 

@@ -36,8 +36,8 @@ struct alignas(1024) Panel {
   }
 
   // For ldmatrix and stmatrix, in which each 8 lanes name one unit of every token.
-  HF_DEVICE std::uint32_t matrix_address(int row, int number, int lane) {
-    return ptx::shared_address(unit(row, lane % kTokensPerTile, number));
+  HF_DEVICE std::uint32_t matrix_address(int row, int number) {
+    return ptx::shared_address(unit(row, gpu::lane_index() % kTokensPerTile, number));
   }
 
   // Advances an address by rows and units. The unit's number and `units` share no bit. In this
@@ -52,7 +52,6 @@ struct Config : gpu::sm90::Stages<kFusesPost ? 4 : 5> {
   using T = Element;
   static constexpr bool kPost = kFusesPost;
   static constexpr bool kNorm = kHasNorm;
-  static constexpr int kGateVectors = gate_part_vectors(kNorm);
   static constexpr int kRows = kHRow + (kPost ? 1 : 0);
   // A consumer overwrites its columns of x and h with their gradients, and of the first two later
   // rows with its sums for the gradients of `comb` and of `post`.
@@ -60,25 +59,64 @@ struct Config : gpu::sm90::Stages<kFusesPost ? 4 : 5> {
   using Later = Panel<T, kStreams>;
 };
 
-// The norm's weights that lane 4 g + t has in two neighbouring units: columns 2 t and 2 t + 1 of
-// each.
+// The output norm's weights that lane 4 g + t has in two neighbouring units: columns 2 t and 2 t +
+// 1 of each. Beside bf16 they are in two parts, so that the publisher can multiply them in pairs.
+template <class T>
 struct alignas(kAlignment) NormWeights {
-  float2 of_unit[2];
+  static constexpr bool kIsSplit = std::is_same_v<T, gpu::bf16>;
 
-  template <class T>
+  std::conditional_t<kIsSplit, gpu::SplitPair, float2> of_unit[2];
+
   static HF_DEVICE NormWeights load(const PreParams& pre, int first_column, int t) {
-    const auto weight = [&](int offset) {
-      const int column = first_column + 2 * t + offset;
-      float value[1] = {};
-      if (column < pre.width) load_norm_weights<T>(pre, column, value);
-      return value[0];
-    };
-    return {{{weight(0), weight(1)}, {weight(kLaneColumns), weight(kLaneColumns + 1)}}};
+    NormWeights weights;
+    HF_UNROLL
+    for (int unit = 0; unit < 2; ++unit) {
+      const int column = first_column + unit * kLaneColumns + 2 * t;
+      float pair[2] = {};
+      if (column < pre.width) load_norm_weights<T>(pre, column, pair);
+      if constexpr (kIsSplit) {
+        weights.of_unit[unit] = gpu::split(pair[0], pair[1]);
+      } else {
+        weights.of_unit[unit] = {pair[0], pair[1]};
+      }
+    }
+    return weights;
+  }
+
+  HF_DEVICE float2 pair(int unit) const {
+    if constexpr (kIsSplit) {
+      const auto [high, low] = of_unit[unit];
+      return {gpu::unpack<T>(high, 0) + gpu::unpack<T>(low, 0),
+              gpu::unpack<T>(high, 1) + gpu::unpack<T>(low, 1)};
+    } else {
+      return of_unit[unit];
+    }
+  }
+
+  // A word times a unit's pair, in two parts. In fp16 the norm's factor keeps that within range,
+  // and in bf16 it is left for later.
+  HF_DEVICE gpu::SplitPair times(int unit, std::uint32_t word, float factor) const {
+    if constexpr (kIsSplit) {
+      const auto as_pair = [](std::uint32_t bits) {
+        return reinterpret_cast<__nv_bfloat162&>(bits);
+      };
+      const __nv_bfloat162 values = as_pair(word);
+      const __nv_bfloat162 weights = as_pair(of_unit[unit].high);
+      const __nv_bfloat162 high = __hmul2_rn(values, weights);
+      const __nv_bfloat162 low =
+          __hfma2(values, as_pair(of_unit[unit].low), __hfma2(values, weights, __hneg2(high)));
+      return {reinterpret_cast<const std::uint32_t&>(high),
+              reinterpret_cast<const std::uint32_t&>(low)};
+    } else {
+      return gpu::split<T>(gpu::unpack<T>(word, 0) * factor * of_unit[unit].x,
+                           gpu::unpack<T>(word, 1) * factor * of_unit[unit].y);
+    }
   }
 };
 
-// The collector arranges them once for all the consumers. With g the gradient of the output norm's
-// result, that of y is weight out_norm_factor g - pull y.
+// The collector arranges them once for all the consumers. With the output norm, `gate` includes its
+// 1 / RMS, and so makes the normalised y. If g is the gradient of the norm's result, the consumers
+// take weight g - pull y for grad_y.
 struct TileCoefficients {
   struct alignas(kAlignment) Last {
     gpu::SplitPair dots;
@@ -89,7 +127,6 @@ struct TileCoefficients {
   float gate[kTokensPerTile][kStreams];
   float post[kTokensPerTile][kStreams];
   float4 comb[kTokensPerTile][kStreams];
-  float out_norm_factor[kTokensPerTile];
 };
 
 template <class C>
@@ -98,7 +135,7 @@ struct SharedStorage {
   typename C::Later later[C::kPost ? kLaterStages : 1][kPanels];
   ChunkOfFn fn[kConsumerWarps];
   TileCoefficients coefficients;
-  NormWeights norm_weights[kPanels * kPanelUnits / 2][4];
+  NormWeights<typename C::T> norm_weights[kPanels * kPanelUnits / 2][4];
   // A tile passes these barriers in order. `taken` frees `coefficients` for the next.
   ptx::Barrier loaded[C::kStages], published[C::kStages], later_loaded[kLaterStages];
   ptx::Barrier gated, taken, consumed[C::kStages];
@@ -107,7 +144,6 @@ struct SharedStorage {
 struct Params : StreamGradientParams {
   CUtensorMap tma_x, tma_grad_y, tma_h, tma_later, tma_grad_x, tma_grad_h;
   int token_count;
-  int gate_vectors;  // Of a token, from all the column tiles.
   float inverse_width;
   float* norm_parts;  // [token splits, d], of the gradient of the norm's weight.
 };
@@ -151,24 +187,22 @@ struct Block {
     };
     of(params.tokens.coefficient_grads.address, sizeof(CoefficientGrads<kStreams, float>));
     of(params.tokens.gate_slopes, kStreams * sizeof(GateSlopes));
-    if constexpr (C::kNorm)
-      of(params.backward.saved.address, sums_stride(kStreams) * sizeof(float));
+    if constexpr (C::kNorm) of(params.tokens.out_norm, kStreams * sizeof(OutNormTerms));
     of(params.previous.forward.post.address, sizeof(TileCoefficients::post[0]));
     of(params.previous.forward.comb.address, sizeof(TileCoefficients::comb[0]));
   }
 
-  // The output norm's 1 / RMS, or 0 for a missing token.
-  HF_DEVICE float out_norm_factor(int token) const {
-    const float* saved = params.backward.saved.template as<float>();
+  // Zeros for a missing token.
+  HF_DEVICE OutNormTerms out_norm(int token, int stream) const {
     return token < params.token_count
-               ? saved[std::int64_t{token} * sums_stride(kStreams) + kSavedOutNorm]
-               : 0;
+               ? params.tokens.out_norm[std::int64_t{token} * kStreams + stream]
+               : OutNormTerms{};
   }
 
   // Where the blocks publish their parts of the token's grad_gate.
   HF_DEVICE uint4* gate_parts(int token) const {
     return reinterpret_cast<uint4*>(params.tokens.gate_parts) +
-           std::int64_t{token} * params.gate_vectors;
+           std::int64_t{token} * params.column_tiles;
   }
 
   HF_DEVICE bool has_tile(int tile) const { return first_token(tile) < params.token_count; }

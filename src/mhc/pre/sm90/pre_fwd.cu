@@ -15,7 +15,7 @@
 namespace hyperfuse::mhc::sm90 {
 namespace {
 
-constexpr int kSharedBytes = 222 * 1024;
+constexpr int kSharedBytes = 226 * 1024;
 
 template <class C>
 HF_DEVICE void initialise(const Block<C>& block) {
@@ -126,8 +126,11 @@ void run(const PreParams& pre, const PostParams* previous, const Call::Work& fal
   }
   if (!pre.saved) params.pre.saved = call.scratch(pre.tokens * kSums, DType::float32);
   gpu::with_device_type(pre.dtype, [&]<class T>() {
-    const auto kernel =
-        previous == nullptr ? pre_kernel<Config<T, false>> : pre_kernel<Config<T, true>>;
+    auto kernel = previous == nullptr ? pre_kernel<Config<T, false>> : pre_kernel<Config<T, true>>;
+    if (constexpr bool kSaves = sizeof(T) == 2; DotsWithY::are_saved<kStreams, T>(pre)) {
+      kernel = previous == nullptr ? pre_kernel<Config<T, false, kSaves>>
+                                   : pre_kernel<Config<T, true, kSaves>>;
+    }
     call.enqueue([=](void* stream) {
       // A captured launch would only fail later, with the whole graph.
       if (gpu::is_capturing(stream) && gpu::has_green_context(stream)) return fallback(stream);

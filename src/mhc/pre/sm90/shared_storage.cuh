@@ -33,11 +33,12 @@ inline constexpr int kOwnerRows = 32 + 1;
 inline constexpr int kReduceRows = kGateRows + 3 * kOwnerRows;
 
 // With `kFusesPost` the kernel begins with `post`. That keeps the elementwise warps busy, so the
-// MMA warps issue the loads instead.
-template <class Element, bool kFusesPost>
+// MMA warps issue the loads instead. `kSavesDots` is for DotsWithY.
+template <class Element, bool kFusesPost, bool kSavesDots = false>
 struct Config : gpu::sm90::Stages<kFusesPost ? 4 : 5> {
   using T = Element;
   static constexpr bool kPost = kFusesPost;
+  static constexpr bool kSavesYDots = kSavesDots;
   static constexpr int kColumns = 2 * max_split_columns(sizeof(T), kStreams);  // At most.
   static constexpr int kTokenRows = kStreams + (kPost ? 1 : 0);                // The last is h.
   // 192 of an MMA warp's are weights, or 96 in fp32.
@@ -67,6 +68,7 @@ struct SharedStorage {
   struct ReduceBuffers {
     float sums[kReduceStages][kReduceRows * kReduceRowFloats];
     float y_squares[2][kTokensPerTile][kMaxCluster];
+    float y_dots[2][kTokensPerTile][kStreams][kMaxCluster];  // In a token's owner.
   } reduce;
   // Each stage passes these barriers in order.
   ptx::Barrier loaded[C::kStages];
