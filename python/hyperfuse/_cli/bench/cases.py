@@ -133,7 +133,7 @@ def suite(device: torch.device) -> list[Case]:
         ),
         *(
             Mhc("post_pre", width=width, norm=True, trains=True)
-            for width in (2048, 3072, 5120, 6144, 7168)
+            for width in (2048, 3072, 4096, 5120, 6144, 7168)
         ),
         Mhc("post_pre_shifted", norm=True, trains=True),
         *(Mhc("logits", trains=trains) for trains in (False, True)),

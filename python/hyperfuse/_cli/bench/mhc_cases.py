@@ -64,8 +64,10 @@ class Mhc(Case):
         if self.norm:
             inputs += (sampler.normal(self.width, dtype=self.dtype),)
         if self.trains:
-            results = as_tuple(self._forward(mhc)(*inputs))
+            results = list(as_tuple(self._forward(mhc)(*inputs)))
             # With noise alone the gradient of `scale` can cancel to nearly 0, and fail its check.
+            if self.norm:  # It cancels a gradient along `y` too, so that one follows a stream.
+                results[1] = results[0][:, 0] * inputs[-1]
             inputs += tuple(
                 each + sampler.normal(*each.shape, dtype=each.dtype) for each in results
             )
