@@ -6,7 +6,7 @@ CMAKE_ARGS ?=
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # The largest tests take 10 GB each, of the GPU's memory if there is one.
 TEST_JOBS ?= 2
-HOSTS ?= megatron rectools sglang torchtitan vllm
+HOSTS ?= megatron rectools sglang torchrec torchtitan vllm
 HOST_PYTHON ?= 3.12
 
 # Looked up before .venv is on the path: its packages are the ones to reuse.
@@ -47,6 +47,7 @@ install-hosts:
 		uv pip install --quiet --python $(BUILD)/hosts/$$host -r tests/hosts/$$host.txt numpy pytest hypothesis || exit; \
 	done
 	$(if $(filter sglang,$(HOSTS)),uv pip install --quiet --python $(BUILD)/hosts/sglang --no-deps sglang==1.0.1)
+	$(if $(filter torchrec,$(HOSTS)),uv pip install --quiet --python $(BUILD)/hosts/torchrec --no-deps torchrec==1.9.2)
 
 test-hosts: build install-hosts
 	for host in $(HOSTS); do \
@@ -98,7 +99,7 @@ lint-quick:
 	.venv/bin/python -m ruff check .
 	@env clang-format --dry-run --Werror $(NATIVE_FILES)
 	.venv/bin/python -m mypy
-	for example in add_mhc hosts recommend train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
+	for example in add_mhc hosts recommend scaling train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
 
 lint: lint-quick build-tests
 	tools/tidy.sh $(BUILD) $(JOBS)

@@ -68,6 +68,7 @@
   INTERNAL(hstu, cache_rows, kCacheRows)                         \
   INTERNAL(hstu, checksum, kChecksum)                            \
   INTERNAL(hstu, clear_pages, kClearPages)                       \
+  INTERNAL(hstu, copy_pages, kCopyPages)                         \
   INTERNAL(hstu, admit, kAdmit)                                  \
   INTERNAL(hstu, begin_call, kBeginCall)
 

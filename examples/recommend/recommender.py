@@ -116,7 +116,10 @@ class Recommender(nn.Module):
 
     def encode(self, batch: Batch) -> Tensor:
         """Returns each row's query. Its product with an item's unit vector is the item's score."""
-        x = self.dropout(self.items(batch.items) * self.items.embedding_dim**0.5)
+        return self.encode_rows(self.items(batch.items), batch)
+
+    def encode_rows(self, embeddings: Tensor, batch: Batch) -> Tensor:
+        x = self.dropout(embeddings * embeddings.shape[1] ** 0.5)
         # A query knows when the next item is asked for.
         x = self.stack(x, batch.offsets, batch.times, query_timestamps=batch.next_times)
         return normalize(x) / TEMPERATURE

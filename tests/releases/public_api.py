@@ -18,7 +18,7 @@ _SCOPE = re.compile(r"(?:template <[^>]*> )?(namespace|struct|class|enum class) 
 # The whole layer's operators, the caches' eager ones, and the library's queries about itself.
 _NEVER_EXPORTED = re.compile(
     r"hstu_(layer|layer_backward|paged_layer)(_dynamic)?"
-    r"|hstu_(admit|clear_pages|no_backward)"
+    r"|hstu_(admit|clear_pages|copy_pages|no_backward)"
     r"|built_backends|active_backend|take_last_kernel|verbose_schema|check_errors|query"
 )
 

@@ -50,6 +50,11 @@ def assume_constant_result(function: _Function) -> _Function:
     return function
 
 
+def outside_graphs(function: _Function) -> _Function:
+    """Does what `torch.compiler.disable` does, but imports Dynamo only at the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[attr-defined, call-overload, no-any-return]
+
+
 def handle_and_schema(overload: Any) -> tuple[Any, torch.FunctionSchema]:
     return overload._handle, overload._schema
 

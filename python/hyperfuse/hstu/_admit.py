@@ -29,7 +29,7 @@ def _eager(name: str) -> Callable[..., Any]:
 
 
 admit_now = _eager("hstu_admit")
-clear_pages = _eager("hstu_clear_pages")
+clear_pages, copy_pages = _eager("hstu_clear_pages"), _eager("hstu_copy_pages")
 _checksum, _checksum_now = ops.hstu_checksum.default, _eager("hstu_checksum")
 # Raises a GPU's next bad value if there is one, and otherwise returns how many it has raised.
 check_errors = _eager("check_errors")

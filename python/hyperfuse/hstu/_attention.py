@@ -1,5 +1,6 @@
 """Attention over sequences that are packed end to end."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -10,6 +11,10 @@ from hyperfuse._torch.checked import checked
 from hyperfuse._torch.nested import Jagged, refuse_given
 from hyperfuse._torch.operator import Named, Operator
 from hyperfuse._torch.private import is_any_autocast_enabled, is_fake
+from hyperfuse._torch.ranks import is_dtensor
+from hyperfuse.hstu._sharded_heads import attend_by_heads
+from hyperfuse.hstu._shards.attention import sharded_attention
+from hyperfuse.hstu._shards.shards import SequenceShards
 
 
 class RelativeBias(NamedTuple):
@@ -61,6 +66,7 @@ def attention(
     num_contexts: Tensor | None = None,
     target_group_size: int = 1,
     key_ranges: Tensor | None = None,
+    shards: SequenceShards | None = None,
 ) -> Tensor:
     """Returns `out[i] = scale * sum over visible j of mask * silu(alpha q[i].k[j] + bias) v[j]`.
 
@@ -85,11 +91,12 @@ def attention(
         num_contexts: `[B]`, in place of `contextual_seq_len`.
         target_group_size: The number of consecutive targets that continue the history together.
         key_ranges: `[rows of q, R, 2]`. A query sees only keys in one of its `[start, end)`.
+        shards: Whatever has a row for each query or key has only this rank's, from `shards.split`.
     """
     relative = NO_RELATIVE_BIAS if relative_bias is None else relative_bias
     queries = q_lengths = None
     if q.is_nested or k.is_nested or v.is_nested:
-        refuse_given(q_offsets=q_offsets, seq_lengths=seq_lengths)
+        refuse_given(q_offsets=q_offsets, seq_lengths=seq_lengths, shards=shards)
         queries, keys = Jagged("q", q, "[B, j, H, Dqk]"), Jagged("k", k, "[B, j, Hk, Dqk]")
         Jagged("v", v, "[B, j, Hk, Dv]")
         keys.require("seq_offsets", seq_offsets, keys.offsets)
@@ -113,7 +120,10 @@ def attention(
     scale, scale_tensor = (
         (None, scale) if scale is not None and isinstance(scale, Tensor) else (scale, None)
     )
-    out = attention_op.call(
+    run = attention_op.call if shards is None else partial(sharded_attention, shards)
+    if type(q) is not Tensor and is_dtensor(q):
+        run = partial(attend_by_heads, run)
+    out = run(
         q=q,
         k=k,
         v=v,

@@ -129,6 +129,7 @@ def patch(model: _Model) -> _Model:
             )
     for module in found.values():
         module.__class__ = HyperConnectionModule
+    layer: Any
     for layer in model.modules():
         if type(layer) is HyperConnectionTransformerLayer and not _discards_norms(layer.config):
             _fused_norm.link(layer.self_attention_hyper_connection, layer, "input_layernorm")

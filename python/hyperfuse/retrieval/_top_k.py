@@ -7,7 +7,9 @@ from hyperfuse._torch.autocast import allows_tf32
 from hyperfuse._torch.autograd import refuse_backward
 from hyperfuse._torch.checked import checked
 from hyperfuse._torch.operator import Named, Operator
+from hyperfuse._torch.ranks import is_dtensor
 from hyperfuse.retrieval._common import query_for, result_dtype
+from hyperfuse.retrieval._sharded_rows import search_shards
 
 
 @checked
@@ -26,11 +28,16 @@ def top_k(
 
     Args:
         query: `[T, D]`. It may have 16 bits beside a float32 `table`.
-        table: `[V, D]`.
+        table: `[V, D]`. If it is a DTensor that is sharded by rows, every rank searches its own
+            for the same queries, and gets the whole result.
         k: From 1 to 4096.
         exclude: The rows that each query must not get, in any order and with -1 for none. It is
             `[T, S]`, or flat with `exclude_offsets [T + 1]`.
     """
+    if type(table) is not Tensor and is_dtensor(table):
+        return search_shards(
+            top_k, table, k, query=query, exclude=exclude, exclude_offsets=exclude_offsets
+        )
     found = top_k_op.call(
         query=query_for(table, query),
         table=table,

@@ -22,6 +22,14 @@ struct ClearPagesArgs {
   Input numbers = {};  // int32, contiguous
 };
 
+// Copies pages between each pool and its twin in the host's memory. Both ways at once is a swap.
+struct CopyPagesArgs {
+  std::vector<Memory> pools = {};
+  std::vector<Memory> host_pools = {};  // Pinned, if `pools` are on a GPU.
+  Input numbers = {};                   // int32 [pages, 2], contiguous: in a pool, and in its twin
+  bool to_device = false, to_host = false;
+};
+
 // A call on a `PagedCache`, before its first layer.
 struct AdmitArgs {
   Input page_table = {}, cached_lengths = {}, seq_offsets = {};
@@ -46,6 +54,13 @@ inline constexpr auto kChecksum = make_operator<ChecksumArgs>(
 inline constexpr auto kClearPages = make_operator<ClearPagesArgs>(
     "hstu_clear_pages",
     std::tuple{TensorList{"pools", HF_MEMBER(pools), {.in_place = true}}, HF_TENSOR(numbers)},
+    std::tuple{});
+
+inline constexpr auto kCopyPages = make_operator<CopyPagesArgs>(
+    "hstu_copy_pages",
+    std::tuple{TensorList{"pools", HF_MEMBER(pools), {.in_place = true}},
+               TensorList{"host_pools", HF_MEMBER(host_pools), {.in_place = true}},
+               HF_TENSOR(numbers), HF_SETTING(to_device), HF_SETTING(to_host)},
     std::tuple{});
 
 inline constexpr std::tuple kCallArguments{HF_TENSOR(page_table),
@@ -77,6 +92,7 @@ inline constexpr auto kBeginCall = make_operator<AdmitArgs>(
 
 void plan(const ChecksumArgs& args, Call& call);
 void plan(const ClearPagesArgs& args, Call& call);
+void plan(const CopyPagesArgs& args, Call& call);
 void plan(const AdmitArgs& args, Call& call);
 
 }  // namespace hyperfuse::hstu

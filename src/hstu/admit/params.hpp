@@ -23,6 +23,23 @@ struct ClearPagesParams {
   std::span<const int> numbers;
 };
 
+struct PagePair {
+  int device, host;
+};
+
+// Pools, and their twins in the host's memory, with pages of the same sizes.
+struct CopyPagesParams {
+  std::vector<Bytes> first_pages, first_host_pages;
+  PagePair pages;  // In each pool, and in each twin.
+  std::span<const PagePair> numbers;
+  bool to_device, to_host;
+};
+
+HF_HOST_DEVICE bool are_within(PagePair numbers, PagePair pages) {
+  return numbers.device >= 0 && numbers.device < pages.device && numbers.host >= 0 &&
+         numbers.host < pages.host;
+}
+
 // What is known of the history that starts in a page.
 struct Record {
   std::int64_t stored, writer, options;
@@ -36,6 +53,10 @@ struct Block {
   HF_HOST_DEVICE const int* entries() const { return reinterpret_cast<const int*>(this); }
   HF_HOST_DEVICE int page(int user, int number) const {
     return entries()[sizeof(Block) / sizeof(int) + std::int64_t{user} * width + number];
+  }
+  // The entries of pages that were freed behind a window repeat the first.
+  HF_HOST_DEVICE bool has_freed_pages(int user) const {
+    return user < users && width > 1 && page(user, 0) >= 0 && page(user, 1) == page(user, 0);
   }
   HF_HOST_DEVICE int before(int user) const {
     return user < users ? entries()[lengths_at + user] : 0;
@@ -99,6 +120,9 @@ struct AdmitParams {
       if (targets >= 0 && targets <= cached + rows && items != after - before)
         return bad(Bad::new_counts, index, items, after - before);
     }
+    // Cached items that count as targets would move the window back.
+    if (targets > rows && open != nullptr && open->has_freed_pages(index))
+      return bad(Bad::num_targets, index, targets, rows);
     Sequence sequence{};
     if (const BadValue found = hstu::bad_sequence(batch, index, sequence)) return found;
     if (changes_cached(lookahead, cached, rows, items)) return bad(Bad::lookahead, index, cached);
@@ -131,6 +155,7 @@ struct AdmitParams {
   void checksum(const std::vector<Bytes>& tensors, std::int64_t seed, std::int64_t* parts, \
                 Call& call);                                                               \
   void run(const ClearPagesParams& params, Call& call);                                    \
+  void run(const CopyPagesParams& params, Call& call);                                     \
   void run(const AdmitParams& problem, Call& call);                                        \
   }
 

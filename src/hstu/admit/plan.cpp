@@ -1,4 +1,5 @@
 // Checks and dispatch of the operators in arguments.hpp.
+#include <algorithm>
 #include <bit>
 
 #include "core/check.hpp"
@@ -29,6 +30,17 @@ void enqueue_checksum(const std::vector<Memory>& weights, std::int64_t seed, std
 void dispatch(const auto& problem, Call& call) {
   if (!call.on_gpu()) return reference::run(problem, call);
   if constexpr (kCudaBuilt) sm80::run(problem, call);
+}
+
+std::vector<Bytes> first_pages_of(const std::vector<Memory>& pools, Device device) {
+  std::vector<Bytes> first_pages;
+  for (const Memory& pool : pools) {
+    if (pool.device != device || pool.rows != pools[0].rows || pool.rows == 0 ||
+        pool.bytes / pool.rows % 8 != 0)
+      reject("cache", "the buffers that new_cache made", "others");
+    first_pages.push_back({pool.data, pool.bytes / pool.rows});
+  }
+  return first_pages;
 }
 
 Batch batch_of(const AdmitArgs& args, Device device) {
@@ -74,17 +86,36 @@ void plan(const ClearPagesArgs& args, Call& call) {
       .dtype({DType::int32})
       .shape_if(args.numbers.sizes.size() == 1 && is_contiguous(args.numbers), "[pages]");
   begin(args.numbers.device, "clear_pages", call);
-  ClearPagesParams params{{},
-                          args.pools.empty() ? 0 : args.pools[0].rows,
-                          {static_cast<const int*>(args.numbers.data),
-                           static_cast<std::size_t>(args.numbers.sizes[0])}};
-  for (const Memory& pool : args.pools) {
-    if (pool.device != call.device() || pool.rows != params.pages || pool.rows == 0 ||
-        pool.bytes / pool.rows % 8 != 0)
-      reject("cache", "the buffers that new_cache made", "others");
-    params.first_pages.push_back({pool.data, pool.bytes / pool.rows});
-  }
+  const ClearPagesParams params{first_pages_of(args.pools, call.device()),
+                                args.pools.empty() ? 0 : args.pools[0].rows,
+                                {static_cast<const int*>(args.numbers.data),
+                                 static_cast<std::size_t>(args.numbers.sizes[0])}};
   if (!params.numbers.empty() && params.pages > 0) dispatch(params, call);
+}
+
+void plan(const CopyPagesArgs& args, Call& call) {
+  const Input& numbers = args.numbers;
+  Check("numbers", numbers, numbers.device)
+      .dtype({DType::int32})
+      .shape_if(numbers.sizes.size() == 2 && numbers.sizes[1] == 2 && is_contiguous(numbers),
+                "[pages, 2]");
+  begin(numbers.device, "copy_pages", call);
+  const auto first_pages = first_pages_of(args.pools, call.device());
+  const auto first_host_pages = first_pages_of(args.host_pools, Device{});
+  if (!std::ranges::equal(first_pages, first_host_pages, {}, &Bytes::count, &Bytes::count))
+    reject("cache", "the buffers that new_cache made", "others");
+  if (first_pages.empty() || numbers.sizes[0] == 0) return;
+  const auto pages = [](const Memory& pool) {
+    return static_cast<int>(std::min<std::int64_t>(pool.rows, kMaxCount));
+  };
+  dispatch(CopyPagesParams{first_pages,
+                           first_host_pages,
+                           {pages(args.pools[0]), pages(args.host_pools[0])},
+                           {static_cast<const PagePair*>(numbers.data),
+                            static_cast<std::size_t>(numbers.sizes[0])},
+                           args.to_device,
+                           args.to_host},
+           call);
 }
 
 void plan(const AdmitArgs& args, Call& call) {

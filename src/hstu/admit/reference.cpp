@@ -48,6 +48,28 @@ void run(const ClearPagesParams& params, Call& call) {
   });
 }
 
+void run(const CopyPagesParams& params, Call& call) {
+  call.enqueue([params](void* /*stream*/) {
+    for (std::size_t pool = 0; pool < params.first_pages.size(); ++pool) {
+      const std::int64_t bytes = params.first_pages[pool].count;
+      for (const PagePair numbers : params.numbers) {
+        if (!are_within(numbers, params.pages)) continue;
+        auto* page =
+            static_cast<std::byte*>(params.first_pages[pool].data) + numbers.device * bytes;
+        auto* twin =
+            static_cast<std::byte*>(params.first_host_pages[pool].data) + numbers.host * bytes;
+        if (params.to_device && params.to_host) {
+          std::swap_ranges(page, page + bytes, twin);
+        } else if (params.to_device) {
+          std::copy_n(twin, bytes, page);
+        } else if (params.to_host) {
+          std::copy_n(page, bytes, twin);
+        }
+      }
+    }
+  });
+}
+
 void run(const AdmitParams& problem, Call& call) {
   call.enqueue([problem](void* /*stream*/) {
     const Batch& batch = problem.batch;

@@ -1,6 +1,7 @@
 // The kernels of hstu/admit/params.hpp.
 #include <algorithm>
 
+#include "core/check.hpp"
 #include "hstu/admit/params.hpp"
 #include "hstu/common/gpu/checksum.cuh"
 
@@ -10,6 +11,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kWarps = kThreads / gpu::kWarpSize;
 constexpr int kChecksumThreads = 1024;
+// These keep 512 KB in flight, which fills PCIe, and leave the other SMs to the model.
+constexpr int kCopyBlocks = 16, kCopyThreads = 512, kCopyWords = 8;
 
 // As many as one launch takes.
 struct SomeTensors {
@@ -87,6 +90,58 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+struct HostPools {
+  std::uint64_t* first_pages[SomeTensors::kMost];
+};
+
+// One warp's work. All of a step's loads come before its stores, so the two pages may be swapped.
+template <bool kToDevice, bool kToHost>
+__device__ void copy_page(std::uint64_t* page, std::uint64_t* twin, std::int64_t words) {
+  for (std::int64_t first = gpu::lane_index(); first < words;
+       first += kCopyWords * gpu::kWarpSize) {
+    std::uint64_t of_page[kCopyWords], of_twin[kCopyWords];
+    HF_UNROLL
+    for (int i = 0; i < kCopyWords; ++i) {
+      const std::int64_t at = first + i * gpu::kWarpSize;
+      of_page[i] = kToHost && at < words ? page[at] : 0;
+      of_twin[i] = kToDevice && at < words ? twin[at] : 0;
+    }
+    HF_UNROLL
+    for (int i = 0; i < kCopyWords; ++i) {
+      const std::int64_t at = first + i * gpu::kWarpSize;
+      if (kToHost && at < words) twin[at] = of_page[i];
+      if (kToDevice && at < words) page[at] = of_twin[i];
+    }
+  }
+}
+
+// It addresses the host's memory itself, so scattered pages need no staging buffer.
+template <bool kToDevice, bool kToHost>
+__global__ void __launch_bounds__(kCopyThreads, 1)
+    copy_pages_kernel(const __grid_constant__ SomeTensors some,
+                      const __grid_constant__ HostPools host, const PagePair* numbers,
+                      std::int64_t count, PagePair pages) {
+  constexpr int kBlockWarps = kCopyThreads / gpu::kWarpSize;
+  ptx::pdl_wait_and_trigger();
+  for (std::int64_t task = blockIdx.x * kBlockWarps + gpu::warp_index(); task < count * some.count;
+       task += kCopyBlocks * kBlockWarps) {
+    const Bytes first = some.tensors[task / count];
+    const PagePair pair = numbers[task % count];
+    if (!are_within(pair, pages)) continue;
+    const std::int64_t words = first.count / 8;
+    copy_page<kToDevice, kToHost>(static_cast<std::uint64_t*>(first.data) + pair.device * words,
+                                  host.first_pages[task / count] + pair.host * words, words);
+  }
+}
+
+std::uint64_t* address_on_gpu(void* pinned) {
+  cudaPointerAttributes attributes{};
+  if (cudaPointerGetAttributes(&attributes, pinned) != cudaSuccess ||
+      attributes.type != cudaMemoryTypeHost)
+    reject("host_pools", "pinned memory", "other memory");
+  return static_cast<std::uint64_t*>(attributes.devicePointer);
+}
+
 // A warp takes one sequence at a time. Each block checks all offsets for itself, since a bad one
 // anywhere leaves every sequence's rows in doubt.
 __global__ void __launch_bounds__(kThreads, 1)
@@ -128,6 +183,20 @@ void run(const ClearPagesParams& params, Call& call) {
   for_some(params.first_pages, [&](const SomeTensors& some) {
     gpu::Launch{.blocks = std::min(count * some.count, most), .threads = kThreads}.enqueue(
         call, clear_pages_kernel, some, params.numbers.data(), count, params.pages);
+  });
+}
+
+void run(const CopyPagesParams& params, Call& call) {
+  const auto one_way =
+      params.to_host ? copy_pages_kernel<false, true> : copy_pages_kernel<true, false>;
+  const auto kernel = params.to_device && params.to_host ? copy_pages_kernel<true, true> : one_way;
+  if (!params.to_device && !params.to_host) return;
+  for_some(params.first_pages, [&](const SomeTensors& some) {
+    HostPools host{};
+    for (int i = 0; i < some.count; ++i)
+      host.first_pages[i] = address_on_gpu(params.first_host_pages[some.first + i].data);
+    gpu::Launch{.blocks = kCopyBlocks, .threads = kCopyThreads}.enqueue(
+        call, kernel, some, host, params.numbers.data(), std::ssize(params.numbers), params.pages);
   });
 }
 

@@ -17,44 +17,86 @@ from paged_helpers import FP8
 from paged_service import DEPLOYMENTS, D, Served, Service, fail, new_stack
 
 
-def test_thousands_of_mixed_operations(device, tmp_path):
-    """`kept` is a model of the cache: each user's length, the least recently used first."""
-    service, draw, kept = Service(new_stack(device), pages=12), random.Random(0), {}
+class Expected:
+    """A model of the cache: each user's length, the least recently used first."""
+
+    def __init__(self, host_pages, window):
+        self.host_pages, self.window, self.kept, self.on_host = host_pages, window, {}, {}
+
+    def freed(self, length):
+        return max((length - self.window) // 16 - 1, 0) if self.window else 0
+
+    def pages(self, lengths):
+        return sum(-(-length // 16) - self.freed(length) for length in lengths.values())
+
+    def everyone(self):
+        return self.on_host | self.kept
+
+    def needed(self, after):
+        lengths = self.everyone()
+        return sum(-(-n // 16) - self.freed(lengths.get(user, 0)) for user, n in after.items())
+
+    def make_room(self, after):
+        room, arriving, evicted = 12 - self.needed(after), {}, []
+        own = {user: self.kept.pop(user) for user in after if user in self.kept}
+        own |= {user: self.on_host.pop(user) for user in after if user in self.on_host}
+        while self.pages(self.kept) > room:
+            evicted.append((user := next(iter(self.kept)), self.kept.pop(user)))
+        for user, length in reversed(evicted):
+            if self.pages(arriving | {user: length}) <= self.host_pages:
+                arriving = {user: length} | arriving
+        self.kept |= own
+        self.on_host |= arriving
+        while self.pages(self.on_host) > self.host_pages:
+            del self.on_host[next(iter(self.on_host))]
+
+    def load(self, lengths):
+        self.kept, self.on_host = dict(lengths), {}
+        while self.pages(self.kept) > 12:
+            user = next(iter(self.kept))
+            self.on_host[user] = self.kept.pop(user)
+
+
+@pytest.mark.parametrize(("host_pages", "window"), [(0, 0), (9, 0), (0, 20), (9, 20)])
+def test_thousands_of_mixed_operations(device, tmp_path, host_pages, window):
+    service = Service(new_stack(device, max_attn_len=window), pages=12, host_pages=host_pages)
+    draw, expected = random.Random(0), Expected(host_pages, window)
     everyone, path, saved = [*range(6), *"abc0"], tmp_path / "cache", None
+    actions = {"request": 75, "fail": 10, "drop": 9, "save": 2, "load": 2, "copy": 2}
 
-    def pages(lengths):
-        return sum(-(-length // 16) for length in lengths)
-
-    for _ in range(by_speed(device, 2000, 2000, 300)):
-        action = draw.choices(["request", "fail", "drop", "save", "load"], [75, 10, 11, 2, 2])[0]
+    for _ in range(by_speed(device, 1000, 1000, 200)):
+        action = draw.choices([*actions], [*actions.values()])[0]
         users = draw.sample(everyone, draw.randint(1, 4))
         counts = [draw.choice([0, 1, 1, draw.randint(0, 50)]) for _ in users]
-        after = {user: kept.get(user, 0) + n for user, n in zip(users, counts, strict=True)}
+        after = {u: expected.everyone().get(u, 0) + n for u, n in zip(users, counts, strict=True)}
         if action == "drop":
             service.cache.drop(users[0])
-            kept.pop(users[0], None)
+            expected.kept.pop(users[0], None)
+            expected.on_host.pop(users[0], None)
         elif action == "save":
             service.cache.save(path)
-            saved = dict(kept), dict(service.items)
+            saved = expected.everyone(), dict(service.items)
         elif action == "load":
             if saved:
                 service.cache.load(path)
-                kept, service.items = map(dict, saved)
-        elif pages(after.values()) > 12:
+                expected.load(saved[0])
+                service.items = dict(saved[1])
+        elif action == "copy":
+            service.cache = pickle.loads(pickle.dumps(service.cache))
+        elif expected.needed(after) > 12:
             with pytest.raises(ValueError, match=r"^new_counts: expected histories that fit"):
                 service.request(users, counts)
         else:
-            kept |= {user: kept.pop(user) for user in users if user in kept}
-            while pages((kept | after).values()) > 12:
-                del kept[next(iter(kept))]
+            expected.make_room(after)
             if action == "fail":
                 with pytest.raises(KeyboardInterrupt):
                     service.request(users, counts, then=fail)
             else:
                 service.check(users, counts, [draw.randint(0, 3) for _ in users])
-                kept |= {user: length for user, length in after.items() if length}
-        assert service.cache.lengths(everyone) == [kept.get(user, 0) for user in everyone]
-        assert service.cache.free_pages == 12 - pages(kept.values())
+                expected.kept |= {user: length for user, length in after.items() if length}
+        lengths = expected.everyone()
+        assert service.cache.lengths(everyone) == [lengths.get(user, 0) for user in everyone]
+        assert service.cache.free_pages == 12 - expected.pages(expected.kept)
         service.assert_each_page_has_one_owner()
 
 

@@ -69,10 +69,10 @@ class Service:
         assert_close(*self.request(*arguments, **options), rtol=1e-3, atol=1e-3)
 
     def assert_each_page_has_one_owner(self):
-        allocator = self.cache._pool.allocator
-        owned = [pages for _, pages in allocator.histories.values()]
-        numbers = np.frombuffer(b"".join([allocator.free, *owned]), np.int32)
-        assert sorted(numbers) == list(range(self.cache.pages))
+        for tier in self.cache._pool.tiers():
+            allocator = tier.allocator
+            numbers = np.append(np.frombuffer(allocator.free, np.int32), allocator.used_pages())
+            assert sorted(numbers) == list(range(allocator.pages))
 
     def state(self):
         allocator = self.cache._pool.allocator

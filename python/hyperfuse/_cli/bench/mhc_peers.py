@@ -105,7 +105,7 @@ def transformer_engine(operator: str) -> Contender:
     ) -> tuple[Tensor, ...]:
         results = kernels.mhc_generate_mix_and_aggregate(x.mT.unsqueeze(1), fn, scale, base[None])
         y, post, comb = (each.squeeze(1) for each in results)
-        return rms_norm(y, y.shape[1:], *norm, eps=1e-6) if norm else y, post, comb
+        return rms_norm(y, y.shape[1:], norm[0], 1e-6) if norm else y, post, comb
 
     def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor) -> Tensor:
         h, x, post, comb = (each.unsqueeze(1) for each in (h, x.mT, post, comb))

@@ -48,7 +48,8 @@ def add_hyper_connections(
     _attach(model, decoder, streams, stream_dtype)
     # Another model may share the old one.
     old, config = decoder.config, copy.copy(decoder.config)
-    config.__class__ = config_class(type(old))
+    kind: Any = type(old)
+    config.__class__ = config_class(kind)
     config.hyper_connections = {
         "model_type": old.model_type,
         "streams": streams,
@@ -117,7 +118,8 @@ def _checked_decoder(model: Any) -> Any:
         raise ValueError(f"{expected}, got one that has mHC")
     if not isinstance(decoder, nn.Module) or decoder._modules.keys() != _DECODER_PARTS:
         raise ValueError(f"{expected}, such as Llama's, got {type(model).__name__}")
-    for module in (decoder, decoder.norm, *decoder.layers):
+    parts: Any = decoder._modules
+    for module in (decoder, parts["norm"], *parts["layers"]):
         is_layer = module not in (decoder, decoder.norm)
         if not has_own_forward(module) or (is_layer and not _adds_plain_residuals(module)):
             raise ValueError(f"{expected}, got a {own_class(module).__name__} that does otherwise")

@@ -31,6 +31,7 @@ _OVERRIDES = {
     "contextual_seq_len": int,
     "bucket_divisor": float,
 }
+OF_WINDOW = ("max_attn_len", "min_full_attn_seq_len", "contextual_seq_len")
 _PLAIN = (nn.Parameter, Tensor)
 
 

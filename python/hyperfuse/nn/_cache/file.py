@@ -4,8 +4,10 @@ import hashlib
 import json
 import os
 import tempfile
+from bisect import bisect_right
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import IO, Any
 
@@ -13,15 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from hyperfuse.nn._cache import cached_model as model
-from hyperfuse.nn._cache.page_allocator import PageAllocator, User
-from hyperfuse.nn._cache.page_pool import OPTIONS, STORED, WRITER, PagePool, layers_of
+from hyperfuse.nn._cache.page_allocator import PageAllocator, User, freed_count
+from hyperfuse.nn._cache.page_pool import PagePool, layers_of, window_of
 from hyperfuse.nn._cache.tensor_archive import Reader, Stored, Writer, replacing
+from hyperfuse.nn._cache.tier import OPTIONS, STORED, WRITER, Tier
 
 _FORMAT, _VERSION = "hyperfuse.PagedCache", 2
 # A pool may fill its device, so a copy takes at most these bytes, and this share of it, at once.
 _PIECE_BYTES, _LEAST_PIECES = 2**19, 32
 
 FilePath = str | os.PathLike[str]
+_Users = list[tuple[User, int, int]]  # With their lengths, and the pages freed behind the window.
 
 
 # By version: from such a file's content and the stack, to today's content. `_migrations` fills it.
@@ -34,76 +38,88 @@ def fingerprint(stack: nn.Module) -> str:
 
 
 def save(path: FilePath, pool: PagePool) -> None:
-    buffers, allocator = _buffers(pool), pool.allocator
-    records = pool.records_of_users()
+    tiers = pool.tiers()
+    records = torch.cat([tier.records_of_users() for tier in tiers])
     if {*records[:, WRITER][records[:, STORED] > 0].tolist()} - {pool.checksum(), model.UNKNOWN}:
         raise ValueError(
             "cache: expected items that the stack's present weights and settings wrote, got "
             "others. Call its reset_parameters() when the model changes"
         )
     if pool.records.is_cuda:  # Its last calls have now finished.
-        pool.truncate_to_records(None)
-        records = pool.records_of_users()
-    used = torch.from_numpy(allocator.used_pages()).long()
+        for tier in tiers:
+            tier.truncate_to_records(None)
+        records = torch.cat([tier.records_of_users() for tier in tiers])
+    users = [
+        [user, length, freed] if (freed := freed_count(row)) else [user, length]
+        for tier in tiers
+        for user, (length, row) in tier.allocator.histories.items()
+    ]
     content: dict[str, Any] = {
         "format": _FORMAT,
         "version": _VERSION,
         "model": fingerprint(pool.stack),
-        "users": json.dumps([[user, length] for user, (length, _) in allocator.histories.items()]),
+        "users": json.dumps(users),
         "options": json.dumps(records[:, OPTIONS].tolist()),
         "buffers": {},
     }
     digest = _digest(content)
     with replacing(Path(path).resolve()) as file, Writer(file) as archive:
-        for key, (name, buffer) in enumerate(buffers.items()):
-            numbers = _rows(buffer, used)
-            stored = Stored(str(key), buffer.dtype, (len(numbers), *buffer.shape[1:]))
+        for key, (name, parts) in enumerate(_parts(pool).items()):
+            like, count = parts[0][0], sum(len(numbers) for _, numbers in parts)
+            stored = Stored(str(key), like.dtype, (count, *like.shape[1:]))
             with archive.bytes_of(stored) as member:
-                _write(member, buffer, numbers, digest)
+                for part in parts:
+                    _write(member, *part, digest)
             content["buffers"][name] = stored
         archive.write_content(content | {"checksum": digest.hexdigest()})
 
 
 def load(path: FilePath, pool: PagePool) -> None:
-    buffers = _buffers(pool)
+    tiers = pool.tiers()
     with Path(path).open("rb") as file:
         with _blaming(path):
             archive = Reader(file)
             content = _upgraded(archive.read_content(), pool.stack)
             users, options = _parse(content)
-        used = torch.arange(_check_fits(path, content, users, pool), device="cpu")
+        _check_is_of(path, content, users, pool)
+        shares = _share_out(path, users, tiers)
         with _undoing(pool), _blaming(path):
             digest = _digest(content)
-            for name, buffer in buffers.items():
+            for tier, share in zip(tiers, shares, strict=True):
+                tier.allocator.reset(share)
+            for name, parts in _parts(pool).items():
                 with archive.bytes_of(content["buffers"][name]) as member:
-                    _read(member, buffer, _rows(buffer, used), digest)
+                    for part in parts:
+                        _read(member, *part, digest)
             if content["checksum"] not in (None, digest.hexdigest()):
                 raise ValueError("its checksum does not match")
-            pool.allocator.reset(users)
-            pool.record_users(pool.checksum(), options)
-            pool.clear_unused()
+            for tier, own in zip(tiers, options.split_with_sizes([*map(len, shares)]), strict=True):
+                tier.record_users(pool.checksum(), own)
+                tier.clear_unused()
 
 
 @contextmanager
 def _undoing(pool: PagePool) -> Iterator[None]:
     """Takes the users out, and puts them back after an exception, from a nameless file."""
-    allocator, tensors = pool.allocator, (pool.records, *pool.tensors())
-    used = torch.from_numpy(allocator.used_pages()).long()
+    tiers = pool.tiers()
+    allocators = [tier.allocator for tier in tiers]
+    parts = [(tier.records, _used(tier)) for tier in tiers]
+    parts += chain.from_iterable(_parts(pool).values())
     with tempfile.TemporaryFile() as earlier:
-        for tensor in tensors:
-            _write(earlier, tensor, _rows(tensor, used))
+        for part in parts:
+            _write(earlier, *part)
         earlier.seek(0)
         try:
-            pool.allocator = PageAllocator(
-                allocator.pages, allocator.page_size, allocator.most_per_user
-            )
+            for tier, old in zip(tiers, allocators, strict=True):
+                tier.allocator = PageAllocator(old.pages, old.page_size, old.most_per_user)
             yield
         except BaseException:
-            if pool.allocator is not allocator:
+            if pool.allocator is not allocators[-1]:
                 pool.empty()
-                for tensor in tensors:
-                    _read(earlier, tensor, _rows(tensor, used))
-                pool.allocator = allocator
+                for part in parts:
+                    _read(earlier, *part)
+            for tier, old in zip(tiers, allocators, strict=True):
+                tier.allocator = old
             raise
 
 
@@ -116,9 +132,19 @@ def _buffers(pool: PagePool) -> dict[str, Tensor]:
     return dict(zip((names[id(each)] for each in pool.own_tensors()), pool.tensors(), strict=True))
 
 
-def _rows(buffer: Tensor, pages: Tensor) -> Tensor:
-    """Returns the rows that a file holds: these pages of a pool, and every scale."""
-    return pages if buffer.dim() > 1 else torch.arange(len(buffer), device="cpu")
+def _used(tier: Tier) -> Tensor:
+    return torch.from_numpy(tier.allocator.used_pages()).long()
+
+
+def _parts(pool: PagePool) -> dict[str, list[tuple[Tensor, Tensor]]]:
+    """Returns, by buffer, the tensors and rows that a file holds: every tier's pages, or scales."""
+    of_tiers = [(iter(tier.pools()), _used(tier)) for tier in pool.tiers()]
+    return {
+        name: [(next(pools), used) for pools, used in of_tiers]
+        if buffer.dim() > 1
+        else [(buffer, torch.arange(len(buffer), device="cpu"))]
+        for name, buffer in _buffers(pool).items()
+    }
 
 
 def _pieces(buffer: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
@@ -182,20 +208,20 @@ def _upgraded(content: Any, stack: nn.Module) -> dict[str, Any]:
     return content
 
 
-def _parse(content: dict[str, Any]) -> tuple[list[tuple[User, int]], Tensor]:
-    users = [(user, length) for user, length in json.loads(content["users"])]
-    are_users = all(type(u) in (int, str) and type(n) is int and n > 0 for u, n in users)
+def _parse(content: dict[str, Any]) -> tuple[_Users, Tensor]:
+    users = [(user, n, sum(freed)) for user, n, *freed in json.loads(content["users"])]
+    are_users = all(
+        type(u) in (int, str) and type(n) is type(f) is int and n > 0 for u, n, f in users
+    )
     are_tensors = all(type(each) is Stored for each in content["buffers"].values())
-    if not (are_users and are_tensors and len(dict(users)) == len(users) and content["model"]):
+    are_distinct = len({user for user, *_ in users}) == len(users)
+    if not (are_users and are_tensors and are_distinct and content["model"]):
         raise ValueError("its users or pages are not valid")
     return users, torch.tensor(json.loads(content["options"]), dtype=torch.int64, device="cpu")
 
 
-def _check_fits(
-    path: FilePath, content: dict[str, Any], users: list[tuple[User, int]], pool: PagePool
-) -> int:
-    """Returns the number of the file's pages."""
-    saved, allocator = content["buffers"], pool.allocator
+def _check_is_of(path: FilePath, content: dict[str, Any], users: _Users, pool: PagePool) -> None:
+    saved, allocator, window = content["buffers"], pool.allocator, window_of(pool.stack)
     if content["model"] != fingerprint(pool.stack):
         raise ValueError(f"path: expected a cache of this model, got another model's in {path}")
     if (got := _layout(saved)) != (expected := _layout(_buffers(pool))):
@@ -203,15 +229,31 @@ def _check_fits(
             f"path: expected this cache's {min(expected - got, default='fewer buffers')}, "
             f"got {min(got - expected, default='none')} in {path}"
         )
-    counts = [allocator.pages_for(length) for _, length in users]
-    if any(len(each.shape) > 1 and each.shape[0] != sum(counts) for each in saved.values()):
+    pages = sum(allocator.pages_for(length) - freed for _, length, freed in users)
+    if any(len(each.shape) > 1 and each.shape[0] != pages for each in saved.values()):
         raise _not_a_cache(path, "its users and pages do not match")
-    if sum(counts) > allocator.pages or max(counts, default=0) > allocator.most_per_user:
+    if any(not 0 <= freed <= allocator.count_behind(n, window) for _, n, freed in users):
+        raise _not_a_cache(path, "it lacks pages that this stack can see")
+
+
+def _share_out(path: FilePath, users: _Users, tiers: list[Tier]) -> list[_Users]:
+    """Returns each tier's users. The device gets the most recent that fit."""
+    allocator = tiers[-1].allocator
+    entries = [allocator.pages_for(length) for _, length, _ in users]
+    counts = [count - freed for count, (*_, freed) in zip(entries, users, strict=True)]
+    shares: list[_Users] = []
+    end = len(users)
+    for tier in reversed(tiers):
+        begin = end - bisect_right([*accumulate(reversed(counts[:end]))], tier.allocator.pages)
+        shares.insert(0, users[begin:end])
+        end = begin
+    if end or max(entries, default=0) > allocator.most_per_user:
+        room = " and ".join(str(tier.allocator.pages) for tier in reversed(tiers))
         raise ValueError(
-            f"path: expected at most {allocator.pages} pages, and {allocator.most_per_user} for "
-            f"a user, got {sum(counts)} and {max(counts)} in {path}"
+            f"path: expected at most {room} pages, and {allocator.most_per_user} for "
+            f"a user, got {sum(counts)} and {max(entries)} in {path}"
         )
-    return sum(counts)
+    return shares
 
 
 def _layout(buffers: dict[str, Any]) -> set[str]:

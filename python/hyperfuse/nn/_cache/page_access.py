@@ -7,8 +7,8 @@ from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache, partial
-from itertools import repeat
-from operator import add
+from itertools import compress, repeat
+from operator import add, gt
 from typing import Any
 
 import torch
@@ -21,7 +21,8 @@ from hyperfuse.hstu import _admit as _ops
 from hyperfuse.nn._cache import cached_model as model
 from hyperfuse.nn._cache.graph_branch import Branch
 from hyperfuse.nn._cache.page_allocator import ENTRY_BYTES, User
-from hyperfuse.nn._cache.page_pool import STORED, Epoch, PagePool, layers_of, seed_of
+from hyperfuse.nn._cache.page_pool import Epoch, PagePool, layers_of, seed_of, window_of
+from hyperfuse.nn._cache.tier import STORED
 from hyperfuse.nn._cache.told_lengths import ToldLengths
 from hyperfuse.nn._checks import zeros
 
@@ -33,8 +34,11 @@ _everyone_lock = threading.Lock()
 class Block:
     """An open `extend`. `entries` has the layout of the C++ `Block`."""
 
-    def __init__(self, users: list[User], lengths: list[int], totals: list[int]) -> None:
+    def __init__(
+        self, users: list[User], lengths: list[int], totals: list[int], window: int
+    ) -> None:
         self.users, self.lengths, self.totals = users, lengths, totals
+        self.window = window  # It becomes 0 if a call has options of its own.
         self.rows: list[bytes] = []
         self.entries: Tensor | None = None
         self.page_table: Tensor | None = None
@@ -45,7 +49,7 @@ class Block:
 class PageAccess:
     """What a cache knows only within one process. A copy of the cache gets a new one."""
 
-    def __init__(self, pool: PagePool, epoch: Epoch, width: int | None) -> None:
+    def __init__(self, pool: PagePool, epoch: Epoch, width: int) -> None:
         self.pool, self.epoch, self.width = pool, epoch, width
         self.lock = threading.RLock()
         self.block: Block | None = None
@@ -70,6 +74,7 @@ class PageAccess:
         # A CUDA graph runs no Python, so it finds the open block's address here.
         self._address = zeros((1,), device, torch.int64)
         self._captured: set[int] = set()  # The addresses of the pages that graphs use.
+        self._captured_options = False  # Whether any of them has attention options of its own.
 
     @contextmanager
     def alone(self) -> Iterator[PagePool]:
@@ -91,7 +96,8 @@ class PageAccess:
         if self.block is None:
             self._enter()
         self.pool.move_home()
-        self.pool.clear_dirty()
+        for tier in self.pool.tiers():
+            tier.clear_dirty()
 
     def lengths(self, users: list[User]) -> list[int]:
         # During another thread's block the answer may go out of date anyway, which `open` notices.
@@ -102,17 +108,17 @@ class PageAccess:
                     self._drop_stale()
             finally:
                 self.lock.release()
-        lengths, _ = self.pool.allocator.histories_of(users)
+        lengths, _ = self.pool.histories_of(users)
         self.told.add(users, lengths)
         return lengths
 
     def open(self, users: list[User], counts: list[int], told: list[int] | None) -> Any:
         """Returns `page_table, cached_lengths`. The caller holds the lock, and calls `close`."""
         pool = self.pool
-        lengths, rows = pool.allocator.histories_of(users)
+        lengths, rows = pool.histories_of(users)
         told = self.told.get(users, lengths) if told is None else told
         if self._enter():
-            lengths, rows = pool.allocator.histories_of(users)
+            lengths, rows = pool.histories_of(users)
         if told != lengths:
             user, expected, got = next(
                 x for x in zip(users, told, lengths, strict=True) if x[1] != x[2]
@@ -121,14 +127,14 @@ class PageAccess:
                 f"users: expected {user!r} to have {expected} items still, got {got}: it was "
                 "evicted or extended meanwhile, or its items were not stored. Ask `lengths` again"
             )
-        if not pool.allocator.histories:
+        if not pool.has_users():
             pool.choose_scales()
             self._model_stamp, self._writer = self._stamp(), None
         totals = list(map(add, lengths, counts))
-        block = self.block = Block(users, lengths, totals)
+        block = self.block = Block(users, lengths, totals, window_of(pool.stack))
         self.epoch.advance()
         self._appends = _ops.appending_calls()
-        block.rows = pool.allocator.reserve(users, lengths, rows, totals)
+        block.rows = pool.reserve(users, lengths, rows, totals)
         paging = self._upload(block)
         if self._captured:
             self._publish(block)
@@ -149,6 +155,9 @@ class PageAccess:
             if has_ended_well and (is_replayed if block.is_stored is None else block.is_stored):
                 pool.allocator.commit(block.users, block.totals, block.rows)
                 self.told.forget(block.users)
+                if block.window and not self._captured_options:
+                    grown = compress(block.users, map(gt, block.totals, block.lengths))
+                    pool.allocator.free_behind(grown, block.window)
             else:
                 self._undo(block, has_ended_well)
             self._pages_version = version_of(pool.first_tensor())
@@ -158,9 +167,10 @@ class PageAccess:
 
     def admit(self, arguments: tuple[Any, ...], branch: Branch | None = None) -> Tensor:
         """Returns the checked `cached_lengths`. `arguments` are `hstu_admit`'s first."""
-        block, table = self.block, arguments[0]
+        block, table, has_options = self.block, arguments[0], bool(arguments[-2])
         if self._gpu is not None:
             if torch.cuda.is_current_stream_capturing():
+                self._captured_options |= has_options
                 return self._admit_to_graph(arguments, branch)
             self._follow_stream()
         if block is not None and getattr(table, "is_spent", False) and not version_of(table):
@@ -175,6 +185,7 @@ class PageAccess:
             raise
         if block is not None:
             block.is_stored, block.called_with = False, table.data_ptr()
+            block.window *= not has_options
         return lengths
 
     def finish(self, page_table: Tensor) -> None:
@@ -198,19 +209,21 @@ class PageAccess:
             self._pages_version = None
         self.copied_at = None
         has_failed = failures != self._failures and self._gpu is not None
-        if has_failed and failures and pool.allocator.histories:
+        if has_failed and failures and pool.has_users():
             self.epoch.advance()
-            pool.truncate_to_records(None)
+            for tier in pool.tiers():
+                tier.truncate_to_records(None)
             self._model_stamp = self._writer = None
         self._failures = failures
         return has_failed or pool.allocator.histories is not histories
 
     def _drop_stale(self) -> None:
-        if not self.pool.allocator.histories or (stamp := self._stamp()) == self._model_stamp:
+        if not self.pool.has_users() or (stamp := self._stamp()) == self._model_stamp:
             return
         if (writer := self.pool.checksum()) != self._writer:
             self.epoch.advance()
-            self.pool.truncate_to_records(writer)
+            for tier in self.pool.tiers():
+                tier.truncate_to_records(writer)
         self._model_stamp, self._writer = stamp, writer
 
     def _stamp(self) -> object:
@@ -222,7 +235,9 @@ class PageAccess:
     def _upload(self, block: Block) -> tuple[Tensor, Tensor]:
         """One copy takes the block and the numbers of the pages to clear to the device."""
         count, dirty = len(block.rows), self.pool.allocator.dirty
-        width = self.width or max(map(len, block.rows), default=0) // ENTRY_BYTES or 1
+        # Only with a window can a history have more entries than the pool has pages.
+        least = self.width if block.window else min(self.width, self.pool.allocator.pages)
+        width = max(max(map(len, block.rows), default=0) // ENTRY_BYTES, least)
         start = _HEADER + count * width + -(count * width) % _HEADER
         packed = bytearray().join(
             [

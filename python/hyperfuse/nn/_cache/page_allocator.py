@@ -2,7 +2,7 @@
 
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
-from itertools import compress, repeat
+from itertools import compress, filterfalse, repeat
 from operator import itemgetter, sub
 
 import numpy as np
@@ -10,8 +10,11 @@ from numpy.typing import NDArray
 
 User = int | str
 # A user's items, and the numbers of the pages that hold them as int32. Bytes join quickly into a
-# table, and the garbage collector does not walk them.
+# table, and the garbage collector does not walk them. The entries of pages that were freed behind
+# a window repeat the first, which stays for its record.
 History = tuple[int, bytes]
+Histories = dict[User, History]
+Numbers = NDArray[np.int32]
 
 ENTRY_BYTES = 4
 _NO_HISTORY: History = (0, b"")
@@ -19,6 +22,30 @@ _NO_HISTORY: History = (0, b"")
 
 def _numbered(begin: int, end: int) -> bytes:
     return np.arange(begin, end, dtype=np.int32).tobytes()
+
+
+def freed_count(row: bytes) -> int:
+    """Returns how many of a history's pages were freed behind a window."""
+    if not row or not row.startswith(row[:ENTRY_BYTES], ENTRY_BYTES):
+        return 0
+    numbers = np.frombuffer(row, np.int32)
+    return int(np.count_nonzero(numbers == numbers[0])) - 1
+
+
+def _owned(row: bytes) -> bytes:
+    return row[freed_count(row) * ENTRY_BYTES :]
+
+
+def owned_pages(histories: Iterable[History]) -> Numbers:
+    return np.frombuffer(bytearray().join(_owned(row) for _, row in histories), np.int32)
+
+
+def renumbered(histories: Histories, old: Numbers, new: Numbers) -> Histories:
+    """Returns the histories after each page `old[i]` has moved to `new[i]`."""
+    order, end = old.argsort(), 0
+    entries = np.frombuffer(b"".join(row for _, row in histories.values()), np.int32)
+    rows = new[order][old[order].searchsorted(entries)].tobytes()
+    return {user: (n, rows[end : (end := end + len(row))]) for user, (n, row) in histories.items()}
 
 
 class PageAllocator:
@@ -43,13 +70,14 @@ class PageAllocator:
         vars(copy).update(vars(self), histories=self.histories.copy(), free=self.free.copy())
         return copy
 
-    def reset(self, users: Iterable[tuple[User, int]] = ()) -> None:
-        """Gives these users, with these lengths, the first pages in turn."""
+    def reset(self, users: Iterable[tuple[User, int, int]] = ()) -> None:
+        """Gives these users, with their lengths and freed counts, the first pages in turn."""
         histories: OrderedDict[User, History] = OrderedDict()
         numbers, used = _numbered(0, self.pages), 0
-        for user, length in users:
-            end = used + self.pages_for(length) * ENTRY_BYTES
-            histories[user], used = (length, numbers[used:end]), end
+        for user, length, freed in users:
+            end = used + (self.pages_for(length) - freed) * ENTRY_BYTES
+            row = numbers[used : used + ENTRY_BYTES] * freed + numbers[used:end]
+            histories[user], used = (length, row), end
         self.histories, self.free = histories, bytearray(numbers[used:])
         self._taken = self.dirty = b""
 
@@ -62,42 +90,95 @@ class PageAllocator:
         return list(map(itemgetter(0), found)), list(map(itemgetter(1), found))
 
     def truncate(self, user: User, length: int) -> None:
-        """Shortens a history. A length of 0 drops the user."""
+        """Shortens a history. It drops the user at 0, or if the window would cover freed pages."""
         pages, end = self.histories.get(user, _NO_HISTORY)[1], self.pages_for(length) * ENTRY_BYTES
-        if length:
+        if length and not freed_count(pages):
             self.histories[user] = length, pages[:end]
+            self.add_free(pages[end:])
         else:
             self.histories.pop(user, None)
-        self._free(pages[end:])
+            self.add_free(_owned(pages))
 
-    def used_pages(self) -> NDArray[np.int32]:
+    def count_behind(self, length: int, window: int) -> int:
+        """Returns how many pages after the first no later item can see."""
+        return max((length - window) // self.page_size - 1, 0) if window else 0
+
+    def free_behind(self, users: Iterable[User], window: int) -> None:
+        for user in users:
+            length, row = self.histories[user]
+            first, behind = row[:ENTRY_BYTES], self.count_behind(length, window)
+            if not row.startswith(first, behind * ENTRY_BYTES):
+                begin, end = ((1 + count) * ENTRY_BYTES for count in (freed_count(row), behind))
+                self.histories[user] = length, first * (1 + behind) + row[end:]
+                self.add_free(row[begin:end])
+
+    def used_pages(self) -> Numbers:
         """Returns their numbers, in the users' order."""
-        return np.frombuffer(bytearray().join(row for _, row in self.histories.values()), np.int32)
+        return owned_pages(self.histories.values())
 
-    def first_pages(self) -> NDArray[np.int32]:
+    def first_pages(self) -> Numbers:
         firsts = (row[:ENTRY_BYTES] for _, row in self.histories.values())
         return np.frombuffer(bytearray().join(firsts), np.int32)
 
-    def reserve(
-        self, users: Sequence[User], lengths: list[int], rows: list[bytes], totals: list[int]
-    ) -> list[bytes]:
-        """Returns each user's pages for its total. It may evict. An error changes nothing."""
+    def make_room(
+        self,
+        users: Sequence[User],
+        lengths: list[int],
+        rows: list[bytes],
+        totals: list[int],
+        returning: Histories,
+    ) -> tuple[list[int], Histories]:
+        """Returns the bytes of page numbers that each user lacks, and who was evicted for them.
+
+        The `returning` users need all their pages anew. An error changes nothing.
+        """
         histories, size = self.histories, self.page_size
         needs = [-(-total // size) * ENTRY_BYTES for total in totals]
-        self._check_fits(users, lengths, totals, needs)
+        self._check_fits(users, lengths, rows, totals, needs)
         lacking = list(map(sub, needs, map(len, rows)))
         needed = sum(lacking)
-        for user in compress(users, lengths):
+        kept: Iterable[User] = compress(users, lengths)
+        if returning:
+            needed += owned_pages(returning.values()).nbytes
+            kept = filterfalse(returning.__contains__, kept)
+        for user in kept:
             histories.move_to_end(user)
-        evicted, available = [], len(self.free)
+        return lacking, self.evict(needed) if needed > len(self.free) else {}
+
+    def evict(self, needed: int) -> Histories:
+        """Drops the least recently used until this many bytes of page numbers are free."""
+        evicted, rows, available = {}, [], len(self.free)
         while available < needed:
-            evicted.append(histories.popitem(last=False)[1][1])
-            available += len(evicted[-1])
-        self._free(b"".join(evicted))
+            user, history = self.histories.popitem(last=False)
+            evicted[user] = history
+            rows.append(_owned(history[1]))
+            available += len(rows[-1])
+        self.add_free(b"".join(rows))
+        return evicted
+
+    def reserve(self, rows: list[bytes], lacking: list[int]) -> list[bytes]:
+        """Returns each user's pages, with free ones for those that it lacks."""
+        taken, end = self.take(sum(lacking)), 0
+        return [row + taken[end : (end := end + n)] for row, n in zip(rows, lacking, strict=True)]
+
+    def take(self, needed: int) -> bytes:
         taken = bytes(self.free[:needed])
         del self.free[:needed]
-        self._taken, end = taken, 0
-        return [row + taken[end : (end := end + n)] for row, n in zip(rows, lacking, strict=True)]
+        self._taken = taken
+        return taken
+
+    def take_dirty_first(self, needed: int) -> bytes:
+        """For pages that will be overwritten whole. The dirty ones are the last of the free."""
+        first = len(self.free) - needed
+        taken = bytes(self.free[first:])
+        del self.free[first:]
+        self._taken, self.dirty = taken, self.dirty[: max(len(self.dirty) - needed, 0)]
+        return taken
+
+    def keep(self, histories: Histories) -> None:
+        """Gives the pages that were taken to these new users."""
+        self._taken = b""
+        self.histories.update(histories)
 
     def commit(self, users: Sequence[User], totals: list[int], rows: list[bytes]) -> None:
         self._taken = b""
@@ -107,14 +188,19 @@ class PageAllocator:
     def release(self) -> None:
         """Frees what was reserved and not committed."""
         taken, self._taken = self._taken, b""
-        self._free(taken)
+        self.add_free(taken)
 
-    def _free(self, pages: bytes) -> None:
+    def add_free(self, pages: bytes) -> None:
         self.dirty += pages
         self.free += pages
 
     def _check_fits(
-        self, users: Sequence[User], lengths: list[int], totals: list[int], needs: list[int]
+        self,
+        users: Sequence[User],
+        lengths: list[int],
+        rows: list[bytes],
+        totals: list[int],
+        needs: list[int],
     ) -> None:
         """Raises if there is no room. `needs` are in bytes of page numbers."""
         needed = sum(needs)
@@ -128,6 +214,8 @@ class PageAllocator:
                         f"got {user!r} {times[user]} times"
                     )
         if (pages := needed // ENTRY_BYTES) > self.pages:
+            pages -= sum(map(freed_count, dict(zip(users, rows, strict=True)).values()))
+        if pages > self.pages:
             raise ValueError(
                 f"new_counts: expected histories that fit the cache's {self.pages} pages together, "
                 f"got ones that need {pages}"

@@ -1,29 +1,21 @@
-"""Where a `PagedCache`'s items are, and what is known of them.
-
-The allocator says which user has which pages. Beside each history's first page the device keeps a
-record: how many of its items every layer has stored, and the checksums of the model and of the
-call's options that wrote them. Only `hstu_admit` writes records for a call, and it lets through
-only the open block's sequences. src/hstu/admit/params.hpp has its rules.
-"""
+"""Where a `PagedCache`'s items are: on its device, in a loaded program, or on the host."""
 
 import copy
 import weakref
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from hyperfuse.hstu import _admit as _ops
 from hyperfuse.nn._cache import cached_model as model
+from hyperfuse.nn._cache.host_pages import HostPages
 from hyperfuse.nn._cache.layer_pages import LayerPages
-from hyperfuse.nn._cache.page_allocator import PageAllocator
+from hyperfuse.nn._cache.page_allocator import PageAllocator, User
+from hyperfuse.nn._cache.tier import Tier
 from hyperfuse.nn._checks import zeros
 from hyperfuse.nn._hstu.layer import HSTULayer
-
-# A record's columns.
-STORED, WRITER, OPTIONS = range(3)
 
 
 def layers_of(stack: nn.Module) -> list[HSTULayer]:
@@ -51,6 +43,20 @@ def seed_of(layers: list[HSTULayer]) -> int:
     return model.hash_of(settings)
 
 
+def window_of(stack: Any) -> int:
+    """Returns how many of a history's last items any layer can still see, or 0 for all."""
+    window = 0
+    for layer in stack._modules["layers"]._modules.values():
+        if type(layer).forward is not HSTULayer.forward:  # It may pass its own options.
+            return 0
+        settings = layer._settings
+        if not settings["max_attn_len"] or settings["min_full_attn_seq_len"]:
+            return 0
+        # The context's items are all as near as its last.
+        window = max(window, settings["max_attn_len"] + settings["contextual_seq_len"])
+    return window
+
+
 class Epoch:
     """Counts changes of pages' owners in a tensor, which a pickle reads as late as the pages."""
 
@@ -64,7 +70,9 @@ class Epoch:
 ForkingPickler.register(Epoch, lambda epoch: (Epoch, (epoch.count.clone(),)))
 
 
-class PagePool:
+class PagePool(Tier):
+    host: HostPages | None = None
+
     def __init__(
         self, stack: nn.Module, layers: list[LayerPages], allocator: PageAllocator
     ) -> None:
@@ -99,6 +107,43 @@ class PagePool:
         self.empty()
         return self.own_tensors()
 
+    def pools(self) -> list[Tensor]:
+        return [each for each in self.tensors() if each.dim() > 1]
+
+    def tiers(self) -> list[Tier]:
+        """Returns them with the least recent users first. It waits for the copies between them."""
+        if self.host is None:
+            return [self]
+        self.host.wait()
+        return [self.host, self]
+
+    def has_users(self) -> bool:
+        return bool(self.allocator.histories or (self.host and self.host.allocator.histories))
+
+    def histories_of(self, users: list[User]) -> tuple[list[int], list[bytes]]:
+        """Returns their lengths, and their pages in whichever tier has them."""
+        lengths, rows = self.allocator.histories_of(users)
+        if self.host is None or all(lengths):
+            return lengths, rows
+        on_host = self.host.allocator.histories_of(users)
+        return list(map(max, lengths, on_host[0])), list(map(max, rows, on_host[1]))
+
+    def reserve(
+        self, users: list[User], lengths: list[int], rows: list[bytes], totals: list[int]
+    ) -> list[bytes]:
+        """Returns each user's pages on the device, for its total. An error changes nothing."""
+        host, allocator, returning = self.host, self.allocator, {}
+        if host is not None and not (away := host.allocator.histories).keys().isdisjoint(users):
+            returning = {user: away[user] for user in users if user in away}
+        lacking, evicted = allocator.make_room(users, lengths, rows, totals, returning)
+        if host is not None and (returning or evicted):
+            host.exchange(self, returning, evicted)
+            _, rows = allocator.histories_of(users)
+        rows = allocator.reserve(rows, lacking)
+        if host is not None:
+            host.begin_block(rows, allocator.dirty)
+        return rows
+
     def first_tensor(self) -> Tensor:
         return self.tensors()[0] if self._of_program else self.layers[0]._buffers["k_pages"]  # type: ignore[return-value]
 
@@ -122,8 +167,10 @@ class PagePool:
             raise ValueError(
                 "page_table: expected one from a cache like the program's own, got another's"
             )
+        if self.host is not None:
+            self.host.wait()
         for source, target in zip(sources, targets, strict=True):
-            if source.dim() > 1 or self.allocator.histories:
+            if source.dim() > 1 or self.has_users():
                 target.data.copy_(source)
         is_home = targets[0].data_ptr() == self.layers[0].k_pages.data_ptr()
         self._of_program = [] if is_home else list(map(weakref.ref, targets))
@@ -136,57 +183,9 @@ class PagePool:
         tensors = model.weights_of(self.stack) + [x for x in self.tensors() if x.dim() == 1]
         return int(_ops.checksum(self.records, tensors, seed_of(layers_of(self.stack))).sum())
 
-    def records_of_users(self) -> Tensor:
-        """Returns them on the CPU, in the users' order."""
-        return self.records[torch.from_numpy(self.allocator.first_pages()).long()].cpu()
-
-    def record_users(self, writer: int, options: Tensor | int) -> None:
-        """Writes the records of users that came from a file or a pickle."""
-        lengths = [length for length, _ in self.allocator.histories.values()]
-        records = torch.full((len(lengths), 3), writer, device="cpu")
-        records[:, STORED] = torch.tensor(lengths, dtype=torch.int64, device="cpu")
-        records[:, OPTIONS] = options
-        firsts = torch.from_numpy(self.allocator.first_pages()).long()
-        self.records.zero_()[firsts] = records.to(self.records.device)
-
-    def truncate_to_records(self, writer: int | None) -> None:
-        """Leaves each user the items that are stored, and only by `writer` if that is given."""
-        lengths = [(user, length) for user, (length, _) in self.allocator.histories.items()]
-        for (user, length), record in zip(lengths, self.records_of_users().tolist(), strict=True):
-            is_stale = writer is not None and record[WRITER] not in (writer, model.UNKNOWN)
-            if (stored := 0 if is_stale else record[STORED]) < length:
-                self.allocator.truncate(user, stored)
-        self.clear_dirty()
-
-    def clear_dirty(self, numbers: Tensor | None = None) -> None:
-        """Wipes the freed pages. Give their `numbers` if those are on the device already."""
-        if not self.allocator.dirty or self.records.is_meta:
-            return
-        if numbers is None:
-            numbers = torch.frombuffer(bytearray(self.allocator.dirty), dtype=torch.int32)
-            numbers = numbers.to(self.records.device, non_blocking=True)
-        _ops.clear_pages([self.records, *[x for x in self.tensors() if x.dim() > 1]], numbers)
-        self.allocator.dirty = b""
-
-    def clear_unused(self) -> None:
-        """Zeroes every row that holds no item. Stored pages may have anything there."""
-        allocator, size = self.allocator, self.allocator.page_size
-        allocator.dirty = bytes(allocator.free)
-        self.clear_dirty()
-        ends = [(n % size, row[-4:]) for n, row in allocator.histories.values() if n % size]
-        rows = np.array([row for row, _ in ends])
-        pages = np.frombuffer(b"".join(page for _, page in ends), np.int32).astype(np.int64)
-        for first in np.unique(rows).tolist():
-            numbers = torch.from_numpy(pages[rows == first]).to(self.records.device)
-            for pool in self.tensors():
-                if pool.dim() > 1:
-                    pool.data.view(torch.uint8).view(len(pool), size, -1)[numbers, first:] = 0
-
     def empty(self) -> None:
-        self.allocator.reset()
-        for pool in (self.records, *self.tensors()):
-            if pool.dim() > 1:
-                pool.data.zero_()
+        for tier in self.tiers():
+            tier.clear()
 
     def choose_scales(self) -> None:
         if self.layers[0]._buffers["k_scale"] is not None:

@@ -19,10 +19,11 @@ from hyperfuse.nn._cache import cached_model as model
 from hyperfuse.nn._cache import file as cache_file
 from hyperfuse.nn._cache.cached_call import finish
 from hyperfuse.nn._cache.graph_branch import Branch
+from hyperfuse.nn._cache.host_pages import HostPages
 from hyperfuse.nn._cache.layer_pages import FP8, LayerPages
 from hyperfuse.nn._cache.page_access import PageAccess
 from hyperfuse.nn._cache.page_allocator import ENTRY_BYTES, PageAllocator, User
-from hyperfuse.nn._cache.page_pool import Epoch, PagePool, layers_of, seed_of
+from hyperfuse.nn._cache.page_pool import Epoch, PagePool, layers_of, seed_of, window_of
 from hyperfuse.nn._checks import check_count
 
 _PAGE_SIZES = (16, 32, 64, 128, 256)
@@ -49,9 +50,11 @@ class PagedCache(nn.Module):
         dtype: torch.dtype | None = None,
         max_pages_per_user: int | None = None,
         approximate: bool = False,
+        host_pages: int = 0,
     ) -> None:
         super().__init__()
         check_count("pages", pages, most=MAX_COUNT)
+        check_count("host_pages", host_pages, least=0, most=MAX_COUNT)
         if page_size not in _PAGE_SIZES:
             raise ValueError(f"page_size: expected one of {_PAGE_SIZES}, got {page_size}")
         if dtype is not None and dtype not in _DTYPES:
@@ -66,13 +69,18 @@ class PagedCache(nn.Module):
         allocator = PageAllocator(pages, page_size, max_pages_per_user or most)
         self._start(PagePool(stack, layers, allocator), Epoch())
         self._pool.choose_scales()
+        if host_pages:
+            self._pool.host = HostPages(self._pool, host_pages)
 
     @property
     def free_pages(self) -> int:
         return len(self._pool.allocator.free) // ENTRY_BYTES
 
     def lengths(self, users: Iterable[User]) -> list[int]:
-        """Returns each user's number of items. It is 0 after eviction or a change of the model."""
+        """Returns each user's number of items. It is 0 after a change of the model.
+
+        It is 0 after eviction too, unless the host's pages had room for the user.
+        """
         return self._access.lengths(_listed("users", users, str))
 
     @contextmanager
@@ -85,8 +93,9 @@ class PagedCache(nn.Module):
     ) -> Iterator[tuple[Tensor, Tensor]]:
         """Makes room for each user's new items, and yields `page_table, cached_lengths`.
 
-        It evicts the least recently used users outside this batch. The lengths advance if the stack
-        has stored the items, and the block ends without an exception.
+        It evicts the least recently used users outside this batch, and brings back those in it that
+        are on the host. The lengths advance if the stack has stored the items, and the block ends
+        without an exception.
 
         Args:
             new_counts: They leave out the targets.
@@ -109,8 +118,9 @@ class PagedCache(nn.Module):
         """Frees a user's pages, if it has any, and wipes them."""
         users = _listed("user", [user], str)
         with self._access.alone() as pool:
-            pool.allocator.truncate(users[0], 0)
-            pool.clear_dirty()
+            for tier in pool.tiers():
+                tier.allocator.truncate(users[0], 0)
+                tier.clear_dirty()
             self._access.told.forget(users)
 
     def reset_parameters(self) -> None:
@@ -147,7 +157,7 @@ class PagedCache(nn.Module):
     def _follow_weights(self) -> None:
         """`extend` chooses the scales too, but a model may be exported before any."""
         with self._access.lock:
-            if self._access.block is None and not self._pool.allocator.histories:
+            if self._access.block is None and not self._pool.has_users():
                 self._pool.choose_scales()
 
     def __copy__(self) -> Self:
@@ -179,8 +189,7 @@ class PagedCache(nn.Module):
         self._access.copied_at = epochs
 
     def _start(self, pool: PagePool, epoch: Epoch) -> None:
-        width = self.max_pages_per_user and min(self.max_pages_per_user, self.pages)
-        self._pool, self._access = pool, PageAccess(pool, epoch, width)
+        self._pool, self._access = pool, PageAccess(pool, epoch, self.max_pages_per_user or 1)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         with self._access.lock:
@@ -202,6 +211,8 @@ class PagedCache(nn.Module):
                     )
                 if not is_kept:
                     pool.empty()
+                if pool.host is not None:
+                    pool.host.follow(pool)
                 self._access.moved()
         return self
 
@@ -243,6 +254,9 @@ def begin_call(
         overrides += model.overrides_of(layer, options, num_contexts is not None)  # type: ignore[assignment]
         if not cache.approximate:
             lookahead = max(lookahead, model.lookahead_of(layer, options, num_contexts is not None))
+    if not overrides and window_of(stack):  # It may still look for pages that were freed.
+        of_window = {name: options[name] for name in model.OF_WINDOW if name in options}
+        overrides = model.overrides_of(layers[-1], of_window, num_contexts is not None)  # type: ignore[assignment]
     weights = model.weights_of(stack)
     times: tuple[Tensor | None, ...] = None, None
     for each in pages:

@@ -21,6 +21,7 @@ from hyperfuse.nn._checks import Device, check_count, keys_dtype
 from hyperfuse.nn._hstu import route
 from hyperfuse.nn._hstu.inputs import inputs_of, known_options, rows_for
 from hyperfuse.nn._hstu.stu import STU_NAMES, STU_OPTIONS, stu_arguments
+from hyperfuse.nn._hstu.with_shards import forward_with_shards, shards_of
 from hyperfuse.nn._hstu.with_slots import forward_with_slots
 
 _MAX_POSITIONS, _MAX_LAST_BUCKET = ops.query("max_positions"), ops.query("max_last_bucket")
@@ -161,7 +162,13 @@ class HSTULayer(nn.Module):
                 except the targets. A backward through the call raises.
             options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
                 With `targets_only`, the sum of `num_targets`, the result has only those rows.
+                With `shards`, `x` and the result are this rank's rows.
         """
+        if (shards := shards_of(options)) is not None:
+            times = timestamps, query_timestamps
+            return forward_with_shards(
+                self, x, seq_offsets, times, options | {"cache": cache}, shards
+            )
         if is_nested(x):
             options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
             return forward_nested(

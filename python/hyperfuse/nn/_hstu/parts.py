@@ -45,7 +45,7 @@ def step(
         x, u, *qkv = project(layer, x, update, inputs.batch)
         return x, output(layer, attend(layer, qkv, inputs, settings), u)
 
-    if not _checkpoints(layer, x):
+    if not checkpoints(layer, x):
         return run(x, update)
     x = x if update is None else x + update
     return x, checkpoint(lambda x: run(x)[1], x, use_reentrant=False)
@@ -66,13 +66,11 @@ def step_on_targets(
     of_queries = inputs._replace(batch=targets_batch(inputs.batch, x, rows), further=further)
 
     def run(x: Tensor, update: Tensor | None) -> Tensor:
-        x, u, *qkv = _project_for_targets(layer, x, update, inputs.batch, rows)
+        x, u, *qkv = project_for_targets(layer, x, update, inputs.batch, rows)
         return take_rows(x, rows) + output(layer, attend(layer, qkv, of_queries, settings), u, rows)
 
     result: Tensor = (
-        checkpoint(run, x, update, use_reentrant=False)
-        if _checkpoints(layer, x)
-        else run(x, update)
+        checkpoint(run, x, update, use_reentrant=False) if checkpoints(layer, x) else run(x, update)
     )
     return result
 
@@ -99,7 +97,7 @@ def project(layer: Any, x: Tensor, update: Tensor | None, batch: Batch) -> tuple
     return x, u, *_by_heads(layer, q, k, v)
 
 
-def _project_for_targets(
+def project_for_targets(
     layer: Any, x: Tensor, update: Tensor | None, batch: Batch, rows: Tensor
 ) -> tuple[Tensor, ...]:
     """Like `project`, but `u` and `q` have only these rows."""
@@ -232,7 +230,7 @@ def product_dtype(x: Tensor) -> torch.dtype | None:
     return dtype if x.dtype in (dtype, torch.float32) else None
 
 
-def _checkpoints(layer: Any, x: Tensor) -> bool:
+def checkpoints(layer: Any, x: Tensor) -> bool:
     if not layer.recompute:
         return False
     if layer.training:

@@ -19,6 +19,7 @@ from hyperfuse.nn._cache.paged import PagedCache, begin_call, check_serves, end_
 from hyperfuse.nn._hstu import route
 from hyperfuse.nn._hstu.inputs import inputs_of, known_options, rows_for
 from hyperfuse.nn._hstu.layer import HSTULayer
+from hyperfuse.nn._hstu.with_shards import shards_of
 
 
 class HSTUStack(nn.Module):
@@ -59,6 +60,7 @@ class HSTUStack(nn.Module):
         dtype: torch.dtype | None = None,
         max_pages_per_user: int | None = None,
         approximate: bool = False,
+        host_pages: int = 0,
     ) -> PagedCache:
         """Returns an empty cache, in which every layer has `pages` pages of `page_size` items.
 
@@ -67,6 +69,8 @@ class HSTUStack(nn.Module):
                 `float8_e4m3fn`.
             max_pages_per_user: Also fixes the page table's width, as a CUDA graph needs.
             approximate: Lets a history grow although its later items would change the cached ones.
+            host_pages: Evicted users move to this many pages of the host's memory, from which
+                `extend` brings them back.
         """
         return PagedCache(
             self,
@@ -75,6 +79,7 @@ class HSTUStack(nn.Module):
             dtype=dtype,
             max_pages_per_user=max_pages_per_user,
             approximate=approximate,
+            host_pages=host_pages,
         )
 
     def forward(
@@ -90,6 +95,13 @@ class HSTUStack(nn.Module):
 
         With one it also takes `page_table` and `cached_lengths`, from the cache's `extend`.
         """
+        if (shards := shards_of(options)) is not None:
+            options |= {"query_timestamps": query_timestamps, "shards": shards}
+            of_all = {name: each for name, each in options.items() if name != "targets_only"}
+            for number, layer in enumerate(self.layers, 1):
+                own = options if number == len(self.layers) else of_all
+                x = layer(x, seq_offsets, timestamps, **own)
+            return x
         if is_nested(x):
             options |= {"timestamps": timestamps, "query_timestamps": query_timestamps}
             return forward_nested(partial(HSTUStack.forward, self), x, seq_offsets, **options)

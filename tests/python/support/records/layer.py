@@ -128,5 +128,6 @@ RECORDS = [
         "hstu_admit",
         "hstu_begin_call",
         "hstu_clear_pages",
+        "hstu_copy_pages",
     ),
 ]

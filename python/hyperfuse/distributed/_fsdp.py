@@ -1,4 +1,4 @@
-"""Models on many devices."""
+"""FSDP2 for a model with mHC, whose weights must not be rounded."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -13,8 +13,6 @@ from hyperfuse.nn import HyperConnection, HyperHead, HyperStack
 
 if TYPE_CHECKING:
     from torch.distributed.device_mesh import DeviceMesh
-
-__all__ = ["shard"]
 
 _Model = TypeVar("_Model", bound=nn.Module)
 _MHC = (HyperConnection, HyperHead)
