@@ -56,7 +56,8 @@ def steps_of(lengths: Tensor, group: OneRank, **options: Any) -> list[Work]:
 
     def step_of(rank: int, step: Any) -> None:
         group.rank, group.sent = rank, 0
-        step(shards=SequenceShards(offsets))
+        with group.patched():
+            step(shards=SequenceShards(offsets))
 
     counts = map(len, torch.arange(total).tensor_split(RANKS))
     steps = (training_step(stack, lengths, count) for count in counts)
@@ -81,7 +82,6 @@ def compare(title: str, lengths: Tensor, group: OneRank, **options: Any) -> None
 def report() -> None:
     lengths = torch.cat([torch.full((4,), 32768), torch.randint(1, 2049, (60,))])
     group = OneRank()
-    with group.patched():
-        compare("4 sequences of 32768 among 60 of up to 2048", lengths, group)
-        compare("the same with recompute", lengths, group, recompute=True)
-        compare("one sequence of 131072 with 1 head", torch.tensor([131072]), group, heads=1)
+    compare("4 sequences of 32768 among 60 of up to 2048", lengths, group)
+    compare("the same with recompute", lengths, group, recompute=True)
+    compare("one sequence of 131072 with 1 head", torch.tensor([131072]), group, heads=1)
