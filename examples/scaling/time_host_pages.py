@@ -1,6 +1,7 @@
 """`host_pages`: bringing users back, beside a pinned copy and beside recomputing them."""
 
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -11,11 +12,13 @@ USERS, ITEMS, PAGE_SIZE = 64, 2048, 32
 
 
 @torch.no_grad()
-def report() -> None:
-    stack, pages = new_stack().eval(), USERS * ITEMS // PAGE_SIZE
+def compare(title: str, dtype: torch.dtype | None = None, **options: Any) -> None:
+    stack, pages = new_stack(**options).eval(), USERS * ITEMS // PAGE_SIZE
     x, offsets = random_rows(USERS * ITEMS), offsets_of(torch.full((USERS,), ITEMS)).cuda()
     first, second = range(USERS), range(USERS, 2 * USERS)
-    cache, small = (stack.new_cache(pages, PAGE_SIZE, host_pages=n) for n in (pages, 0))
+    cache, small = (
+        stack.new_cache(pages, PAGE_SIZE, dtype=dtype, host_pages=n) for n in (pages, 0)
+    )
 
     def compute(cache: PagedCache, users: range) -> None:
         with cache.extend(users, [ITEMS] * USERS) as (table, lengths):
@@ -42,6 +45,12 @@ def report() -> None:
         "recomputing them": (partial(compute, small, first), small.reset_parameters),
         "extend when nothing moves": (partial(bring_back, first), partial(bring_back, first)),
     }
-    print(f"{USERS} users of {ITEMS} items, {size / 2**20:.0f} MiB:")
+    print(f"{USERS} users of {ITEMS} items, {title}, {size / 2**20:.0f} MiB:")
     for name, (work, prepare) in works.items():
         print(f"  {name}: {milliseconds([work], prepare)[0]:.2f} ms")
+
+
+def report() -> None:
+    compare("in bf16")
+    compare("in FP8", torch.float8_e4m3fn)
+    compare("with 2 key heads", kv_heads=2)

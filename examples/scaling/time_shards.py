@@ -84,4 +84,5 @@ def report() -> None:
     group = OneRank()
     compare("4 sequences of 32768 among 60 of up to 2048", lengths, group)
     compare("the same with recompute", lengths, group, recompute=True)
+    compare("the same with 3 heads", lengths, group, heads=3)
     compare("one sequence of 131072 with 1 head", torch.tensor([131072]), group, heads=1)

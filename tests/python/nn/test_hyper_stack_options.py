@@ -45,7 +45,7 @@ def test_wrong_keywords_are_refused(own):
 def test_a_traced_stack_refuses_them():
     traced = torch.fx.symbolic_trace(HyperStack([nn.Tanh()], D, stream_dtype=BF16))
     assert traced(torch.ones(D)).dtype == FP32
-    with pytest.raises(ValueError, match="sublayer_kwargs: expected none"):
+    with pytest.raises(ValueError, match="kwargs: expected none"):
         traced(torch.ones(D), sublayer_kwargs=[{}])
 
 

@@ -56,7 +56,7 @@ class _Round:
     def send(self, route: Route, x: Tensor, has_heads: bool = True) -> Callable[[], Tensor]:
         shape = (x.shape[1] // self.heads, x.shape[2]) if has_heads else x.shape[1:]
         rows = x.reshape(len(x), self.heads if has_heads else 1, prod(shape))
-        arrive = route.send(rows.expand(-1, self.heads, -1))
+        arrive = route.send(rows if has_heads else rows.expand(-1, self.heads, -1))
         return lambda: arrive().view(route.size, *shape)
 
     def send_rows(self, tensors: Named) -> Callable[[], Named]:

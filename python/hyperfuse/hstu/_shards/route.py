@@ -34,7 +34,7 @@ class Route:
         cuts = layout.cuts[sequence].clip(pieces.begin[:, None], pieces.end[:, None])
         sizes = np.diff(cuts)  # [pieces, the rank that keeps them]
         firsts = layout.starts[sequence, rank] + cuts[:, rank] - layout.cuts[sequence, rank]
-        self._group = group
+        self._group, self._zero = group, torch.zeros(1, dtype=torch.int64, device=device)
         self._rows = ranges(firsts, sizes[:, rank], device)
         self._heads = repeated(pieces.head, sizes[:, rank], device)
         self._sent: list[int] = np.bincount(pieces.rank, sizes[:, rank], ranks).astype(int).tolist()
@@ -61,7 +61,9 @@ class Route:
 
     def send_back(self, values: Tensor, into: Tensor, adds: bool = False) -> Callable[[], None]:
         """Takes `[size, width]`. The function waits, and writes or adds to a contiguous `into`."""
-        sent, dtype = _as_words(values)[self.places], values.dtype
+        # With one index PyTorch would launch a block for each row, and take four times as long.
+        places = self.places, self._zero
+        sent, dtype = _as_words(values).unsqueeze(1)[places], values.dtype
         wait = start_all_to_all(self._group, sent, self._received, self._sent)
 
         def arrive() -> None:

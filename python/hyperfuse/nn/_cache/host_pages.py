@@ -32,7 +32,8 @@ class HostPages(Tier):
 
     _is_pinned: bool
     _stream: Any
-    _last_block: tuple[Any, list[bytes]] | None  # An event, and the pages in use since.
+    _block_start: Any  # An event before the last block's work.
+    _busy: list[bytes] | None  # The pages in use since then, if that is known.
 
     def __init__(self, device: Tier, pages: int) -> None:
         like = device.allocator
@@ -45,7 +46,7 @@ class HostPages(Tier):
 
     def wait(self) -> None:
         """Ends the copies. The next ones wait for all earlier work on the device."""
-        self._last_block = None
+        self._busy = None
         if self._stream is not None:
             self._stream.synchronize()
 
@@ -62,6 +63,7 @@ class HostPages(Tier):
             return
         if self._stream is None or self._stream.device != device.records.device:
             self._stream = torch.cuda.Stream(device.records.device)
+            self._block_start = torch.cuda.Event()
             self._streams.append(self._stream)
         if not self._is_pinned:
             # PyTorch's own pinned allocations round up to a power of two.
@@ -73,11 +75,11 @@ class HostPages(Tier):
             self._is_pinned = True
             weakref.finalize(self.records, _unpin, memory, self._streams).atexit = False
 
-    def begin_block(self, rows: list[bytes], wiped: bytes) -> None:
-        """Notes which pages the device's work from here on touches."""
+    def begin_block(self, stream: Any, rows: list[bytes], wiped: bytes) -> None:
+        """Notes which pages the work on the device's current stream touches from here on."""
         if self._stream is not None:
-            start = torch.cuda.current_stream(self._stream.device).record_event()
-            self._last_block = start, [*rows, wiped]
+            self._block_start.record(stream)
+            self._busy = [*rows, wiped]
 
     def exchange(self, device: Tier, returning: Histories, evicted: Histories) -> None:
         """Moves these users to the device's free pages, and the evicted ones here.
@@ -138,7 +140,7 @@ class HostPages(Tier):
                     self._memory.split_with_sizes(padded), sizes, layout, strict=True
                 )
             )
-        self._is_pinned, self._stream, self._last_block = False, None, None
+        self._is_pinned, self._stream, self._busy = False, None, None
         self._streams: list[Any] = []  # It may have served other GPUs before.
 
     def _copy(self, device: Tier, copies: list[_Copy]) -> None:
@@ -150,11 +152,12 @@ class HostPages(Tier):
             self.follow(device)
         current = torch.cuda.current_stream(device.records.device)
         # Unless they need its pages, the copies run beside the last block's calls.
-        start, busy = self._last_block or (None, [])
+        busy = self._busy
         needed = np.concatenate([numbers for numbers, *_ in copies])
-        if start is None or np.isin(needed, np.frombuffer(b"".join(busy), np.int32)).any():
-            start = current.record_event()
-        self._stream.wait_event(start)
+        if busy is None or np.isin(needed, np.frombuffer(b"".join(busy), np.int32)).any():
+            self._stream.wait_stream(current)
+        else:
+            self._stream.wait_event(self._block_start)
         try:
             with torch.cuda.stream(self._stream):
                 self._launch(device, copies)

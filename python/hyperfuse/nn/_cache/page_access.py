@@ -135,6 +135,8 @@ class PageAccess:
         self.epoch.advance()
         self._appends = _ops.appending_calls()
         block.rows = pool.reserve(users, lengths, rows, totals)
+        if pool.host is not None:
+            pool.host.begin_block(self._stream, block.rows, pool.allocator.dirty)
         paging = self._upload(block)
         if self._captured:
             self._publish(block)

@@ -139,10 +139,7 @@ class PagePool(Tier):
         if host is not None and (returning or evicted):
             host.exchange(self, returning, evicted)
             _, rows = allocator.histories_of(users)
-        rows = allocator.reserve(rows, lacking)
-        if host is not None:
-            host.begin_block(rows, allocator.dirty)
-        return rows
+        return allocator.reserve(rows, lacking)
 
     def first_tensor(self) -> Tensor:
         return self.tensors()[0] if self._of_program else self.layers[0]._buffers["k_pages"]  # type: ignore[return-value]

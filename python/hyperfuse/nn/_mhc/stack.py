@@ -1,6 +1,6 @@
 """A stack of sublayers on mHC's residual streams."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from functools import partial
 from typing import Any
 
@@ -101,12 +101,11 @@ class HyperStack(nn.Module):
         self,
         x: Tensor,
         *args: Any,
-        sublayer_kwargs: Sequence[Mapping[str, Any]] | None = None,
         **kwargs: Any,
     ) -> Any:
         """Every sublayer gets the further arguments. Of a tuple, its first element counts.
 
-        `sublayer_kwargs` has a dictionary for each sublayer, with keywords for that one alone.
+        The keyword `sublayer_kwargs` has a dictionary for each sublayer, for that one alone.
         """
         gate = None
         if self.shifted and self.streams_in:
@@ -114,8 +113,9 @@ class HyperStack(nn.Module):
         if isinstance(args, Proxy):
             x = without_further(without_further(x, "args", args), "kwargs", kwargs)
             args, kwargs = (), {}
-            x, sublayer_kwargs = _without_keywords(x, sublayer_kwargs), None
-        keywords = _keywords_of_each(len(self.sublayers), kwargs, sublayer_kwargs)
+        # In the signature, `torch.fx` would move it before `*args`.
+        own_keywords = kwargs.pop("sublayer_kwargs", None)
+        keywords = _keywords_of_each(len(self.sublayers), kwargs, own_keywords)
         dtype = None if self.stream_dtype is None else x.dtype
         x = x if dtype is None else x.to(self.stream_dtype)
         x, gate = _enter(x, gate, self.dim, self.streams, self.streams_in, self.shifted)
@@ -190,11 +190,6 @@ def _keywords_of_each(count: int, shared: dict[str, Any], own: Any) -> list[dict
         got = [type(each).__name__ for each in own] if is_listed else type(own).__name__
         raise ValueError(f"sublayer_kwargs: expected a list of {count} dictionaries, got {got}")
     return [{**shared, **each} for each in own]
-
-
-@checked
-def _without_keywords(x: Tensor, sublayer_kwargs: Any) -> Tensor:
-    return without_further(x, "sublayer_kwargs", sublayer_kwargs or ())
 
 
 def _is_whole_block(module: nn.Module) -> bool:

@@ -226,4 +226,12 @@ STRESS = {
     ),
 }
 OPERATORS = ["hstu_attention", "hstu_attention_backward"]
-RECORDS = [Record(hstu.attention, OPERATORS, good, _reference.attention, BAD, RANDOM, STRESS)]
+
+
+def formula(shards=None, **arguments):
+    """many_ranks.py has the calls with `shards`."""
+    assert shards is None
+    return _reference.attention(**arguments)
+
+
+RECORDS = [Record(hstu.attention, OPERATORS, good, formula, BAD, RANDOM, STRESS)]

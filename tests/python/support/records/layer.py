@@ -64,12 +64,15 @@ def layer_with_slots(stack, x, **batch):
 
 @torch.no_grad()
 def layer_with_pages(stack, **batch):
-    counts, cache = batch["seq_offsets"].diff().long().tolist(), stack.new_cache(20, 16)
+    counts = batch["seq_offsets"].diff().long().tolist()
+    cache = stack.new_cache(20, 16, host_pages=20)
     with cache.extend(range(len(counts)), counts) as (table, lengths):
         result = stack(**batch, cache=cache, page_table=table, cached_lengths=lengths)
     # A graph holds this operator in place of `hstu_admit`.
     of_call = table, lengths, batch["seq_offsets"], *[None] * 4, [], len(result), 16, 0, 0, 0
     assert not ops.hstu_begin_call(*of_call, [result]).any()
+    with cache.extend(["evicts all"], [20 * 16]):
+        pass
     assert cache.lengths(range(len(counts))) == counts
     cache.drop(counts.index(max(counts)))
     return result
