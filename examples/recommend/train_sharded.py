@@ -9,9 +9,10 @@ from typing import Any
 import torch
 import torchrec
 from torch import Tensor, distributed
-from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict_loader import load
+from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.distributed.optim.apply_optimizer_in_backward import _apply_optimizer_in_backward
 from torch.distributed.tensor import DTensor, Shard
 from torch.nn.functional import normalize
 from torch.utils.data import DataLoader
@@ -117,7 +118,7 @@ def train(histories: Histories, folder: Path, epochs: int, device: torch.device)
     done = max((int(path.parent.name[6:]) for path in folder.glob("epoch-*/.metadata")), default=0)
     if done:
         optimizer.init_state()
-        checkpoint.load(found := state(), checkpoint_id=folder / f"epoch-{done}")
+        load(found := state(), checkpoint_id=folder / f"epoch-{done}")
         shared.load_state_dict(found["model"])
         optimizer.load_state_dict({"state": found["optimizer"]})
         report(f"resumed after epoch {done}")
@@ -136,7 +137,7 @@ def train(histories: Histories, folder: Path, epochs: int, device: torch.device)
             loss.backward()
             optimizer.step()
             losses.append(loss.detach())
-        checkpoint.save(state(), checkpoint_id=folder / f"epoch-{epoch}")
+        save(state(), checkpoint_id=folder / f"epoch-{epoch}")
         report(f"epoch {epoch}, loss {torch.stack(losses).mean():.3f}")
 
 

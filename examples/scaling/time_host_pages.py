@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from hyperfuse.nn import PagedCache
-from ranking_step import milliseconds, new_stack, offsets_of, random_rows
+from ranking_step import Work, milliseconds, new_stack, offsets_of, random_rows
 
 USERS, ITEMS, PAGE_SIZE = 64, 2048, 32
 
@@ -38,7 +38,7 @@ def compare(title: str, dtype: torch.dtype | None = None, **options: Any) -> Non
     size = sum(each.nbytes for each in cache.buffers())
     pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     copy = partial(torch.empty_like(pinned, device="cuda").copy_, pinned, non_blocking=True)
-    works = {
+    works: dict[str, tuple[Work, Work]] = {
         "a pinned copy of as many bytes": (copy, lambda: None),
         "bringing them back to free pages": (partial(bring_back, first), partial(evict, True)),
         "swapping them with as many others": (partial(bring_back, first), partial(evict, False)),
