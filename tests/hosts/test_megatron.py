@@ -28,6 +28,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import hyperfuse
 from helpers import BF16, assert_within
+from hyperfuse.integrations._hosts import _warned
 from hyperfuse.integrations.megatron import patch
 from manual import fragment, run_example
 
@@ -204,6 +205,7 @@ def test_dropout_falls_back_with_one_warning():
 
 
 def test_too_many_streams_fall_back():
+    _warned.clear()
     ours, theirs = (block(kind, mhc_num_residual_streams=9) for kind in (OURS, THEIRS))
     with pytest.warns(UserWarning, match="over 8 streams"):
         assert_same_step(training_step(ours), training_step(theirs))
