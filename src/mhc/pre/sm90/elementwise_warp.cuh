@@ -112,6 +112,7 @@ class ElementwiseWarp {
     // The norm is applied one tile later, which hides the all-reduce of y's squares.
     float squares = 0;
     ptx::Barrier& arrived = shared_.y_squares_arrived[tile & 1][warp_];
+    // NOLINTNEXTLINE(misc-const-correctness): it grows where the dots are saved.
     int floats = 2;  // From each block.
     if constexpr (C::kSavesYDots) {
       DotsWithY dots;
