@@ -99,7 +99,8 @@ template <bool kToDevice, bool kToHost>
 __device__ void copy_page(std::uint64_t* page, std::uint64_t* twin, std::int64_t words) {
   for (std::int64_t first = gpu::lane_index(); first < words;
        first += kCopyWords * gpu::kWarpSize) {
-    std::uint64_t of_page[kCopyWords], of_twin[kCopyWords];
+    std::uint64_t of_page[kCopyWords];
+    std::uint64_t of_twin[kCopyWords];
     HF_UNROLL
     for (int i = 0; i < kCopyWords; ++i) {
       const std::int64_t at = first + i * gpu::kWarpSize;
@@ -134,7 +135,7 @@ __global__ void __launch_bounds__(kCopyThreads, 1)
   }
 }
 
-std::uint64_t* address_on_gpu(void* pinned) {
+std::uint64_t* address_on_gpu(const void* pinned) {
   cudaPointerAttributes attributes{};
   if (cudaPointerGetAttributes(&attributes, pinned) != cudaSuccess ||
       attributes.type != cudaMemoryTypeHost)
