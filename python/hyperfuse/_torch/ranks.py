@@ -16,6 +16,10 @@ if distributed.is_available():
 Facts = dict[str, object]  # By argument, what every rank must have alike.
 
 
+def has_group() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
 def is_dtensor(value: object) -> bool:
     return distributed.is_available() and isinstance(value, dtensor.DTensor)
 

@@ -12,6 +12,7 @@ from torch.utils.data import Sampler
 
 from hyperfuse._torch.checked import checked, converted
 from hyperfuse._torch.library import MAX_COUNT
+from hyperfuse._torch.ranks import has_group
 from hyperfuse.hstu._shards.layout import Array
 from hyperfuse.hstu._shards.plan import causal_pairs
 from hyperfuse.nn._checks import check_count
@@ -71,10 +72,9 @@ class BalancedBatchSampler(Sampler[list[int]]):
         max_attn_len: int = 0,
         num_targets: Any = None,
     ) -> None:
-        has_group = distributed.is_available() and distributed.is_initialized()
         if world_size is None and rank is None:
             world_size, rank = (
-                (distributed.get_world_size(), distributed.get_rank()) if has_group else (1, 0)
+                (distributed.get_world_size(), distributed.get_rank()) if has_group() else (1, 0)
             )
         if world_size is None or rank is None:
             raise ValueError("world_size: expected it and `rank`, or neither, got one of them")
@@ -115,7 +115,7 @@ def mean_over_ranks(losses: Tensor, group: Any = None) -> Tensor:
         [own.detach().double(), own.new_full((), losses.numel(), dtype=torch.float64)]
     )
     size = 1
-    if distributed.is_available() and distributed.is_initialized():
+    if has_group():
         distributed.all_reduce(sums, group=group)
         size = distributed.get_world_size(group)
     total, count = sums.to(own.dtype).unbind()

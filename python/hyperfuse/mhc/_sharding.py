@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from hyperfuse._torch.operator import Named, Operator, operators
+from hyperfuse._torch.ranks import is_dtensor
 from hyperfuse.mhc import _broadcast, _logits, _pre, _sinkhorn  # noqa: F401  They define the operators.
 
 _WEIGHTS = frozenset({"fn", "scale", "base", "out_norm_weight", "weights"})
@@ -21,9 +22,9 @@ _TOKEN_AXES = {
 }
 
 
-def like_parameter(values: Tensor, parameter: Tensor) -> Tensor:
+def like_parameter(values: Tensor, parameter: Any) -> Tensor:
     """Lays out `values`, which every rank has whole, like a parameter that may be sharded."""
-    if not torch.distributed.is_available() or not isinstance(parameter, dtensor.DTensor):
+    if not is_dtensor(parameter):
         return values
     mesh, placements = parameter.device_mesh, parameter.placements
     return dtensor.distribute_tensor(values, mesh, placements, src_data_rank=None)

@@ -14,7 +14,7 @@ from hyperfuse._torch.library import MAX_COUNT
 from hyperfuse._torch.operator import Named, operators
 from hyperfuse._torch.private import outside_graphs
 from hyperfuse.hstu._shards.checks import OF_KEYS, OF_QUERIES, OF_SEQUENCES, checked_facts
-from hyperfuse.hstu._shards.layout import upload
+from hyperfuse.hstu._shards.layout import upload, upload_offsets
 from hyperfuse.hstu._shards.plan import share_out
 from hyperfuse.hstu._shards.route import Pieces, Route
 from hyperfuse.hstu._shards.shards import SequenceShards
@@ -45,9 +45,9 @@ class _Round:
         self.keys = self.queries if is_alike else Route(group, layout, whole, device, padded=True)
         self.key_counts = np.bincount(pieces.rank, whole.end, len(layout.counts))
         self.sequences = upload(pieces.sequence[pieces.rank == shards._rank], device)
-        self._batch = {"seq_offsets": upload(np.append(0, self.keys.lengths.cumsum()), device)}
+        self._batch = {"seq_offsets": upload_offsets(self.keys.lengths, device)}
         if shards._queries is not None:
-            self._batch["q_offsets"] = upload(np.append(0, self.queries.lengths.cumsum()), device)
+            self._batch["q_offsets"] = upload_offsets(self.queries.lengths, device)
         if len(self.queries.places) < self.queries.size:  # Other ranks' queries see no key here.
             visible = torch.zeros(self.queries.size, 1, 2, dtype=torch.int32, device=device)
             visible[self.queries.places, 0, 1] = MAX_COUNT

@@ -17,6 +17,10 @@ def upload(values: Array, device: torch.device) -> Tensor:
     return torch.from_numpy(np.ascontiguousarray(values)).to(device, non_blocking=True)
 
 
+def upload_offsets(lengths: Array, device: torch.device) -> Tensor:
+    return upload(np.append(0, lengths.cumsum()), device)
+
+
 def repeated(values: Array, counts: Array, device: torch.device) -> Tensor:
     """Returns each value `counts` times. Only the short arrays travel to the device."""
     both = upload(np.stack([values, counts]), device)

@@ -33,7 +33,7 @@ class SequenceShards:
 
     @outside_graphs
     def __init__(self, seq_offsets: Tensor, group: Any = None) -> None:
-        if not (distributed.is_available() and distributed.is_initialized()):
+        if not ranks.has_group():
             raise ValueError("group: expected init_process_group to have run, got no group")
         if isinstance(group, DeviceMesh) and group.ndim == 1:
             group = group.get_group()

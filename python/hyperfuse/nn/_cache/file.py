@@ -18,7 +18,7 @@ from hyperfuse.nn._cache import cached_model as model
 from hyperfuse.nn._cache.page_allocator import PageAllocator, User, freed_count
 from hyperfuse.nn._cache.page_pool import PagePool, layers_of, window_of
 from hyperfuse.nn._cache.tensor_archive import Reader, Stored, Writer, replacing
-from hyperfuse.nn._cache.tier import OPTIONS, STORED, WRITER, Tier
+from hyperfuse.nn._cache.tier import OPTIONS, STORED, WRITER, Tier, as_byte_rows
 
 _FORMAT, _VERSION = "hyperfuse.PagedCache", 2
 # A pool may fill its device, so a copy takes at most these bytes, and this share of it, at once.
@@ -93,8 +93,9 @@ def load(path: FilePath, pool: PagePool) -> None:
                         _read(member, *part, digest)
             if content["checksum"] not in (None, digest.hexdigest()):
                 raise ValueError("its checksum does not match")
+            writer = pool.checksum()
             for tier, own in zip(tiers, options.split_with_sizes([*map(len, shares)]), strict=True):
-                tier.record_users(pool.checksum(), own)
+                tier.record_users(writer, own)
                 tier.clear_unused()
 
 
@@ -103,7 +104,7 @@ def _undoing(pool: PagePool) -> Iterator[None]:
     """Takes the users out, and puts them back after an exception, from a nameless file."""
     tiers = pool.tiers()
     allocators = [tier.allocator for tier in tiers]
-    parts = [(tier.records, _used(tier)) for tier in tiers]
+    parts = [(tier.records, tier.used_pages()) for tier in tiers]
     parts += chain.from_iterable(_parts(pool).values())
     with tempfile.TemporaryFile() as earlier:
         for part in parts:
@@ -132,13 +133,9 @@ def _buffers(pool: PagePool) -> dict[str, Tensor]:
     return dict(zip((names[id(each)] for each in pool.own_tensors()), pool.tensors(), strict=True))
 
 
-def _used(tier: Tier) -> Tensor:
-    return torch.from_numpy(tier.allocator.used_pages()).long()
-
-
 def _parts(pool: PagePool) -> dict[str, list[tuple[Tensor, Tensor]]]:
     """Returns, by buffer, the tensors and rows that a file holds: every tier's pages, or scales."""
-    of_tiers = [(iter(tier.pools()), _used(tier)) for tier in pool.tiers()]
+    of_tiers = [(iter(tier.pools()), tier.used_pages()) for tier in pool.tiers()]
     return {
         name: [(next(pools), used) for pools, used in of_tiers]
         if buffer.dim() > 1
@@ -149,7 +146,7 @@ def _parts(pool: PagePool) -> dict[str, list[tuple[Tensor, Tensor]]]:
 
 def _pieces(buffer: Tensor, numbers: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
     """Yields the buffer as rows of bytes, with a few of the numbers at a time."""
-    rows = buffer.data.view(len(buffer), -1).view(torch.uint8)
+    rows = as_byte_rows(buffer)
     step = max(min(_PIECE_BYTES // rows.shape[1], len(rows) // _LEAST_PIECES), 1)
     for first in range(0, len(numbers), step):
         yield rows, numbers[first : first + step].to(rows.device)

@@ -18,7 +18,7 @@ from hyperfuse.nn._cache.page_allocator import (
     owned_pages,
     renumbered,
 )
-from hyperfuse.nn._cache.tier import Tier
+from hyperfuse.nn._cache.tier import Tier, as_byte_rows
 from hyperfuse.nn._checks import zeros
 
 _PORTABLE_AND_MAPPED = 3  # cudaHostRegister's flags.
@@ -116,15 +116,15 @@ class HostPages(Tier):
         self.wait()
         allocator = copy.copy(self.allocator)
         used = torch.from_numpy(allocator.used_pages()).long()
-        contents = [_as_bytes(each)[used].numpy() for each in (self.records, *self._pools)]
+        contents = [as_byte_rows(each)[used].numpy() for each in (self.records, *self._pools)]
         return {"allocator": allocator, "layout": _layout_of(self), "contents": contents}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.allocator = state["allocator"]
         self._allocate(state["layout"])
-        used = torch.from_numpy(self.allocator.used_pages()).long()
+        used = self.used_pages()
         for pool, content in zip((self.records, *self._pools), state["contents"], strict=True):
-            _as_bytes(pool).numpy()[used] = content
+            as_byte_rows(pool).numpy()[used] = content
 
     def _allocate(self, layout: _Layout) -> None:
         """Every pool starts on a page of the system's, so pinning it pins nothing else."""
@@ -175,10 +175,6 @@ class HostPages(Tier):
 
 def _layout_of(tier: Tier) -> _Layout:
     return [(each.dtype, each.shape[1:]) for each in (tier.records, *tier.pools())]
-
-
-def _as_bytes(pool: Tensor) -> Tensor:
-    return pool.view(len(pool), -1).view(torch.uint8)
 
 
 def _latest_that_fit(histories: Histories, pages: int) -> Histories:

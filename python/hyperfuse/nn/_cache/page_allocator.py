@@ -143,7 +143,7 @@ class PageAllocator:
             kept = filterfalse(returning.__contains__, kept)
         for user in kept:
             histories.move_to_end(user)
-        return lacking, self.evict(needed) if needed > len(self.free) else {}
+        return lacking, self.evict(needed)
 
     def evict(self, needed: int) -> Histories:
         """Drops the least recently used until this many bytes of page numbers are free."""

@@ -18,6 +18,10 @@ from hyperfuse.nn._cache.page_allocator import PageAllocator
 STORED, WRITER, OPTIONS = range(3)
 
 
+def as_byte_rows(pool: Tensor) -> Tensor:
+    return pool.data.view(len(pool), -1).view(torch.uint8)
+
+
 class Tier:
     allocator: PageAllocator
     records: Tensor
@@ -25,6 +29,10 @@ class Tier:
     def pools(self) -> list[Tensor]:
         """Returns every layer's tensors that have a row for each page."""
         raise NotImplementedError
+
+    def used_pages(self) -> Tensor:
+        """Returns their numbers on the CPU, in the users' order."""
+        return torch.from_numpy(self.allocator.used_pages()).long()
 
     def records_of_users(self) -> Tensor:
         """Returns them on the CPU, in the users' order."""

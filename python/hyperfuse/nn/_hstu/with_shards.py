@@ -2,7 +2,6 @@
 
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -12,7 +11,7 @@ from hyperfuse._torch.checked import converted
 from hyperfuse._torch.explain import note_route
 from hyperfuse._torch.private import outside_graphs
 from hyperfuse.hstu._layer import Batch
-from hyperfuse.hstu._shards.layout import Array, Layout, ranges, starts_of, upload
+from hyperfuse.hstu._shards.layout import Array, Layout, ranges, starts_of, upload, upload_offsets
 from hyperfuse.hstu._shards.shards import SequenceShards
 from hyperfuse.hstu._targets import of_targets, take_rows, targets_batch
 from hyperfuse.nn._hstu import parts
@@ -21,7 +20,7 @@ from hyperfuse.nn._hstu.inputs import attention_settings, inputs_of, rows_for
 
 class _OwnRows(NamedTuple):
     batch: Batch  # This rank's part of each sequence, for the input norm.
-    targets: Layout | None  # The rest are None too without `targets_only`.
+    targets: Layout | None  # Without `targets_only` this and `target_rows` are None.
     target_rows: Tensor | None
     numbers: Tensor  # Of the result's rows in the whole batch, by which dropout draws.
 
@@ -103,7 +102,7 @@ def _find_own_rows(
     used, target_counts = layout.part(0 * ends, ends).sizes[:, rank], targets.sizes[:, rank]
     own: dict[str, Any] = {"seq_lengths": used, "num_targets": target_counts}
     own = {name: upload(own[name], device) for name in counts}
-    batch = Batch(upload(np.append(0, layout.sizes[:, rank].cumsum()), device), **own)
+    batch = Batch(upload_offsets(layout.sizes[:, rank], device), **own)
     numbers = layout.rows_of(rank, device)
     if not targets_only:
         return _OwnRows(batch, None, None, numbers)

@@ -97,12 +97,7 @@ class HyperStack(nn.Module):
             if isinstance(module, HyperConnection | HyperHead):
                 module.reset_parameters()
 
-    def forward(
-        self,
-        x: Tensor,
-        *args: Any,
-        **kwargs: Any,
-    ) -> Any:
+    def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
         """Every sublayer gets the further arguments. Of a tuple, its first element counts.
 
         The keyword `sublayer_kwargs` has a dictionary for each sublayer, for that one alone.
