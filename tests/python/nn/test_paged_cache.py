@@ -64,7 +64,7 @@ def test_thousands_of_mixed_operations(device, tmp_path, host_pages, window):
     everyone, path, saved = [*range(6), *"abc0"], tmp_path / "cache", None
     actions = {"request": 75, "fail": 10, "drop": 9, "save": 2, "load": 2, "copy": 2}
 
-    for _ in range(by_speed(device, 1000, 1000, 200)):
+    for _ in range(by_speed(device, 2000, 2000, 300)):
         action = draw.choices([*actions], [*actions.values()])[0]
         users = draw.sample(everyone, draw.randint(1, 4))
         counts = [draw.choice([0, 1, 1, draw.randint(0, 50)]) for _ in users]
