@@ -2,6 +2,8 @@
 PYTHON ?= python3
 BUILD ?= build
 CMAKE_ARGS ?=
+# native, all, or compute capabilities such as 89 or '80;90'.
+ARCHITECTURES ?= native
 # A compiler process takes up to 1 GB.
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 # The largest tests take 10 GB each, of the GPU's memory if there is one.
@@ -15,20 +17,24 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 MAKEFLAGS += --no-print-directory
 
 RUNTIME := 'torch>=2.10' numpy 'packaging>=26'
-TESTING := pytest pytest-xdist hypothesis matplotlib 'transformers>=5.17' accelerate peft -r examples/requirements.txt
+TESTING := pytest pytest-xdist hypothesis matplotlib 'transformers>=5.17' accelerate peft griffelib -r examples/requirements.txt
 LINTERS := 'clang-format==23.*' 'clang-tidy==23.*' 'ruff==0.17.*' 'mypy==2.5.*' pandas-stubs types-tqdm
+PACKAGING := 'scikit-build-core>=1' build auditwheel twine uv
+DOCS := 'mkdocs==1.6.*' 'mkdocs-material==9.*' 'mkdocstrings-python==2.*' 'ruff==0.17.*'
 NATIVE_FILES = $(shell find bindings examples include src tests -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
+CONDA_CREATE := micromamba create --quiet --yes --channel conda-forge --prefix
 
 # $(call compile,<requirements>,<CMake options>)
 define compile
 	@"$(OUTER_PYTHON)" tools/setup_env.py $(1)
-	@env cmake -S . -B $(BUILD) -DHYPERFUSE_TORCH=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" $(2) $(CMAKE_ARGS)
+	@env cmake -S . -B $(BUILD) -DHYPERFUSE_TORCH=ON -DPython_EXECUTABLE="$(CURDIR)/.venv/bin/python" \
+		-UHYPERFUSE_CUDA -DHYPERFUSE_CUDA_ARCHITECTURES="$(ARCHITECTURES)" $(2) $(CMAKE_ARGS)
 	@env cmake --build $(BUILD) --parallel $(JOBS)
 	@env cmake --install $(BUILD) --component python --prefix python --strip
 endef
 
-.PHONY: demo test install-hosts test-hosts release sanitize check-arm check-packages build build-tests \
-	bench pack lint-quick lint format clean
+.PHONY: demo test install-hosts test-hosts release sanitize check-arm toolchain wheel check-packages docs \
+	build build-tests bench pack lint-quick lint format clean
 .NOTPARALLEL:
 
 demo: build
@@ -43,15 +49,15 @@ test: build-tests
 install-hosts:
 	@"$(OUTER_PYTHON)" tools/setup_env.py uv
 	for host in $(HOSTS); do \
-		uv venv --quiet --allow-existing --python "$(HOST_PYTHON)" $(BUILD)/hosts/$$host && \
-		uv pip install --quiet --python $(BUILD)/hosts/$$host -r tests/hosts/$$host.txt numpy pytest hypothesis || exit; \
+		uv venv --quiet --allow-existing --python "$(HOST_PYTHON)" build/hosts/$$host && \
+		uv pip install --quiet --python build/hosts/$$host -r tests/hosts/$$host.txt numpy pytest hypothesis || exit; \
 	done
-	$(if $(filter sglang,$(HOSTS)),uv pip install --quiet --python $(BUILD)/hosts/sglang --no-deps sglang==1.0.1)
-	$(if $(filter torchrec,$(HOSTS)),uv pip install --quiet --python $(BUILD)/hosts/torchrec --no-deps torchrec==1.9.2)
+	$(if $(filter sglang,$(HOSTS)),uv pip install --quiet --python build/hosts/sglang --no-deps sglang==1.0.1)
+	$(if $(filter torchrec,$(HOSTS)),uv pip install --quiet --python build/hosts/torchrec --no-deps torchrec==1.9.2)
 
 test-hosts: build install-hosts
 	for host in $(HOSTS); do \
-		OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/python" $(BUILD)/hosts/$$host/bin/python -m pytest \
+		OMP_NUM_THREADS=1 PYTHONPATH="$(CURDIR)/python" build/hosts/$$host/bin/python -m pytest \
 			--disable-warnings tests/hosts/test_$$host.py || exit; \
 	done
 
@@ -61,18 +67,38 @@ release: build-tests
 
 sanitize:
 	@"$(OUTER_PYTHON)" tools/setup_env.py pip
-	@env cmake -S . -B $(BUILD)/sanitized -DCMAKE_BUILD_TYPE=None -DHYPERFUSE_SANITIZE=ON \
+	@env cmake -S . -B build/sanitized -DCMAKE_BUILD_TYPE=None -DHYPERFUSE_SANITIZE=ON \
 		-DHYPERFUSE_CUDA=OFF -DHYPERFUSE_TESTS=ON
-	@env cmake --build $(BUILD)/sanitized --parallel $(JOBS)
-	$(BUILD)/sanitized/tests/cpp/core_tests --gtest_brief=1
+	@env cmake --build build/sanitized --parallel $(JOBS)
+	build/sanitized/tests/cpp/core_tests --gtest_brief=1
 
 check-arm:
 	@"$(OUTER_PYTHON)" tools/setup_env.py $(LINTERS)
-	tools/check_arm.sh $(BUILD) $(JOBS)
+	tools/check_arm.sh build $(JOBS)
 
-check-packages: build
-	@"$(OUTER_PYTHON)" tools/setup_env.py scikit-build-core 'pip>=23.1'
-	tools/check_packages.sh $(BUILD)
+# The compilers and the old libraries that cmake/manylinux.cmake names.
+toolchain: build/toolchain/installed
+build/toolchain/installed:
+	@command -v micromamba >/dev/null || { echo "Expected micromamba on the path, got none." >&2; exit 1; }
+	$(CONDA_CREATE) "$(CURDIR)/$(@D)/compilers" gxx_linux-64=12 sysroot_linux-64=2.28 patchelf \
+		cuda-version=13.0 cuda-nvcc cuda-cudart-static cuda-cccl
+	$(CONDA_CREATE) "$(CURDIR)/$(@D)/runtime" libstdcxx-ng=7.5 libgcc
+	touch $@
+
+wheel: toolchain
+	@"$(OUTER_PYTHON)" tools/setup_env.py $(RUNTIME) $(PACKAGING)
+	tools/build_wheel.sh $(JOBS)
+
+check-packages: wheel
+	tools/check_packages.sh
+
+docs:
+	@"$(OUTER_PYTHON)" tools/setup_env.py $(DOCS)
+	.venv/bin/python tools/docs/fill_pages.py
+	rm -rf build/site-pages
+	mkdir -p build/site-pages
+	cp -R README.md CHANGELOG.md LICENSE docs examples build/site-pages
+	.venv/bin/python -m mkdocs build
 
 bench: build
 	.venv/bin/python -m hyperfuse bench
@@ -83,6 +109,7 @@ build:
 build-tests:
 	$(call compile,$(RUNTIME) $(TESTING),-DHYPERFUSE_TESTS=ON)
 
+pack: ARCHITECTURES = all
 pack: build-tests
 	rm -rf dist/hyperfuse
 	mkdir -p dist/hyperfuse/tests
@@ -99,7 +126,7 @@ lint-quick:
 	.venv/bin/python -m ruff check .
 	@env clang-format --dry-run --Werror $(NATIVE_FILES)
 	.venv/bin/python -m mypy
-	for example in add_mhc hosts recommend scaling train_mhc; do .venv/bin/python -m mypy examples/$$example || exit; done
+	for example in add_mhc hosts recommend scaling train_mhc tutorials; do .venv/bin/python -m mypy examples/$$example || exit; done
 
 lint: lint-quick build-tests
 	tools/tidy.sh $(BUILD) $(JOBS)
@@ -111,4 +138,4 @@ format:
 	@env clang-format -i $(NATIVE_FILES)
 
 clean:
-	rm -rf $(BUILD) dist python/hyperfuse/_kernels.so
+	rm -rf build $(BUILD) dist python/hyperfuse/_kernels.so

@@ -11,34 +11,32 @@ set(kernel_options -fmad=false --expt-relaxed-constexpr -Xcompiler=-Wswitch
   --compress-mode=size -Xfatbin=-compress-all)
 
 # add_kernels(<target> <nvcc's -gencode values> <sources>...)
-function(add_kernels target architectures)
+function(add_kernels target codes)
   add_library(${target} OBJECT ${ARGN})
-  list(TRANSFORM architectures PREPEND "-gencode=")
-  target_compile_options(${target} PRIVATE ${architectures} ${kernel_options})
+  list(TRANSFORM codes PREPEND "-gencode=")
+  target_compile_options(${target} PRIVATE ${codes} ${kernel_options})
   target_link_libraries(${target} PRIVATE hyperfuse_internal)
   target_sources(hyperfuse PRIVATE $<TARGET_OBJECTS:${target}>)
 endfunction()
 
-set(HYPERFUSE_CUDA_ARCHITECTURES "80;90;100;120" CACHE STRING
-  "The compute capabilities that get machine code, such as 89 or 80;90")
-# From Hopper on all start from Hopper's PTX: launches there rely on its `griddepcontrol`.
-set(sm80_architectures "arch=compute_90,code=compute_90")
-foreach(number IN LISTS HYPERFUSE_CUDA_ARCHITECTURES)
-  if(NOT number MATCHES "^[0-9]+$" OR number LESS 80)
-    message(FATAL_ERROR "HYPERFUSE_CUDA_ARCHITECTURES: expected numbers from 80 on, such as "
-      "80;90, got ${HYPERFUSE_CUDA_ARCHITECTURES}")
-  elseif(number LESS 90)
-    list(APPEND sm80_architectures "arch=compute_80,code=sm_${number}")
+# From Hopper on all start from Hopper's PTX: launches there rely on its `griddepcontrol`. The PTX
+# is kept too, for later GPUs. src/core/backend.cpp knows these rules.
+foreach(number IN LISTS architectures)
+  if(number LESS 90)
+    list(APPEND sm80_codes "arch=compute_80,code=sm_${number}")
   else()
-    list(APPEND sm80_architectures "arch=compute_90,code=sm_${number}")
+    list(APPEND sm80_codes "arch=compute_90,code=compute_90" "arch=compute_90,code=sm_${number}")
   endif()
 endforeach()
-add_kernels(hyperfuse_sm80 "${sm80_architectures}" ${sm80_sources})
-add_kernels(hyperfuse_sm90 "arch=compute_90a,code=sm_90a" ${sm90_sources})
+list(REMOVE_DUPLICATES sm80_codes)
+add_kernels(hyperfuse_sm80 "${sm80_codes}" ${sm80_sources})
 
 option(HYPERFUSE_RACECHECK "Barriers that compute-sanitizer's racecheck can follow; slower" OFF)
-if(HYPERFUSE_RACECHECK)
-  target_compile_definitions(hyperfuse_sm90 PRIVATE HYPERFUSE_RACECHECK)
+if(90 IN_LIST architectures)
+  add_kernels(hyperfuse_sm90 "arch=compute_90a,code=sm_90a" ${sm90_sources})
+  if(HYPERFUSE_RACECHECK)
+    target_compile_definitions(hyperfuse_sm90 PRIVATE HYPERFUSE_RACECHECK)
+  endif()
 endif()
 
 target_sources(hyperfuse PRIVATE ${cuda_host_sources})

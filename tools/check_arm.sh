@@ -15,4 +15,4 @@ qemu-aarch64 -cpu cortex-a53 -L /usr/aarch64-linux-gnu "$build/tests/cpp/core_te
 
 # The other lint sees only the x86 side.
 clang-tidy --quiet src/simd/kernels.cpp src/simd/machine.cpp -- --target=aarch64-linux-gnu \
-  -std=c++20 -Iinclude -Isrc -DHYPERFUSE_CUDA=0 -DHYPERFUSE_SIMD=1
+  -std=c++20 -Iinclude -Isrc -DHYPERFUSE_CUDA=0 -DHYPERFUSE_SM90=0 -DHYPERFUSE_SIMD=1

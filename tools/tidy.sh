@@ -18,6 +18,6 @@ if grep -q '\.cu"' "$build/compile_commands.json"; then
     -x cuda --cuda-path="$toolkit" --cuda-device-only --cuda-gpu-arch=sm_90a -nocudalib \
     -Wno-unknown-cuda-version -Xclang -target-sdk-version=13.0 \
     -std=c++20 -Iinclude -Isrc -isystem "$toolkit/include/cccl" \
-    -DHYPERFUSE_CUDA=1 -DHYPERFUSE_SIMD=1 || status=1
+    -DHYPERFUSE_CUDA=1 -DHYPERFUSE_SM90=1 -DHYPERFUSE_SIMD=1 || status=1
 fi
 exit $status

@@ -18,7 +18,7 @@ target_compile_definitions(hyperfuse_torch PRIVATE TORCH_TARGET_VERSION=0x020a00
 target_link_options(hyperfuse_torch PRIVATE
   LINKER:--no-as-needed LINKER:--exclude-libs,ALL LINKER:--allow-shlib-undefined)
 target_link_libraries(hyperfuse_torch PRIVATE
-  hyperfuse hyperfuse_internal ${torch_library} ${torch_cpu_library})
+  hyperfuse hyperfuse_internal ${HYPERFUSE_CXX_RUNTIME} ${torch_library} ${torch_cpu_library})
 # Python imports torch first, so its libraries need no search path.
 set_target_properties(hyperfuse_torch PROPERTIES PREFIX "" OUTPUT_NAME _kernels SKIP_BUILD_RPATH ON)
 

@@ -18,4 +18,4 @@ __all__ = [
     "nn",
     "retrieval",
 ]
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -16,7 +16,7 @@ def _parser() -> argparse.ArgumentParser:
     commands.add_parser("info", help="show the back ends that were built and are in use")
     check = commands.add_parser("check", help="compare every operator with its formula")
     check.add_argument("--device", choices=["cpu", "cuda"], help="default: the GPU if there is one")
-    commands.add_parser("demo", help="run mHC and HSTU attention beside plain PyTorch")
+    commands.add_parser("demo", help="run the main operators and a model beside plain PyTorch")
     bench = commands.add_parser("bench", help="time the operators beside their peers")
     bench.add_argument(
         "--cases",

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <initializer_list>
 #include <optional>
 #include <string>
 
@@ -13,12 +15,33 @@ namespace {
 constexpr std::array kBackends{Backend::reference, Backend::cuda,   Backend::sm90,
                                Backend::avx2,      Backend::avx512, Backend::neon};
 
+// The compute capabilities that have machine code.
+constexpr std::initializer_list<int> kArchitectures{HYPERFUSE_ARCHITECTURES};
+
+// Machine code also runs on later minor versions. From Hopper on, a build holds Hopper's PTX too.
+bool has_code_for(int capability) {
+  return std::ranges::any_of(kArchitectures, [&](int built) {
+    return built >= 90 ? capability >= 90 : capability >= built && capability < 90;
+  });
+}
+
+std::string expected_device() {
+  if (!kCudaBuilt) return "the CPU, since hyperfuse was built without CUDA";
+  std::string names;
+  for (const int built : kArchitectures) {
+    names.append(names.empty() ? "sm_" : ", sm_").append(std::to_string(built));
+  }
+  return "the CPU, or a GPU that this build has code for (" + names +
+         ") with a driver for the CUDA version that built it";
+}
+
 // Empty if no built back end runs on that GPU.
 std::optional<Backend> best_for_gpu(int index) {
   if constexpr (kCudaBuilt) {
     if (index >= 0 && index < std::ssize(gpu::devices())) {
       const int capability = gpu::devices()[index].capability;
-      if (capability >= 80) return capability == 90 ? Backend::sm90 : Backend::cuda;
+      if (kSm90Built && capability == 90) return Backend::sm90;
+      if (has_code_for(capability)) return Backend::cuda;
     }
   }
   return std::nullopt;
@@ -58,7 +81,7 @@ std::string_view name(Backend backend) {
 std::vector<Backend> built_backends() {
   std::vector<Backend> built(kBackends.begin(), kBackends.end());
   std::erase_if(built, [](Backend backend) {
-    if (is_for_gpu(backend)) return !kCudaBuilt;
+    if (is_for_gpu(backend)) return !(backend == Backend::sm90 ? kSm90Built : kCudaBuilt);
     return backend != Backend::reference &&
            (!simd::kBuilt || (backend == Backend::neon) != simd::kIsArm);
   });
@@ -77,14 +100,10 @@ BackendLimit backend_limit(Device device) {
             best == Backend::avx2 ? "this CPU has no AVX-512" : "this CPU or build has no AVX2"};
   }
   const std::optional<Backend> best = best_for_gpu(device.index);
-  if (!best) {
-    reject("device",
-           kCudaBuilt ? "the CPU, or a GPU of compute capability 8.0 or later with a driver for "
-                        "the CUDA version that built hyperfuse"
-                      : "the CPU, since hyperfuse was built without CUDA",
-           to_string(device));
+  if (!best) reject("device", expected_device(), to_string(device));
+  if (*best != Backend::sm90) {
+    return {*best, kSm90Built ? "this GPU is not a Hopper" : "this build has no Hopper kernels"};
   }
-  if (*best != Backend::sm90) return {*best, "this GPU is not a Hopper"};
   return cap == Backend::cuda ? BackendLimit{Backend::cuda, kCapped} : BackendLimit{*best};
 }
 

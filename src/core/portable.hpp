@@ -20,6 +20,7 @@
 namespace hyperfuse {
 
 inline constexpr bool kCudaBuilt = HYPERFUSE_CUDA;
+inline constexpr bool kSm90Built = HYPERFUSE_SM90;
 
 // The alignment of addresses and strides that vector loads and TMA need, in bytes.
 inline constexpr int kAlignment = 16;

@@ -1,8 +1,9 @@
-"""The main job once, beside plain PyTorch."""
+"""The main operators once, and then a whole model, beside plain PyTorch."""
 
 from hyperfuse._cli.bench.attention_cases import Attention
 from hyperfuse._cli.bench.measure import measure_case
 from hyperfuse._cli.bench.mhc_cases import Mhc
+from hyperfuse._cli.demo_model import train_both
 from hyperfuse._cli.info import describe, print_info
 from hyperfuse._torch.library import default_device
 
@@ -32,4 +33,4 @@ def run_demo() -> bool:
             f"{eager.microseconds:>11.1f} us{eager.microseconds / ours.microseconds:>9.2f}x",
             flush=True,
         )
-    return right
+    return train_both(device) and right

@@ -10,7 +10,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from hyperfuse import hstu, jagged, mhc, retrieval
+from hyperfuse import _reference, hstu, jagged, mhc, retrieval
+from hyperfuse._cli import demo_model
 from hyperfuse._cli.bench.attention_cases import (
     Attention,
     ContextsAndGroups,
@@ -83,6 +84,18 @@ def test_demo():
     assert done.returncode == 0, done.stdout + done.stderr
     for work in ("mhc.pre/d4096/t16", "mhc.post/d4096/t512", "hstu.attention"):
         assert work in done.stdout
+    losses = re.findall(r"loss in step \d+ +(\S+) +(\S+)", done.stdout)
+    (first, _), *_, (last, last_plain) = ([*map(float, pair)] for pair in losses)
+    assert last == pytest.approx(last_plain, rel=1e-2)
+    assert last < first / 2
+
+
+def test_the_demo_fails_if_the_two_models_part(monkeypatch, capsys):
+    exact = _reference.sampled_softmax_loss
+    monkeypatch.setattr(_reference, "sampled_softmax_loss", lambda *x, **y: exact(*x, **y) * 1.1)
+    monkeypatch.setattr(demo_model, "_STEPS", 4)
+    assert not demo_model.train_both(CPU)
+    assert "FAILED" in capsys.readouterr().out
 
 
 def test_bench_saves_what_it_prints(tmp_path):

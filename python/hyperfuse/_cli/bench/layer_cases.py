@@ -341,7 +341,7 @@ def _attention(module: ModuleType, layer: Any, *inputs: Tensor) -> Tensor:
     return out
 
 
-def unfused(module: ModuleType, stack: Any, x: Tensor, *batch: Tensor) -> Tensor:
+def unfused(module: ModuleType, stack: Any, x: Tensor, *batch: Any) -> Tensor:
     """PyTorch's operators around `module`'s attention."""
     for layer in stack.layers:
         uvqk = layer.uvqk(layer.input_norm(x))

@@ -27,7 +27,7 @@ AttentionParams start(const auto& args, Call& call) {
   return problem;
 }
 
-#if HYPERFUSE_CUDA
+#if HYPERFUSE_SM90
 void run_on_sm90(Kernel kernel, const GpuAttentionParams& problem, Call& call) {
   if (kernel == Kernel::dense_tma) return sm90::attend_with_dense_bias(problem, call);
   if (kernel == Kernel::head_groups) return sm90::run_mainloop_in_head_groups(problem, call);
@@ -35,28 +35,31 @@ void run_on_sm90(Kernel kernel, const GpuAttentionParams& problem, Call& call) {
   if (kernel == Kernel::no_bias) return sm90::run_mainloop<BiasMode::none>(problem, call);
   sm90::run_mainloop<BiasMode::relative>(problem, call);
 }
+#endif
 
+#if HYPERFUSE_CUDA
 void run_on_sm80(Kernel kernel, const GpuAttentionParams& problem, Call& call) {
   if (problem.dtype == DType::float32) return sm80::attend_in_fp32(problem, call);
   (kernel == Kernel::long_sequences ? sm80::attend_long : sm80::attend_general)(problem, call);
 }
 
 void run_on_gpu(const AttentionKernel& chosen, const AttentionParams& checked, Call& call) {
+#if HYPERFUSE_SM90
   const bool on_sm90 = chosen.backend == Backend::sm90;
-  if (chosen.id == Kernel::paged)
-    return (on_sm90 ? sm90::attend_paged : sm80::attend_paged)(checked, call);
-  if (chosen.id == Kernel::tf32)
-    return (on_sm90 ? sm90::attend_in_tf32 : sm80::attend_in_tf32)(checked, call);
+  if (on_sm90 && chosen.id == Kernel::paged) return sm90::attend_paged(checked, call);
+  if (on_sm90 && chosen.id == Kernel::tf32) return sm90::attend_in_tf32(checked, call);
+  const auto run_mainloop = on_sm90 ? run_on_sm90 : run_on_sm80;
+#else
+  const auto run_mainloop = run_on_sm80;
+#endif
+  if (chosen.id == Kernel::paged) return sm80::attend_paged(checked, call);
+  if (chosen.id == Kernel::tf32) return sm80::attend_in_tf32(checked, call);
   GpuAttentionParams problem = enqueue_tables(checked, call);
   if (chosen.longest_short > 0)
     problem.short_sequences = {chosen.longest_short, call.scratch<ShortSequences::State>(1)};
   if (problem.grad_bias.values && (chosen.id != Kernel::dense_tma || !stores_grad_bias(problem)))
     sm80::bias_backward(problem, call);
-  if (on_sm90) {
-    run_on_sm90(chosen.id, problem, call);
-  } else {
-    run_on_sm80(chosen.id, problem, call);
-  }
+  run_mainloop(chosen.id, problem, call);
   write_relative_gradients(problem, call);
 }
 #endif

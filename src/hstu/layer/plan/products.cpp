@@ -30,7 +30,7 @@ void plan(const Product<Params>& product, Call& call) {
   call.choose(product.kernel);
   if constexpr (kCudaBuilt && std::is_same_v<Params, LinearParams>) {
     sm80::run(product.params, call);
-  } else if constexpr (kCudaBuilt) {
+  } else if constexpr (kSm90Built) {
     sm90::run(product.params, call);
   }
 }

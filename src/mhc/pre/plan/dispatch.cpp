@@ -30,9 +30,10 @@ void enqueue(Backward kernel, PreBackwardParams backward, const PostBackwardPara
     const TokenGradients tokens = sm80::coefficient_gradients(backward, gate.grad_gate, sums, call);
     if (kernel == Backward::unfused) {
       sm80::stream_and_fn_gradients(backward, tokens.coefficient_grads.in(), sums, call);
-    } else {
-      (kernel == Backward::fused ? sm80::fused::run : sm90::stream_and_fn_gradients)(
-          backward, previous, tokens, sums, call);
+    } else if (kernel == Backward::fused) {
+      sm80::fused::run(backward, previous, tokens, sums, call);
+    } else if constexpr (kSm90Built) {
+      sm90::stream_and_fn_gradients(backward, previous, tokens, sums, call);
     }
     sums.enqueue(call);
   }
@@ -61,7 +62,7 @@ void run_forward(const PreParams& pre, const PostParams* previous, Call& call) {
   Chosen<Forward> chosen = pre.projects()
                                ? choose_pre_kernel(pre, previous != nullptr, call.limit(), true)
                                : choose_collapse_kernel(pre.dtype, call.limit());
-  if constexpr (kCudaBuilt) {
+  if constexpr (kSm90Built) {
     if (chosen.id == Forward::one_pass) {
       call.choose(chosen);
       chosen = choose_pre_kernel(pre, previous != nullptr, call.limit(), false);

@@ -91,7 +91,9 @@ Search begin_search(const SearchParams& params, bool lists_distinct, Call& call)
 
 void enqueue_scan(const Scan& scan, Call& call) {
   if (scan.round.tiles == 0) return;
-  if (call.backend() == Backend::sm90) return sm90::enqueue_scan(scan, call);
+  if constexpr (kSm90Built) {
+    if (call.backend() == Backend::sm90) return sm90::enqueue_scan(scan, call);
+  }
   const int query_tiles = ceil_div(scan.embeddings.queries, kBlockM);
   with_operand(scan.embeddings, [&]<class Operand>() {
     const int parts = blocks_per_query_tile(
