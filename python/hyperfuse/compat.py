@@ -38,7 +38,13 @@ def hc_pre(
     sinkhorn_iters: int = 20,
     eps: float = 1e-6,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Calls `mhc.pre`."""
+    """Calls `mhc.pre`.
+
+    Args:
+        x, sinkhorn_iters, eps: As in `mhc.pre`.
+        hc_fn, hc_scale, hc_base: As `fn`, `scale` and `base` there.
+        hc_mult: It must equal the number of streams.
+    """
     if x.dim() >= 2 and hc_mult != x.shape[-2]:
         raise ValueError(f"hc_mult: expected the {x.shape[-2]} streams of x, got {hc_mult}")
     return mhc.pre(x, hc_fn, hc_scale, hc_base, sinkhorn_iters=sinkhorn_iters, eps=eps)
@@ -46,7 +52,12 @@ def hc_pre(
 
 @checked
 def hc_post_bmm1(h_out: Tensor, H_post: Tensor) -> Tensor:
-    """Calls `mhc.distribute` on `[B, S, C]` and `[B, S, n]`."""
+    """Calls `mhc.distribute`.
+
+    Args:
+        h_out: `[B, S, C]`.
+        H_post: `[B, S, n]`.
+    """
     _check_ranks(h_out, H_post)
     return mhc.distribute(h_out, H_post)
 
@@ -56,7 +67,12 @@ hc_post_bmm1_forward = hc_post_bmm1
 
 @checked
 def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the gradients of `h_out` and `H_post`, both in fp32."""
+    """Returns the gradients of `h_out` and `H_post`, in fp32 and never rounded to 16 bits.
+
+    Args:
+        h_out, H_post: As in `compat.hc_post_bmm1`.
+        grad_out: The result's gradient, `[B, S, n, C]`.
+    """
     _check_ranks(h_out, H_post)
     if h_out.dtype in (torch.bfloat16, torch.float16):
         h_out = h_out.float()  # The gradient has its type.
@@ -66,7 +82,12 @@ def hc_post_bmm1_backward(h_out: Tensor, H_post: Tensor, grad_out: Tensor) -> tu
 
 @checked
 def mhc_post(x: Tensor, h_post: Tensor) -> Tensor:
-    """Calls `mhc.broadcast`."""
+    """Calls `mhc.broadcast`.
+
+    Args:
+        x: `[B, S, d]`.
+        h_post: The weights, `[N]`.
+    """
     return mhc.broadcast(x, h_post)
 
 
@@ -83,10 +104,20 @@ def npu_mhc_pre(
     out_flag: int = 0,
     inner_precise: int = 0,
 ) -> tuple[Any, ...]:
-    """Calls `mhc.logits` and `mhc.collapse`. Returns `h_in, h_post, h_res, inv_rms, h_mix, h_pre`.
+    """Calls `mhc.logits` and `mhc.collapse`.
 
-    `h_res` has not been through Sinkhorn, and is a single zero if `alpha` has two entries. The last
-    three are None without `out_flag`. Either value of `inner_precise` computes in fp32.
+    Args:
+        x: The streams.
+        phi, alpha, bias: As `fn`, `scale` and `base` in `mhc.pre`.
+        gamma: A weight for the norm of the streams.
+        norm_eps: Is added to the streams' mean square.
+        hc_eps: Is added to the gates.
+        out_flag: Without it, the last three results are None.
+        inner_precise: Either value computes in fp32.
+
+    Returns:
+        `h_in, h_post, h_res, inv_rms, h_mix, h_pre`. `h_res` has not been through Sinkhorn, and is
+        a single zero if `alpha` has two entries.
     """
     _check_flags(out_flag=out_flag, inner_precise=inner_precise)
     _leading, n, d = sizes_of_streams(x)
@@ -120,14 +151,28 @@ def npu_mhc_pre(
 def npu_mhc_sinkhorn(
     x: Tensor, *, eps: float = 1e-6, num_iters: int = 20, out_flag: int = 0
 ) -> tuple[Tensor, None, None]:
-    """Calls `mhc.sinkhorn`. Autograd needs no history, so the last two results are always None."""
+    """Calls `mhc.sinkhorn`.
+
+    Args:
+        x: The logits, `[..., n, n]`.
+        eps: As in `mhc.sinkhorn`.
+        num_iters: The number of iterations.
+        out_flag: Autograd needs no history, so the last two results are None with either value.
+    """
     _check_flags(out_flag=out_flag)
     return mhc.sinkhorn(x, iters=num_iters, eps=eps), None, None
 
 
 @checked
 def npu_mhc_post(x: Tensor, h_res: Tensor | None, h_out: Tensor, h_post: Tensor) -> Tensor:
-    """Calls `mhc.post`."""
+    """Calls `mhc.post`.
+
+    Args:
+        x: The streams.
+        h_res: The mixing matrices, which are `comb` there.
+        h_out: The sublayer's output, which is `h` there.
+        h_post: Its weight in each stream, which is `post` there.
+    """
     return mhc.post(h_out, x, h_post, h_res)
 
 
@@ -143,7 +188,12 @@ def triton_hstu_attention_fwd(
     mask: Tensor | None,
     bias: Tensor | None = None,
 ) -> Tensor:
-    """Calls `hstu.attention`. `mask` applies only when `causal`, and `None` is fastest."""
+    """Calls `hstu.attention`.
+
+    Args:
+        q, k, v, seq_offsets, max_seq_len, alpha, causal, bias: As in `hstu.attention`.
+        mask: It applies only when `causal`, and None is fastest.
+    """
     mask = mask if causal else None
     return hstu.attention(
         q, k, v, seq_offsets, max_seq_len, alpha=alpha, causal=causal, bias=bias, mask=mask
@@ -162,7 +212,12 @@ def triton_hstu_attention_bwd(
     causal: bool,
     bias: Tensor | None = None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients of `q`, `k` and `v`, without running the forward."""
+    """Returns the gradients of `q`, `k` and `v`, without running the forward.
+
+    Args:
+        grad: The result's gradient.
+        q, k, v, seq_offsets, max_seq_len, alpha, causal, bias: As in `hstu.attention`.
+    """
     grads = attention_backward_op.call(
         grad_out=grad,
         q=q,
@@ -181,15 +236,24 @@ def triton_hstu_attention_bwd(
 def rab_time_forward_triton(
     ts_w: Tensor, timestamps: Tensor, bucketization_divisor: float
 ) -> Tensor:
-    """Calls `hstu.time_bias` with `repeat=2`."""
+    """Calls `hstu.time_bias` with `repeat=2`.
+
+    Args:
+        ts_w: The weights, `[K + 1, layers]`.
+        timestamps: `[B, S]`.
+        bucketization_divisor: This is `bucket_divisor` there.
+    """
     return hstu.time_bias(ts_w, timestamps, bucket_divisor=bucketization_divisor, repeat=2)
 
 
 @checked
 def rab_time_backward_triton(rab_time_grad: Tensor, bucket_timestamps: Tensor) -> Tensor:
-    """Sums `[layers, B, s, s]` by bucket into fp32 `[layers, 128]`.
+    """Sums the time bias's gradient by bucket, into fp32 `[layers, 128]`.
 
-    The buckets are any tensor of `B (s/2)^2` integers, each covering a 2 x 2 block.
+    Args:
+        rab_time_grad: `[layers, B, s, s]`.
+        bucket_timestamps: Any tensor of `B (s/2)^2` integers from 0 to 127, each of which covers a
+            2 x 2 block.
     """
     shape = list(rab_time_grad.shape)
     if len(shape) != 4 or shape[2] != shape[3] or shape[2] % 2:

@@ -58,9 +58,14 @@ def note_route(operator: str, x: object, route: str, reason: str) -> None:
 
 
 def explain(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> list[KernelChoice]:
-    """Calls `function(*args, **kwargs)`, and says which kernel each of our operators got, and why.
+    """Makes a call, and says which kernel each of our operators got, and why.
 
-    `function` may be one operator, a layer, or a whole training step with its backward.
+    Args:
+        function: One operator, a layer, or a whole training step with its backward.
+        *args, **kwargs: The arguments of `function`.
+
+    Returns:
+        An entry for each operator that ran, and for each part of a whole layer.
     """
     if not callable(function):
         raise ValueError(f"function: expected a callable, got {type(function).__name__}")

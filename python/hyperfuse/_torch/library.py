@@ -75,7 +75,7 @@ def active_backend(device: torch.device) -> str:
 def why_no_gpu() -> str:
     """Returns "" if both PyTorch and this build can use the current GPU."""
     if "cuda" not in built_backends():
-        return "nvcc was not found, or CUDA was turned off, when this was built"
+        return "this was built without CUDA: it was turned off, or nvcc or a GPU was missing"
     if not torch.cuda.is_available():
         return "PyTorch finds none"
     try:
@@ -84,8 +84,8 @@ def why_no_gpu() -> str:
         if not str(error).startswith("device"):
             raise
         return (
-            "PyTorch finds one, but hyperfuse needs compute capability 8.0 or later, and a driver "
-            "for the CUDA that built it (580 or later for CUDA 13)"
+            "PyTorch finds one, but hyperfuse needs compute capability 8.0 or later, a build for "
+            "that GPU, and a driver for the CUDA that built it (580 or later for CUDA 13)"
         )
     return ""
 

@@ -36,6 +36,7 @@ def assign(
 
     Args:
         lengths: Each sequence's rows, its targets included.
+        world_size: The number of ranks.
         dim: The layers' width.
         max_attn_len, num_targets: As in `hstu.attention`.
     """
@@ -48,13 +49,14 @@ class BalancedBatchSampler(Sampler[list[int]]):
     """A `DataLoader`'s `batch_sampler` that yields this rank's share of each global batch.
 
     The global batches do not depend on the number of ranks, and hold every sequence once. The
-    shares differ in size, and the last batch's may be empty, so average with `mean_over_ranks`.
+    shares differ in size, and the last batch's may be empty, so average with
+    `distributed.mean_over_ranks`.
 
     Args:
-        lengths, dim, max_attn_len, num_targets: As in `assign`, for the whole data set.
+        lengths, dim, max_attn_len, num_targets: As in `distributed.assign`, for the whole data set.
         batch_size: The sequences of a global batch.
         world_size, rank: By default the default process group's.
-        shuffle, seed, drop_last: As in `DistributedSampler`. Call `set_epoch` before each epoch.
+        shuffle, seed, drop_last: As in PyTorch's `DistributedSampler`.
     """
 
     @checked
@@ -87,7 +89,11 @@ class BalancedBatchSampler(Sampler[list[int]]):
 
     @checked
     def set_epoch(self, epoch: int) -> None:
-        """Chooses the order of the next pass."""
+        """Chooses the order of the next pass. Call it before each epoch.
+
+        Args:
+            epoch: The same number on every rank.
+        """
         self.epoch = epoch
 
     def __len__(self) -> int:
@@ -106,9 +112,13 @@ class BalancedBatchSampler(Sampler[list[int]]):
 
 @checked
 def mean_over_ranks(losses: Tensor, group: Any = None) -> Tensor:
-    """Returns the mean of every rank's `losses`, of which each may have any number.
+    """Returns the mean of every rank's losses.
 
     Once DDP or FSDP2 has averaged the weights' gradients over that group, they are this mean's.
+
+    Args:
+        losses: This rank's, of which there may be any number.
+        group: A process group; by default all ranks.
     """
     own = losses.sum(dtype=torch.promote_types(losses.dtype, torch.float32))
     sums = torch.stack(

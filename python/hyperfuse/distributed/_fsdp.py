@@ -19,10 +19,15 @@ _MHC = (HyperConnection, HyperHead)
 
 
 def shard(model: _Model, mesh: "DeviceMesh", dtype: torch.dtype = torch.bfloat16) -> _Model:
-    """Applies FSDP2 in place. The model computes in `dtype`, but mHC's weights stay in fp32.
+    """Applies FSDP2 in place, keeps mHC's weights in fp32, and returns the model.
 
     Each member of an outermost `ModuleList` is gathered on its own, and the rest with the model.
     mHC's weights travel with the others, and so add no collective. Gradients are summed in fp32.
+
+    Args:
+        model: Any module, also one on the meta device.
+        mesh: The ranks over which its weights are sharded.
+        dtype: The type in which the rest of the model computes.
     """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model: expected a module, got {type(model).__name__}")

@@ -18,18 +18,20 @@ from hyperfuse.hstu._shards.shards import SequenceShards
 
 
 class RelativeBias(NamedTuple):
-    """A learned bias by time gap and by distance, the same for every head.
+    """A learned bias by time gap and by distance, which is the same for every head.
 
-    `relative(i, j) = time_weights[bucket(query_timestamps[i] - timestamps[j])]
-    + position_weights[P - 1 + clamp(p(j) - p(i), 1 - P, P - 1)]`. Either term may be absent.
-    `p(i) = min(i, length - num_targets)`: every target, or group of targets, stands right after
-    the history.
+    The score of query `i` and key `j` gains
+    `time_weights[bucket(query_timestamps[i] - timestamps[j])]` and
+    `position_weights[P - 1 + clamp(p(j) - p(i), 1 - P, P - 1)]`. Either term may be absent. `p(i)`
+    is an item's position. Every target, or group of targets, stands right after the history.
 
     Attributes:
-        time_weights: `[K + 1]`.
-        timestamps: int32, int64 or float64 (rounded down), one for each row of `k`, in any order.
-        query_timestamps: One for each row of `q`; by default the same events' timestamps.
-        position_weights: `[2 P - 1]`.
+        time_weights: `[K + 1]`, of any floating type.
+        timestamps: One for each row of `k`, in any order. They are int32, int64, or float64, which
+            is rounded down.
+        query_timestamps: One for each row of `q`, and by default the same events' timestamps. The
+            paper's models pass the next event's, and for the last query the time of the request.
+        position_weights: `[2 P - 1]`, with P up to 2^24.
         bucket_divisor: `bucket(gap) = min(trunc(log(max(|gap|, 1)) / bucket_divisor), K)`.
     """
 
@@ -68,30 +70,41 @@ def attention(
     key_ranges: Tensor | None = None,
     shards: SequenceShards | None = None,
 ) -> Tensor:
-    """Returns `out[i] = scale * sum over visible j of mask * silu(alpha q[i].k[j] + bias) v[j]`.
+    """Computes `out[i] = scale * sum over visible j of mask * silu(alpha q[i].k[j] + bias) v[j]`.
 
-    `q, k` are `[total, H, Dqk]`, and `v` and the result `[total, H, Dv]`. Sequence `b` is the rows
-    from `seq_offsets[b]` up to `seq_offsets[b + 1]`; rows in no sequence come out as zero.
-    `k` and `v` may have fewer heads, a divisor of `H`. All three may be jagged nested tensors
-    `[B, j, H, D]`; then so is the result, and `seq_offsets` may be None.
+    Offsets and counts are int32 or int64, on the device of `q`. `q`, `k` and `v` may also be jagged
+    nested tensors `[B, j, H, D]`, and then so is the result.
 
     Args:
-        scale: A float, or an fp32 tensor of one value or one for each row of `q`. By default
-            `1 / max_seq_len`. It must not require a gradient.
+        q: `[total, H, Dqk]`, in bf16, fp16 or fp32.
+        k: `[total, Hk, Dqk]`. `Hk` divides `H`, and head `h` reads key head `h // (H / Hk)`.
+        v: `[total, Hk, Dv]`.
+        seq_offsets: `[B + 1]`. Sequence `b` is the rows from `seq_offsets[b]` up to
+            `seq_offsets[b + 1]`. It may be None for nested tensors.
+        max_seq_len: Decides the default `scale`, and the size N of `bias` and `mask`. Without those
+            two, a longer sequence is still computed in full.
+        alpha: Multiplies the products of `q` and `k`.
+        scale: A float, or an fp32 tensor of one value or of one for each row of `q`. By default it
+            is `1 / max_seq_len`. It must not require a gradient.
+        causal: Whether an item sees only itself and earlier items.
         num_targets: `[B]`. The last `num_targets[b]` items see only the history and themselves.
-        max_attn_len: How far an item sees; 0 is no limit.
-        min_full_attn_seq_len: The limit does not hold for the targets, nor for this number of
-            items at the end of the history.
+        max_attn_len: An item sees at most this many items back. With 0 there is no limit.
+        min_full_attn_seq_len: That limit does not apply to this number of items at the end of the
+            history, or to the targets.
         contextual_seq_len: The number of items at the start that see the whole history.
         q_offsets: `[B + 1]`. `q` and the result hold only the last positions of each sequence.
         seq_lengths: `[B]`. Only the first `seq_lengths[b]` rows of each slot are in use.
-        bias: `[B or 1, H or 1, max_seq_len, max_seq_len]`, floating.
-        mask: Shaped as `bias`, bool or floating. It must not require a gradient.
-        relative_bias: Added to the scores like `bias`, but never held in memory.
-        num_contexts: `[B]`, in place of `contextual_seq_len`.
+        bias: `[B or 1, H or 1, N, N]`, of any floating type.
+        mask: Shaped as `bias`, and bool or floating. It must not require a gradient.
+        relative_bias: Is added to the scores like `bias`, but is never held in memory.
+        num_contexts: `[B]`, one context length for each sequence. It replaces `contextual_seq_len`.
         target_group_size: The number of consecutive targets that continue the history together.
         key_ranges: `[rows of q, R, 2]`. A query sees only keys in one of its `[start, end)`.
-        shards: Whatever has a row for each query or key has only this rank's, from `shards.split`.
+        shards: For context parallelism. Each tensor with a row for each query or key then has only
+            this rank's rows, from `shards.split`.
+
+    Returns:
+        `[total, H, Dv]`. Rows in no sequence are zero.
     """
     relative = NO_RELATIVE_BIAS if relative_bias is None else relative_bias
     queries = q_lengths = None

@@ -33,18 +33,26 @@ def encode_positions(
 ) -> Tensor:
     """Returns `dropout(alpha x + position_weights[position] + time_weights[bucket])` for each row.
 
-    `x` is `[total, dim]`, and `position_weights` is `[P, dim]`. With `time_weights`, positions
-    count back from the history's end, and otherwise forward from its start. All targets share one.
+    With `time_weights`, positions count back from the history's end, and otherwise forward from its
+    start. All targets share one position. An argument of the other form is an error.
 
     Args:
-        num_targets: `[B]`. With `interleave_targets`, each target has two rows.
+        x: `[total, dim]`, with `dim` up to 4096.
+        seq_offsets: `[B + 1]`, where the sequences start.
+        position_weights: `[P, dim]`.
+        alpha: Multiplies `x`.
+        num_targets: `[B]`, the number of targets at each sequence's end.
         contextual_seq_len: With times, this many first rows have positions of their own.
-        time_weights: `[K + 1, dim]`, which needs `timestamps [total]`.
+        interleave_targets: Whether each target has two rows.
+        time_weights: `[K + 1, dim]`, which needs `timestamps`.
+        timestamps: `[total]`, as integers, float32 or float64. Their differences are exact, and are
+            then rounded to float32.
         query_times: `[B]`, from which the gaps are measured. By default each sequence's last time.
-        time_unit, time_bucket: A row's bucket is the "sqrt" or the "log" of its gap in this unit.
-        start: `[B]`. Without times, each sequence's first position, such as its cached length.
-        dropout: The share of values to drop. Give 0 for inference.
-        seed: int64 `[1]`, which decides what is dropped. By default from PyTorch's generator.
+        time_unit: The unit in which a gap is measured.
+        time_bucket: A row's bucket is the "sqrt" or the "log" of its gap.
+        start: `[B]`, each sequence's first position, such as its cached length. Only the form
+            without times has it, and only that form suits a cache.
+        dropout, seed: As in `hstu.gated_norm`.
     """
     return encode_positions_op.call(
         x=x,

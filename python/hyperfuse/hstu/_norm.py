@@ -27,9 +27,14 @@ def layer_norm(
     dtype: torch.dtype | None = None,
     norm: str = "layer",
 ) -> Tensor:
-    """Normalises each row of `x [total, dim]`. A float32 `x` may give a 16-bit `dtype`.
+    """Returns `(x - mean) / sqrt(variance + eps) * weight + bias` for each row.
 
-    With `norm="rms"` the mean is not subtracted.
+    Args:
+        x: `[total, dim]`, with `dim` up to 4096.
+        weight, bias: `[dim]`. They have one type, which need not be that of `x`.
+        eps: Is added to the variance.
+        dtype: The result's type, and by default that of `x`. A float32 `x` may give 16 bits.
+        norm: "layer", or "rms", which does not subtract the mean.
     """
     return layer_norm_op.call(
         x=x, weight=weight, bias=bias, eps=eps, dtype=dtype_number(dtype), rms=is_rms(norm)
@@ -46,9 +51,15 @@ def add_layer_norm(
     eps: float = 1e-6,
     norm: str = "layer",
 ) -> tuple[Tensor, Tensor]:
-    """Returns `layer_norm(x_new)` and `x_new = x + update`.
+    """Adds a residual, and normalises each row of the sum.
 
-    The first has `update`'s type, and the second `x`'s. They differ only if `x` is float32.
+    Args:
+        x: `[total, dim]`.
+        update: Shaped as `x`. Beside a float32 `x` it may have 16 bits.
+        weight, bias, eps, norm: As in `hstu.layer_norm`.
+
+    Returns:
+        `layer_norm(x_new)` in the type of `update`, and `x_new = x + update` in that of `x`.
     """
     results = layer_norm_op.call(
         x=x, update=update, weight=weight, bias=bias, eps=eps, rms=is_rms(norm)
@@ -60,13 +71,21 @@ def add_layer_norm(
 def swish_layer_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, *, eps: float = 1e-5
 ) -> Tensor:
-    """Returns `x * sigmoid(layer_norm(x) * weight + bias)`, for each row of `x [total, dim]`."""
+    """Returns `x * sigmoid(layer_norm(x, weight, bias))`, as in the MLPs of Meta's rankers.
+
+    Args:
+        x, weight, bias, eps: As in `hstu.layer_norm`.
+    """
     return swish_layer_norm_op.call(x=x, weight=weight, bias=bias, eps=eps)["y"]
 
 
 @checked
 def silu(x: Tensor) -> Tensor:
-    """Returns the SiLU of `[total, width]`, which may be some columns of a wider matrix."""
+    """Returns `x * sigmoid(x)`.
+
+    Args:
+        x: `[total, width]`, which may be some columns of a wider matrix.
+    """
     return silu_op.call(x=x)["y"]
 
 
@@ -85,17 +104,19 @@ def gated_norm(
     norm: str = "layer",
     gate: str = "silu",
 ) -> Tensor:
-    """Returns `dropout(gate(u) * norm(x))`, from `x [total, H, Dv]` and `u [total, H Dv]`.
+    """Returns `dropout(gate(u) * norm(x))`, the step after attention in an HSTU layer.
 
     Args:
+        x: Attention's result, `[total, H, Dv]`.
+        u: `[total, H Dv]`.
         weight, bias: `[H Dv]`, or with `group_norm` `[H]`.
+        eps, norm: As in `hstu.layer_norm`.
         group_norm: Normalises each head on its own.
         concat: What stands before that product, under the same dropout. True or "ux" gives
             `gate(u)` and `x`, "u" and "x" give one of those, and "ua" gives `gate(u)` and
             `norm(x)`.
         dropout: The share of values to drop. Give 0 for inference.
         seed: int64 `[1]`, which decides what is dropped. By default from PyTorch's generator.
-        norm: "layer" or "rms".
         gate: "silu", "sigmoid", or "identity" for a `u` that has its activation already.
     """
     return gated_norm_op.call(
@@ -116,7 +137,12 @@ def gated_norm(
 
 @checked
 def bias_gradient(grad_y: Tensor, *, dtype: torch.dtype | None = None) -> Tensor:
-    """Sums the rows of `[total, width]`, for a hand-written backward. It has no gradient."""
+    """Sums a matrix's rows, for a backward of your own. It has no gradient.
+
+    Args:
+        grad_y: `[total, width]`.
+        dtype: The result's type, and by default that of `grad_y`.
+    """
     return bias_gradient_op.call(grad_y=grad_y, dtype=dtype_number(dtype))["grad_bias"]
 
 

@@ -48,19 +48,29 @@ def paged_attention(
     target_aware: bool = True,
     saturate: bool = True,
 ) -> Tensor:
-    """Returns the new rows of `attention`, given the earlier items in pages. It has no gradient.
+    """Returns the new rows of `hstu.attention`, given the earlier items in pages.
 
-    Sequence `b` is its `cached_lengths[b]` cached items, and then the rows of `q, k, v` from
-    `q_offsets[b]` up to `q_offsets[b + 1]`. Item `i` is row `i % page_size` of page
-    `page_table[b, i // page_size]`. The other keywords are `attention`'s.
+    Sequence `b` is its `cached_lengths[b]` cached items, and then its new rows. The result has no
+    gradient.
 
     Args:
+        q, k, v: The new rows, shaped as in `hstu.attention`.
+        q_offsets: `[B + 1]`, where each sequence's new rows start.
         k_pages, v_pages: `[pages, page_size, Hk, Dqk or Dv]`, of `k`'s type or `float8_e4m3fn`.
+            `page_size` is 16, 32, 64, 128 or 256.
+        page_table: `[B, any]`. Item `i` is row `i % page_size` of page
+            `page_table[b, i // page_size]`.
+        cached_lengths: `[B]`, the items that each sequence has in its pages. It does not change.
         append: Writes the new rows, except the targets, after the cached ones.
         timestamp_pages: int64 `[pages, page_size]`, the cached items' times, for a time bias.
-        k_scale, v_scale: fp32 `[Hk]`. A value in FP8 pages stands for itself times this.
+            `relative_bias.timestamps` has those of the new rows.
+        k_scale, v_scale: fp32 `[Hk]`. A value in FP8 pages stands for itself times this. The call
+            uses its new rows unrounded.
         target_aware: If False, `num_targets` decides only what is appended.
-        saturate: If False, a new value that is too large for FP8 pages is an error.
+        saturate: Appending clamps a value that is too large for FP8. If False, that is an error.
+        max_seq_len, alpha, scale, causal, num_targets, max_attn_len: As in `hstu.attention`.
+        min_full_attn_seq_len, contextual_seq_len, relative_bias: As in `hstu.attention`.
+        num_contexts, target_group_size, key_ranges: As in `hstu.attention`.
     """
     relative = NO_RELATIVE_BIAS if relative_bias is None else relative_bias
     if is_any_autocast_enabled():

@@ -12,10 +12,17 @@ from hyperfuse._torch.operator import Named, Operator
 def time_bias(
     weights: Tensor, timestamps: Tensor, *, bucket_divisor: float = 0.301, repeat: int = 1
 ) -> Tensor:
-    """Returns `out[l, b, i, j] = weights[the bucket of events i // repeat and j // repeat, l]`.
+    """Builds the time bias of every pair of events, for every layer.
 
-    `weights` is `[K + 1, layers]` and `timestamps` `[B, S]`, integer or floating. The result is
-    `[layers, B, repeat S, repeat S]`, in the weights' type.
+    Args:
+        weights: `[K + 1, layers]`, with up to 65536 layers.
+        timestamps: `[B, S]`, as integers or finite floats, which keep their fractions.
+        bucket_divisor: As in `hstu.RelativeBias`.
+        repeat: The number of rows and columns for each event. `repeat S` is at most 2^24.
+
+    Returns:
+        `[layers, B, repeat S, repeat S]`, in the weights' type. Entry `[l, b, i, j]` is
+        `weights[bucket, l]`, for the bucket of events `i // repeat` and `j // repeat`.
     """
     return time_bias_op.call(
         weights=weights, timestamps=timestamps, bucket_divisor=bucket_divisor, repeat=repeat
@@ -26,7 +33,12 @@ def time_bias(
 def time_buckets(
     timestamps: Tensor, *, num_buckets: int = 128, bucket_divisor: float = 0.301
 ) -> Tensor:
-    """Returns the bucket of each pair in `[B, S]`, up to `num_buckets`, as int32 `[B, S, S]`."""
+    """Returns the bucket of each pair of events, as int32 `[B, S, S]`.
+
+    Args:
+        timestamps, bucket_divisor: As in `hstu.time_bias`.
+        num_buckets: The last bucket, K, from 0 to 1024.
+    """
     return time_buckets_op.call(
         timestamps=timestamps, num_buckets=num_buckets, bucket_divisor=bucket_divisor
     )["out"]

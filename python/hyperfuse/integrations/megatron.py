@@ -36,7 +36,13 @@ class HyperConnectionModule(_host.HyperConnectionModule):
         *,
         checkpoint_fn: Callable[..., Any] | None = None,
     ) -> Any:
-        """Maps `[s, b, n d]` to `y, comb, post`, and with `return_residual` the streams too."""
+        """Maps the streams to `y, comb, post`.
+
+        Args:
+            hidden_states: The streams, `[s, b, n d]`.
+            mhc_recompute_manager, checkpoint_fn: As in Megatron-Core's own module.
+            return_residual: Also returns the streams.
+        """
         reason = why_not_mhc(hidden_states.device, self.n, self.sinkhorn_iterations)
         if self.sinkhorn_eps != self.compute_h_eps:
             reason = "the gate and Sinkhorn have different epsilons"
@@ -111,9 +117,12 @@ class HyperConnectionModule(_host.HyperConnectionModule):
 
 
 def patch(model: _Model) -> _Model:
-    """Gives each of the model's mHC modules this class, in place, and returns the model.
+    """Gives each of the model's mHC modules our class, and returns the model.
 
     Each then takes in the RMS norm that follows it.
+
+    Args:
+        model: Any module that holds Megatron-Core's mHC modules. It is changed in place.
     """
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     found = {path: each for path, each in modules if isinstance(each, _host.HyperConnectionModule)}

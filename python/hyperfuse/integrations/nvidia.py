@@ -61,7 +61,28 @@ def hstu_attn_varlen_func(
 ) -> Tensor:
     """Returns `silu(alpha (q k + rab)) v / scaling_seqlen` over the visible keys.
 
-    docs/integrations.md has the rules. With `kv_cache` the result has no gradient.
+    Args:
+        q, k, v, num_contexts, num_targets, target_group_size: As in `hstu.attention`.
+        cu_seqlens_q, cu_seqlens_k: `[B + 1]` offsets. Queries are the last positions of their
+            sequence. Where the two are equal, pass the same tensor: that allows the fastest
+            kernels.
+        seqused_q, seqused_k: `[B]`, the rows in use in each slot, or None for all.
+        max_seqlen_q, max_seqlen_k: The most rows that a sequence has.
+        scaling_seqlen: Divides the result. With -1 it is `max_seqlen_q`.
+        window_size: `(left, right)`, with -1 for no limit. `num_contexts` and `num_targets` need
+            `(-1, 0)`.
+        alpha: Multiplies the scores, with their `rab`.
+        rab: A dense bias, which is added before `alpha` applies.
+        has_drab: Whether `rab` gets a gradient.
+        kv_cache: Pages that hold every item but the targets. With them the result has no gradient.
+            With `rab` or `seqused_q`, each sequence is first copied out of its pages.
+        page_offsets: Where each sequence's entries of `page_ids` start.
+        page_ids: The sequences' pages. These three arrays may be longer than the batch needs.
+        last_page_lens: The rows in use in each sequence's last page.
+        func: `[heads, 2 R - 1, rows of q]`, with R up to 8. A query sees the keys
+            `[0, f0), [f1, f2), ...` of its column in head 0, within the right window. It replaces
+            the other masks.
+        quant_mode: It is refused unless it is -1.
     """
     window = _checked_window(window_size, num_contexts=num_contexts, num_targets=num_targets)
     _check_settings(max_seqlen_q, max_seqlen_k, scaling_seqlen, quant_mode)
@@ -139,7 +160,15 @@ def hstu_attn_qkvpacked_func(
     has_drab: bool = False,
     func: Tensor | None = None,
 ) -> Tensor:
-    """Calls `hstu_attn_varlen_func` on `qkv [total, 3, H, D]`, which it does not copy."""
+    """Calls `hstu_attn_varlen_func` on one tensor that holds `q`, `k` and `v`.
+
+    Args:
+        qkv: `[total, 3, H, D]`, which is not copied.
+        cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k: As in `hstu_attn_varlen_func`.
+        max_seqlen_q, max_seqlen_k, scaling_seqlen, num_contexts: As in `hstu_attn_varlen_func`.
+        num_targets, target_group_size, window_size, alpha: As in `hstu_attn_varlen_func`.
+        rab, has_drab, func: As in `hstu_attn_varlen_func`.
+    """
     if qkv.dim() != 4 or qkv.shape[1] != 3:
         raise ValueError(f"qkv: expected shape [total, 3, H, D], got {list(qkv.shape)}")
     q, k, v = qkv.unbind(1)
@@ -167,7 +196,14 @@ def cuda_hstu_attn_varlen(
     alpha: float = 1.0,
     is_train: bool = True,
 ) -> Tensor:
-    """Calls `hstu_attn_varlen_func`, on any device. Without `is_train` there is no gradient."""
+    """Calls `hstu_attn_varlen_func`, on any device.
+
+    Args:
+        q, k, v, cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k: As in `hstu_attn_varlen_func`.
+        max_seqlen_q, max_seqlen_k, scaling_seqlen, num_targets: As in `hstu_attn_varlen_func`.
+        window_size, alpha: As in `hstu_attn_varlen_func`.
+        is_train: If False, the result has no gradient.
+    """
     if not is_train:
         q, k, v = q.detach(), k.detach(), v.detach()
     rows = cu_seqlens_q, cu_seqlens_k, seqused_q, seqused_k, max_seqlen_q, max_seqlen_k

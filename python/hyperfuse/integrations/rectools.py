@@ -101,7 +101,13 @@ class STULayers(_host.STULayers):
         batch: dict[str, Tensor],
         **kwargs: Any,
     ) -> Any:
-        """Maps `[B, N, dim]` to the same, with zeros where `timeline_mask [B, N, 1]` is False."""
+        """Returns `[B, N, dim]`, with zeros in the padding.
+
+        Args:
+            seqs: `[B, N, dim]`.
+            timeline_mask: `[B, N, 1]`, which is False for padding.
+            attn_mask, key_padding_mask, batch, **kwargs: As in RecTools' own layers.
+        """
         present = timeline_mask.squeeze(-1).bool()
         reason = why_not_on(seqs.device) or _why_not_masks(present, attn_mask)
         if falls_back("RecTools", reason or max(map(_why_not_block, self.stu_blocks), default="")):
@@ -153,6 +159,11 @@ class LightningModule(lightning.TransformerLightningModule):
     """RecTools' training with the losses "softmax" and "sampled_softmax" fused."""
 
     def training_step(self, batch: dict[str, Tensor], batch_idx: int) -> Any:
+        """Returns a batch's loss.
+
+        Args:
+            batch, batch_idx: As in RecTools' own module.
+        """
         backbone = self.torch_model
         if self.loss not in ("softmax", "sampled_softmax") or falls_back(
             "RecTools", _why_not_scores(backbone)
@@ -196,13 +207,15 @@ def rank(model: Any, dataset: Any, held_out: Any, *, filter_viewed: bool = True)
     """Returns the place, from 1, that `model.recommend` would give each held-out item.
 
     Args:
+        model: A fitted `HSTUModel`.
         dataset: The users' histories.
         held_out: A data frame with one interaction for each of some users. Its time is that of the
             request.
+        filter_viewed: Leaves out the items that a user has seen, as in `recommend`.
 
     Returns:
-        A series with `held_out`'s index. It is NaN for an item that would never be recommended,
-        and for a user who has no known item.
+        A series with `held_out`'s index. It is NaN for an item that would never be recommended, and
+        for a user who has no known item.
     """
     if not getattr(model, "is_fitted", False):
         raise ValueError(f"model: expected a fitted HSTUModel, got {type(model).__name__} unfitted")
@@ -241,10 +254,13 @@ def rank(model: Any, dataset: Any, held_out: Any, *, filter_viewed: bool = True)
 
 
 def convert(model: _Model, layers_type: type = STULayers) -> _Model:
-    """Moves an `HSTUModel`, fitted or not, to these layers and losses in place, and returns it.
+    """Moves a model to our layers and losses, and returns it.
 
-    Its weights and its optimiser's state stay. RecTools' own `STULayers` moves it back. A lightning
-    module of your own stays too.
+    Its weights and its optimiser's state stay. A lightning module of your own stays too.
+
+    Args:
+        model: An `HSTUModel`, fitted or not. It is changed in place.
+        layers_type: RecTools' own `STULayers` moves it back.
     """
     kinds = (_host.STULayers, STULayers)
     if layers_type not in kinds:

@@ -25,6 +25,8 @@ _HOST = "torchtitan"
 
 
 class HcPre(_host.HcPre):
+    """torchtitan's module on `mhc.pre`, with the same configuration, weights and calls."""
+
     @dataclass(kw_only=True, slots=True)
     class Config(_host.HcPre.Config):
         pass
@@ -48,6 +50,8 @@ class HcPre(_host.HcPre):
 
 
 class HcPost(_host.HcPost):
+    """torchtitan's module on `mhc.post`, with the same configuration and calls."""
+
     @dataclass(kw_only=True, slots=True)
     class Config(_host.HcPost.Config):
         pass
@@ -62,6 +66,8 @@ class HcPost(_host.HcPost):
 
 
 class HcHead(_host.HcHead):
+    """torchtitan's module on `mhc.head`, with the same configuration, weights and calls."""
+
     @dataclass(kw_only=True, slots=True)
     class Config(_host.HcHead.Config):
         pass
@@ -89,21 +95,41 @@ class Block(DeepSeekV4TransformerBlock):
 
 @override(target=_host.HcPre.Config, exact=True, description="mHC's pre on hyperfuse")
 def hc_pre(config: Any) -> Any:
+    """The override for `HcPre` alone.
+
+    Args:
+        config: That of torchtitan's module.
+    """
     return derive(config, HcPre.Config)
 
 
 @override(target=_host.HcPost.Config, exact=True, description="mHC's post on hyperfuse")
 def hc_post(config: Any) -> Any:
+    """The override for `HcPost` alone.
+
+    Args:
+        config: That of torchtitan's module.
+    """
     return derive(config, HcPost.Config)
 
 
 @override(target=_host.HcHead.Config, exact=True, description="mHC's head on hyperfuse")
 def hc_head(config: Any) -> Any:
+    """The override for `HcHead` alone.
+
+    Args:
+        config: That of torchtitan's module.
+    """
     return derive(config, HcHead.Config)
 
 
 @override(target=DeepSeekV4Model.Config, description="All of mHC on hyperfuse")
 def deepseek_v4(config: Any) -> Any:
+    """The override for all of a model's mHC, which also fuses each block's two norms.
+
+    Args:
+        config: That of torchtitan's `DeepSeekV4Model`.
+    """
     for kind, factory in (_host.HcPre, hc_pre), (_host.HcPost, hc_post), (_host.HcHead, hc_head):
         for _, node, parent, name in list(config.traverse(kind.Config)):
             if type(node) is kind.Config:

@@ -18,11 +18,14 @@ _PARTS = [f"part{i}" for i in range(_MAX_PARTS)]
 
 @checked
 def concat(parts: Sequence[Tensor], part_offsets: Sequence[Tensor | int]) -> tuple[Tensor, Tensor]:
-    """Returns rows and offsets in which each sequence is its rows of each part in turn.
+    """Joins batches, so that each sequence is its rows of each part in turn.
 
     Args:
         parts: 1 to 8 tensors `[that part's total, ...]`, of any one type.
         part_offsets: Each part's `[B + 1]` offsets, or a number of rows for every sequence.
+
+    Returns:
+        The joined rows, and their offsets.
     """
     arguments = _offset_arguments(part_offsets, "parts", parts)
     for i, part in enumerate(parts):
@@ -44,7 +47,13 @@ def concat(parts: Sequence[Tensor], part_offsets: Sequence[Tensor | int]) -> tup
 def split(
     values: Tensor, part_offsets: Sequence[Tensor | int], totals: Sequence[int]
 ) -> tuple[Tensor, ...]:
-    """Returns the parts from which `concat` would make `values`. `totals` are their rows."""
+    """Returns the parts from which `jagged.concat` would make these rows.
+
+    Args:
+        values: The joined rows, `[total, ...]`.
+        part_offsets: As in `jagged.concat`.
+        totals: Each part's number of rows.
+    """
     arguments = _offset_arguments(part_offsets, "totals", totals)
     check_axes("values", values, "[total, ...]")
     for i, total in enumerate(totals):

@@ -8,7 +8,11 @@ from hyperfuse._torch.operator import Named, Operator
 
 @checked
 def lengths_to_offsets(lengths: Tensor) -> Tensor:
-    """Returns 0 and then the running sums of `lengths [B]`, in their type: int32 or int64."""
+    """Returns 0 and then the running sums of the lengths, as `[B + 1]` in their type.
+
+    Args:
+        lengths: `[B]`, int32 or int64.
+    """
     return lengths_to_offsets_op.call(lengths=lengths)["offsets"]
 
 

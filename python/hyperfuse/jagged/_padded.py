@@ -11,9 +11,13 @@ from hyperfuse.jagged._rows import check_axes, in_known_type
 
 @checked
 def to_padded(values: Tensor, offsets: Tensor, max_len: int, *, fill: int | float = 0) -> Tensor:
-    """Returns `[B, max_len, ...]`, from `values [total, ...]` of any type and `offsets [B + 1]`.
+    """Pads packed rows to `[B, max_len, ...]`.
 
-    Longer sequences are cut, and shorter ones end with rows of `fill`.
+    Args:
+        values: `[total, ...]`, of any type.
+        offsets: `[B + 1]`, where the sequences start.
+        max_len: The padded length. Longer sequences are cut.
+        fill: The value with which shorter sequences end.
     """
     check_axes("values", values, "[total, ...]")
 
@@ -26,9 +30,14 @@ def to_padded(values: Tensor, offsets: Tensor, max_len: int, *, fill: int | floa
 
 @checked
 def from_padded(padded: Tensor, offsets: Tensor, total: int) -> Tensor:
-    """Returns `[total, ...]`, from `padded [B, max_len, ...]` of any type and `offsets [B + 1]`.
+    """Packs a padded batch into `[total, ...]`.
 
     A row is zero if it is in no sequence, or past `max_len` in its own.
+
+    Args:
+        padded: `[B, max_len, ...]`, of any type.
+        offsets: `[B + 1]`, where the sequences start in the result.
+        total: The result's number of rows.
     """
     check_axes("padded", padded, "[B, max_len, ...]")
 

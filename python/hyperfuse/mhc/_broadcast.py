@@ -12,9 +12,15 @@ from hyperfuse.mhc._shapes import coefficients, gradient_dtype, sizes_of_streams
 def collapse(
     x: Tensor, gate: Tensor, *, out_norm_weight: Tensor | None = None, out_norm_eps: float = 1e-6
 ) -> Tensor:
-    """Returns `y = sum over i of gate[i] x[i]`, for `x [..., n, d]` and `gate [..., n]`.
+    """Sums the streams with given gates: `y = sum over i of gate[i] x[i]`.
 
-    With `out_norm_weight [d]`, `y` goes through an RMS norm, as in `pre`.
+    Args:
+        x: The streams, `[..., n, d]`.
+        gate: `[..., n]`.
+        out_norm_weight, out_norm_eps: As in `mhc.pre`.
+
+    Returns:
+        `y [..., d]`, in the type of `x`.
     """
     if out_norm_weight is None:
         return collapse_op.call(x=x, gate=gate)["y"]
@@ -25,13 +31,29 @@ def collapse(
 
 @checked
 def distribute(h: Tensor, post: Tensor) -> Tensor:
-    """Returns `out[..., j, :] = post[..., j] h` in fp32, for `h [..., d]` and `post [..., n]`."""
+    """Scales a sublayer's output for each stream: `out[..., j, :] = post[..., j] h`.
+
+    Args:
+        h: `[..., d]`.
+        post: `[..., n]`.
+
+    Returns:
+        `[..., n, d]`, always in fp32.
+    """
     return distribute_op.call(h=h, post=post)["out"]
 
 
 @checked
 def broadcast(x: Tensor, weights: Tensor) -> Tensor:
-    """Returns `out[b N + j] = x[b] weights[j]`, for `x [B, S, d]` and `weights [N]`."""
+    """Copies each sequence into `N` weighted streams: `out[b N + j] = x[b] weights[j]`.
+
+    Args:
+        x: `[B, S, d]`.
+        weights: `[N]`.
+
+    Returns:
+        `[B N, S, d]`, in the type of `x`.
+    """
     return broadcast_op.call(x=x, weights=weights)["out"]
 
 

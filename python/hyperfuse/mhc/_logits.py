@@ -14,8 +14,14 @@ from hyperfuse.mhc._shapes import coefficients, gradient_dtype, sizes_of_streams
 def logits(x: Tensor, fn: Tensor, *, norm_eps: float = 1e-6) -> Tensor:
     """Projects each token's normalised streams, for coefficients of your own making.
 
-    Takes `x [..., n, d]` and `fn [M, n d]`, for any M up to 128. With `f` a token's `n d` values,
-    returns `(fn . f) / sqrt(mean(f^2) + norm_eps)` as `[..., M]` in fp32.
+    Args:
+        x: The streams, `[..., n, d]`.
+        fn: `[M, n d]`, for any M up to 128.
+        norm_eps: Is added to the streams' mean square.
+
+    Returns:
+        `(fn . f) / sqrt(mean(f^2) + norm_eps)` as `[..., M]` in fp32, where `f` is a token's `n d`
+        values.
     """
     return logits_op.call(x=x, fn=fn, norm_eps=norm_eps)["logits"]
 

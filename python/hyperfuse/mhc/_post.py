@@ -11,10 +11,16 @@ from hyperfuse.mhc._shapes import gradient_dtype
 
 @checked
 def post(h: Tensor, x: Tensor, post: Tensor, comb: Tensor | None) -> Tensor:
-    """Mixes the streams and adds a sublayer's output `h [..., d]`.
+    """Mixes the streams, and adds a sublayer's output to each.
 
-    Returns `x_new[j] = post[j] h + sum over i of comb[i, j] x[i]`, shaped and typed as `x`.
-    `comb=None` is the identity.
+    Args:
+        h: The sublayer's output, `[..., d]`. Under autocast it is cast to the type of `x`.
+        x: The streams, `[..., n, d]`.
+        post: `[..., n]`, from `mhc.pre`.
+        comb: `[..., n, n]`, from `mhc.pre`. None is the identity.
+
+    Returns:
+        `x_new[j] = post[j] h + sum over i of comb[i, j] x[i]`, with the shape and type of `x`.
     """
     comb = identity_comb(post) if comb is None else comb
     return post_op.call(h=as_streams(h, x), x=x, post=post, comb=comb)["x_new"]

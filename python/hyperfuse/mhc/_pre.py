@@ -35,13 +35,26 @@ def pre(
 ) -> tuple[Tensor, Tensor, _Comb]:
     """Collapses the streams into a sublayer's input, and computes the coefficients for `post`.
 
-    Takes `x [..., n, d]`, `fn [M, n d]`, `scale [3]` and `base [M]`. Returns `y [..., d]` in the
-    type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32. With `out_norm_weight [d]`, `y`
-    goes through an RMS norm with that weight. `post_eps` is added to `post`.
+    Args:
+        x: The streams, `[..., n, d]`, in bf16, fp16 or fp32.
+        fn: `[M, n d]`, which projects a token's streams to the logits of its coefficients.
+        scale: `[3]`, which multiplies the logits of the gates, of `post` and of `comb`.
+        base: `[M]`, which is added to the scaled logits.
+        sinkhorn_iters: The number of Sinkhorn's iterations, from 1 to 100.
+        eps: Is added to the gates, and to Sinkhorn's sums.
+        norm_eps: Is added to the streams' mean square.
+        post_mult: Multiplies `post`, which is a sigmoid.
+        out_norm_weight: `[d]`. If it is given, `y` goes through an RMS norm with this weight.
+        out_norm_eps: The epsilon of that norm.
+        mix_streams: If False, there is no Sinkhorn: `M = 2 n`, `scale` is `[2]`, and `comb` is
+            None.
+        post_eps: Is added to `post`.
+        eps_after_softmax: If False, Sinkhorn's softmax has `eps` in its divisor, as in torchtitan.
+        norm_eps_inside_sqrt: If False, `norm_eps` is added to the streams' RMS, as in
+            Megatron-Core.
 
-    Without `mix_streams`, `M = 2 n`, `scale` is `[2]`, and `comb` is None. Without
-    `eps_after_softmax`, as in torchtitan, Sinkhorn's softmax has `eps` in its divisor. Without
-    `norm_eps_inside_sqrt`, as in Megatron-Core, `norm_eps` is added to the streams' RMS.
+    Returns:
+        `y [..., d]` in the type of `x`, and `post [..., n]` and `comb [..., n, n]` in fp32.
     """
     mixing = sinkhorn_iters, eps, eps_after_softmax, mix_streams, post_mult, post_eps
     norms = norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps
@@ -70,7 +83,17 @@ def post_pre(
     eps_after_softmax: bool = True,
     norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, _Comb]:
-    """Runs `post`, then `pre` of its result, in one pass. Returns `x_new, y, post, comb`."""
+    """Runs `post`, and then `pre` of its result, in one pass over the streams.
+
+    Args:
+        h, x, post, comb: As in `mhc.post`.
+        fn, scale, base, sinkhorn_iters, eps, norm_eps, post_mult: As in `mhc.pre`.
+        out_norm_weight, out_norm_eps, mix_streams, post_eps: As in `mhc.pre`.
+        eps_after_softmax, norm_eps_inside_sqrt: As in `mhc.pre`.
+
+    Returns:
+        `x_new, y, post, comb`.
+    """
     mixing = sinkhorn_iters, eps, eps_after_softmax, mix_streams, post_mult, post_eps
     norms = norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps
     results = _run(x, fn, scale, base, mixing, norms, (h, post, comb))
@@ -96,7 +119,18 @@ def pre_shifted(
     eps_after_softmax: bool = True,
     norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, _Comb, Tensor]:
-    """Runs `pre`, collapsing by the given `gate [..., n]`. Returns `y, post, comb, next_gate`."""
+    """Runs `pre` in DeepSeek-V4.1's form, which collapses by the previous step's gate.
+
+    Args:
+        x: The streams, `[..., n, d]`.
+        gate: `[..., n]`, the previous step's `next_gate`. A model starts from `(1, 0, 0, 0)`.
+        fn, scale, base, sinkhorn_iters, eps, norm_eps, post_mult: As in `mhc.pre`.
+        out_norm_weight, out_norm_eps, mix_streams, post_eps: As in `mhc.pre`.
+        eps_after_softmax, norm_eps_inside_sqrt: As in `mhc.pre`.
+
+    Returns:
+        `y, post, comb, next_gate`.
+    """
     mixing = sinkhorn_iters, eps, eps_after_softmax, mix_streams, post_mult, post_eps
     norms = norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps
     results = _run(x, fn, scale, base, mixing, norms, gate=gate)
@@ -125,7 +159,18 @@ def post_pre_shifted(
     eps_after_softmax: bool = True,
     norm_eps_inside_sqrt: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor, _Comb, Tensor]:
-    """Runs `post`, then `pre_shifted` of its result. Returns `x_new, y, post, comb, next_gate`."""
+    """Runs `post`, and then `pre_shifted` of its result, in one pass over the streams.
+
+    Args:
+        h, x, post, comb: As in `mhc.post`.
+        gate: As in `mhc.pre_shifted`.
+        fn, scale, base, sinkhorn_iters, eps, norm_eps, post_mult: As in `mhc.pre`.
+        out_norm_weight, out_norm_eps, mix_streams, post_eps: As in `mhc.pre`.
+        eps_after_softmax, norm_eps_inside_sqrt: As in `mhc.pre`.
+
+    Returns:
+        `x_new, y, post, comb, next_gate`.
+    """
     mixing = sinkhorn_iters, eps, eps_after_softmax, mix_streams, post_mult, post_eps
     norms = norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps
     results = _run(x, fn, scale, base, mixing, norms, (h, post, comb), gate=gate)
@@ -145,7 +190,18 @@ def head(
     out_norm_weight: Tensor | None = None,
     out_norm_eps: float = 1e-6,
 ) -> Tensor:
-    """Returns only `pre`'s `y`, after the last layer: `fn [n, n d]`, `scale [1]`, `base [n]`."""
+    """Collapses the streams after the last layer. It is `mhc.pre` without `post` and `comb`.
+
+    Args:
+        x: The streams, `[..., n, d]`.
+        fn: `[n, n d]`.
+        scale: `[1]`.
+        base: `[n]`.
+        eps, norm_eps, norm_eps_inside_sqrt, out_norm_weight, out_norm_eps: As in `mhc.pre`.
+
+    Returns:
+        `y [..., d]`, in the type of `x`.
+    """
     arguments = {"x": x, "fn": fn, "scale": scale, "base": base, "eps": eps, "norm_eps": norm_eps}
     arguments["norm_eps_inside_sqrt"] = norm_eps_inside_sqrt
     if out_norm_weight is None:

@@ -42,14 +42,18 @@ def sampled_softmax_loss(
         targets: `[T]`, rows of `table`.
         sampled: The negatives' rows: `[T, R]`, or `[R]` for all queries alike, or None for the
             whole table.
-        normalize: Divides each item by its L2 norm, or by `eps` if that is larger.
-        weights: `[T]`. A row of weight 0 affects nothing, whatever it holds.
+        temperature: Divides the scores.
+        normalize: Divides each item by its L2 norm. The query is never normalised.
+        eps: The least norm by which an item is divided.
+        weights: `[T]`, which multiply the losses. A row of weight 0 affects nothing, whatever it
+            holds.
         positives: `[T, D]`, in place of `table[targets]`.
         table_ids: `[V]`, for negatives from the batch. `targets` are then ids, and a negative is
             left out if it has its row's id. It needs `positives`.
-        log_q: `[V]`, the logarithm of each item's chance of being sampled.
-        reduction: "mean" divides the weighted sum by the sum of the weights, and gives 0 if that
-            is 0. The others are "sum" and "none".
+        log_q: `[V]`, the logarithm of each item's chance of being sampled. It cannot go with
+            `table_ids`.
+        reduction: "mean" divides the weighted sum by the sum of the weights, and gives 0 if that is
+            0. The others are "sum" and "none".
     """
     if reduction not in _REDUCTIONS:
         raise ValueError(f"reduction: expected 'mean', 'sum' or 'none', got {reduction!r}")

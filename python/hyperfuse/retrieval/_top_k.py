@@ -28,11 +28,13 @@ def top_k(
 
     Args:
         query: `[T, D]`. It may have 16 bits beside a float32 `table`.
-        table: `[V, D]`. If it is a DTensor that is sharded by rows, every rank searches its own
-            for the same queries, and gets the whole result.
+        table: `[V, D]`. If it is a DTensor that is sharded by rows, every rank searches its own for
+            the same queries, and gets the whole result.
         k: From 1 to 4096.
-        exclude: The rows that each query must not get, in any order and with -1 for none. It is
-            `[T, S]`, or flat with `exclude_offsets [T + 1]`.
+        exclude: The rows that each query must not get, as `[T, S]` with -1 for none. They may be in
+            any order, and have repeats.
+        exclude_offsets: `[T + 1]`. With it `exclude` is flat, and these say where each query's rows
+            start.
     """
     if type(table) is not Tensor and is_dtensor(table):
         return search_shards(
@@ -58,9 +60,15 @@ def rank(
     exclude: Tensor | None = None,
     exclude_offsets: Tensor | None = None,
 ) -> Tensor:
-    """Returns the place, from 1, that `top_k` would give the row `targets[r]` for each query.
+    """Returns the place, from 1, that `retrieval.top_k` would give each query's target.
 
     It is `V + 1` for a target that is excluded, or whose score is NaN.
+
+    Args:
+        query: `[T, D]`. It may have 16 bits beside a float32 `table`.
+        table: `[V, D]`.
+        targets: `[T]`, rows of `table`.
+        exclude, exclude_offsets: As in `retrieval.top_k`.
     """
     return rank_op.call(
         query=query_for(table, query).detach(),

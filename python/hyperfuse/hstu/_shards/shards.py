@@ -56,9 +56,10 @@ class SequenceShards:
 
     @outside_graphs
     def split(self, x: Tensor, *, targets_only: bool = False) -> Tensor:
-        """Returns this rank's rows of `[total, ...]`. Its backward gathers the whole gradient.
+        """Returns this rank's rows. Its backward gathers the whole gradient.
 
         Args:
+            x: `[total, ...]`, the same on every rank.
             targets_only: `x` has a row for each target, such as the labels for that option.
         """
         with ranks.sharing_errors(self._group):
@@ -70,9 +71,12 @@ class SequenceShards:
 
     @outside_graphs
     def gather(self, x: Tensor) -> Tensor:
-        """Returns all ranks' rows in the batch's order. It takes a result of `targets_only` too.
+        """Returns all ranks' rows in the batch's order.
 
         Its backward takes this rank's rows of the gradient, so every rank computes the same loss.
+
+        Args:
+            x: This rank's rows, or its result of `targets_only`.
         """
         with ranks.sharing_errors(self._group):
             _check_has_rows(x)

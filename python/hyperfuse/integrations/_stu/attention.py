@@ -36,9 +36,21 @@ def hstu_mha(
     attn_func: Tensor | None = None,
     scaling_seqlen: int = -1,
 ) -> Tensor:
-    """Calls `hstu.attention`. It refuses dropout while training, and training `attn_scale`.
+    """Calls `hstu.attention`, with the arguments of Meta's and TorchEasyRec's function.
 
-    `attn_func` is the whole mask within the causal one: it replaces the context's and the targets'.
+    Args:
+        max_seq_len: It only divides. A longer sequence is computed in full, and is not cut off.
+        alpha, q, k, v, seq_offsets, causal, num_targets: As in `hstu.attention`.
+        max_attn_len, contextual_seq_len, min_full_attn_seq_len: As in `hstu.attention`.
+        dropout_pr: It is refused unless it is 0 or `training` is False.
+        training: Whether `dropout_pr` would apply.
+        attn_scale: This is `scale` there. It is refused if it requires a gradient.
+        sort_by_length, kernel, enable_tma: It chooses how a result is computed, not what it is.
+            Every value gives our kernels.
+        attn_func: TorchEasyRec's name for NVIDIA's `func`. It is the whole mask within the causal
+            one, and replaces the context's and the targets'. It needs `causal` and no
+            `max_attn_len`.
+        scaling_seqlen: TorchEasyRec's divisor, in place of `max_seq_len` unless it is -1.
     """
     if dropout_pr != 0 and training:
         raise ValueError(
@@ -91,7 +103,14 @@ def delta_hstu_mha(
     enable_tma: bool = False,
     scaling_seqlen: int = -1,
 ) -> Tensor:
-    """Attends with `delta_q`, which holds the same number of last positions of every sequence."""
+    """Attends with only the last positions of every sequence, as Meta's function does.
+
+    Args:
+        delta_q: The queries of those positions, of which every sequence has the same number.
+        alpha, k, v, seq_offsets, num_targets: As in `hstu.attention`.
+        max_attn_len, contextual_seq_len: As in `hstu.attention`.
+        max_seq_len, kernel, enable_tma, scaling_seqlen: As in `hstu_mha`.
+    """
     rows, sequences = delta_q.shape[0], seq_offsets.shape[0] - 1
     each = rows // max(sequences, 1)
     if each * sequences != rows:

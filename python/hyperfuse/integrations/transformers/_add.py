@@ -32,12 +32,14 @@ _EPS = 1e-9
 def add_hyper_connections(
     model: _Model, streams: int = 4, *, stream_dtype: torch.dtype | None = None
 ) -> _Model:
-    """Gives a Llama, Qwen or Mistral mHC in place of its residuals, and returns it.
+    """Gives a model mHC in place of its residuals, and returns it.
 
     Each layer gains the connections `attn_hc` and `ffn_hc`, and the last norm gains `hc_head`. They
     start so that the model computes what it did.
 
     Args:
+        model: A Llama, Qwen or Mistral, or another decoder whose layers have two plain pre-norm
+            residuals. It is changed in place.
         streams: The number of residual streams.
         stream_dtype: Their type, by default the model's. For fp32 weights under autocast, bfloat16
             halves their memory and time.
@@ -66,7 +68,9 @@ def add_hyper_connections(
 def from_pretrained(path: str | os.PathLike[str], **options: Any) -> Any:
     """Loads what `save_pretrained` wrote after `add_hyper_connections`.
 
-    `path` is a folder or a name on the hub, and `options` are those of transformers' own function.
+    Args:
+        path: A folder, or a name on the hub.
+        **options: Those of transformers' own `from_pretrained`.
     """
     require_transformers()
     host = import_module("transformers")

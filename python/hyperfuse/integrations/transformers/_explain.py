@@ -24,7 +24,12 @@ class Fusion(NamedTuple):
 def explain(model: nn.Module) -> list[Fusion]:
     """Lists what the model's next call would fuse, given its present mode, hooks and wrappers.
 
-    The model has been through `patch` or `add_hyper_connections`. Nothing is run.
+    Args:
+        model: One that has been through `patch` or `add_hyper_connections`. It is not run.
+
+    Returns:
+        An entry for each step, with its `connection`, the `step` ("post" or "norm"), and a `reason`
+        if that step runs apart.
     """
     modules = model.named_modules() if isinstance(model, nn.Module) else ()
     layers = [(path, each) for path, each in modules if "attn_hc" in each._modules]

@@ -59,7 +59,11 @@ def _find(model: Any) -> list[tuple[str, Any, Callable[..., Any]]]:
 
 
 def patch(model: _Model) -> _Model:
-    """Changes `model` in place, and returns it. Its `state_dict` stays as it is."""
+    """Moves a model's mHC to our kernels, and returns it. Its `state_dict` stays as it is.
+
+    Args:
+        model: A `deepseek_v4`, `glm5_next`, `hy_v4` or `hy_v4_vl`. It is changed in place.
+    """
     found = _find(model)
     require_transformers()
     # Another loop might need the streams between the layers.
@@ -91,7 +95,11 @@ def patch(model: _Model) -> _Model:
 
 
 def unpatch(model: _Model) -> _Model:
-    """Undoes `patch`, if it was done, and returns the model."""
+    """Undoes `patch`, if it was done, and returns the model.
+
+    Args:
+        model: It is changed in place.
+    """
     if not isinstance(model, nn.Module):
         raise ValueError(f"model: expected a module, got {type(model).__name__}")
     for module in filter(_is_patched, model.modules()):

@@ -31,10 +31,15 @@ _DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64, FP8)
 
 
 class PagedCache(nn.Module):
-    """The histories of an `HSTUStack`'s recent users, from its `new_cache`.
+    """The histories of an `HSTUStack`'s recent users. The stack's `new_cache` makes one.
 
     Its tensors are buffers that stay out of the `state_dict`. No call replaces them, so a call can
     be captured in a CUDA graph. Any thread may use it.
+
+    Args:
+        stack: The `HSTUStack` whose keys and values it keeps.
+        pages, page_size, dtype, max_pages_per_user: As in `nn.HSTUStack.new_cache`.
+        approximate, host_pages: As in `nn.HSTUStack.new_cache`.
 
     Attributes:
         layers: Each layer's `k_pages`, `v_pages`, `timestamp_pages`, `k_scale` and `v_scale`.
@@ -74,12 +79,17 @@ class PagedCache(nn.Module):
 
     @property
     def free_pages(self) -> int:
+        """The number of the device's pages that no user has."""
         return len(self._pool.allocator.free) // ENTRY_BYTES
 
     def lengths(self, users: Iterable[User]) -> list[int]:
-        """Returns each user's number of items. It is 0 after a change of the model.
+        """Returns how many items are kept for each user. Send the rest of each history.
 
-        It is 0 after eviction too, unless the host's pages had room for the user.
+        It is 0 for a new user, and after a change of the model. It is 0 after eviction too, unless
+        `host_pages` had room for the user.
+
+        Args:
+            users: Integers or strings.
         """
         return self._access.lengths(_listed("users", users, str))
 
@@ -91,16 +101,20 @@ class PagedCache(nn.Module):
         *,
         lengths: Iterable[int] | None = None,
     ) -> Iterator[tuple[Tensor, Tensor]]:
-        """Makes room for each user's new items, and yields `page_table, cached_lengths`.
+        """Makes room for each user's new items, for the length of a `with` block.
 
         It evicts the least recently used users outside this batch, and brings back those in it that
-        are on the host. The lengths advance if the stack has stored the items, and the block ends
-        without an exception.
+        are in the CPU's memory. The lengths advance if the stack has stored the items, and the
+        block ends without an exception.
 
         Args:
-            new_counts: They leave out the targets.
+            users: The batch's users, as integers or strings.
+            new_counts: Each user's number of new items, without the targets.
             lengths: The items that the new ones follow. It raises if the cache has others. By
                 default they are what `lengths` last told this thread.
+
+        Yields:
+            `page_table` and `cached_lengths`, for the stack's `forward`.
         """
         users = _listed("users", users, str)
         counts = _one_each("new_counts", new_counts, len(users))
@@ -115,7 +129,11 @@ class PagedCache(nn.Module):
                 access.close(has_ended_well)
 
     def drop(self, user: User) -> None:
-        """Frees a user's pages, if it has any, and wipes them."""
+        """Frees a user's pages, if it has any, and wipes them.
+
+        Args:
+            user: An integer or a string.
+        """
         users = _listed("user", [user], str)
         with self._access.alone() as pool:
             for tier in pool.tiers():
@@ -132,13 +150,21 @@ class PagedCache(nn.Module):
 
     @checked
     def save(self, path: str | PathLike[str]) -> None:
-        """Writes the users and their pages. An earlier file is replaced only by a whole one."""
+        """Writes the users and their pages.
+
+        Args:
+            path: The file. An earlier one is replaced only by a whole one.
+        """
         with self._access.alone() as pool:
             cache_file.save(path, pool)
 
     @checked
     def load(self, path: str | PathLike[str]) -> None:
-        """Replaces the users by those saved from the same model, or changes nothing."""
+        """Replaces the users by saved ones, or raises and changes nothing.
+
+        Args:
+            path: A file that `save` wrote for the same model.
+        """
         with self._access.alone() as pool:
             cache_file.load(path, pool)
             self._access.told.forget()

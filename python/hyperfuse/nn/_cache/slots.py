@@ -74,10 +74,16 @@ def _wipe_before_export(key: int) -> bool:
 
 
 class HSTUCache(CacheModule):
-    """One layer's history of each sequence, in a slot of `capacity` rows, from `new_cache`.
+    """One layer's history of each sequence of a fixed batch. A layer's `new_cache` makes one.
 
     Its tensors are buffers that stay out of the `state_dict`. No call replaces them, so a call can
     be captured in a CUDA graph.
+
+    Args:
+        sequences, capacity, dtype, approximate: As in `nn.HSTULayer.new_cache`.
+        heads: The layer's number of key heads.
+        qk_dim, v_dim: The layer's head sizes.
+        device: Where the buffers are.
 
     Attributes:
         lengths: int64 `[sequences]`, the rows in use. Set one to 0 to reuse its slot.

@@ -29,23 +29,38 @@ _WEIGHT_DEVIATION = 0.02
 
 
 class HSTULayer(nn.Module):
-    """`u, v, q, k = split(silu(layer_norm(x) W))`, then `x + linear(dropout(u norm(attention)))`.
+    """The HSTU paper's layer, with its own relative bias.
 
-    `qk_dim` and `v_dim` are each head's. The defaults give the paper's layer.
+    It computes `u, v, q, k = split(silu(layer_norm(x) W))`, and then
+    `x + linear(dropout(u * layer_norm(attention(q, k, v))))`.
 
     Args:
+        dim: The width of a row.
+        heads: The number of attention heads.
+        qk_dim: The size of each head of `q` and `k`.
+        v_dim: The size of each head of `v` and `u`.
         kv_heads: The heads of `k` and `v`: a divisor of `heads`, and by default that.
         max_seq_len: The distances that have their own position weight, and the default `scale`'s
             divisor. Longer sequences work too.
-        time_bias, position_bias: The terms of the layer's own relative bias.
-        silu_on_u_only, uvqk_bias, output_bias, affine_norms, group_norm: Meta's
-            `STULayer` differs in these, and `HSTULayer.stu` has its values.
-        concat_output, gate: As `concat` and `gate` in `hstu.gated_norm`.
-        norm: "layer" or "rms", for both norms.
-        alpha, scale, causal, max_attn_len, min_full_attn_seq_len, contextual_seq_len: As in
-            `hstu.attention`.
+        alpha, scale, causal, max_attn_len: As in `hstu.attention`.
+        min_full_attn_seq_len, contextual_seq_len: As in `hstu.attention`.
+        dropout: The share of values that training drops before the second product.
+        eps: The epsilon of both norms.
+        time_bias: Whether the relative bias has a term for the time between two items.
+        position_bias: Whether it has a term for their distance.
+        num_buckets, bucket_divisor: As in `hstu.time_buckets`.
+        silu_on_u_only: Leaves `v`, `q` and `k` without SiLU.
+        uvqk_bias: Whether the first product has a bias.
+        output_bias: Whether the second product has a bias.
+        affine_norms: Whether the norms have weights.
+        group_norm: Normalises each head of attention's result on its own.
+        concat_output: As `concat` in `hstu.gated_norm`.
+        norm: "layer" or "rms", for both norms. "rms" cannot go with `group_norm`.
+        gate: As in `hstu.gated_norm`.
         target_aware: If False, attention treats targets like any other item.
-        recompute: Keeps only the input and attention's result for the backward.
+        recompute: Keeps only the input and attention's result. The backward then repeats the norms
+            and the first product.
+        device, dtype: Those of the weights.
     """
 
     @checked
@@ -135,6 +150,7 @@ class HSTULayer(nn.Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws new weights."""
         self.input_norm.reset_parameters()
         self.output_norm.reset_parameters()
         nn.init.xavier_uniform_(self.output.weight)
@@ -155,14 +171,17 @@ class HSTULayer(nn.Module):
         cache: HSTUCache | LayerPages | None = None,
         **options: Any,
     ) -> Tensor:
-        """Takes `[total, dim]` or a nested `[B, j, dim]`, and returns the same shape.
+        """Returns the layer's result, which has the shape of `x`.
 
         Args:
+            x: `[total, dim]`, or a jagged nested `[B, j, dim]`.
+            seq_offsets: `[B + 1]`, where the sequences start. A nested `x` needs none.
+            timestamps, query_timestamps: `[total]`, for the time bias, as in `hstu.RelativeBias`.
             cache: `x` holds only new items, which follow the cached ones. The cache keeps them,
                 except the targets. A backward through the call raises.
-            options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
-                With `targets_only`, the sum of `num_targets`, the result has only those rows.
-                With `shards`, `x` and the result are this rank's rows.
+            **options: For `hstu.attention`, such as `num_targets` or `mask`, over the layer's own.
+                With `targets_only`, the sum of `num_targets`, the result has only those rows. With
+                `shards`, `x` and the result are this rank's rows.
         """
         if (shards := shards_of(options)) is not None:
             times = timestamps, query_timestamps
@@ -191,7 +210,11 @@ class HSTULayer(nn.Module):
     def attention(
         self, q: Tensor, k: Tensor, v: Tensor, seq_offsets: Tensor, **options: Any
     ) -> Tensor:
-        """Calls `hstu.attention`. A subclass may replace it."""
+        """Calls `hstu.attention`. A subclass may replace it.
+
+        Args:
+            q, k, v, seq_offsets, **options: As in `hstu.attention`.
+        """
         return hstu.attention(q, k, v, seq_offsets, **options)
 
     @checked
@@ -203,10 +226,12 @@ class HSTULayer(nn.Module):
         *,
         approximate: bool = False,
     ) -> HSTUCache:
-        """Returns an empty cache. `capacity` counts a history's targets too.
+        """Returns an empty cache for a fixed batch.
 
         Args:
-            dtype: By default autocast's if that is on, and otherwise the weights'.
+            sequences: The number of slots.
+            capacity: The rows of a slot. It counts a call's targets too.
+            dtype: By default autocast's type if that is on, and otherwise the weights'.
             approximate: Lets a history grow although that changes the results of earlier layers.
         """
         weight = self.uvqk.weight
@@ -222,7 +247,11 @@ class HSTULayer(nn.Module):
 
     @classmethod
     def stu(cls, dim: int, heads: int, qk_dim: int, v_dim: int, **options: Any) -> "HSTULayer":
-        """Returns a new layer whose defaults are those of Meta's `STULayer`."""
+        """Returns a new layer whose defaults are those of Meta's `STULayer`.
+
+        Args:
+            dim, heads, qk_dim, v_dim, **options: As in `nn.HSTULayer`.
+        """
         layer = cls(dim, heads, qk_dim, v_dim, **STU_OPTIONS | options)
         if "alpha" not in options:
             layer._settings["alpha"] = layer.qk_dim**-0.5
@@ -230,7 +259,13 @@ class HSTULayer(nn.Module):
 
     @classmethod
     def from_stu(cls, layer: Any, max_seq_len: int, *, recompute: bool = False) -> "HSTULayer":
-        """Copies a `STULayer` of Meta's that is called with this `max_seq_len`."""
+        """Copies a layer of Meta's or TorchEasyRec's, with its weights and options.
+
+        Args:
+            layer: A `STULayer`.
+            max_seq_len: The one with which that layer is called.
+            recompute: As in `nn.HSTULayer`.
+        """
         options = stu_arguments(layer)
         sizes = [options.pop(name) for name in ("dim", "heads", "qk_dim", "v_dim")]
         copy = cls(*sizes, max_seq_len=max_seq_len, recompute=recompute, **options)
@@ -240,7 +275,11 @@ class HSTULayer(nn.Module):
 
     @checked
     def load_stu_state_dict(self, state: Mapping[str, Tensor]) -> None:
-        """Loads a `STULayer`'s weights into a layer with the options that `from_stu` gives."""
+        """Loads a `STULayer`'s weights into a layer with the options that `from_stu` gives.
+
+        Args:
+            state: The `state_dict` of the `STULayer`.
+        """
         if state.keys() != STU_NAMES.keys():
             raise ValueError(f"state: expected the keys {list(STU_NAMES)}, got {list(state)}")
         renamed = {ours: state[theirs].t() for theirs, ours in STU_NAMES.items()}

@@ -23,11 +23,14 @@ from hyperfuse.nn._hstu.with_shards import shards_of
 
 
 class HSTUStack(nn.Module):
-    """`HSTULayer`s of one `dim`, one after another on the same batch.
+    """Runs HSTU layers one after another on the same batch.
 
-    It checks the batch once, and adds each residual within a norm or a matrix product. Small
-    layers that are alike run as one operator. A layer that is hooked, wrapped or sharded, or has
-    its own `forward`, is called as any module is.
+    It checks the batch once, and adds each residual within a norm or a matrix product. Small layers
+    that are alike run as one operator. A layer that is hooked, wrapped or sharded, or has its own
+    `forward`, is called as any module is.
+
+    Args:
+        layers: `HSTULayer`s of one `dim`.
     """
 
     @checked
@@ -47,6 +50,7 @@ class HSTUStack(nn.Module):
         self.layers = nn.ModuleList(layers)
 
     def reset_parameters(self) -> None:
+        """Draws new weights for every layer."""
         for layer in self.modules():
             if isinstance(layer, HSTULayer):
                 layer.reset_parameters()
@@ -62,14 +66,16 @@ class HSTUStack(nn.Module):
         approximate: bool = False,
         host_pages: int = 0,
     ) -> PagedCache:
-        """Returns an empty cache, in which every layer has `pages` pages of `page_size` items.
+        """Returns an empty cache for users who come and go.
 
         Args:
-            dtype: By default autocast's if that is on, and otherwise the weights'. It may be
+            pages: The number of pages that every layer gets.
+            page_size: The items in a page: 16, 32, 64, 128 or 256.
+            dtype: By default autocast's type if that is on, and otherwise the weights'. It may be
                 `float8_e4m3fn`.
             max_pages_per_user: Also fixes the page table's width, as a CUDA graph needs.
             approximate: Lets a history grow although its later items would change the cached ones.
-            host_pages: Evicted users move to this many pages of the host's memory, from which
+            host_pages: Evicted users move to this many pages of the CPU's memory, from which
                 `extend` brings them back.
         """
         return PagedCache(
@@ -91,9 +97,12 @@ class HSTUStack(nn.Module):
         query_timestamps: Tensor | None = None,
         **options: Any,
     ) -> Tensor:
-        """Takes a layer's arguments, but its `cache` is a `PagedCache`.
+        """Returns the last layer's result.
 
-        With one it also takes `page_table` and `cached_lengths`, from the cache's `extend`.
+        Args:
+            x, seq_offsets, timestamps, query_timestamps: As in `nn.HSTULayer.forward`.
+            **options: A layer's, but `cache` is a `PagedCache`. With one, also pass `page_table`
+                and `cached_lengths`, from the cache's `extend`.
         """
         if (shards := shards_of(options)) is not None:
             options |= {"query_timestamps": query_timestamps, "shards": shards}

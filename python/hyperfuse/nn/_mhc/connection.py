@@ -58,6 +58,7 @@ class _Projection(nn.Module):
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
+        """Initialises the parameters again, as `init` says."""
         nn.init.normal_(self.fn, std=self.fn.shape[1] ** -0.5)
         nn.init.constant_(self.scale, _FIRST_SCALES[self.init])
         # transformers guards `nn.init` for weights that it has loaded, and that has no copy.
@@ -80,12 +81,18 @@ class _Projection(nn.Module):
 class HyperConnection(_Projection):
     """The mHC step before one sublayer: `mhc.pre`, or one of its other forms.
 
-    New weights average the streams into `y`, add the sublayer's output to each, and mix little.
+    Its parameters are `fn`, `scale` and `base`. New ones average the streams into `y`, add the
+    sublayer's output to each, and mix little.
 
     Args:
-        out_norm: Adds `out_norm_weight`, for an RMS norm of `y`.
+        dim: The width of a stream.
+        streams: The number of streams, from 1 to 8.
+        sinkhorn_iters, eps, norm_eps, post_mult, mix_streams, post_eps: As in `mhc.pre`.
+        out_norm: Adds the parameter `out_norm_weight`, for an RMS norm of `y`.
+        out_norm_eps: The epsilon of that norm, or of one whose weight `forward` is given.
         shifted: `forward` takes a `gate`, and also returns the next.
-        init: With "identity" that holds exactly, for adding mHC to a trained model.
+        init: "default", or "identity", which is exactly a plain residual, for a trained model.
+        device: That of the parameters.
         dtype: The parameters are fp32 unless this is float64, and stay so under `to` and `half`.
     """
 
@@ -128,6 +135,7 @@ class HyperConnection(_Projection):
         return torch.cat([gate, post, comb] if self.mix_streams else [gate, post])
 
     def reset_parameters(self) -> None:
+        """Initialises the parameters again, as `init` says."""
         super().reset_parameters()
         if self.out_norm_weight is not None:
             nn.init.ones_(self.out_norm_weight)
@@ -141,11 +149,17 @@ class HyperConnection(_Projection):
         gate: Tensor | None = None,
         out_norm_weight: Tensor | None = None,
     ) -> tuple[Tensor, ...]:
-        """Returns `y, post, comb`.
+        """Runs `mhc.pre`, or `mhc.post_pre` if it is given the previous sublayer's output.
 
-        Given the previous sublayer's `h`, `post` and `comb`, `x_new` comes before them. In the
-        shifted form `next_gate` comes after. `out_norm_weight` fuses a norm whose weight another
-        module holds.
+        Args:
+            x: The streams, `[..., streams, dim]`.
+            h, post, comb: The previous sublayer's, as in `mhc.post`.
+            gate: In the shifted form, the previous step's `next_gate`.
+            out_norm_weight: Fuses an RMS norm whose weight another module holds.
+
+        Returns:
+            `y, post, comb`. Given `h`, `x_new` comes before them. In the shifted form `next_gate`
+            comes after.
         """
         settings = {
             "sinkhorn_iters": self.sinkhorn_iters,
@@ -164,7 +178,11 @@ class HyperConnection(_Projection):
 
 
 class HyperHead(_Projection):
-    """The collapse after the last sublayer: `mhc.head`. New weights average the streams."""
+    """The collapse after the last sublayer: `mhc.head`. New weights average the streams.
+
+    Args:
+        dim, streams, eps, norm_eps, out_norm_eps, init, device, dtype: As in `nn.HyperConnection`.
+    """
 
     @checked
     def __init__(
@@ -184,7 +202,12 @@ class HyperHead(_Projection):
         self.reset_parameters()
 
     def forward(self, x: Tensor, out_norm_weight: Tensor | None = None) -> Tensor:
-        """`out_norm_weight` fuses the model's last norm."""
+        """Returns `[..., dim]`.
+
+        Args:
+            x: The streams, `[..., streams, dim]`.
+            out_norm_weight: Fuses the model's last RMS norm.
+        """
         settings = as_constants(
             {"eps": self.eps, "norm_eps": self.norm_eps, "out_norm_eps": self.out_norm_eps}
         )

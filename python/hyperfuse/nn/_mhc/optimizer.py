@@ -14,9 +14,12 @@ def parameter_groups(
 ) -> list[dict[str, Any]]:
     """Returns the model's trainable weights as groups for an optimiser.
 
-    Only matrices get `weight_decay`. It would pull `base` away from the plain residual, and `scale`
-    to zero. `mhc_lr` is a learning rate for mHC's `fn`, `scale` and `base`, which need a higher one
-    than a trained model's other weights.
+    Args:
+        model: Any model that has our mHC modules.
+        weight_decay: Only matrices get it. It would pull `base` away from the plain residual, and
+            `scale` to zero.
+        mhc_lr: A learning rate for mHC's `fn`, `scale` and `base`, which need a higher one than a
+            trained model's other weights.
     """
     for name, value in (("weight_decay", weight_decay), ("mhc_lr", mhc_lr)):
         if value is not None and not value >= 0:

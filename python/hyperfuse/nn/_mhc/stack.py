@@ -29,20 +29,25 @@ _WHOLE_BLOCKS = (
 
 
 class HyperStack(nn.Module):
-    """Runs `sublayers`, each from `[..., dim]` to `[..., dim]`, with a fused step between them.
+    """Runs sublayers on mHC's streams, with one fused step between each two.
 
     A new stack is close to `x = x + sublayer(x)` for each; with `init="identity"` it is that.
 
     Args:
-        checkpoint_every: Keeps the activations once in this many sublayers; 0 keeps all.
-        streams_in, streams_out: For a stage of a pipeline, takes or returns `[..., streams, dim]`.
-            In the shifted form the gate follows, as the second argument or result.
-        shifted: DeepSeek-V4.1's form, in which each collapse uses the previous step's gate.
+        sublayers: Modules from `[..., dim]` to `[..., dim]`, such as a block's attention or MLP.
+        dim, streams, device, dtype: As in `nn.HyperConnection`.
+        checkpoint_every: Keeps the activations once in this many sublayers; 0 keeps all. It refuses
+            sublayers that add to a cache.
+        streams_in: For a stage of a pipeline, takes `[..., streams, dim]`. In the shifted form the
+            gate is the second argument.
+        streams_out: Likewise returns the streams, and in the shifted form the gate after them.
+        shifted: DeepSeek-V4.1's form, in which each collapse uses the previous step's gate. Such a
+            stack has no `head`.
         whole_blocks: Whether the sublayers add their own input, which the stack then removes. It
             must be given for an `HSTULayer` or one of PyTorch's transformer layers.
         stream_dtype: The streams' type, by default the input's. The sublayers and the caller still
             get the input's type, except that under autocast `y` may stay in autocast's.
-        settings: For each `HyperConnection`, such as `out_norm=True`.
+        **settings: For each `nn.HyperConnection`, such as `out_norm=True`.
     """
 
     @checked
@@ -98,9 +103,13 @@ class HyperStack(nn.Module):
                 module.reset_parameters()
 
     def forward(self, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-        """Every sublayer gets the further arguments. Of a tuple, its first element counts.
+        """Returns `[..., dim]`. If a sublayer returns a tuple, its first element counts.
 
-        The keyword `sublayer_kwargs` has a dictionary for each sublayer, for that one alone.
+        Args:
+            x: `[..., dim]`, which is copied into every stream.
+            *args: For every sublayer.
+            **kwargs: For every sublayer. The keyword `sublayer_kwargs` is a list with a dictionary
+                for each sublayer alone.
         """
         gate = None
         if self.shifted and self.streams_in:
