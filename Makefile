@@ -97,7 +97,7 @@ docs:
 	.venv/bin/python tools/docs/fill_pages.py
 	rm -rf build/site-pages
 	mkdir -p build/site-pages
-	cp -R README.md CHANGELOG.md LICENSE docs examples build/site-pages
+	cp -R README.md CHANGELOG.md LICENSE docs examples include build/site-pages
 	.venv/bin/python -m mkdocs build
 
 bench: build

@@ -1,6 +1,7 @@
 """Times a host's layers at d = 4096 in bf16, with random weights, with and without hyperfuse."""
 
 import argparse
+import json
 import statistics
 import time
 from collections.abc import Callable
@@ -23,12 +24,21 @@ def milliseconds(work: Callable[[], object], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def report(title: str, steps: Steps, device: torch.device) -> None:
+def peak_mebibytes(work: Callable[[], object]) -> float:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    work()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
+def measure(steps: Steps, device: torch.device) -> dict[str, float]:
     """The settings take turns. The first two rounds compile and warm up."""
     rounds = [[milliseconds(step, device) for step in steps.values()] for _ in range(2 + ROUNDS)]
     medians = map(statistics.median, zip(*rounds[2:], strict=True))
-    times = (f"{name} {median:.3f}" for name, median in zip(steps, medians, strict=True))
-    print(f"{title}, ms: {', '.join(times)}", flush=True)
+    figures = {f"{name}, ms": median for name, median in zip(steps, medians, strict=True)}
+    if device.type == "cuda":
+        figures |= {f"{name}, peak MiB": peak_mebibytes(step) for name, step in steps.items()}
+    return figures
 
 
 def main() -> None:
@@ -37,16 +47,25 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=8192, help="of a training step")
     parser.add_argument("--width", type=int, default=4096)
+    parser.add_argument("--json", type=argparse.FileType("x"), help="a new file for the figures")
     args = parser.parse_args()
     if unknown := {*args.hosts} - {*HOSTS}:
         parser.error(f"hosts: expected some of {', '.join(HOSTS)}, got {', '.join(unknown)}")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64  # Past it, a compiled setting would run eagerly.
+    rows = {}
     for host in args.hosts:
         sizes = Sizes(args.layers, args.tokens, args.width, device)
         for title, steps in import_module(f"{host}_steps").comparisons(sizes):
-            report(f"{host}, {title}", steps, device)
+            figures = rows[f"{host}, {title}"] = measure(steps, device)
+            print(f"{host}, {title}:", "; ".join(f"{k} {v:.3f}" for k, v in figures.items()))
+    if args.json:
+        name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+        with args.json:
+            json.dump(
+                {"device": name, "torch": torch.__version__, "rows": rows}, args.json, indent=1
+            )
 
 
 if __name__ == "__main__":

@@ -2,25 +2,24 @@
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from hyperfuse.jagged import lengths_to_offsets
 from hyperfuse.nn import HSTULayer, HSTUStack
 
 DIM, ROUNDS = 512, 7
 Work = Callable[[], object]
+Figures = dict[str, float]  # By name and unit.
+Rows = Iterator[tuple[str, Figures]]
 
 
 def new_stack(heads: int = 8, **options: Any) -> HSTUStack:
     layers = (HSTULayer.stu(DIM, heads, 64, 64, dropout=0.2, **options) for _ in range(3))
     return HSTUStack(layers).to("cuda", torch.bfloat16)
-
-
-def offsets_of(lengths: Tensor) -> Tensor:
-    return torch.nn.functional.pad(lengths.cumsum(0), (1, 0))
 
 
 def random_rows(count: int) -> Tensor:
@@ -30,7 +29,7 @@ def random_rows(count: int) -> Tensor:
 def training_step(stack: HSTUStack, lengths: Tensor, rows: int) -> Callable[..., object]:
     """Each sequence has one target. The step's keywords go to the stack."""
     x, grad = random_rows(rows).requires_grad_(), random_rows(rows)
-    offsets, targets = offsets_of(lengths).cuda(), lengths.clamp(max=1).cuda()
+    offsets, targets = lengths_to_offsets(lengths).cuda(), lengths.clamp(max=1).cuda()
 
     def step(**options: Any) -> object:
         out = stack(x, offsets, num_targets=targets, **options)

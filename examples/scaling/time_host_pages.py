@@ -5,16 +5,17 @@ from typing import Any
 
 import torch
 
+from hyperfuse.jagged import lengths_to_offsets
 from hyperfuse.nn import PagedCache
-from ranking_step import Work, milliseconds, new_stack, offsets_of, random_rows
+from ranking_step import Figures, Rows, Work, milliseconds, new_stack, random_rows
 
 USERS, ITEMS, PAGE_SIZE = 64, 2048, 32
 
 
 @torch.no_grad()
-def compare(title: str, dtype: torch.dtype | None = None, **options: Any) -> None:
+def compare(dtype: torch.dtype | None = None, **options: Any) -> Figures:
     stack, pages = new_stack(**options).eval(), USERS * ITEMS // PAGE_SIZE
-    x, offsets = random_rows(USERS * ITEMS), offsets_of(torch.full((USERS,), ITEMS)).cuda()
+    x, offsets = random_rows(USERS * ITEMS), lengths_to_offsets(torch.full((USERS,), ITEMS)).cuda()
     first, second = range(USERS), range(USERS, 2 * USERS)
     cache, small = (
         stack.new_cache(pages, PAGE_SIZE, dtype=dtype, host_pages=n) for n in (pages, 0)
@@ -39,18 +40,17 @@ def compare(title: str, dtype: torch.dtype | None = None, **options: Any) -> Non
     pinned = torch.empty(size, dtype=torch.uint8, pin_memory=True)
     copy = partial(torch.empty_like(pinned, device="cuda").copy_, pinned, non_blocking=True)
     works: dict[str, tuple[Work, Work]] = {
-        "a pinned copy of as many bytes": (copy, lambda: None),
-        "bringing them back to free pages": (partial(bring_back, first), partial(evict, True)),
-        "swapping them with as many others": (partial(bring_back, first), partial(evict, False)),
-        "recomputing them": (partial(compute, small, first), small.reset_parameters),
-        "extend when nothing moves": (partial(bring_back, first), partial(bring_back, first)),
+        "pinned copy": (copy, lambda: None),
+        "bringing back": (partial(bring_back, first), partial(evict, True)),
+        "swapping": (partial(bring_back, first), partial(evict, False)),
+        "recomputing": (partial(compute, small, first), small.reset_parameters),
+        "moving nothing": (partial(bring_back, first), partial(bring_back, first)),
     }
-    print(f"{USERS} users of {ITEMS} items, {title}, {size / 2**20:.0f} MiB:")
-    for name, (work, prepare) in works.items():
-        print(f"  {name}: {milliseconds([work], prepare)[0]:.2f} ms")
+    times = {f"{name}, ms": milliseconds([work], setup)[0] for name, (work, setup) in works.items()}
+    return {"pages, MiB": size / 2**20} | times
 
 
-def report() -> None:
-    compare("in bf16")
-    compare("in FP8", torch.float8_e4m3fn)
-    compare("with 2 key heads", kv_heads=2)
+def measure() -> Rows:
+    yield "bf16", compare()
+    yield "FP8 pages", compare(torch.float8_e4m3fn)
+    yield "2 key heads", compare(kv_heads=2)

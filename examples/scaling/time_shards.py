@@ -10,7 +10,8 @@ from torch import Tensor, distributed
 from torch.profiler import ProfilerActivity, profile
 
 from hyperfuse.distributed import SequenceShards
-from ranking_step import Work, milliseconds, new_stack, offsets_of, peak_mebibytes, training_step
+from hyperfuse.jagged import lengths_to_offsets
+from ranking_step import Figures, Rows, Work, milliseconds, new_stack, peak_mebibytes, training_step
 
 RANKS = 8
 
@@ -52,7 +53,7 @@ def kernel_milliseconds(work: Work) -> float:
 
 def steps_of(lengths: Tensor, group: OneRank, **options: Any) -> list[Work]:
     """Returns one device's step, and then each rank's. Those plan anew, as for a new batch."""
-    stack, offsets, total = new_stack(**options), offsets_of(lengths), int(lengths.sum())
+    stack, offsets, total = new_stack(**options), lengths_to_offsets(lengths), int(lengths.sum())
 
     def step_of(rank: int, step: Any) -> None:
         group.rank, group.sent = rank, 0
@@ -64,25 +65,26 @@ def steps_of(lengths: Tensor, group: OneRank, **options: Any) -> list[Work]:
     return [training_step(stack, lengths, total), *(partial(step_of, *x) for x in enumerate(steps))]
 
 
-def compare(title: str, lengths: Tensor, group: OneRank, **options: Any) -> None:
+def compare(lengths: Tensor, group: OneRank, **options: Any) -> Figures:
     steps, sent = steps_of(lengths, group, **options), []
     walls, kernels, peaks = milliseconds(steps), [*map(kernel_milliseconds, steps)], []
     for step in steps:
         peaks.append(peak_mebibytes(step))
         sent.append(group.sent)
-    print(f"{title}: a rank sends up to {max(sent[1:]) / 2**20:.0f} MiB")
-    figures = {"kernels, ms": kernels, "wall clock, ms": walls, "peak, MiB": peaks}
-    for name, (whole, *own) in figures.items():
-        ratio = max(own) * RANKS / whole
-        print(
-            f"  {name}: one device {whole:.1f}, the worst rank {max(own):.1f}, {ratio:.2f} shares"
-        )
+    figures: Figures = {}
+    for name, unit, (whole, *own) in (
+        ("kernels", "ms", kernels),
+        ("wall clock", "ms", walls),
+        ("peak", "MiB", peaks),
+    ):
+        figures |= {f"{name}, {unit}": max(own), f"{name}, shares": max(own) * RANKS / whole}
+    return figures | {"sent, MiB": max(sent[1:]) / 2**20}
 
 
-def report() -> None:
+def measure() -> Rows:
     lengths = torch.cat([torch.full((4,), 32768), torch.randint(1, 2049, (60,))])
     group = OneRank()
-    compare("4 sequences of 32768 among 60 of up to 2048", lengths, group)
-    compare("the same with recompute", lengths, group, recompute=True)
-    compare("the same with 3 heads", lengths, group, heads=3)
-    compare("one sequence of 131072 with 1 head", torch.tensor([131072]), group, heads=1)
+    yield "8 heads", compare(lengths, group)
+    yield "8 heads, with recompute", compare(lengths, group, recompute=True)
+    yield "3 heads", compare(lengths, group, heads=3)
+    yield "1 head, and one sequence of 131072", compare(torch.tensor([131072]), group, heads=1)

@@ -63,6 +63,7 @@ def hc_post_bmm1(h_out: Tensor, H_post: Tensor) -> Tensor:
 
 
 hc_post_bmm1_forward = hc_post_bmm1
+"""Another name for `compat.hc_post_bmm1`."""
 
 
 @checked

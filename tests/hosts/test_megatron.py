@@ -1,6 +1,7 @@
 """Our module in Megatron-Core's layers, against its own."""
 
 import copy
+import runpy
 import subprocess
 import sys
 import warnings
@@ -30,7 +31,7 @@ import hyperfuse
 from helpers import BF16, assert_within
 from hyperfuse.integrations._hosts import _warned
 from hyperfuse.integrations.megatron import patch
-from manual import fragment, run_example
+from manual import ROOT, fragment, run_example
 
 FP32_OPTION = {"mhc_norm_eps_inside_sqrt": True, "mhc_keep_mappings_in_fp32": True}
 each_formula = pytest.mark.parametrize("formula", [{}, FP32_OPTION], ids=["default", "fp32"])
@@ -63,6 +64,13 @@ def test_the_manual_s_example():
     run_example(fragment("integrations.md", "megatron"), submodules=submodules, model=model)
     assert submodules.mlp_hyper_connection is OURS
     assert operators_in(lambda: training_step(model)).count("mhc_post") == 4
+
+
+def test_the_tutorial(monkeypatch, capsys):
+    """It runs in this process, where the CPU can stand in for a GPU."""
+    monkeypatch.syspath_prepend(ROOT / "examples/tutorials")
+    runpy.run_module("in_megatron")
+    assert "mhc_post" in capsys.readouterr().out
 
 
 def norms_that_run(model):

@@ -22,7 +22,7 @@ from rectools.models.nn.transformers import hstu as host
 import hyperfuse
 from helpers import assert_within
 from hyperfuse.integrations.rectools import LightningModule, STULayers, convert, rank
-from manual import fragment, run_example
+from manual import fragment, run_example, run_tutorial
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 LENGTH, WIDTH = 40, 48
@@ -278,3 +278,7 @@ def test_the_example(tmp_path):
     line = [sys.executable, program, tmp_path / "u.data", "--epochs=1", "--length=16"]
     printed = subprocess.check_output(line, text=True, timeout=600)
     assert re.findall(r"(\w+): fit .* HR@10 [01]\.\d+", printed) == ["RecTools", "hyperfuse"]
+
+
+def test_the_tutorial():
+    assert "hstu_stack" in run_tutorial("in_rectools.py")

@@ -18,6 +18,7 @@ from torch.testing import assert_close
 import hyperfuse
 from helpers import BF16, FP32, assert_same_bits, assert_within
 from hyperfuse._cli.samples import Sampler
+from manual import run_tutorial
 
 TOKENS, N, D = 19, 4, 256
 SETTINGS = {
@@ -168,3 +169,7 @@ def test_it_is_off_until_asked_for_and_then_never_fails_quietly(
     )
     assert message in (done.stderr if setting else done.stdout)
     assert done.returncode == bool(setting)
+
+
+def test_the_tutorial():
+    assert "mhc_post" in run_tutorial("in_sglang.py")

@@ -16,6 +16,7 @@ from torchtitan_recipes.tests.models.deepseek_v4 import deepseek_v4_debugmodel
 from helpers import BF16, FP32, assert_within
 from hyperfuse.integrations import _fused_norm
 from hyperfuse.integrations import torchtitan as plugin
+from manual import run_tutorial
 
 PREFIX = "hyperfuse.integrations.torchtitan"
 
@@ -130,3 +131,7 @@ def test_the_debug_model_trains_on_two_processes_with_the_same_losses(setting, t
     assert {f"hyperfuse::mhc_{name}_backward" for name in ("pre", "post", "head")} <= {*operators}
     assert theirs[-1, 0] < theirs[0, 0] - 0.1
     torch.testing.assert_close(ours, theirs, rtol=tolerance, atol=0)
+
+
+def test_the_tutorial():
+    assert "mhc_pre" in run_tutorial("in_torchtitan.py")

@@ -21,6 +21,7 @@ from hyperfuse import _reference
 from hyperfuse._cli.samples import Sampler
 from hyperfuse.integrations import _hosts
 from hyperfuse.integrations import vllm as plugin
+from manual import run_tutorial
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 TOKENS, N, D = 19, 4, 256
@@ -258,3 +259,7 @@ def test_it_is_off_until_asked_for(installed):
     path = os.pathsep.join([str(installed), os.environ["PYTHONPATH"]])
     settings = os.environ | {"PYTHONPATH": path, "HYPERFUSE_VLLM": ""}
     subprocess.run([sys.executable, "-c", program], env=settings, check=True, timeout=600)
+
+
+def test_the_tutorial():
+    assert "mhc_post" in run_tutorial("in_vllm.py")

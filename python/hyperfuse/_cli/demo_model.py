@@ -51,8 +51,12 @@ class _Recommender(nn.Module):
         return value
 
 
-def _padded_attention(*inputs: Any, relative_bias: Any, alpha: float, **_: Any) -> Tensor:
-    return _reference.padded_attention(*inputs, _LONGEST, alpha=alpha, relative_bias=relative_bias)
+def _padded_attention(
+    q: Tensor, k: Tensor, v: Tensor, offsets: Tensor, *, relative_bias: Any, alpha: float, **_: Any
+) -> Tensor:
+    return _reference.padded_attention(
+        q, k, v, offsets, _LONGEST, alpha=alpha, relative_bias=relative_bias
+    )
 
 
 def _new_batch(users: int, device: torch.device) -> _Batch:

@@ -32,6 +32,11 @@ class HcPre(_host.HcPre):
         pass
 
     def forward(self, x: Tensor) -> Any:
+        """Returns `y, post, comb`.
+
+        Args:
+            x: The streams, `[..., n, d]`.
+        """
         iters = self.sinkhorn.sinkhorn_iters
         if falls_back(_HOST, why_not_mhc(x.device, self.hc_mult, iters)):
             _fused_norm.unlink(self)
@@ -57,6 +62,13 @@ class HcPost(_host.HcPost):
         pass
 
     def forward(self, x: Tensor, residual: Tensor, post: Tensor, comb: Tensor) -> Any:
+        """Returns the new streams.
+
+        Args:
+            x: The sublayer's output, `[..., d]`.
+            residual: The streams, `[..., n, d]`.
+            post, comb: As in `mhc.post`.
+        """
         reason = why_not_mhc(x.device, residual.shape[-2])
         if x.dtype != residual.dtype:
             reason = "a sublayer changes the streams' type"
@@ -73,6 +85,11 @@ class HcHead(_host.HcHead):
         pass
 
     def forward(self, x: Tensor) -> Any:
+        """Returns `[..., d]`.
+
+        Args:
+            x: The streams, `[..., n, d]`.
+        """
         if falls_back(_HOST, why_not_mhc(x.device, x.shape[-2])):
             return super().forward(x)
         weights = self.hc_fn, self.hc_scale, self.hc_base

@@ -92,7 +92,7 @@ TEST_F(Post, OutputsAreChecked) {
 TEST_F(Post, MalformedViewsAreRefused) {
   args.h.data = nullptr;
   EXPECT_EQ(error(), "h: expected data for shape [1], got a null pointer");
-  args.x.strides = {1};
+  args.x.strides.resize(1, 1);
   EXPECT_EQ(error(), "x: expected a stride for each of the sizes [2, 1], got strides [1]");
   args.x.sizes = {-2, 1};
   EXPECT_EQ(error(), "x: expected sizes of at least 0, got [-2, 1]");

@@ -1,6 +1,6 @@
-"""The manual's examples run, its links lead somewhere, and it names all that is public."""
+"""The manual's examples run, its generated parts are current, and its reference is whole."""
 
-import inspect
+import json
 import re
 import shutil
 import subprocess
@@ -12,6 +12,12 @@ from torch.testing import assert_close
 from manual import PAGES, ROOT, examples, fragment, run_example
 
 in_a_checkout = pytest.mark.skipif(not (ROOT / "include").exists(), reason="needs the sources")
+
+
+@pytest.fixture
+def docs_tool(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "tools/docs")
+    return import_module
 
 
 def each_example(language):
@@ -53,42 +59,64 @@ def test_cpp_example_compiles(code):
 
 
 @in_a_checkout
-@pytest.mark.parametrize("page", PAGES.values(), ids=PAGES)
-def test_links(page):
-    links = re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text(encoding="utf-8"))
-    for path, anchor in links:
-        target = page.parent / path if path else page
-        assert target.exists(), path
-        if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(encoding="utf-8"), re.MULTILINE)
-            words = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
-            assert anchor in {each.replace(" ", "-") for each in words}
-
-
 @pytest.mark.parametrize(
-    ("module", "pages"),
-    [
-        ("mhc", ["mhc.md"]),
-        ("hstu", ["hstu.md", "time_bias.md", "layer_operators.md", "serving.md", "ranking.md"]),
-        ("jagged", ["jagged.md"]),
-        ("retrieval", ["retrieval.md"]),
-        ("nn", ["layers.md", "serving.md"]),
-        ("compat", ["moving.md"]),
-        ("distributed", ["distributed.md"]),
-        ("integrations.transformers", ["integrations.md"]),
-        ("integrations.generative_recommenders", ["integrations.md"]),
-        ("integrations.nvidia", ["integrations.md"]),
-        ("integrations.torcheasyrec", ["integrations.md"]),
-    ],
+    "page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.stem
 )
-def test_every_public_name_and_option_is_described(module, pages):
-    text = "".join(PAGES[page].read_text(encoding="utf-8") for page in pages)
-    words = set(re.findall(r"\w+", " ".join(re.findall(r"```.*?```|`[^`]+`", text, re.DOTALL))))
-    module = import_module(f"hyperfuse.{module}")
-    missing = [name for name in module.__all__ if name not in words]
-    if module.__name__.count(".") == 1:  # A drop-in's arguments are those of its original.
-        for name in module.__all__:
-            arguments = inspect.signature(getattr(module, name)).parameters.values()
-            named = (each.name for each in arguments if "VAR" not in each.kind.name)
-            missing += [f"{name}: {each}" for each in named if each not in words]
+def test_the_generated_parts_are_current(page, docs_tool):
+    text = page.read_text(encoding="utf-8")
+    assert docs_tool("fill_pages").filled(text) == text, "run `make docs`"
+
+
+@in_a_checkout
+def test_a_table_gives_the_speed_up_over_the_fastest_rival(docs_tool, tmp_path, monkeypatch):
+    times = {"hyperfuse": 100, "copy": 50, "eager": 900, "liger": 250, "meta": None}
+    rows = [{"contender": k, "microseconds": v, "status": "crashed"} for k, v in times.items()]
+    case = {"name": "a/b", "least_bytes": 10**8, "flops": None, "measurements": rows}
+    (tmp_path / "run.json").write_text(json.dumps({"copy_bytes_per_second": 4e12, "cases": [case]}))
+    tables = docs_tool("benchmark_tables")
+    monkeypatch.setattr(tables, "FIGURES", tmp_path)
+    headings, _, row = tables.times("run.json", "a/*").splitlines()
+    assert (
+        headings
+        == "| case | hyperfuse | of copy | `copy` | `eager` | `liger` | `meta` | speed-up |"
+    )
+    assert row == "| `a/b` | 100 | 25% | 50.0 | 900 | 250 | crashed | 2.50 |"
+    with pytest.raises(ValueError, match="got 'c/"):
+        tables.times("run.json", "c/*")
+
+
+def public_objects(parent):
+    """What the reference shows. A framework's own modules need not be installed."""
+    for name, member in parent.all_members.items():
+        if member.is_alias and not member.is_exported and not member.inherited:
+            continue
+        if member.is_module and name[0] != "_":
+            yield from public_objects(member)
+        elif member.is_exported or (parent.is_class and name[0] != "_" and member.is_function):
+            yield member
+            yield from public_objects(member) if member.is_class else ()
+
+
+@in_a_checkout
+def test_every_public_name_and_argument_has_a_docstring_and_a_page(docs_tool):
+    griffe = pytest.importorskip("griffe")
+    extensions = griffe.load_extensions(docs_tool("docstrings").Docstrings)
+    package = griffe.load("hyperfuse", search_paths=[ROOT / "python"], extensions=extensions)
+    pages = "".join(page.read_text(encoding="utf-8") for page in ROOT.glob("docs/reference/*.md"))
+    shown = tuple(re.findall(r"^::: (\S+)", pages, re.MULTILINE))
+    objects, missing = [*public_objects(package)], []
+    for each in objects:
+        if each.name in ("extra_repr", "train"):  # PyTorch describes these.
+            continue
+        if not each.docstring or not each.path.startswith(shown):
+            missing.append(each.path)
+            continue
+        described = re.findall(r"^    \**(\w+):", each.docstring.value, re.MULTILINE)
+        names = {parameter.name for parameter in getattr(each, "parameters", ())} - {
+            "self",
+            "cls",
+            *described,
+        }
+        missing += [f"{each.path}: {name}" for name in names]
+    assert len(objects) > 90
     assert missing == []

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from programs import run_program
+
 ROOT = Path(__file__).parents[3]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
 
@@ -22,3 +24,10 @@ def run_example(code, **names):
     """Returns what it defined."""
     exec(code, names)
     return names
+
+
+def run_tutorial(script, *arguments):
+    """Returns what it printed."""
+    done = run_program(ROOT / "examples/tutorials" / script, *arguments)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
