@@ -16,6 +16,8 @@ theme:
   font: false
   features: [content.code.copy, navigation.sections, navigation.footer, search.highlight]
 
+extra_css: [docs/site.css]
+
 markdown_extensions:
   - pymdownx.superfences
   - toc:
@@ -33,11 +35,11 @@ plugins:
             extensions: [tools/docs/docstrings.py]
             docstring_options: {returns_multiple_items: false, returns_named_value: false}
             docstring_section_style: list
-            filters: public
+            filters: ["!^_"]
             heading_level: 1
             inherited_members: true
             line_length: 88
-            members_order: source
+            members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
             show_bases: false
@@ -45,7 +47,7 @@ plugins:
             show_source: false
 
 nav:
-  - README.md
+  - Overview: README.md
   - Tutorials:
       - docs/tutorials/recommender.md
       - docs/tutorials/one_line.md

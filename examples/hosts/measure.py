@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from importlib import import_module
+from pathlib import Path
 
 import torch
 
@@ -47,25 +48,28 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--tokens", type=int, default=8192, help="of a training step")
     parser.add_argument("--width", type=int, default=4096)
-    parser.add_argument("--json", type=argparse.FileType("x"), help="a new file for the figures")
+    parser.add_argument("--json", type=Path, help="a new file for the figures")
     args = parser.parse_args()
     if unknown := {*args.hosts} - {*HOSTS}:
         parser.error(f"hosts: expected some of {', '.join(HOSTS)}, got {', '.join(unknown)}")
+    try:
+        if args.json:
+            args.json.touch(exist_ok=False)
+    except OSError as error:
+        parser.error(f"--json: expected a new file, got {args.json} ({error.strerror})")
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64  # Past it, a compiled setting would run eagerly.
-    rows = {}
+    rows: dict[str, dict[str, float]] = {}
+    name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
+    record = {"device": name, "torch": torch.__version__, "rows": rows}
     for host in args.hosts:
         sizes = Sizes(args.layers, args.tokens, args.width, device)
         for title, steps in import_module(f"{host}_steps").comparisons(sizes):
             figures = rows[f"{host}, {title}"] = measure(steps, device)
             print(f"{host}, {title}:", "; ".join(f"{k} {v:.3f}" for k, v in figures.items()))
-    if args.json:
-        name = torch.cuda.get_device_name() if device.type == "cuda" else "CPU"
-        with args.json:
-            json.dump(
-                {"device": name, "torch": torch.__version__, "rows": rows}, args.json, indent=1
-            )
+            if args.json:  # After every row, so that an interrupted run keeps what it has.
+                args.json.write_text(json.dumps(record, indent=1), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import argparse
 import json
 from importlib import import_module
+from pathlib import Path
 
 import torch
 
@@ -12,24 +13,27 @@ TOPICS = ("shards", "balance", "host_pages")
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("topics", nargs="*", default=TOPICS, help=", ".join(TOPICS))
-    parser.add_argument("--json", type=argparse.FileType("x"), help="a new file for the figures")
+    parser.add_argument("--json", type=Path, help="a new file for the figures")
     args = parser.parse_args()
     if unknown := {*args.topics} - {*TOPICS}:
         parser.error(f"topics: expected some of {', '.join(TOPICS)}, got {', '.join(unknown)}")
     if not torch.cuda.is_available():
         parser.error("expected a GPU, got none")
-    device, rows = torch.cuda.get_device_name(), {}
-    print(device)
+    try:
+        if args.json:
+            args.json.touch(exist_ok=False)
+    except OSError as error:
+        parser.error(f"--json: expected a new file, got {args.json} ({error.strerror})")
+    rows: dict[str, dict[str, float]] = {}
+    record = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": rows}
+    print(record["device"])
     for topic in args.topics:
         torch.manual_seed(0)
         for title, figures in import_module(f"time_{topic}").measure():
             rows[f"{topic}, {title}"] = figures
             print(f"{topic}, {title}:", "; ".join(f"{k} {v:.2f}" for k, v in figures.items()))
-    if args.json:
-        with args.json:
-            json.dump(
-                {"device": device, "torch": torch.__version__, "rows": rows}, args.json, indent=1
-            )
+            if args.json:  # After every row, so that an interrupted run keeps what it has.
+                args.json.write_text(json.dumps(record, indent=1), encoding="utf-8")
 
 
 if __name__ == "__main__":

@@ -29,7 +29,7 @@ HSTU_HEADLINES = (
 # A title, and then a row of h100-frameworks.json, our setting and theirs.
 V4 = "transformers, whole model"
 MHC_HEADLINES = (
-    ("DeepSeek-V4's layers in transformers", f"{V4}, training", "hyperfuse", "eager"),
+    ("4 layers of DeepSeek-V4 in transformers", f"{V4}, training", "hyperfuse", "eager"),
     ("The same, both under `torch.compile`", f"{V4}, training", "both", "compile"),
     ("The same, generating 8 tokens", f"{V4}, generating 8 tokens", "hyperfuse", "eager"),
 )
@@ -48,9 +48,9 @@ def _cell(value: str | float | None) -> str:
 
 
 def _table(rows: list[Row]) -> str:
-    """Leaves out empty columns, and puts the speed-up last."""
+    """Leaves out empty columns. Our own figures come first, and the speed-up last."""
     used = dict.fromkeys(name for row in rows for name, value in row.items() if value is not None)
-    headings = sorted(used, key=lambda name: name == "speed-up")
+    headings = sorted(used, key=lambda name: (name == "speed-up", name.startswith("`")))
     rule = ["---", *["---:"] * (len(headings) - 1)]
     cells = ([_cell(row.get(name)) for name in headings] for row in rows)
     return "\n".join(f"| {' | '.join(line)} |" for line in (headings, rule, *cells))
@@ -71,6 +71,8 @@ def _cases(record: Any, patterns: tuple[str, ...]) -> dict[str, Any]:
 
 def _rates(record: Any, case: Any) -> Row:
     seconds = case["measurements"][0]["microseconds"] * 1e-6
+    if "/host" in case["name"]:  # These time the CPU's share of a call.
+        return {}
     if case["flops"] and record["mm_flops_per_second"]:
         return {"of `torch.mm`": f"{case['flops'] / seconds / record['mm_flops_per_second']:.0%}"}
     if case["flops"]:

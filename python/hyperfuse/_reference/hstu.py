@@ -1,5 +1,7 @@
 """HSTU, computed in the inputs' type."""
 
+import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -82,16 +84,26 @@ def time_bias(
     return weights.T[:, buckets]
 
 
-def _relative(bias: RelativeBias, between: Tensor | None, distances: Tensor) -> list[Tensor]:
+def _relative(
+    bias: RelativeBias,
+    between: Tensor | None,
+    distances: Tensor,
+    look_up: Callable[[Tensor, Tensor], Tensor] = operator.getitem,
+) -> list[Tensor]:
     """Returns the bias's terms, from the times between the events and from `p(j) - p(i)`."""
     terms = []
     if bias.time_weights is not None and between is not None:
         last = len(bias.time_weights) - 1
-        terms.append(bias.time_weights[bucket(between, last, bias.bucket_divisor)])
+        terms.append(look_up(bias.time_weights, bucket(between, last, bias.bucket_divisor)))
     if bias.position_weights is not None:
         reach = len(bias.position_weights) // 2
-        terms.append(bias.position_weights[distances.clamp(-reach, reach) + reach])
+        terms.append(look_up(bias.position_weights, distances.clamp(-reach, reach) + reach))
     return terms
+
+
+def _index_select(weights: Tensor, index: Tensor) -> Tensor:
+    """As in Meta's code. Where most indices repeat, the backward of `[]` is far slower."""
+    return weights.index_select(0, index.flatten()).view(index.shape)
 
 
 def attention(
@@ -196,6 +208,7 @@ def padded_attention(
             times = padded(relative_bias.timestamps)[:, None]
             between = times[..., None] - times[..., None, :]
         positions = torch.arange(max_seq_len, device=q.device)
-        scores = sum(_relative(relative_bias, between, positions - positions[:, None]), scores)
+        distances = positions - positions[:, None]
+        scores = sum(_relative(relative_bias, between, distances, _index_select), scores)
     weights = silu(scores) / max_seq_len
     return (weights.tril().to(v.dtype) @ v).transpose(1, 2)[place]
