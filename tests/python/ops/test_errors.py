@@ -24,6 +24,7 @@ def good_call(name, sampler):
 
 @pytest.mark.parametrize(("make", "argument", "wrong", "expected", "got"), BAD.values(), ids=BAD)
 def test_wrong_argument(sampler, make, argument, wrong, expected, got):
+    assert not torch.is_tensor(wrong), "make it from the good value, which is on the right device"
     operator, arguments = make(sampler)
     arguments[argument] = wrong(arguments[argument]) if callable(wrong) else wrong
     message = f"^{argument}: expected .*{re.escape(expected)}.*, got {re.escape(got)}"

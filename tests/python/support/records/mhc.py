@@ -33,7 +33,8 @@ def formula(name, **arguments):
 
 def in_bf16(name, sampler):
     inputs = sampler.mhc_inputs(name, 5, 4, 16, BF16)
-    return getattr(mhc, name), dict(zip(tensor_names(name), inputs, strict=True))
+    norm = {"out_norm_weight": sampler.normal(16)} if name == "collapse" else {}
+    return getattr(mhc, name), dict(zip(tensor_names(name), inputs, strict=True)) | norm
 
 
 def check_mhc(draw, device, name, tokens, n, d, dtype):
@@ -144,7 +145,7 @@ BAD = {
         ("norm_eps", -1.0, "at least 0", "-1"),
     ],
     "collapse": [
-        ("out_norm_weight", torch.ones(15), "[16]", "[15]"),
+        ("out_norm_weight", sized(15), "[16]", "[15]"),
         ("gate", sized(5, 3), "[5, 4]", "[5, 3]"),
     ],
     "sinkhorn": [
