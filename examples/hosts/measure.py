@@ -10,6 +10,8 @@ from pathlib import Path
 
 import torch
 
+from hyperfuse._cli.bench.report import check_can_create
+from hyperfuse._cli.bench.timing import peak_bytes
 from steps import Sizes, Steps
 
 ROUNDS = 7
@@ -25,20 +27,13 @@ def milliseconds(work: Callable[[], object], device: torch.device) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def peak_mebibytes(work: Callable[[], object]) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20
-
-
 def measure(steps: Steps, device: torch.device) -> dict[str, float]:
     """The settings take turns. The first two rounds compile and warm up."""
     rounds = [[milliseconds(step, device) for step in steps.values()] for _ in range(2 + ROUNDS)]
     medians = map(statistics.median, zip(*rounds[2:], strict=True))
     figures = {f"{name}, ms": median for name, median in zip(steps, medians, strict=True)}
     if device.type == "cuda":
-        figures |= {f"{name}, peak MiB": peak_mebibytes(step) for name, step in steps.items()}
+        figures |= {f"{name}, peak MiB": peak_bytes(step) / 2**20 for name, step in steps.items()}
     return figures
 
 
@@ -54,9 +49,9 @@ def main() -> None:
         parser.error(f"hosts: expected some of {', '.join(HOSTS)}, got {', '.join(unknown)}")
     try:
         if args.json:
-            args.json.touch(exist_ok=False)
-    except OSError as error:
-        parser.error(f"--json: expected a new file, got {args.json} ({error.strerror})")
+            check_can_create("--json", args.json, keep=True)
+    except ValueError as error:
+        parser.error(str(error))
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     torch._dynamo.config.recompile_limit = 64  # Past it, a compiled setting would run eagerly.
@@ -67,7 +62,8 @@ def main() -> None:
         sizes = Sizes(args.layers, args.tokens, args.width, device)
         for title, steps in import_module(f"{host}_steps").comparisons(sizes):
             figures = rows[f"{host}, {title}"] = measure(steps, device)
-            print(f"{host}, {title}:", "; ".join(f"{k} {v:.3f}" for k, v in figures.items()))
+            line = "; ".join(f"{k} {v:.3f}" for k, v in figures.items())
+            print(f"{host}, {title}: {line}", flush=True)
             if args.json:  # After every row, so that an interrupted run keeps what it has.
                 args.json.write_text(json.dumps(record, indent=1), encoding="utf-8")
 

@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from hyperfuse._cli.bench.report import check_can_create
+
 TOPICS = ("shards", "balance", "host_pages")
 
 
@@ -21,9 +23,9 @@ def main() -> None:
         parser.error("expected a GPU, got none")
     try:
         if args.json:
-            args.json.touch(exist_ok=False)
-    except OSError as error:
-        parser.error(f"--json: expected a new file, got {args.json} ({error.strerror})")
+            check_can_create("--json", args.json, keep=True)
+    except ValueError as error:
+        parser.error(str(error))
     rows: dict[str, dict[str, float]] = {}
     record = {"device": torch.cuda.get_device_name(), "torch": torch.__version__, "rows": rows}
     print(record["device"])

@@ -51,10 +51,3 @@ def milliseconds(works: Sequence[Work], prepare: Work = lambda: None) -> list[fl
 
     rounds = [[*map(once, works)] for _ in range(1 + ROUNDS)]
     return [*map(statistics.median, zip(*rounds[1:], strict=True))]
-
-
-def peak_mebibytes(work: Work) -> float:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    work()
-    return (torch.cuda.max_memory_allocated() - before) / 2**20

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, distributed
 from torch.profiler import ProfilerActivity, profile
 
+from hyperfuse._cli.bench.timing import peak_bytes
 from hyperfuse.distributed import SequenceShards
 from hyperfuse.jagged import lengths_to_offsets
-from ranking_step import Figures, Rows, Work, milliseconds, new_stack, peak_mebibytes, training_step
+from ranking_step import Figures, Rows, Work, milliseconds, new_stack, training_step
 
 RANKS = 8
 
@@ -69,7 +70,7 @@ def compare(lengths: Tensor, group: OneRank, **options: Any) -> Figures:
     steps, sent = steps_of(lengths, group, **options), []
     walls, kernels, peaks = milliseconds(steps), [*map(kernel_milliseconds, steps)], []
     for step in steps:
-        peaks.append(peak_mebibytes(step))
+        peaks.append(peak_bytes(step) / 2**20)
         sent.append(group.sent)
     figures: Figures = {}
     for name, unit, (whole, *own) in (

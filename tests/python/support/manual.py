@@ -26,8 +26,8 @@ def run_example(code, **names):
     return names
 
 
-def run_tutorial(script, *arguments):
+def run_tutorial(script):
     """Returns what it printed."""
-    done = run_program(ROOT / "examples/tutorials" / script, *arguments)
+    done = run_program(ROOT / "examples/tutorials" / script)
     assert done.returncode == 0, done.stderr
     return done.stdout

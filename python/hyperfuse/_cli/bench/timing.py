@@ -43,11 +43,7 @@ class Timer:
         return Timer(self._calls[:1], device, graph=False)
 
     def peak_bytes(self) -> int:
-        """Returns the most GPU memory that one call takes, beyond its inputs."""
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        self._calls[0]()
-        return torch.cuda.max_memory_allocated() - before
+        return peak_bytes(self._calls[0])
 
     def _call_all(self) -> list[object]:
         # The results are kept to the end, so that they too go to different memory.
@@ -64,6 +60,14 @@ class Timer:
         stop.record()
         stop.synchronize()
         return float(start.elapsed_time(stop)) / 1e3
+
+
+def peak_bytes(call: Call) -> int:
+    """Returns the most GPU memory that one call takes, beyond its inputs."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    call()
+    return torch.cuda.max_memory_allocated() - before
 
 
 def median_times(timers: Sequence[Timer]) -> list[float]:
