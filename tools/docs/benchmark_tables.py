@@ -26,7 +26,7 @@ HSTU_HEADLINES = (
     ("The same, in inference", f"{PATCH}/transducer/h4/inference", "meta"),
     ("`HSTUStack`, against Meta's `STUStack`", f"{STACK}+recompute/ranking", "meta"),
 )
-# A title, and then a row of h100-frameworks.json, our setting and theirs.
+# A title, and then a row of h100-transformers.json, our setting and theirs.
 V4 = "transformers, whole model"
 MHC_HEADLINES = (
     ("4 layers of DeepSeek-V4 in transformers", f"{V4}, training", "hyperfuse", "eager"),
@@ -98,7 +98,8 @@ def times(file: str, *patterns: str) -> str:
         ours, *peers = case["measurements"]
         row: Row = {"case": f"`{name}`", "hyperfuse": ours["microseconds"], **_rates(record, case)}
         for peer in peers:
-            row[f"`{peer['contender']}`"] = peer["microseconds"] or peer["status"].split(" (")[0]
+            if (status := peer["status"].split(" (")[0]) != "not installed":
+                row[f"`{peer['contender']}`"] = peer["microseconds"] or status
         rivals = [peer["microseconds"] for peer in peers if peer["contender"] in RIVALS]
         if fastest := min(filter(None, rivals), default=None):
             row["speed-up"] = fastest / ours["microseconds"]
@@ -145,7 +146,7 @@ def headlines() -> str:
             row(title, *((s["wall_microseconds"] / 1e3, s["peak_bytes"] / 2**20) for s in sides))
         )
     for title, name, ours, theirs in MHC_HEADLINES:
-        found = _read("h100-frameworks.json")["rows"][name]
+        found = _read("h100-transformers.json")["rows"][name]
         table.append(
             row(title, *((found[f"{s}, ms"], found[f"{s}, peak MiB"]) for s in (theirs, ours)))
         )
