@@ -21,7 +21,7 @@ template <class C>
 HF_DEVICE void initialise(const Block<C>& block) {
   SharedStorage<C>& shared = block.shared;
   if (gpu::warp_index() == kMmaWarps && ptx::elect_one()) {
-    ptx::init_all(shared.loaded, kTokensPerTile);
+    ptx::init_all(shared.loaded, kTokensPerTile * ptx::kWarpArrivals);
     ptx::init_all(shared.mixed, kElementwiseWarps * ptx::kWarpArrivals);
     for (auto& stage : shared.gated) ptx::init_all(stage, ptx::kWarpArrivals);
     for (auto& stage : shared.collapsed) ptx::init_all(stage, ptx::kWarpArrivals);

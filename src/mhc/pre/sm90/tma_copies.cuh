@@ -41,6 +41,8 @@ HF_DEVICE void load_token(const Block<C>& block, int tile, int token_in_tile) {
       }
       if (params.pre.given_gate) load_coefficients(stage.gate, params.pre.given_gate);
     }
+  } else if constexpr (ptx::kWarpArrivals > 1) {
+    loaded.arrive();  // The arrival also says that the warp has read the stage's last tile.
   }
   __syncwarp();
 }
