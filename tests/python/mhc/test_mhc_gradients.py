@@ -70,6 +70,7 @@ def test_many_tiles_of_tokens(gpu, name, tokens, d, dtype):
     assert_gradients_accurate(name, Sampler(gpu).mhc_inputs(name, tokens, 4, d, dtype))
 
 
+@pytest.mark.large
 @each_dtype
 @pytest.mark.parametrize("n", [2, 3, 4, 8])
 def test_so_many_tokens_that_the_gradient_of_fn_is_summed_in_stages(gpu, n, dtype):
