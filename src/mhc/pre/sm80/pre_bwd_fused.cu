@@ -16,12 +16,16 @@ namespace {
 template <class C>
 using Gemms = FnGemms<typename C::T, C::kRowTiles>;
 
+// As in `post_parts`. An odd number of vectors avoids bank conflicts.
+template <class C>
+using PostSums = float[C::kChunks][kTokensPerTile][post_part_stride(C::kStreams) | 4];
+
 template <class C>
 struct SharedStorage {
   Stage<C> stages[C::kStages];
   gpu::Vector<float, 4> grad_x_new[C::kChunks][C::kStreams][2][gpu::kWarpSize];
-  // As in `post_parts`. An odd number of vectors avoids bank conflicts.
-  float post_sums[C::kChunks][kTokensPerTile][post_part_stride(C::kStreams) | 4];
+  // By the tile's parity: other chunks' warps do not wait for those that read the last tile's.
+  PostSums<C> post_sums[2];
   alignas(kAlignment) typename Gemms<C>::SharedParts third_parts[kWarps];
   TokenLoader<C> loader;
 };
@@ -60,10 +64,10 @@ class Warp {
     for (unsigned tile = 0;; ++tile, first -= stride) {
       ptx::cp_async_wait<C::kStages - 2>();
       __syncthreads();
-      if (kHasPost && tile > 0) store_post_parts(first + stride);
+      if (kHasPost && tile > 0) store_post_parts(shared_.post_sums[(tile - 1) % 2], first + stride);
       if (first < 0) return;
       start_loading(tile + C::kStages - 1, first - (C::kStages - 1) * stride);
-      run_tile(shared_.stages[tile % C::kStages], first, gemms);
+      run_tile(shared_.stages[tile % C::kStages], shared_.post_sums[tile % 2], first, gemms);
       if (first >= stride && (tile + 1) % kMaxChainTiles != 0) [[likely]]
         continue;
       // The shuffle keeps the stores' addresses from being hoisted into the mainloop's registers.
@@ -94,7 +98,8 @@ class Warp {
         &stage.tokens[lane_g()].rows[row][chunk() * kChunkColumns + lane_t() * kLaneColumns]);
   }
 
-  HF_DEVICE void run_tile(const Stage<C>& stage, int first_token, auto& gemms) const {
+  HF_DEVICE void run_tile(const Stage<C>& stage, PostSums<C>& post_sums, int first_token,
+                          auto& gemms) const {
     const auto& token_grads = stage.coefficients[lane_g()].grads;
     Values x_new;
     read_x_new(stage, x_new);
@@ -107,11 +112,13 @@ class Warp {
     HF_UNROLL
     for (int c = 0; c < kLaneColumns; ++c)
       grads[c] = fmaf(token_grads.gate[stream()], grad_y[c], grads[c]) + later[c];
-    kHasPost ? share_gradient(stage, first_token, grads) : store_stream(first_token, grads);
+    kHasPost ? share_gradient(stage, post_sums, first_token, grads)
+             : store_stream(first_token, grads);
   }
 
   // The warps of a chunk exchange their gradients of x_new.
-  HF_DEVICE void share_gradient(const Stage<C>& stage, int first_token, const Values& grads) const {
+  HF_DEVICE void share_gradient(const Stage<C>& stage, PostSums<C>& post_sums, int first_token,
+                                const Values& grads) const {
     const int lane = gpu::unhoisted_lane_index();
     HF_UNROLL
     for (int half = 0; half < 2; ++half) {
@@ -122,9 +129,8 @@ class Warp {
     gpu::add_products(of_post, read(stage, C::kHRow), grads);
     of_post = gpu::warp_reduce_sum<4>(of_post);
     ptx::named_barrier_sync(1 + chunk(), kStreams * gpu::kWarpSize);
-    if (lane % 4 == 0 && stream() < pre_.streams)
-      shared_.post_sums[chunk()][lane / 4][stream()] = of_post;
-    through_post(stage, first_token, lane);
+    if (lane % 4 == 0 && stream() < pre_.streams) post_sums[chunk()][lane / 4][stream()] = of_post;
+    through_post(stage, post_sums, first_token, lane);
   }
 
   // In the order of `mixed`.
@@ -162,7 +168,8 @@ class Warp {
     }
   }
 
-  HF_DEVICE void through_post(const Stage<C>& stage, int first_token, int lane) const {
+  HF_DEVICE void through_post(const Stage<C>& stage, PostSums<C>& post_sums, int first_token,
+                              int lane) const {
     const int n = pre_.streams;
     const LaneChunk<T> x = read(stage, stream());
     float of_comb[round_up(kStreams, 4)] = {};
@@ -174,8 +181,7 @@ class Warp {
     for (int first = 0; first < kStreams; first += 4) {
       const float total = gpu::quad_reduce_scatter(of_comb + first);
       const int j = first + lane % 4;
-      if (stream() < n && j < n)
-        shared_.post_sums[chunk()][lane / 4][(1 + stream()) * n + j] = total;
+      if (stream() < n && j < n) post_sums[chunk()][lane / 4][(1 + stream()) * n + j] = total;
     }
     if (stream() > 0) return;
     source_gradient(stage, 0, lane, sum, [](int /*j*/, const Values& /*grads*/) {});
@@ -206,7 +212,7 @@ class Warp {
   }
 
   // The last threads each add up the chunks for one vector of a token's part.
-  HF_DEVICE void store_post_parts(int first_token) const {
+  HF_DEVICE void store_post_parts(const PostSums<C>& post_sums, int first_token) const {
     constexpr unsigned kVectors = post_part_stride(kStreams) / 4;
     const unsigned number = kThreads - 1 - gpu::unhoisted_thread_index();
     const unsigned token_in_tile = number / kVectors;
@@ -215,8 +221,8 @@ class Warp {
     const unsigned token = first_token + token_in_tile;
     if (token_in_tile >= kTokensPerTile || token >= tokens() || entry >= stride) return;
     float4 sum{};
-    gpu::accumulate<C::kChunks, sizeof(shared_.post_sums[0]) / sizeof(float4)>(
-        sum, reinterpret_cast<const float4*>(&shared_.post_sums[0][token_in_tile][entry]));
+    gpu::accumulate<C::kChunks, sizeof(post_sums[0]) / sizeof(float4)>(
+        sum, reinterpret_cast<const float4*>(&post_sums[0][token_in_tile][entry]));
     float* part = params_.post_parts + std::uint64_t{token} * (params_.column_tiles * stride);
     *reinterpret_cast<float4*>(part + (column_tile_ * stride + entry)) = sum;
   }
