@@ -10,6 +10,11 @@ set(kernel_options -fmad=false --expt-relaxed-constexpr -Xcompiler=-Wswitch
   -Xptxas=--warn-on-spills,--warn-on-local-memory-usage
   --compress-mode=size -Xfatbin=-compress-all)
 
+option(HYPERFUSE_RACECHECK "For finding races: random delays, and barriers that racecheck follows" OFF)
+if(HYPERFUSE_RACECHECK)
+  list(APPEND kernel_options -DHYPERFUSE_RACECHECK)
+endif()
+
 # add_kernels(<target> <nvcc's -gencode values> <sources>...)
 function(add_kernels target codes)
   add_library(${target} OBJECT ${ARGN})
@@ -31,12 +36,8 @@ endforeach()
 list(REMOVE_DUPLICATES sm80_codes)
 add_kernels(hyperfuse_sm80 "${sm80_codes}" ${sm80_sources})
 
-option(HYPERFUSE_RACECHECK "Barriers that compute-sanitizer's racecheck can follow; slower" OFF)
 if(90 IN_LIST architectures)
   add_kernels(hyperfuse_sm90 "arch=compute_90a,code=sm_90a" ${sm90_sources})
-  if(HYPERFUSE_RACECHECK)
-    target_compile_definitions(hyperfuse_sm90 PRIVATE HYPERFUSE_RACECHECK)
-  endif()
 endif()
 
 target_sources(hyperfuse PRIVATE ${cuda_host_sources})

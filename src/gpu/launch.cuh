@@ -15,6 +15,7 @@
 #include "gpu/error.hpp"
 #include "gpu/runtime.hpp"
 #include "ptx/pdl.cuh"
+#include "ptx/random_delay.cuh"  // For every kernel's __syncthreads.
 #include "ptx/thread_index.cuh"
 
 namespace hyperfuse::gpu {

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "ptx/random_delay.cuh"
+
 // NOLINTBEGIN(readability-make-member-function-const): the assembly writes.
 namespace hyperfuse::ptx {
 
@@ -42,6 +44,7 @@ class Barrier {
   __device__ __forceinline__ void arrive_for_warp() {
     __syncwarp();
     if (kWarpArrivals > 1 || threadIdx.x % 32 == 0) arrive();
+    random_delay();
   }
 
   // The same on this barrier of each of the cluster's blocks.
@@ -58,6 +61,7 @@ class Barrier {
     } else if (threadIdx.x % 32 < kBlocks) {
       arrive_in(static_cast<int>(threadIdx.x % 32));
     }
+    random_delay();
   }
 
   __device__ __forceinline__ void expect_tx(int bytes) {
@@ -83,6 +87,7 @@ class Barrier {
         "}" ::"r"(address()),
         "r"(phase & 1)
         : "memory");
+    random_delay();
   }
 
  private:
@@ -108,15 +113,18 @@ __device__ __forceinline__ void fence_async_proxy() {
 // A barrier for some of a block's warps. Number 0 is __syncthreads.
 __device__ __forceinline__ void named_barrier_sync(int id, int threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  random_delay();
 }
 
 // Counts towards that barrier without waiting.
 __device__ __forceinline__ void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+  random_delay();
 }
 
 __device__ __forceinline__ void cluster_sync() {
   asm volatile("barrier.cluster.arrive.aligned;\nbarrier.cluster.wait.aligned;" ::: "memory");
+  random_delay();
 }
 
 __device__ __forceinline__ int rank_in_cluster() {
