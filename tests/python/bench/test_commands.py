@@ -4,6 +4,7 @@ import json
 import os
 import re
 import sys
+import weakref
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -29,6 +30,7 @@ from hyperfuse._cli.bench.report import case_record, new_record, table
 from hyperfuse._cli.bench.run import run_bench
 from hyperfuse._cli.bench.serving_cases import Cached, CachedLayer, Paged
 from hyperfuse._cli.bench.time_bias_cases import TimeBias
+from hyperfuse._cli.bench.timing import Timer
 from hyperfuse._cli.check.calls import Call
 from hyperfuse._cli.check.run import run_check
 from hyperfuse._cli.info import print_info
@@ -168,6 +170,30 @@ def test_only_right_results_are_timed(monkeypatch):
     assert [other.microseconds for other in others] == [None] * 5
     kinds = [other.status.partition(" (")[0] for other in others]
     assert kinds == ["wrong", "wrong", "not installed", "failed", "crashed"]
+
+
+@pytest.mark.parametrize("names", [["keeps"], ["hyperfuse", "keeps"], ["keeps", "hyperfuse"]])
+def test_a_peer_that_keeps_a_traceback_keeps_no_inputs_or_graphs(names, monkeypatch):
+    errors, made = [], []
+
+    def keeps():
+        try:
+            __import__("no_such_package")
+        except ImportError as error:
+            errors.append(error)
+        return Contender(mhc.post)
+
+    def watched_timer(calls, *arguments, **options):
+        timer = Timer(calls, *arguments, **options)
+        made.extend(map(weakref.ref, (timer, *calls[0].args)))
+        return timer
+
+    makers = {"hyperfuse": lambda: Contender(mhc.post), "keeps": keeps}
+    monkeypatch.setattr("hyperfuse._cli.bench.measure.Timer", watched_timer)
+    monkeypatch.setattr(Mhc, "contenders", lambda _: makers)
+    assert {each.status for each in measure_case(Mhc("post", 3, 64), CPU, names)} == {"ok"}
+    assert errors
+    assert [reference() for reference in made] == [None] * 5 * len(names)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from hyperfuse._cli.bench.case import Case
-from hyperfuse._cli.bench.peers import GPU_ONLY, ISOLATED, Results
+from hyperfuse._cli.bench.peers import GPU_ONLY, ISOLATED, Contender, Results
 from hyperfuse._cli.bench.timing import Timer, median_times
 from hyperfuse._cli.samples import Sampler, as_tuple
 
@@ -65,11 +65,14 @@ def _measure_here(case: Case, device: torch.device, names: Sequence[str]) -> lis
     torch.backends.cuda.matmul.allow_tf32 = case.allows_tf32
     input_sets = _input_sets(case, device)
     found = [Measurement(name) for name in names]
-    timed = []
-    for measurement in found:
+    timers: list[Timer | None] = [None] * len(found)
+    for index, measurement in enumerate(found):
+        if device.type == "cpu" and measurement.contender in GPU_ONLY:
+            measurement.status = "needs a GPU"
+            continue
         try:
-            if timer := _check(case, device, input_sets, measurement):
-                timed.append((measurement, timer))
+            make = case.contenders()[measurement.contender]
+            timers[index] = _check(case, device, input_sets, make(), measurement)
         except ImportError as error:
             measurement.status = f"not installed ({error.name})"
         except torch.OutOfMemoryError:
@@ -77,6 +80,14 @@ def _measure_here(case: Case, device: torch.device, names: Sequence[str]) -> lis
         except Exception as error:  # A peer's failure is a finding, and the others still run.
             message = str(error).strip().partition("\n")[0]
             measurement.status = f"failed ({type(error).__name__}: {message})"
+    _time(case, device, [(each, timer) for each, timer in zip(found, timers, strict=True) if timer])
+    # Megatron-Core keeps the traceback of a failed import, and so this frame. The inputs would stay
+    # in memory, and the graphs would be destroyed at exit, which crashes.
+    del input_sets, timers
+    return found
+
+
+def _time(case: Case, device: torch.device, timed: Sequence[tuple[Measurement, Timer]]) -> None:
     times = median_times([timer for _, timer in timed])
     for (measurement, _), microseconds in zip(timed, times, strict=True):
         measurement.microseconds = microseconds
@@ -85,20 +96,16 @@ def _measure_here(case: Case, device: torch.device, names: Sequence[str]) -> lis
         walls = median_times(eager) if case.is_captured else times
         for (measurement, _), timer, wall in zip(timed, eager, walls, strict=True):
             measurement.wall_microseconds, measurement.peak_bytes = wall, timer.peak_bytes()
-    return found
 
 
 def _check(
     case: Case,
     device: torch.device,
     input_sets: Sequence[tuple[Tensor, ...]],
+    contender: Contender,
     measurement: Measurement,
 ) -> Timer | None:
     """Returns a timer, if the contender's result is right."""
-    if device.type == "cpu" and measurement.contender in GPU_ONLY:
-        measurement.status = "needs a GPU"
-        return None
-    contender = case.contenders()[measurement.contender]()
     prepared = [contender.prepare(*inputs) for inputs in input_sets]
     calls = [partial(contender.run, *arguments) for arguments in prepared]
     results = (contender.check or contender.run)(*prepared[0])
