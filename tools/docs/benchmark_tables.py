@@ -98,8 +98,7 @@ def times(file: str, *patterns: str) -> str:
         ours, *peers = case["measurements"]
         row: Row = {"case": f"`{name}`", "hyperfuse": ours["microseconds"], **_rates(record, case)}
         for peer in peers:
-            if (status := peer["status"].split(" (")[0]) != "not installed":
-                row[f"`{peer['contender']}`"] = peer["microseconds"] or status
+            row[f"`{peer['contender']}`"] = peer["microseconds"] or peer["status"]
         rivals = [peer["microseconds"] for peer in peers if peer["contender"] in RIVALS]
         if fastest := min(filter(None, rivals), default=None):
             row["speed-up"] = fastest / ours["microseconds"]

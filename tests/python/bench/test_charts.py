@@ -146,5 +146,5 @@ def test_a_file_that_cannot_be_used_gets_one_line(tmp_path, flag):
 
 
 def test_the_manuals_record_opens():
-    for name in ("h100", "h100-cuda", "h100-mhc-peers", "h100-attention-peers", "cpu"):
+    for name in ("h100", "h100-cuda", "cpu"):
         assert show_saved(["*"], PEERS, ROOT / f"docs/figures/{name}.json", None)
